@@ -1,0 +1,1 @@
+"""Streaming encoding and decoding models for fMRI and electrophysiology."""

@@ -1,0 +1,1 @@
+"""Cortical surfaces and flatmaps."""

@@ -1,0 +1,1 @@
+"""Feature spaces: a stimulus in, a Stream of named columns out."""

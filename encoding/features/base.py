@@ -1,0 +1,47 @@
+"""What every feature space is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Self
+
+from streams.clock import Clock
+from streams.devices import Device
+from streams.events import EventTable
+from streams.resampling import resample
+from streams.stream import Stream
+
+Stimulus = Stream | EventTable
+
+
+class FeatureSpace(ABC):
+    """A stimulus in, a lazy (samples, features) Stream out, whose `channels` name each column.
+
+    Feature spaces are frozen, storable dataclasses. Their fields are their settings and whatever
+    they have learnt, and are all that a saved model keeps of them.
+    """
+
+    @abstractmethod
+    def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
+        """The features at the stimulus's own rate."""
+
+    def learn(self, stimuli: Sequence[Stimulus]) -> Self:
+        """A copy that has learnt what it needs from the training stimuli."""
+        return self
+
+    def on_clock(self, stimulus: Stimulus, clock: Clock, device: Device) -> Stream:
+        """The features on a response's clock."""
+        return resample(self(stimulus, device=device), clock)
+
+    @property
+    def costly(self) -> bool:
+        """Whether to cache the features on disk."""
+        return False
+
+    @property
+    def categorical(self) -> bool:
+        """Whether the columns mark conditions: zero before a run begins, and never repeats."""
+        return False
+
+    def shares_scale(self, stimulus: Stimulus) -> bool:
+        """Whether all columns are in one unit, as pixels are, and so get one scale factor."""
+        return False

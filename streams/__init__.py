@@ -1,0 +1,1 @@
+"""Time, files and devices. This package knows no model."""

@@ -1,0 +1,114 @@
+"""Where arithmetic runs. Numerical code is written once, against the array API standard."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import array_api_compat
+import numpy as np
+from numpy.typing import NDArray
+
+from streams.errors import InputError
+
+Array = Any
+"""An array on any device."""
+
+
+@dataclass(frozen=True)
+class Device:
+    """An array namespace, and the way into and out of its memory. This one is the CPU."""
+
+    name: str = "cpu"
+
+    @property
+    def xp(self) -> Any:
+        return np
+
+    @property
+    def is_host(self) -> bool:
+        return self.name == "cpu"
+
+    def put(self, values: Any, dtype: Any = None) -> Array:
+        """`values` on this device, as the NumPy `dtype` if one is given. May share memory."""
+        return np.asarray(to_host(values), dtype=dtype)
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        """Zeros of a NumPy `dtype`, on this device."""
+        return self.xp.zeros(shape, dtype=getattr(self.xp, np.dtype(dtype).name))
+
+    def free_memory(self) -> int:
+        import psutil
+
+        return int(psutil.virtual_memory().available)
+
+    @contextmanager
+    def checked(self) -> Iterator[None]:
+        """A scope in which a failed factorisation raises."""
+        yield
+
+
+@dataclass(frozen=True)
+class Cuda(Device):
+    """The current CUDA device, through CuPy."""
+
+    name: str = "cuda"
+
+    @property
+    def xp(self) -> Any:
+        return import_module("array_api_compat.cupy")
+
+    def put(self, values: Any, dtype: Any = None) -> Array:
+        return import_module("cupy").asarray(values, dtype=dtype)
+
+    def free_memory(self) -> int:
+        cupy = import_module("cupy")
+        return int(cupy.cuda.Device().mem_info[0] + cupy.get_default_memory_pool().free_bytes())
+
+    @contextmanager
+    def checked(self) -> Iterator[None]:
+        # CuPy ignores cuSOLVER's status unless each thread asks for it.
+        with import_module("cupyx").errstate(linalg="raise"):
+            yield
+
+
+def _why_no_cuda() -> str | None:
+    if find_spec("cupy") is None:
+        return "CuPy is not installed; install calcarine's `cuda12` or `cuda13` extra"
+    try:
+        if import_module("cupy").cuda.runtime.getDeviceCount() > 0:
+            return None
+    except (ImportError, RuntimeError) as error:
+        return f"CuPy cannot reach a GPU ({error})"
+    return "CuPy finds no GPU"
+
+
+def resolve_device(device: "str | Device") -> Device:
+    """The device that "auto", "cpu" or "cuda" stands for."""
+    if isinstance(device, Device):
+        return device
+    if device not in ("auto", "cpu", "cuda"):
+        raise InputError(f'device must be "auto", "cpu" or "cuda", not {device!r}')
+    if device == "cpu":
+        return Device()
+    obstacle = _why_no_cuda()
+    if obstacle is None:
+        return Cuda()
+    if device == "cuda":
+        raise InputError(f'device="cuda" was asked for, but {obstacle}. device="cpu" needs no GPU')
+    return Device()
+
+
+def to_host(values: Any) -> NDArray[Any]:
+    """`values` as a NumPy array, wherever they are."""
+    if array_api_compat.is_cupy_array(values):
+        values = values.get()
+    elif array_api_compat.is_array_api_strict_namespace(_namespace_or_numpy(values)):
+        values = values.to_device(type(values.device)())
+    return np.asarray(values)
+
+
+def _namespace_or_numpy(values: Any) -> Any:
+    return values.__array_namespace__() if hasattr(values, "__array_namespace__") else np

@@ -1,0 +1,55 @@
+"""Finding input files, and writing output whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+
+
+def existing(path: PathLike, what: str) -> Path:
+    """`path` made absolute, so that it still works from another folder or on a worker."""
+    found = Path(path).expanduser().absolute()
+    if not found.exists():
+        if found.is_symlink():
+            raise FileNotFoundError(f"{path}: the {what} is a link whose target is missing")
+        raise FileNotFoundError(f"{path}: no such {what}")
+    return found
+
+
+def refuse_existing(path: PathLike, overwrite: bool) -> Path:
+    """`path` made absolute, if writing there loses nothing unasked."""
+    target = Path(path).expanduser().absolute()
+    if target.exists() and not overwrite:
+        raise FileExistsError(f"{path} exists; choose another name, or pass overwrite=True")
+    return target
+
+
+@contextmanager
+def atomic(path: PathLike, *, overwrite: bool = False) -> Iterator[Path]:
+    """Yield a place to write a file or a folder, and move it to `path` once that has worked."""
+    target = refuse_existing(path, overwrite)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=target.parent))
+    draft, previous = staging / target.name, staging / f"previous-{target.name}"
+    try:
+        yield draft
+        refuse_existing(path, overwrite)
+        if target.exists() and (target.is_dir() or draft.is_dir()):
+            target.rename(previous)  # a rename cannot replace a folder
+        draft.replace(target)
+    finally:
+        if previous.exists() and not target.exists():
+            previous.rename(target)
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def cache_folder() -> Path:
+    """Where reusable work is kept: `CALCARINE_CACHE`, or the user's cache folder."""
+    import platformdirs
+
+    chosen = os.environ.get("CALCARINE_CACHE")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("calcarine")

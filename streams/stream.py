@@ -1,0 +1,242 @@
+"""Stream: a lazy, chunked array with time first, on an exact clock."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streams.channels import Channels, Columns
+from streams.clock import Clock, Number, exact, exact_rate
+from streams.devices import to_host
+from streams.errors import InputError
+from streams.fingerprints import fingerprint
+from streams.sources import (
+    ArraySource,
+    FilteredSource,
+    MappedSource,
+    SlicedSource,
+    Source,
+    gather,
+    spans,
+)
+
+if TYPE_CHECKING:
+    import dask.array
+
+Kind = Literal["signal", "bold", "counts"]
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """Samples in time, read or computed only when they are asked for.
+
+    Sample k covers `[start + k / rate, start + (k + 1) / rate)` seconds. `np.asarray(stream)`
+    gives the values, and `stream.data` the same as a Dask array. Chunking never changes a result.
+
+    Attributes
+    ----------
+    rate, start : Fraction
+        In Hz and in seconds.
+    channels : Channels or None
+        What the flattened columns are, where that is known.
+    kind : {"signal", "bold", "counts"}
+        What a response measures, which decides how it is cleaned by default.
+    """
+
+    source: Source
+    rate: Fraction
+    start: Fraction = Fraction(0)
+    channels: Channels | None = None
+    kind: Kind = "signal"
+    chunk: int | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if not self.shape or 0 in self.shape:
+            raise InputError(f"{self.name} holds no samples: its shape is {self.shape}")
+        if self.dtype.kind not in "biuf":
+            raise InputError(f"{self.name} must hold real numbers, not {self.dtype}")
+        if self.kind not in get_args(Kind):
+            raise InputError(f"kind must be one of {get_args(Kind)}, not {self.kind!r}")
+        if self.chunk is not None and self.chunk < 1:
+            raise InputError(f"a chunk must hold at least one sample, not {self.chunk}")
+        if self.channels is not None and len(self.channels) != self.width:
+            raise InputError(
+                f"{self.name} has {self.width} channels, but {len(self.channels)} are described"
+            )
+
+    @classmethod
+    def from_array(
+        cls,
+        array: Any,
+        rate: Number | str,
+        *,
+        start: Number = 0,
+        channels: Channels | Sequence[str] | None = None,
+        kind: Kind | None = None,
+        chunk: int | None = None,
+        name: str | None = None,
+    ) -> "Stream":
+        """Wrap a NumPy, memory-mapped, Zarr, HDF5 or Dask array, with time first. No copy is made.
+
+        `kind` defaults to "counts" for integers and to "signal" otherwise. Pass `kind="bold"` for
+        fMRI, so that its drift is removed.
+        """
+        source: Source
+        if isinstance(array, np.ma.MaskedArray):
+            array = array.astype(np.result_type(array.dtype, np.float32)).filled(np.nan)
+        if MappedSource.accepts(array):
+            source = MappedSource(array, name or str(array.filename))
+        else:
+            if getattr(array, "chunks", None) is None and not hasattr(array, "read_direct"):
+                array = to_host(array)
+            source = ArraySource(array, name or "array")
+        if channels is not None and not isinstance(channels, Channels):
+            channels = Columns.of(name=list(channels))
+        kind = kind or ("counts" if source.dtype.kind in "biu" else "signal")
+        return cls(source, exact_rate(rate), exact(start, "start"), channels, kind, chunk)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.source.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def width(self) -> int:
+        """The number of values in a sample."""
+        return math.prod(self.shape[1:])
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def clock(self) -> Clock:
+        return Clock(self.rate, self.start, len(self))
+
+    @property
+    def duration(self) -> float:
+        return float(self.clock.duration)
+
+    @property
+    def times(self) -> NDArray[np.float64]:
+        """When each sample begins, in seconds."""
+        return self.clock.times
+
+    @property
+    def block(self) -> int:
+        """Samples in a chunk."""
+        return self.chunk or self.source.block
+
+    @property
+    def data(self) -> "dask.array.Array":
+        """The values as a Dask array, chunked in time. Each task reads its own samples."""
+        import dask.array as da
+
+        lengths = tuple(last - first for first, last in spans(0, len(self), self.block))
+        array: da.Array = da.map_blocks(
+            _ChunkReader(self),
+            chunks=(lengths, *((size,) for size in self.shape[1:])),
+            meta=np.empty((0,) * self.ndim, self.dtype),
+            dtype=self.dtype,
+        )
+        return array
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        values = self.read()
+        # Sources may hand out their own buffers, which the caller is free to change.
+        shared = not values.flags.owndata or not values.flags.writeable
+        return np.array(values, dtype=dtype, copy=True if shared else None)
+
+    def __getitem__(self, samples: slice) -> "Stream":
+        """Consecutive samples, which keep their times."""
+        if not isinstance(samples, slice) or samples.step not in (None, 1):
+            raise TypeError("a Stream takes a slice such as [10:200]; index np.asarray(stream)")
+        first, last, _ = samples.indices(len(self))
+        source = SlicedSource(self.source, first, max(0, last - first))
+        return replace(self, source=source, start=self.start + first / self.rate)
+
+    def __repr__(self) -> str:
+        return (
+            f"Stream({self.name!r}, shape={self.shape}, {self.dtype}, {float(self.rate):g} Hz, "
+            f"{float(self.start):g} to {float(self.clock.stop):g} s, {self.kind})"
+        )
+
+    def read(
+        self, start: int = 0, stop: int | None = None, columns: slice | None = None
+    ) -> NDArray[Any]:
+        """Samples [start, stop), flattened if `columns` are chosen. Do not change the result."""
+        stop = len(self) if stop is None else stop
+        if not 0 <= start < stop <= len(self):
+            raise IndexError(f"{self.name} has {len(self)} samples; cannot read {start} to {stop}")
+        if columns is None:
+            return gather(self.source.read, start, stop, self.chunk or stop - start)
+        whole = self.source.seeks_columns and self.chunk is None
+        return gather(
+            lambda first, last: self.source.read_columns(first, last, columns),
+            start,
+            stop,
+            stop - start if whole else self.block,
+        )
+
+    def blocks(self) -> Iterator[NDArray[Any]]:
+        """The chunks, in order."""
+        return (self.read(*span) for span in spans(0, len(self), self.block))
+
+    def rechunk(self, samples: int) -> "Stream":
+        return replace(self, chunk=samples)
+
+    def starting_at(self, start: Number) -> "Stream":
+        """The same samples, with the first at `start` seconds."""
+        return replace(self, start=exact(start, "start"))
+
+    def map_blocks(
+        self,
+        function: Callable[[NDArray[Any]], NDArray[Any]],
+        *,
+        sample_shape: tuple[int, ...],
+        dtype: Any = np.float32,
+        channels: Channels | None = None,
+        margin: tuple[int, int] = (0, 0),
+        recipe: Any = None,
+    ) -> "Stream":
+        """Apply `function` lazily to runs of consecutive samples.
+
+        `margin` is the number of (past, future) samples that each result depends on. `recipe` is
+        plain data that identifies the function; without one the result is never cached.
+        """
+        source = FilteredSource(self.source, function, sample_shape, dtype, recipe, margin)
+        return Stream(source, self.rate, self.start, channels, chunk=self.chunk)
+
+    def fingerprint(self) -> str | None:
+        """A hash of the values and the clock, or None if an unnamed function computes them."""
+        content = self.source.fingerprint()
+        return content and fingerprint(content, self.rate, self.start)
+
+
+class _ChunkReader:
+    """A Dask task body with a name of its own, so that Dask does not hash the data."""
+
+    def __init__(self, stream: Stream) -> None:
+        import uuid
+
+        self.stream, self.token = stream, uuid.uuid4().hex
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+    def __call__(self, block_info: Any = None) -> NDArray[Any]:
+        return self.stream.read(*block_info[None]["array-location"][0])
