@@ -1,0 +1,34 @@
+"""Checks of the stimuli and settings that feature spaces are given."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from encoding.features.base import FeatureSpace
+from streams.errors import InputError
+from streams.events import EventTable
+from streams.stream import Stream
+
+
+def require_stream(stimulus: Any, space: FeatureSpace) -> Stream:
+    """`stimulus`, if it is samples on a clock."""
+    if isinstance(stimulus, Stream):
+        return stimulus
+    who = type(space).__name__
+    if isinstance(stimulus, EventTable):
+        raise InputError(
+            f"{stimulus.name} is a table of events, but {who} needs a Stream such as a movie; "
+            "use Events() for this stimulus"
+        )
+    raise InputError(
+        f"{who} needs a Stream, not a {type(stimulus).__name__}; "
+        "wrap an array with Stream.from_array(array, rate=...), or open a movie with read_video"
+    )
+
+
+def distinct_names(values: Any, what: str) -> tuple[str, ...]:
+    """One name or several, as a tuple in which none is repeated."""
+    several = isinstance(values, Iterable) and not isinstance(values, str)
+    names = tuple(str(value) for value in (values if several else [values]))
+    if not names or len(set(names)) < len(names):
+        raise InputError(f"{what} must list at least one name, and each only once, not {names}")
+    return names

@@ -1,0 +1,55 @@
+"""The stimulus itself as features."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.features.base import FeatureSpace, Stimulus
+from encoding.features.checks import require_stream
+from streams.channels import Channels, Columns
+from streams.devices import Device
+from streams.records import storable
+from streams.stream import Stream
+
+
+@storable("raw")
+@dataclass(frozen=True)
+class Raw(FeatureSpace):
+    """The stimulus flattened: one column for each value of a sample, in C order.
+
+    Use it for features that you have computed yourself. Values that float32 would round (float64
+    and wide integers) are given as float64, so that a small signal on a large offset survives.
+    """
+
+    def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
+        stream = require_stream(stimulus, self)
+        dtype = np.result_type(stream.dtype, np.float32)
+        channels = _named_channels(stream)
+        if stream.ndim == 2 and stream.dtype == dtype:
+            return replace(stream, channels=channels, kind="signal")
+        return stream.map_blocks(
+            _flatten, sample_shape=(stream.width,), dtype=dtype, channels=channels, recipe=self
+        )
+
+    def shares_scale(self, stimulus: Stimulus) -> bool:
+        return require_stream(stimulus, self).ndim > 2
+
+
+def _flatten(block: NDArray[Any]) -> NDArray[Any]:
+    return block.reshape(len(block), -1)
+
+
+def _named_channels(stream: Stream) -> Channels:
+    """The stream's own channels. Where they have no names, columns are named by number."""
+    known = stream.channels
+    if known is not None and (not isinstance(known, Columns) or "name" in known.properties):
+        return known
+    names = np.arange(stream.width).astype(f"U{len(str(stream.width))}")
+    if known is not None:
+        return Columns.of(name=names, **known.properties)
+    if stream.ndim not in (3, 4):
+        return Columns.of(name=names)
+    places = np.indices(stream.shape[1:], np.int32).reshape(-1, stream.width)
+    return Columns.of(name=names, **dict(zip(("row", "column", "plane"), places, strict=False)))
