@@ -1,7 +1,10 @@
 """Checks of the stimuli and settings that feature spaces are given."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 from encoding.features.base import FeatureSpace
 from streams.errors import InputError
@@ -32,3 +35,24 @@ def distinct_names(values: Any, what: str) -> tuple[str, ...]:
     if not names or len(set(names)) < len(names):
         raise InputError(f"{what} must list at least one name, and each only once, not {names}")
     return names
+
+
+def distinct_numbers(values: Any, what: str, below: float = math.inf) -> tuple[float, ...]:
+    """One number or several, each from zero up to `below`, as a tuple in which none is repeated."""
+    try:
+        numbers = tuple(float(value) for value in np.atleast_1d(values))
+    except (TypeError, ValueError):
+        numbers = ()
+    if not numbers or len(set(numbers)) < len(numbers) or not all(0 <= n < below for n in numbers):
+        span = "0 or more" if below == math.inf else f"from 0 to under {below:g}"
+        raise InputError(f"{what} must list different numbers, each {span}, not {values!r}")
+    return numbers
+
+
+def spatial_frequencies(values: Any) -> tuple[float, ...]:
+    frequencies = distinct_numbers(values, "spatial_frequencies")
+    if not any(frequencies):
+        raise InputError(
+            "spatial_frequencies needs one above 0, as 0 only adds a Gaussian to each other scale"
+        )
+    return frequencies

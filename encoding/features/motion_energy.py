@@ -1,0 +1,216 @@
+"""Motion energy: the amplitudes of spatiotemporal Gabor filters (Nishimoto et al. 2011)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.features.base import FeatureSpace, Stimulus
+from encoding.features.checks import distinct_numbers, spatial_frequencies
+from encoding.features.framewise import FramewiseSource, job_length, require_frames
+from encoding.features.pyramid import FLOOR, Pyramid, amplitudes, pyramid_shape
+from encoding.features.threads import run_jobs
+from streams.channels import Columns
+from streams.devices import Device, resolve_device, to_host
+from streams.errors import InputError
+from streams.frames import Size, checked_size
+from streams.records import storable
+from streams.sources import DerivedSource, Source, spans
+from streams.stream import Stream
+
+_SPACING = 3.5
+# Outputs of one banded product. More would multiply more zeros, and fewer would starve BLAS.
+_TILE = 8
+
+
+@storable("motion_energy")
+@dataclass(frozen=True)
+class MotionEnergy(FeatureSpace):
+    """ln(|r| + 1e-5) for each of a bank of space-time Gabor filters, as pymoten defines them.
+
+    With z[t] the projection of frame t's luminance on a spatial Gabor, and T = ⌊2/3 · rate⌋ taps,
+
+        r[t] = Σ_k h_k · z[t - k + ⌈T/2⌉ - 1],    u_k = k/T - 1/2,
+        h_k = exp(-u_k² / 2τ²) · exp(2πi · f_t · u_k · T / rate),    τ = min(10 / f_t, 0.3).
+
+    The defaults give 1,380 columns for square frames, in pymoten's order.
+
+    Parameters
+    ----------
+    spatial_frequencies : sequence of float
+        Cycles a frame height. Zero adds a plain Gaussian at each position of each other scale.
+    temporal_frequencies : sequence of float
+        In Hz. Zero gives static filters.
+    directions : sequence of float
+        Of motion, in degrees: 0 is rightwards, and 90 is upwards.
+    size : int or (int, int), optional
+        Rows, or (rows, columns), to scale frames to. By default, video and uint8 or colour frames
+        are scaled down to 96 rows. Other frames are luminance already, and keep their size.
+    padding : {"zero", "edge"}
+        What lies beyond the ends of the movie: black, as in pymoten, or its first and last frames.
+    """
+
+    spatial_frequencies: Sequence[float] = (0, 2, 4, 8, 16)
+    temporal_frequencies: Sequence[float] = (0, 2, 4)
+    directions: Sequence[float] = (0, 45, 90, 135, 180, 225, 270, 315)
+    size: Size | None = None
+    padding: Literal["zero", "edge"] = "zero"
+
+    def __post_init__(self) -> None:
+        checked = {
+            "spatial_frequencies": spatial_frequencies(self.spatial_frequencies),
+            "temporal_frequencies": distinct_numbers(
+                self.temporal_frequencies, "temporal_frequencies"
+            ),
+            "directions": distinct_numbers(self.directions, "directions", below=360),
+            "size": None if self.size is None else checked_size(self.size),
+        }
+        for key, value in checked.items():
+            object.__setattr__(self, key, value)
+        if self.padding not in ("zero", "edge"):
+            raise InputError(f'padding must be "zero" or "edge", not {self.padding!r}')
+        if not self._kinds():
+            raise InputError("static filters need directions below 180; add one, or let them move")
+
+    @classmethod
+    def nishimoto(cls, **settings: Any) -> Self:
+        """The bank of Nishimoto et al. 2011: 6,555 columns for square frames."""
+        return cls(spatial_frequencies=(0, 2, 4, 8, 16, 32), **settings)
+
+    @property
+    def costly(self) -> bool:
+        return True
+
+    def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
+        stream, where = require_frames(stimulus, self), resolve_device(device)
+        if (highest := max(self.temporal_frequencies)) > stream.rate / 2:
+            raise InputError(
+                f"MotionEnergy: a {highest:g} Hz filter would alias on {stream.name}, whose "
+                f"{float(stream.rate):g} frames/s carry at most {float(stream.rate / 2):g} Hz; "
+                "lower temporal_frequencies, or use Gabors() for still images"
+            )
+        shape = pyramid_shape(stream, self, self.size, self.spatial_frequencies)
+        orientations = list(dict.fromkeys(direction % 180 for direction in self.directions))
+        pyramid = Pyramid(shape, self.spatial_frequencies, orientations, _SPACING)
+        project = partial(_project, pyramid, where)
+        spatial = FramewiseSource(stream, shape, project, 2 * pyramid.count, "project", where)
+        frequencies, columns, table = self._layout(pyramid)
+        taps = _taps(frequencies, stream.rate)
+        source = _Temporal(spatial, taps, columns, self.padding, (self, stream.rate), where)
+        return Stream(source, stream.rate, stream.start, table, chunk=stream.chunk)
+
+    def _kinds(self) -> dict[float, list[tuple[bool, float]]]:
+        """For each direction, the (is a Gabor, temporal frequency) of the filters at a position."""
+        kinds: dict[float, list[tuple[bool, float]]] = {}
+        for direction in self.directions:
+            twins = (True, False) if direction == 0 and 0 in self.spatial_frequencies else (True,)
+            for hertz in self.temporal_frequencies:
+                if hertz or direction < 180:  # opposite static filters are the same filter
+                    kinds.setdefault(direction, []).extend((gabor, hertz) for gabor in twins)
+        return kinds
+
+    def _layout(self, pyramid: Pyramid) -> tuple[list[float], NDArray[np.int64], Columns]:
+        """Signed temporal frequencies, each column's place in (those, filters), and its table.
+
+        The opposite direction's spatial filter is the conjugate, which has the same amplitude as
+        the filter itself at the negated temporal frequency.
+        """
+        signed: dict[float, int] = {}
+        columns, names, rows = [], [], []
+        for scale in pyramid.scales:
+            centres = [(x, y) for x in scale.xs.tolist() for y in scale.ys.tolist()]
+            labels = [f" at ({x:.3f}, {y:.3f})" for x, y in centres]
+            for direction, kinds in self._kinds().items():
+                places, titles, properties = [], [], []
+                for gabor, hertz in kinds:
+                    at = signed.setdefault(hertz if direction < 180 else -hertz, len(signed))
+                    grid = pyramid.places[scale.frequency, direction % 180 if gabor else None]
+                    places.append(at * pyramid.count + grid.ravel())
+                    shape = f"{scale.frequency:g} cycles {direction:g}°"
+                    shape = shape if gabor else f"blob {scale.width:.3g} ({scale.frequency:g})"
+                    titles.append(f"{shape} {hertz:g} Hz")
+                    carrier = (scale.frequency, direction) if gabor else (0, 0)
+                    properties.append((scale.width, *carrier, hertz))
+                columns.append(np.stack(places, axis=1).ravel())
+                names += [title + label for label in labels for title in titles]
+                where = np.repeat(centres, len(kinds), axis=0)
+                rows.append(np.hstack([where, np.tile(properties, (len(centres), 1))]))
+        keys = ("x", "y", "width", "frequency", "direction", "temporal_frequency")
+        table = Columns.of(name=names, **dict(zip(keys, np.concat(rows).T, strict=True)))
+        return list(signed), np.concat(columns), table
+
+
+def _project(pyramid: Pyramid, device: Device, frames: NDArray[Any]) -> NDArray[Any]:
+    return to_host(pyramid.project(frames, device))
+
+
+def _taps(frequencies: Sequence[float], rate: Fraction) -> NDArray[np.complex128]:
+    """h, of shape (frequencies, taps)."""
+    count = max(1, math.floor(rate * 2 / 3))
+    u = np.arange(count) / count - 0.5
+    hertz = np.array(frequencies)[:, None]
+    tau = 10 / np.maximum(np.abs(hertz), 10 / 0.3)
+    return np.exp(-(u**2) / (2 * tau**2) + 2j * np.pi * hertz * u * float(count / rate))
+
+
+class _Temporal(DerivedSource):
+    """Convolves (samples, 2 · filters) projections in time, and takes log amplitudes."""
+
+    def __init__(
+        self,
+        parent: Source,
+        taps: NDArray[np.complex128],
+        columns: NDArray[np.int64],
+        padding: str,
+        recipe: Any,
+        device: Device,
+    ) -> None:
+        super().__init__(parent, (parent.shape[0], len(columns)), np.float32, recipe)
+        self.columns, self.padding, self.device = columns, padding, device
+        self.taps = taps.shape[1]
+        # One real banded matrix does the complex convolution for a tile of outputs:
+        # (output time, part, frequency) by (input time, part).
+        band = np.zeros((_TILE, 2, len(taps), _TILE + self.taps - 1, 2), np.float32)
+        product = np.array([[taps.real, -taps.imag], [taps.imag, taps.real]])[..., ::-1]
+        for time in range(_TILE):
+            band[time, :, :, time : time + self.taps] = np.moveaxis(product, 1, -1)
+        self.band = band.reshape(_TILE * 2 * len(taps), -1)
+
+    @property
+    def block(self) -> int:
+        # Each block projects its margin again, which is cheap only if the block is much longer.
+        return max(min(super().block, self.parent.block), 32 * self.taps)
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        values = np.empty((stop - start, self.shape[1]), self.dtype)
+        length = _TILE * job_length(4 * _TILE * self.shape[1], self.device)
+        for first, last in spans(start, stop, self.block):
+            z, out = self._with_margin(first, last), values[first - start : last - start]
+            pieces = spans(0, last - first, length)
+            run_jobs([[partial(self._compute, z[a:], out[a:b]) for a, b in pieces]], self.device)
+        return values
+
+    def _with_margin(self, start: int, stop: int) -> NDArray[Any]:
+        """The projections that outputs [start, stop) depend on, padded beyond the movie's ends."""
+        first, last = start - self.taps // 2, stop + (self.taps - 1) // 2
+        z = self.parent.read(max(0, first), min(self.shape[0], last))
+        missing = (max(0, -first), max(0, last - self.shape[0]))
+        if not any(missing):
+            return z
+        return np.pad(z, (missing, (0, 0)), "edge" if self.padding == "edge" else "constant")
+
+    def _compute(self, z: NDArray[Any], out: NDArray[Any]) -> None:
+        device, xp = self.device, self.device.xp
+        z = z[: len(out) + self.taps - 1]
+        # The last tile may reach past the inputs, but only for outputs that are dropped.
+        times = np.arange(0, len(out), _TILE)[:, None] + np.arange(_TILE + self.taps - 1)
+        windows = xp.take(device.put(z), device.put(times.clip(max=len(z) - 1).ravel()), axis=0)
+        r = device.put(self.band) @ xp.reshape(windows, (len(times), self.band.shape[1], -1))
+        moduli = amplitudes(xp.reshape(r, (len(times) * _TILE, 2, -1)), self.columns, device)
+        moduli += FLOOR
+        out[:] = to_host(xp.log(moduli))[: len(out)]

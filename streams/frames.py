@@ -1,0 +1,106 @@
+"""Frames of movies and images: their size and their colour."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streams.errors import InputError
+from streams.sources import SlicedSource, Source
+
+Size = int | Sequence[int]
+"""A number of rows, with the aspect ratio kept, or (rows, columns)."""
+
+# Linear sRGB to CIE XYZ, with each row scaled so that white is (1, 1, 1).
+_XYZ = np.array(
+    [[0.412453, 0.357580, 0.180423], [0.212671, 0.715160, 0.072169], [0.019334, 0.119193, 0.950227]]
+)
+_XYZ = (_XYZ / _XYZ.sum(axis=1, keepdims=True)).astype(np.float32)
+_KNEE = 0.008856
+
+
+class ScalableSource(Source, ABC):
+    """A source that makes small frames faster than it makes whole ones, as a video decoder does."""
+
+    @abstractmethod
+    def scaled(self, shape: tuple[int, int]) -> Source:
+        """The same frames with (rows, columns) pixels."""
+
+
+def scaled_at_source(source: Source, shape: tuple[int, int]) -> Source:
+    """`source` with frames of `shape` if it can make them itself, and otherwise as it is."""
+    if source.shape[1:3] == shape:
+        return source
+    if isinstance(source, SlicedSource):
+        return SlicedSource(scaled_at_source(source.parent, shape), source.first, source.shape[0])
+    return source.scaled(shape) if isinstance(source, ScalableSource) else source
+
+
+def checked_size(size: Any) -> int | tuple[int, int]:
+    """A `Size` as plain integers."""
+    sides = np.asarray(size)
+    if sides.shape not in ((), (2,)) or sides.dtype.kind not in "iu" or (sides < 1).any():
+        raise InputError(f"size must be a number of rows or (rows, columns), not {size!r}")
+    return (int(sides[0]), int(sides[1])) if sides.ndim else int(sides)
+
+
+def shape_at(size: Size | None, shape: Sequence[int]) -> tuple[int, int]:
+    """The (rows, columns) that `size` asks for, of frames that have `shape`."""
+    wanted = (shape[0], shape[1]) if size is None else checked_size(size)
+    if isinstance(wanted, tuple):
+        return wanted
+    return wanted, max(1, round(wanted * shape[1] / shape[0]))
+
+
+def resize(frames: NDArray[Any], shape: tuple[int, int]) -> NDArray[Any]:
+    """(n, rows, columns[, planes]) frames at another size, by Lanczos filtering.
+
+    uint8 frames stay uint8, and others become float32.
+    """
+    if frames.shape[1:3] == shape:
+        return frames
+    if frames.ndim == 4 and (frames.dtype != np.uint8 or frames.shape[3] != 3):
+        return np.stack([resize(plane, shape) for plane in np.moveaxis(frames, 3, 0)], axis=3)
+    from PIL import Image
+
+    frames = frames if frames.dtype == np.uint8 else frames.astype(np.float32, copy=False)
+    images = (Image.fromarray(frame) for frame in frames)
+    return np.stack([np.asarray(im.resize(shape[::-1], Image.Resampling.LANCZOS)) for im in images])
+
+
+def luminance(frames: NDArray[Any]) -> NDArray[np.float32]:
+    """CIE L*, from 0 to 100, of sRGB frames (uint8, or floats from 0 to 1) or uint8 grey ones.
+
+    Other (n, rows, columns) frames are taken to be luminance already.
+    """
+    if frames.ndim == 3:
+        return _GREY.take(frames) if frames.dtype == np.uint8 else np.asarray(frames, np.float32)
+    return _lightness(_linear(frames) @ _XYZ[1])
+
+
+def lab(frames: NDArray[Any]) -> NDArray[np.float32]:
+    """CIE L*a*b* (D65) of sRGB frames, on the last axis."""
+    x, y, z = np.moveaxis(_lightness(_linear(frames) @ _XYZ.T), -1, 0)
+    return np.stack([y, (x - y) * (500 / 116), (y - z) * (200 / 116)], axis=-1)
+
+
+def _linear(values: NDArray[Any]) -> NDArray[np.float32]:
+    """sRGB values as light."""
+    if values.dtype == np.uint8:
+        return _LINEAR.take(values)
+    values = np.clip(values, 0, 1)  # resizing overshoots at edges
+    light = np.where(values < 0.04045, values / 12.92, ((values + 0.055) / 1.055) ** 2.4)
+    return light.astype(np.float32)
+
+
+def _lightness(light: NDArray[Any]) -> NDArray[np.float32]:
+    """116 f(light) - 16, where f is the cube root above a knee and a straight line below it."""
+    # NumPy vectorises exp and log on every processor, but not cbrt.
+    root = np.exp(np.log(np.maximum(light, _KNEE)) / 3)
+    return np.where(light > _KNEE, 116 * root - 16, 116 * 7.787 * light)
+
+
+_LINEAR = _linear(np.arange(256) / 255)
+_GREY = _lightness(_LINEAR)
