@@ -1,0 +1,110 @@
+"""The Matplotlib side of a flatmap: a figure outside pyplot, the picture, and a colour bar."""
+
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import rcParams
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import Bbox
+from numpy.typing import NDArray
+
+from encoding.cortex.colours import Scale
+from encoding.cortex.labels import PLAIN_TEXT
+from encoding.cortex.pixels import Canvas
+
+# In inches. The resolution follows from the height in pixels, so text keeps its proportions.
+_MAP_HEIGHT, _MARGIN, _TITLE_ROOM, _BAR_ROOM = 5.12, 0.08, 0.36, 0.66
+
+
+class CortexFigure(Figure):
+    """A figure that pyplot does not hold on to, and that Jupyter shows all the same."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        FigureCanvasAgg(self)
+
+    def savefig(self, fname: Any, **kwargs: Any) -> None:
+        """As Matplotlib's, but PNG gets the quickest compression unless `pil_kwargs` are given."""
+        suffix = Path(fname).suffix if isinstance(fname, str | os.PathLike) else ""
+        if (kwargs.get("format") or suffix[1:] or rcParams["savefig.format"]).lower() == "png":
+            kwargs.setdefault("pil_kwargs", {"compress_level": 1})
+        super().savefig(fname, **kwargs)
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=100)
+        return buffer.getvalue()
+
+
+class _Picture(AxesImage):
+    """An RGBA image that is copied, not resampled, when it is drawn at its own size."""
+
+    def make_image(self, renderer: Any, magnification: float = 1.0, unsampled: bool = False) -> Any:
+        pixels, box = np.asarray(self.get_array()), self.get_window_extent(renderer)
+        own = Bbox.from_bounds(round(box.x0), round(box.y0), pixels.shape[1], pixels.shape[0])
+        plain = magnification == 1 and not unsampled and self.get_alpha() is None
+        if plain and pixels.shape[2:] == (4,) and np.allclose(box.extents, own.extents, atol=0.01):
+            return pixels[::-1], own.x0, own.y0, None
+        return super().make_image(renderer, magnification, unsampled)
+
+
+def new_axes(canvas: Canvas, *, title: bool, colorbar: bool) -> Axes:
+    """Axes in a new figure, with exactly one pixel for each of the canvas's."""
+    height, width = canvas.mask.shape
+    dpi = height / _MAP_HEIGHT
+    side, below, above = (
+        round(inches * dpi)
+        for inches in (_MARGIN, _MARGIN + _BAR_ROOM * colorbar, _MARGIN + _TITLE_ROOM * title)
+    )
+    # Matplotlib rounds a figure's size down, so it gets a sliver to spare.
+    across, up = width + 2 * side + 1e-6, height + below + above + 1e-6
+    figure = CortexFigure(figsize=(across / dpi, up / dpi), dpi=dpi, layout="none")
+    return figure.add_axes((side / across, below / up, width / across, height / up))
+
+
+def draw_picture(ax: Axes, canvas: Canvas, image: NDArray[np.uint8]) -> None:
+    left, right, bottom, top = canvas.extent
+    picture = _Picture(ax, origin="upper", extent=canvas.extent, interpolation="antialiased")
+    picture.set_data(image)
+    picture.set_clip_path(ax.patch)
+    ax.add_image(picture)
+    # The width is a whole number of pixels, so a pixel is a hair wider than it is high.
+    aspect = (right - left) / (top - bottom) * image.shape[0] / image.shape[1]
+    ax.set(xlim=(left, right), ylim=(bottom, top), aspect=aspect)
+    ax.set_axis_off()
+
+
+def draw_colorbar(ax: Axes, scale: Scale, label: str | None) -> None:
+    """Below the axes, and so never on the cortex, however they are zoomed."""
+    bar = ax.figure.colorbar(
+        ScalarMappable(Normalize(scale.vmin, scale.vmax), scale.cmap),
+        cax=ax.inset_axes((0.36, -0.05, 0.28, 0.03)),
+        orientation="horizontal",
+        ticks=MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]),
+    )
+    bar.ax.tick_params(length=2.5, width=0.6, pad=2)
+    bar.ax.spines["outline"].set_linewidth(0.6)
+    if scale.cyclic:
+        ticks = np.linspace(scale.vmin, scale.vmax, 5).tolist()
+        bar.set_ticks(ticks, labels=[_angle(tick) for tick in ticks])
+    if label:
+        bar.set_label(label, labelpad=2, **PLAIN_TEXT)
+
+
+def _angle(value: float) -> str:
+    """Multiples of a quarter of π by name, and any other number as it is."""
+    quarters = round(4 * value / np.pi)
+    text = f"{value:.4g}"
+    if quarters and abs(value - quarters * np.pi / 4) < 1e-6:
+        top, bottom = (quarters / 4).as_integer_ratio()
+        text = {1: "", -1: "-"}.get(top, str(top)) + ("π" if bottom == 1 else f"π/{bottom}")
+    return text.replace("-", "−")
