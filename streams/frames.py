@@ -92,14 +92,14 @@ def _linear(values: NDArray[Any]) -> NDArray[np.float32]:
         return _LINEAR.take(values)
     values = np.clip(values, 0, 1)  # resizing overshoots at edges
     light = np.where(values < 0.04045, values / 12.92, ((values + 0.055) / 1.055) ** 2.4)
-    return light.astype(np.float32)
+    return np.asarray(light, np.float32)
 
 
 def _lightness(light: NDArray[Any]) -> NDArray[np.float32]:
     """116 f(light) - 16, where f is the cube root above a knee and a straight line below it."""
     # NumPy vectorises exp and log on every processor, but not cbrt.
     root = np.exp(np.log(np.maximum(light, _KNEE)) / 3)
-    return np.where(light > _KNEE, 116 * root - 16, 116 * 7.787 * light)
+    return np.asarray(np.where(light > _KNEE, 116 * root - 16, 116 * 7.787 * light))
 
 
 _LINEAR = _linear(np.arange(256) / 255)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.checks import distinct_numbers, spatial_frequencies
 from encoding.features.framewise import FramewiseSource, job_length, require_frames
-from encoding.features.pyramid import FLOOR, Pyramid, amplitudes, pyramid_shape
+from encoding.features.pyramid import Pyramid, amplitudes, pyramid_shape
 from encoding.features.threads import run_jobs
 from streams.channels import Columns
 from streams.devices import Device, resolve_device, to_host
@@ -24,6 +24,7 @@ from streams.sources import DerivedSource, Source, spans
 from streams.stream import Stream
 
 _SPACING = 3.5
+_FLOOR = 1e-5
 # Outputs of one banded product. More would multiply more zeros, and fewer would starve BLAS.
 _TILE = 8
 
@@ -47,7 +48,7 @@ class MotionEnergy(FeatureSpace):
     temporal_frequencies : sequence of float
         In Hz. Zero gives static filters.
     directions : sequence of float
-        Of motion, in degrees: 0 is rightwards, and 90 is upwards.
+        In degrees, where motion comes from, as in pymoten: 0 prefers leftward, and 90 downward.
     size : int or (int, int), optional
         Rows, or (rows, columns), to scale frames to. By default, video and uint8 or colour frames
         are scaled down to 96 rows. Other frames are luminance already, and keep their size.
@@ -98,7 +99,7 @@ class MotionEnergy(FeatureSpace):
         orientations = list(dict.fromkeys(direction % 180 for direction in self.directions))
         pyramid = Pyramid(shape, self.spatial_frequencies, orientations, _SPACING)
         project = partial(_project, pyramid, where)
-        spatial = FramewiseSource(stream, shape, project, 2 * pyramid.count, "project", where)
+        spatial = FramewiseSource(stream, shape, project, 2 * pyramid.count, shape, where)
         frequencies, columns, table = self._layout(pyramid)
         taps = _taps(frequencies, stream.rate)
         source = _Temporal(spatial, taps, columns, self.padding, (self, stream.rate), where)
@@ -123,23 +124,19 @@ class MotionEnergy(FeatureSpace):
         signed: dict[float, int] = {}
         columns, names, rows = [], [], []
         for scale in pyramid.scales:
-            centres = [(x, y) for x in scale.xs.tolist() for y in scale.ys.tolist()]
-            labels = [f" at ({x:.3f}, {y:.3f})" for x, y in centres]
             for direction, kinds in self._kinds().items():
                 places, titles, properties = [], [], []
                 for gabor, hertz in kinds:
                     at = signed.setdefault(hertz if direction < 180 else -hertz, len(signed))
                     grid = pyramid.places[scale.frequency, direction % 180 if gabor else None]
                     places.append(at * pyramid.count + grid.ravel())
-                    shape = f"{scale.frequency:g} cycles {direction:g}°"
-                    shape = shape if gabor else f"blob {scale.width:.3g} ({scale.frequency:g})"
-                    titles.append(f"{shape} {hertz:g} Hz")
-                    carrier = (scale.frequency, direction) if gabor else (0, 0)
-                    properties.append((scale.width, *carrier, hertz))
+                    title, spatial = scale.describe(direction if gabor else None)
+                    titles.append(f"{title} {hertz:g} Hz")
+                    properties.append((*spatial, hertz))
                 columns.append(np.stack(places, axis=1).ravel())
-                names += [title + label for label in labels for title in titles]
-                where = np.repeat(centres, len(kinds), axis=0)
-                rows.append(np.hstack([where, np.tile(properties, (len(centres), 1))]))
+                names += [f"{title} {label}" for label in scale.labels for title in titles]
+                centres = np.repeat(scale.centres, len(kinds), axis=0)
+                rows.append(np.hstack([centres, np.tile(properties, (len(scale.centres), 1))]))
         keys = ("x", "y", "width", "frequency", "direction", "temporal_frequency")
         table = Columns.of(name=names, **dict(zip(keys, np.concat(rows).T, strict=True)))
         return list(signed), np.concat(columns), table
@@ -155,7 +152,8 @@ def _taps(frequencies: Sequence[float], rate: Fraction) -> NDArray[np.complex128
     u = np.arange(count) / count - 0.5
     hertz = np.array(frequencies)[:, None]
     tau = 10 / np.maximum(np.abs(hertz), 10 / 0.3)
-    return np.exp(-(u**2) / (2 * tau**2) + 2j * np.pi * hertz * u * float(count / rate))
+    phase = 2 * np.pi * hertz * u * float(count / rate)
+    return np.asarray(np.exp(-(u**2) / (2 * tau**2) + 1j * phase))
 
 
 class _Temporal(DerivedSource):
@@ -212,5 +210,5 @@ class _Temporal(DerivedSource):
         windows = xp.take(device.put(z), device.put(times.clip(max=len(z) - 1).ravel()), axis=0)
         r = device.put(self.band) @ xp.reshape(windows, (len(times), self.band.shape[1], -1))
         moduli = amplitudes(xp.reshape(r, (len(times) * _TILE, 2, -1)), self.columns, device)
-        moduli += FLOOR
+        moduli += _FLOOR
         out[:] = to_host(xp.log(moduli))[: len(out)]

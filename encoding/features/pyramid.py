@@ -12,6 +12,7 @@ y runs from 0 at the top to 1, and x from 0 to the aspect ratio, both ends inclu
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,7 @@ from streams.devices import Array, Device
 from streams.errors import InputError
 from streams.frames import Size, luminance
 
-DEFAULT_ROWS = 96
-FLOOR = 1e-5
-"""Added to an amplitude before its logarithm is taken."""
+_DEFAULT_ROWS = 96
 
 
 @dataclass(frozen=True)
@@ -43,11 +42,26 @@ class Scale:
         width = min(0.6 / frequency, 0.3)
         step = spacing * width
 
-        def centres(extent: float) -> NDArray[np.float64]:
+        def along(extent: float) -> NDArray[np.float64]:
             reach = max(0, math.floor((extent - step) / step / 2))
             return extent / 2 + step * np.arange(-reach, reach + 1.0)
 
-        return cls(frequency, width, centres(aspect), centres(1.0))
+        return cls(frequency, width, along(aspect), along(1.0))
+
+    @cached_property
+    def centres(self) -> list[tuple[float, float]]:
+        """Each (x, y), with y changing fastest."""
+        return [(x, y) for x in self.xs.tolist() for y in self.ys.tolist()]
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return [f"at ({x:.3f}, {y:.3f})" for x, y in self.centres]
+
+    def describe(self, angle: float | None) -> tuple[str, tuple[float, float, float]]:
+        """The title and the (width, frequency, angle) of a Gabor, or of the Gaussian for None."""
+        if angle is None:
+            return f"{self.frequency:g}-cycle envelope", (self.width, 0, 0)
+        return f"{self.frequency:g} cycles {angle:g}°", (self.width, self.frequency, angle)
 
 
 class Pyramid:
@@ -119,7 +133,7 @@ def pyramid_shape(
     """The frame size to filter at. Frames that are luminance already keep theirs by default."""
     stream = require_frames(stimulus, space)
     is_picture = is_colour(stream) or stream.dtype == np.uint8
-    shape = working_shape(stream, size, DEFAULT_ROWS if is_picture else stream.shape[1])
+    shape = working_shape(stream, size, _DEFAULT_ROWS if is_picture else stream.shape[1])
     if (highest := max(frequencies)) > shape[0] / 2:
         raise InputError(
             f"{type(space).__name__}: {highest:g} cycles a frame height is above the Nyquist "

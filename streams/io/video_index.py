@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from streams.clock import Clock
 from streams.errors import InputError
 
+# Elsewhere, as in MPEG program streams, FFmpeg guesses some stamps, and differently after a seek.
+_STAMPS_SURVIVE_SEEKING = ("mov", "matroska", "avi", "mpegts", "flv")
+
 
 @dataclass(frozen=True, eq=False)
 class VideoIndex:
@@ -130,6 +133,8 @@ def index_video(path: Path) -> VideoIndex:
             # A file that was cut between key frames begins with some that cannot be decoded.
             stamps = np.sort([stamp for stamp in pts if stamp >= first.pts])
             keys = np.flatnonzero(np.isin(stamps, np.compress(is_key, pts)))
+            if container.format.name.split(",")[0] not in _STAMPS_SURVIVE_SEEKING:
+                keys = keys[:0]
             last_duration = durations[int(np.argmax(pts))]
         turn = _turn(first)
         shape = (first.width, first.height) if turn[0] else (first.height, first.width)
