@@ -38,7 +38,7 @@ Values = NDArray[Any]
 
 @dataclass(frozen=True)
 class Peer:
-    """One way of running pymoten."""
+    """One way of running pymoten, on float64 frames: its torch back ends take no others."""
 
     backend: str
     filters_a_batch: int
@@ -51,7 +51,7 @@ class Peer:
                 frames.shape[1:], rate, spatial_frequencies=space.spatial_frequencies
             )
             features = pyramid.project_stimulus_batched(
-                backend.asarray(frames.astype(np.float32, copy=False)),
+                backend.asarray(frames),
                 batch_size=self.filters_a_batch,
                 stimulus_batch_size=self.frames_a_batch,
             )
@@ -130,13 +130,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     device, quick = resolve_device(options.device), options.quick
     frames = drifting_scene(*((90, 32, 32) if quick else (9000, 96, 96)))
     short = frames[: len(frames) // 3]
-    peer, repeats = fastest_peer(short, options.device, quick), 1 if quick else 2
+    peer, repeats = fastest_peer(short.astype(float), options.device, quick), 1 if quick else 2
 
     def from_frames(space: MotionEnergy, frames: Values) -> tuple[float, float]:
         return compare(
             "{:,} frames of {} x {}".format(*frames.shape),
             lambda: np.asarray(space(Stream.from_array(frames, rate=RATE), device=device)),
-            partial(peer, space, frames),
+            partial(peer, space, frames.astype(float)),
             repeats,
         )
 
