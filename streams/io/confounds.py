@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from streams.errors import InputError
 from streams.files import PathLike
-from streams.io.tables import Table, read_table
+from streams.io.tables import Table, plain, read_table
 
 # fMRIPrep's names today, and before its version 1.2.
 _MOTION = (
@@ -61,7 +61,7 @@ def read_censored(path: PathLike, *, max_displacement: float | None = None) -> N
 
 def _default_columns(table: Table) -> list[int]:
     if not _present(table, _FMRIPREP_ONLY):
-        return list(table.value_columns)
+        return table.value_columns
     for names in _MOTION:
         if len(motion := _present(table, names)) == len(names):
             return motion + _present(table, _TISSUES)
@@ -76,8 +76,11 @@ def _present(table: Table, names: Sequence[str]) -> list[int]:
 
 
 def _matching(table: Table, pattern: str) -> list[int]:
-    names = enumerate(table.names or [])
-    return [at for at, name in names if fnmatchcase(name.casefold(), pattern.casefold())]
+    return [
+        at
+        for at, name in enumerate(table.names or [])
+        if any(fnmatchcase(form, pattern.casefold()) for form in (name.casefold(), plain(name)))
+    ]
 
 
 def _named(table: Table, item: str | int) -> list[int]:

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -27,7 +28,8 @@ _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 # A spreadsheet runs text that starts like a formula, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*[-+=@\t\r]")
-_ALWAYS_INDEX = re.compile(r"|unnamed_0|index|(time|times|timestamp|seconds)(_m?s|_sec)?")
+_TIME = re.compile(r"(time|times|timestamp|seconds)(_m?s|_sec)?")
+_INDEX = {"", "unnamed_0", "index"}
 _INDEX_IF_RISING = {"t", "tr", "frame", "sample", "volume", "scan"}
 
 Row = tuple[int, list[str]]
@@ -102,17 +104,23 @@ class Table:
         return values
 
     @cached_property
-    def value_columns(self) -> range:
-        """All columns but the leading ones that count rows or give their times."""
-        first = 0
-        while self.names and first < self.width - 1 and self._is_index(first, self.names[first]):
-            first += 1
-        return range(first, self.width)
+    def index_columns(self) -> list[int]:
+        """The columns that count the rows or give their times."""
+        found: list[int] = []
+        for at, name in enumerate(map(plain, self.names or [])):
+            leading = at == len(found)
+            if _TIME.fullmatch(name) or (leading and self._counts_rows(at, name)):
+                found.append(at)
+        return found if len(found) < self.width else []
 
-    def _is_index(self, column: int, name: str) -> bool:
-        if plain(name) in _INDEX_IF_RISING:
+    @property
+    def value_columns(self) -> list[int]:
+        return [at for at in range(self.width) if at not in self.index_columns]
+
+    def _counts_rows(self, column: int, name: str) -> bool:
+        if name in _INDEX_IF_RISING:
             return bool((np.diff(self.numbers(column)) > 0).all())
-        return bool(_ALWAYS_INDEX.fullmatch(plain(name)))
+        return name in _INDEX
 
     def _number(self, row: int, column: int) -> float:
         cell = self.rows[row][column].replace("\N{MINUS SIGN}", "-")
@@ -207,7 +215,8 @@ def _lines(path: Path) -> list[str]:
         text = "\0"
     if "\0" in text:
         raise InputError(f'{path} is not UTF-8 text; save it as "CSV UTF-8", or as UTF-8 TSV')
-    return io.StringIO(text, newline=None).readlines()
+    # An accent can be spelt in two ways, which would make two event types of one.
+    return io.StringIO(unicodedata.normalize("NFC", text), newline=None).readlines()
 
 
 def _split(lines: list[str]) -> tuple[list[Row], str]:
@@ -219,7 +228,9 @@ def _split(lines: list[str]) -> tuple[list[Row], str]:
         counts = Counter(len(cells) for _, cells in _cells(sample, separator, 0, strict=False))
         most = max((lines for cells, lines in counts.items() if cells > 1), default=0)
         # Text has spaces in it, so they separate cells only where nothing else comes close.
-        return most * (0.6 if separator == " " else 1)
+        if separator == " ":
+            return 0.6 * most if 2 * most > len(sample) else 0
+        return most
 
     separator = max(_SEPARATORS, key=agreement)
     return _cells(body, separator, len(lines) - len(body), strict=True), separator
