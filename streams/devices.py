@@ -103,12 +103,10 @@ def resolve_device(device: "str | Device") -> Device:
 
 def to_host(values: Any) -> NDArray[Any]:
     """`values` as a NumPy array, wherever they are."""
+    if isinstance(values, np.ndarray):
+        return np.asarray(values)
     if array_api_compat.is_cupy_array(values):
         values = values.get()
-    elif array_api_compat.is_array_api_strict_namespace(_namespace_or_numpy(values)):
+    elif type(values).__module__.startswith("array_api_strict"):
         values = values.to_device(type(values.device)())
     return np.asarray(values)
-
-
-def _namespace_or_numpy(values: Any) -> Any:
-    return values.__array_namespace__() if hasattr(values, "__array_namespace__") else np

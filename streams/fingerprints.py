@@ -49,9 +49,17 @@ def fingerprint_file(path: Path) -> str:
 
 def _hash_file(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, _hasher).hexdigest()
+        return str(hashlib.file_digest(file, _hasher).hexdigest())
 
 
 @functools.lru_cache(maxsize=65536)
 def _hash_settled_file(path: Path, stamp: tuple[int, ...]) -> str:
     return _hash_file(path)
+
+
+@functools.cache
+def code_fingerprint(*packages: str) -> str:
+    """A hash of our own source files, so that no upgrade reuses what older code computed."""
+    root = Path(__file__).parents[1]
+    files = sorted(path for package in packages for path in (root / package).rglob("*.py"))
+    return fingerprint([_hash_file(path) for path in files])

@@ -49,7 +49,7 @@ def encode(value: Any, put_array: Callable[[Any], Any]) -> Any:
         return {"items": [encode([key, item], put_array) for key, item in value.items()]}
     for tag, cls in _CLASSES.items():
         if type(value) is cls:
-            names = [f.name for f in dataclasses.fields(value) if f.metadata.get("stored", True)]
+            names = [f.name for f in dataclasses.fields(cls) if f.metadata.get("stored", True)]
             fields = {name: encode(getattr(value, name), put_array) for name in names}
             return {"type": tag, "fields": fields}
     if isinstance(value, np.ndarray) and value.dtype.kind in "UOT":

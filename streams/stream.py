@@ -87,7 +87,7 @@ class Stream:
         """
         source: Source
         if isinstance(array, np.ma.MaskedArray):
-            array = array.astype(np.result_type(array.dtype, np.float32)).filled(np.nan)
+            array = np.where(array.mask, np.float32(np.nan), array.data)
         if MappedSource.accepts(array):
             source = MappedSource(array, name or str(array.filename))
         else:

@@ -1,0 +1,209 @@
+"""Ridge in the space of samples, for designs whose folds are short beside their width."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.solvers.kernel import dual_centres, lagged_kernel, training_windows
+from encoding.solvers.lagged import design_rows
+from encoding.solvers.leave_out import (
+    HeldOut,
+    SampleCandidate,
+    SampleFactor,
+    prepare_folds,
+    tested_squares,
+)
+from encoding.solvers.problem import Problem
+from encoding.solvers.search import Choice, Indices, choose, rows_of
+from encoding.solvers.spectrum import distinct_penalties, penalty_grid, resolved_spectrum
+from streams.devices import Array, to_host
+from streams.matrices import Matrix
+from streams.records import storable
+from streams.sources import BLOCK_BYTES, spans
+
+
+@storable("products")
+@dataclass(frozen=True, eq=False)
+class Products:
+    """The design with its baselines and nuisance out, in the smaller of two forms."""
+
+    kernels: list[Matrix]
+    """Dual: X_b X_bᵀ for each band, with scaled columns."""
+    design: Matrix | None
+    gram: Matrix | None
+    """Primal: X and XᵀX, unscaled."""
+    means: Matrix
+    """What coefficients multiply to give each band's mean prediction, (bands, coefficients)."""
+
+
+def _run_edges(problem: Problem) -> list[int]:
+    return [0, *np.cumsum([each.count for each in problem.present]).tolist()]
+
+
+def _baselines(problem: Problem) -> NDArray[np.float64]:
+    """Orthonormal indicators of the groups, (baselines, samples)."""
+    groups = np.repeat(problem.groups[problem.runs], np.diff(_run_edges(problem)))
+    member = (groups == np.unique(groups)[:, None])[
+        : None if problem.penalties.fit_intercept else 0
+    ]
+    return np.asarray(member / np.sqrt(member.sum(axis=1, keepdims=True)))
+
+
+def _project(problem: Problem, matrix: Array) -> Array:
+    """Take baselines, drift and confounds out of the columns of `matrix`, in place."""
+    device, edges = problem.device, _run_edges(problem)
+    baselines = device.put(_baselines(problem), problem.dtype)
+    matrix -= baselines.T @ (baselines @ matrix)
+    for each, first, last in zip(problem.present, edges, edges[1:], strict=False):
+        if each.response.nuisance is not None:
+            basis = device.put(np.asarray(each.response.nuisance)[each.flags()], problem.dtype)
+            matrix[first:last, :] -= basis @ (basis.T @ matrix[first:last, :])
+    return matrix
+
+
+def _valid_rows(problem: Problem, centres: list[list[NDArray[np.float64]]]) -> Any:
+    """The design's valid rows, unprojected, a block at a time."""
+    device, step = problem.device, max(16, BLOCK_BYTES // (problem.size * problem.dtype.itemsize))
+    for each, centre in zip(problem.present, centres, strict=True):
+        flags = each.flags()
+        for first, last in spans(0, each.length, step):
+            windows = each.windows(problem.bands, first, last, device, problem.dtype, centre)
+            rows = design_rows(problem.bands, windows, device)
+            yield rows_of(rows, np.flatnonzero(flags[first:last]), device)
+
+
+def products(problem: Problem, dual: bool) -> Products:
+    device, dtype, xp = problem.device, problem.dtype, problem.device.xp
+    fixed = None if problem.penalties.fit_intercept else problem.centres
+    all_centres = dual_centres(problem.recordings, fixed)
+    centres = [all_centres[run] for run in problem.runs]
+    counts = np.diff(_run_edges(problem))
+    # Each band's mean term, about the overall centre, which predictions are taken about.
+    levels = []
+    for index, band in enumerate(problem.bands):
+        windows = training_windows(band, index, problem.present, centres, dtype)
+        level = windows.term_sums(band, dtype)
+        shift = counts @ np.array([centre[index] - problem.centres[index] for centre in centres])
+        levels.append((level.ravel() + band.steady(shift)) / counts.sum())
+    if not dual:
+        design = _project(problem, xp.concat(list(_valid_rows(problem, centres))))
+        means = _by_band(problem, np.concatenate(levels))
+        return Products([], to_host(design), to_host(design.T @ design), means)
+    kernels = []
+    for index, (band, scale) in enumerate(zip(problem.bands, problem.scales, strict=True)):
+        windows = training_windows(band, index, problem.present, centres, dtype)
+        kernel = lagged_kernel(band, scale, windows, windows, device, dtype)
+        kernels.append(to_host(_project(problem, _project(problem, kernel).T).T))
+    factors = problem.column_factors(np.ones(len(problem.bands)))
+    probes = device.put(_by_band(problem, np.concatenate(levels) * factors**2).T, dtype)
+    means = xp.concat([rows @ probes for rows in _valid_rows(problem, centres)])
+    return Products(kernels, None, None, to_host(_project(problem, means)).T)
+
+
+def _by_band(problem: Problem, row: NDArray[np.float64]) -> NDArray[np.float64]:
+    """(bands, columns), each band's row zero outside its own columns."""
+    owner = np.repeat(np.arange(len(problem.bands)), [band.size for band in problem.bands])
+    return np.asarray(row * (owner == np.arange(len(problem.bands))[:, None]))
+
+
+def held_out(problem: Problem, cells: list[NDArray[np.integer]]) -> list[HeldOut]:
+    """The folds, as positions among the valid samples."""
+    cell = np.concatenate([cells[run][problem.recordings[run].flags()] for run in problem.runs])
+    folds, member = problem.folds.among(cell), _baselines(problem) > 0
+    result = []
+    for train, test in zip(folds.train[:, cell], folds.test[:, cell], strict=True):
+        samples = np.concatenate([np.flatnonzero(test), np.flatnonzero(~train & ~test)])
+        result.append(HeldOut(samples, int(test.sum()), np.flatnonzero(~(member @ train))))
+    return result
+
+
+def factor(
+    problem: Problem,
+    found: Products,
+    folds: list[HeldOut],
+    prior: NDArray[np.float64],
+    precise: bool,
+) -> SampleFactor:
+    device, dtype, xp = problem.device, problem.dtype, problem.device.xp
+    solve_in = np.float64 if precise else dtype
+    baselines = device.put(_baselines(problem), dtype)
+    n_baselines, to_weights = baselines.shape[0], None
+    if found.design is None:
+        matrix = device.zeros(found.kernels[0].shape, solve_in)
+        for weight, kernel in zip(prior.tolist(), found.kernels, strict=True):
+            matrix += device.put(np.asarray(kernel) * dtype.type(weight), solve_in)
+        # Pushing the baselines below zero tells them apart from other null directions.
+        push = float(xp.mean(xp.linalg.diagonal(matrix))) or 1.0
+        exact = device.put(_baselines(problem), solve_in)
+        matrix -= (push * exact.T) @ exact
+        values, vectors = resolved_spectrum(matrix, dtype, device)
+        values, vectors = values[n_baselines:], xp.astype(vectors[n_baselines:, :], baselines.dtype)
+    else:
+        factors = problem.column_factors(prior)
+        scaled = device.put(np.asarray(found.gram), solve_in) * device.put(factors, solve_in)
+        scaled *= device.put(factors[:, None], solve_in)
+        values, axes = resolved_spectrum(scaled, dtype, device)
+        axes = rows_of(axes, np.flatnonzero(values), device) * device.put(factors, solve_in)
+        values, axes = values[values > 0], xp.astype(axes, baselines.dtype)
+        roots = device.put(np.sqrt(values)[:, None], dtype)
+        vectors = (axes / roots) @ device.put(np.asarray(found.design)).T
+        unused = device.zeros((n_baselines, problem.size), dtype)
+        to_weights = to_host(xp.concat([unused, axes * roots]))
+    alphas = problem.penalties.alphas
+    if alphas is None:
+        alphas = penalty_grid(values, problem.size >= problem.freedom)
+    alphas = alphas[distinct_penalties(alphas, values)]
+    values = np.concatenate([np.full(n_baselines, np.inf), values])
+    vectors = xp.concat([baselines, vectors])
+    prepared = prepare_folds(values, vectors, alphas, folds, problem.screened, device, dtype)
+    return SampleFactor(values, to_host(vectors), to_weights, alphas, *prepared)
+
+
+def solve(
+    problem: Problem,
+    found: Products,
+    folds: list[HeldOut],
+    factors: list[SampleFactor],
+    priors: NDArray[np.float64],
+    columns: slice,
+    targets: Indices,
+) -> Choice:
+    """Fit the `targets` among a block of `columns`."""
+    device, edges = problem.device, _run_edges(problem)
+    counts = np.diff(edges)
+    levels = np.array([each.response.level(columns)[targets] for each in problem.present])
+    offsets = problem.about_baselines(levels, np.array(problem.runs), counts)
+    stacked = np.empty((len(targets), edges[-1]), problem.dtype)
+    for each, start, offset in zip(problem.present, edges, offsets, strict=False):
+        flags = each.flags()
+        for first, last in spans(0, each.length, 256):  # short blocks transpose within the cache
+            block = each.response.read(first, last, columns, problem.dtype)
+            block = block if flags[first:last].all() else block[flags[first:last]]
+            block = block if len(targets) == block.shape[1] else block[:, targets]
+            np.add(
+                block.T, offset[:, None].astype(block.dtype), stacked[:, start:][:, : len(block)]
+            )
+            start += len(block)
+    responses = device.put(stacked)
+
+    def candidate(prior: int, some: Indices) -> SampleCandidate:
+        chosen = rows_of(responses, some, device)
+        return SampleCandidate(factors[prior], folds, chosen, problem.freedom, device)
+
+    alpha, prior, loss, coefficients = choose(
+        candidate, len(priors), len(targets), problem.screened
+    )
+    by_band = coefficients @ np.asarray(found.means, problem.dtype).T
+    mean_prediction = (by_band * (priors[prior] if found.design is None else 1)).sum(axis=1)
+    intercept = (counts @ levels / counts.sum() - mean_prediction) * problem.penalties.fit_intercept
+    if found.design is None and len(problem.runs) < len(problem.recordings):
+        taking_part = np.isin(np.arange(len(problem.recordings)), problem.runs)
+        rows = np.repeat(taking_part, [each.count for each in problem.recordings])
+        padded = np.zeros((len(targets), len(rows)), problem.dtype)
+        padded[:, rows] = coefficients
+        coefficients = padded
+    squares = tested_squares(responses, folds, device)
+    cv_r2 = 1 - loss / np.where(squares > 0, squares, np.nan)
+    return Choice(alpha, prior, cv_r2, intercept, coefficients)

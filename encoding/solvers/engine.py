@@ -1,0 +1,252 @@
+"""A fit from start to finish. Arrays and streams, ridge and banded ridge all come through here."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.solvers.folds import BLOCKS, MOST_FOLDS, Folds, by_run
+from encoding.solvers.job import Resources, workspace
+from encoding.solvers.lagged import Band
+from encoding.solvers.plan import Plan, Shape, make_plan
+from encoding.solvers.priors import band_priors
+from encoding.solvers.problem import Penalties, Problem, feature_statistics
+from encoding.solvers.recording import Inputs, Recording, survey
+from encoding.solvers.repeats import Identities, find_repeats
+from encoding.solvers.search import Choice, Indices
+from encoding.solvers.solution import History, Solution
+from encoding.solvers.stages import Solver, prepare_solver, sum_moments
+from streams.cleaning import Cleaned
+from streams.errors import InputError
+from streams.matrices import Matrix
+from streams.sources import spans
+from streams.work import Workspace
+
+GivenFolds = tuple[NDArray[np.integer], Folds]
+"""The cell of each sample of a single run, and the folds."""
+
+
+def plan_fit(
+    inputs: Sequence[Inputs],
+    bands: Sequence[Band],
+    penalties: Penalties,
+    resources: Resources,
+    folds: GivenFolds | None = None,
+    history: History | None = None,
+) -> Plan:
+    earlier = history.recordings if history else []
+    counts = np.array([each.count for each in earlier] + [each.count for each in inputs])
+    if folds is not None:
+        sizes = ~folds[1].train @ np.bincount(folds[0])
+    elif len(counts) > 1:
+        sizes = np.bincount(np.arange(len(counts)) % MOST_FOLDS, counts).astype(int)
+    else:
+        sizes = np.full(BLOCKS, counts[0] // BLOCKS + 1)
+    shape = Shape(
+        samples=int(counts.sum()),
+        new_samples=int(counts[len(earlier) :].sum()),
+        runs=len(counts),
+        features=sum(band.width for band in bands),
+        columns=sum(band.size for band in bands),
+        targets=inputs[0].response.shape[1],
+        folds=sizes,
+        longest_projected=max(len(i.response) * (i.nuisance is not None) for i in inputs),
+    )
+    summed = bool(history and history.cells)
+    return make_plan(shape, penalties, len(bands), resources.budget, resources.device, summed)
+
+
+def fit(
+    inputs: Sequence[Inputs],
+    bands: list[Band],
+    penalties: Penalties,
+    resources: Resources,
+    *,
+    folds: GivenFolds | None = None,
+    history: History | None = None,
+    updatable: bool = False,
+) -> Solution:
+    """Fit `inputs`, together with the runs in `history`. Without `folds`, runs are held out."""
+    plan = plan_fit(inputs, bands, penalties, resources, folds, history)
+    given = folds and [folds[0], folds[1].train, folds[1].test]
+    settings = [bands, penalties, given, history and history.token, updatable]
+    with workspace(resources, plan, inputs, settings) as work:
+        earlier = history or History([], [], [], "")
+        added, found = _read(work, inputs, bands, plan, folds is None, updatable)
+        recordings, identities = earlier.recordings + added, earlier.identities + found
+        if folds is None:
+            lengths = [each.length for each in recordings]
+            reach = max(band.n_lags for band in bands) - 1
+            labels, chosen = by_run(lengths, find_repeats(identities, lengths), reach)
+        else:
+            labels, chosen = [folds[0]], folds[1]  # type: ignore[list-item]
+        faults = _faults(recordings)
+        centres, scales, sizes = feature_statistics(bands, recordings, penalties.fit_intercept)
+        priors = band_priors(sizes, penalties.candidates)
+        problem = Problem(
+            bands,
+            recordings,
+            list(range(len(recordings))),
+            chosen,
+            penalties,
+            centres,
+            scales,
+            plan.dtype,
+            resources.device,
+            plan.screened,
+        )
+        _check_enough(problem)
+        cells = earlier.cells
+        if plan.solver in ("moments", "iterative"):
+            cells = sum_moments(work, plan, problem, labels, cells)
+        solvers = [
+            (
+                targets,
+                prepare_solver(work, plan, replace(problem, runs=runs), labels, cells, priors),
+            )
+            for runs, targets in _patterns(recordings, faults)
+        ]
+        width = plan.shape.samples if plan.solver == "dual" else problem.size
+        steps = {
+            f"{first}-{last}": (_among(solvers, first, last), slice(first, last), width, plan.dtype)
+            for first, last in spans(0, len(faults), plan.block)
+        }
+        choices = work.map("Fitting", _solve_block, steps)
+
+    def joined(field: str) -> Any:
+        return np.concatenate([getattr(choice, field) for choice in choices])
+
+    history = None
+    if updatable and plan.solver != "iterative":
+        kept = [each.without_data() if cells else each for each in recordings]
+        history = History(kept, identities, cells, uuid.uuid4().hex)
+    support = [each.without_data().holding(each.features, None) for each in recordings]
+    return Solution(
+        bands=bands,
+        centres=centres,
+        scales=scales,
+        blocks=[choice.coefficients for choice in choices],
+        support=support if plan.solver == "dual" else None,
+        fit_intercept=penalties.fit_intercept,
+        intercept=joined("intercept"),
+        alpha=joined("alpha"),
+        priors=priors,
+        prior=joined("prior"),
+        cv_r2=joined("cv_r2"),
+        faults=faults,
+        solver=plan.solver,
+        history=history,
+    )
+
+
+def _read(
+    work: Workspace,
+    inputs: Sequence[Inputs],
+    bands: list[Band],
+    plan: Plan,
+    find_repeats: bool,
+    updatable: bool,
+) -> tuple[list[Recording], list[Identities | None]]:
+    """Survey the runs, having copied what the model must keep and what is slow to read again."""
+    shape = plan.shape
+    kept = updatable and plan.solver in ("dual", "primal")
+    small = 8 * shape.new_samples * (shape.features + shape.targets) < plan.budget - plan.memory
+    reread = plan.solver != "moments" or plan.block < shape.targets or small
+
+    def copied(stage: str, matrices: dict[str, Matrix], own: bool) -> dict[str, Matrix]:
+        wanted = {
+            f"{stage.split()[-1]}-{name}": matrix
+            for name, matrix in matrices.items()
+            if own or (reread and not getattr(matrix, "seeks_columns", True))
+        }
+        copies = dict(zip(wanted, work.copy(stage, wanted), strict=True))
+        return {n: copies.get(f"{stage.split()[-1]}-{n}", m) for n, m in matrices.items()}
+
+    named = {f"{r}-{b}": m for r, each in enumerate(inputs) for b, m in enumerate(each.features)}
+    features = copied("Computing features", named, kept or plan.solver == "dual")
+    responses = copied(
+        "Reading responses", {f"{r}": i.response for r, i in enumerate(inputs)}, kept
+    )
+    inputs = [
+        replace(
+            each,
+            features=[features[f"{run}-{band}"] for band in range(len(bands))],
+            response=responses[f"{run}"],
+        )
+        for run, each in enumerate(inputs)
+    ]
+    steps = {f"{run}": (each, bands, find_repeats) for run, each in enumerate(inputs)}
+    recordings, identities = [], []
+    for each, found in zip(inputs, work.map("Surveying runs", survey, steps), strict=True):
+        response = Cleaned(each.response, found[1], each.nuisance, each.standardize)
+        length = len(each.response)
+        recordings.append(
+            Recording(each.name, each.group, length, each.valid, each.features, found[0], response)
+        )
+        identities.append(found[2])
+    return recordings, identities
+
+
+def _faults(recordings: list[Recording]) -> NDArray[np.int8]:
+    """Each target's code in `solution.FAULTS`."""
+    summaries = [each.response.summary for each in recordings]
+    broken = np.any([np.isnan(each.variance) & ~each.absent for each in summaries], axis=0)
+    absent = np.all([each.absent for each in summaries], axis=0)
+    if np.all(broken | absent):
+        culprit = next(r for r in recordings if np.isnan(r.response.summary.variance).any())
+        raise InputError(
+            f"{culprit.name}: every target holds NaN or infinity; leave such samples out, as a "
+            "Run's `valid` does"
+        )
+    varies = np.any([each.variance > 0 for each in summaries], axis=0)
+    levels: dict[str, NDArray[np.float64]] = {}
+    for recording, summary in zip(recordings, summaries, strict=True):
+        levels[recording.group] = np.fmin(levels.get(recording.group, np.nan), summary.mean)
+    for recording, summary in zip(recordings, summaries, strict=True):
+        varies |= summary.mean > levels[recording.group]
+    return np.select([absent, broken, ~varies], [3, 2, 1]).astype(np.int8)
+
+
+def _check_enough(problem: Problem) -> None:
+    count = sum(each.count for each in problem.recordings)
+    if count < 2 or problem.freedom < 1:
+        raise InputError(f"cross-validation needs more data than {count} sample{'s' * (count > 1)}")
+
+
+def _patterns(
+    recordings: list[Recording], faults: NDArray[np.int8]
+) -> list[tuple[list[int], Indices]]:
+    """Targets that were recorded in the same runs are fitted together, on those runs."""
+    absent = np.array([each.response.summary.absent for each in recordings])
+    usable = np.flatnonzero(faults == 0)
+    if not absent[:, usable].any():
+        return [(list(range(len(recordings))), usable)] if len(usable) else []
+    patterns, which = np.unique(absent[:, usable].T, axis=0, return_inverse=True)
+    return [(np.flatnonzero(~each).tolist(), usable[which == i]) for i, each in enumerate(patterns)]
+
+
+def _among(
+    solvers: list[tuple[Indices, Solver]], first: int, last: int
+) -> list[tuple[Indices, Solver]]:
+    inside = [(t[(t >= first) & (t < last)] - first, solver) for t, solver in solvers]
+    return [(targets, solver) for targets, solver in inside if len(targets)]
+
+
+def _solve_block(
+    solvers: list[tuple[Indices, Solver]], columns: slice, width: int, dtype: np.dtype[Any]
+) -> Choice:
+    """Targets that no solver takes are left as NaN."""
+    count = columns.stop - columns.start
+    if len(solvers) == 1 and len(solvers[0][0]) == count:
+        return solvers[0][1](columns, solvers[0][0])
+    alpha, cv_r2, intercept = np.full((3, count), np.nan)
+    block = Choice(
+        alpha, np.zeros(count, np.intp), cv_r2, intercept, np.zeros((count, width), dtype)
+    )
+    for targets, solver in solvers:
+        for field, values in vars(solver(columns, targets)).items():
+            getattr(block, field)[targets] = values
+    return block

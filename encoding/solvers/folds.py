@@ -1,0 +1,106 @@
+"""Which samples are held out together.
+
+Samples are sorted into cells, and a fold is a choice of cells to train on and cells to test on.
+Moments are summed by cell, so every fold comes from one pass over the data.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streams.errors import InputError
+
+MOST_FOLDS = 20
+BLOCKS = 5
+_PARTS = 2 * BLOCKS - 1  # a run's blocks, and the gaps between them
+
+
+@dataclass(frozen=True, eq=False)
+class Folds:
+    """`train` and `test` are (folds, cells)."""
+
+    train: NDArray[np.bool_]
+    test: NDArray[np.bool_]
+
+    def among(self, cells: NDArray[np.integer]) -> "Folds":
+        """The folds that have something to train and test on where only `cells` occur."""
+        present = np.zeros(self.test.shape[1], bool)
+        present[cells] = True
+        usable = (self.train & present).any(axis=1) & (self.test & present).any(axis=1)
+        return Folds(self.train[usable], self.test[usable])
+
+    def __len__(self) -> int:
+        return len(self.test)
+
+
+def one_group_out(groups: Any) -> tuple[NDArray[np.int32], Folds]:
+    """Each sample's cell, and the folds."""
+    names, cells = np.unique(np.asarray(groups), return_inverse=True)
+    if len(names) < 2:
+        raise InputError(
+            "`groups` holds one group, so none can be held out; leave it out to hold out "
+            "contiguous blocks"
+        )
+    test = np.eye(len(names), dtype=bool)
+    return cells.astype(np.int32), Folds(~test, test)
+
+
+def from_splits(splits: Iterable[Any], length: int) -> tuple[NDArray[np.int32], Folds]:
+    """Cells and folds from scikit-learn's (train, test) pairs of indices."""
+    pairs = list(splits)
+    if not pairs:
+        raise InputError("`cv` gives no folds; a generator can be used only once")
+    role = np.zeros((length, len(pairs)), np.int8)
+    for fold, (train, test) in enumerate(pairs):
+        role[train, fold] = 1
+        if role[test, fold].any():
+            raise InputError(f"fold {fold} of `cv` trains and tests on the same samples")
+        role[test, fold] = 2
+    roles, cells = np.unique(role, axis=0, return_inverse=True)
+    folds = Folds(roles.T == 1, roles.T == 2)
+    if len(folds.among(cells)) < len(folds):
+        raise InputError("a fold of `cv` has nothing to train on, or nothing to test on")
+    return cells.astype(np.int32), folds
+
+
+def by_run(
+    lengths: Sequence[int],
+    repeats: Sequence[tuple[NDArray[np.intp], NDArray[np.intp]]],
+    reach: int,
+) -> tuple[list[NDArray[np.int16]], Folds]:
+    """Whole runs held out or, with only one, contiguous blocks with a gap on either side.
+
+    `repeats` gives, for each run, its samples that repeat an earlier one, and where that one is
+    among all samples. A repeat joins the cell of the first showing. Cells depend only on earlier
+    runs, so adding runs leaves the old ones' moments valid. `reach` is the span of the lags.
+    """
+    starts = np.cumsum([0, *lengths])
+    borrowed = [np.count_nonzero(first < starts[run]) for run, (_, first) in enumerate(repeats)]
+    whole_runs = np.count_nonzero(2 * np.array(borrowed) < lengths) >= 2
+    cells = np.empty(starts[-1], np.int16)
+    for run, (again, first) in enumerate(repeats):
+        own = cells[starts[run] : starts[run + 1]]
+        own[:] = run % MOST_FOLDS * _PARTS
+        if not whole_runs:
+            new = np.ones(len(own), bool)
+            new[again] = False
+            own[new] += _parts(np.count_nonzero(new), reach)
+        own[again] = cells[first]
+    run_of, part_of = np.divmod(np.arange(MOST_FOLDS * _PARTS), _PARTS)
+    if whole_runs:
+        test = run_of == np.arange(MOST_FOLDS)[:, None]
+        folds = Folds(~test, test)
+    else:
+        distance = np.abs(part_of - 2 * np.arange(BLOCKS)[:, None])
+        folds = Folds(distance > 1, distance == 0)
+    return np.split(cells, starts[1:-1]), folds
+
+
+def _parts(length: int, reach: int) -> NDArray[np.int16]:
+    gap = min(max(2 * reach, length // 100), length // 25)
+    sizes = np.full(_PARTS, gap)
+    sizes[::2] = np.diff(np.linspace(0, length - (BLOCKS - 1) * gap, BLOCKS + 1).round())
+    return np.repeat(np.arange(_PARTS, dtype=np.int16), sizes)

@@ -1,0 +1,240 @@
+"""Choosing a solver from the data's size, and block sizes from the memory budget.
+
+The budget never decides between solvers or precisions, so it changes a result only by rounding.
+"""
+
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.solvers.iterative import SKETCH_RANK
+from encoding.solvers.moments import BLOCK_ROWS
+from encoding.solvers.problem import Penalties
+from streams.devices import Device, to_host
+from streams.errors import InputError
+from streams.memory import format_size
+
+EXACT_LIMIT = 12_000
+"""With more samples and more columns than this, the default solver is iterative."""
+LAPACK_LIMIT = 25_000
+SPAN = 2**18
+"""Samples whose moments are summed in one step."""
+
+_TYPICAL_PENALTIES = 22
+_SCREEN_ABOVE = 2e11
+_DOUBLE_BELOW = 4e9
+_WIDEST_BLOCK, _NARROWEST_BLOCK = 2048, 16
+# What an eigendecomposition of order n costs, in n³ operations of a matrix product.
+_EIGH = 10
+
+_DESCRIPTIONS = {
+    "dual": "exact, from the kernel between samples",
+    "primal": "exact, from the design's singular vectors",
+    "moments": "exact, from streamed moments",
+    "iterative": "preconditioned conjugate gradients",
+}
+
+
+class OutOfMemoryError(InputError, MemoryError):
+    """A job that cannot be done within its memory budget."""
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """How large a fit is. `new_samples` are those not yet summed into an earlier fit."""
+
+    samples: int
+    new_samples: int
+    runs: int
+    features: int
+    columns: int
+    targets: int
+    folds: NDArray[np.integer]
+    """Samples that each fold leaves out."""
+    longest_projected: int = 0
+    """The longest run with drift or confounds to remove, whose design is built whole."""
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """How a fit will be done. `print(plan)` describes it.
+
+    Attributes
+    ----------
+    solver : {"dual", "primal", "moments", "iterative"}
+    screened : bool
+        Whether only the penalties near each target's estimated best are scored exactly.
+    block : int
+        Targets fitted at a time.
+    memory, disk : int
+        Peak bytes, beyond what the interpreter and the inputs already take.
+    """
+
+    shape: Shape
+    solver: str
+    dtype: np.dtype[Any]
+    screened: bool
+    block: int
+    rows: int
+    spills: bool
+    memory: int
+    budget: int
+    disk: int
+    operations: float
+    device: Device
+
+    @cached_property
+    def seconds(self) -> float:
+        """A rough time on one worker, from this device's measured speed. Features are extra."""
+        matrix = self.device.put(np.ones((1024 if self.device.is_host else 4096,) * 2), self.dtype)
+        times = []
+        for _ in range(3):
+            started = time.perf_counter()
+            to_host((matrix @ (2 * matrix))[:1, :1])
+            times.append(time.perf_counter() - started)
+        shape = self.shape
+        reading = shape.new_samples * (shape.features + shape.targets) * 1e-8
+        return float(1.3 * self.operations * min(times) / (2 * matrix.shape[0] ** 3) + reading)
+
+    def __str__(self) -> str:
+        shape = self.shape
+        search = "screened, then scored exactly" if self.screened else "all scored"
+        lines = {
+            "data": f"{shape.samples:,} samples in {shape.runs} runs x {shape.columns:,} columns "
+            f"x {shape.targets:,} targets",
+            "solver": f"{self.solver}: {_DESCRIPTIONS[self.solver]}, {self.dtype} on {self.device.name}",
+            "penalties": f"{search}, on {len(shape.folds)} folds",
+            "blocks": f"{self.block:,} targets at a time",
+            "memory": f"{format_size(self.memory)} of {format_size(self.budget)}",
+            "disk": f"{format_size(self.disk)} of scratch files" if self.spills else "none needed",
+            "time": f"about {_format_time(self.seconds)}, and whatever the features take",
+        }
+        return "\n".join(f"{key:<10}{text}" for key, text in lines.items())
+
+
+def _format_time(seconds: float) -> str:
+    for unit, size in (("h", 3600), ("min", 60)):
+        if seconds > 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 1):.0f} s"
+
+
+def _solver(shape: Shape, penalties: Penalties, summed: bool) -> str:
+    n, p = shape.samples, shape.columns
+    if summed:
+        return "moments"
+    if penalties.solver == "iterative" or (penalties.solver == "auto" and min(n, p) > EXACT_LIMIT):
+        return "iterative"
+    if min(n, p) > LAPACK_LIMIT:
+        raise InputError(
+            f"an exact fit needs at most {LAPACK_LIMIT:,} samples or columns, and this has {n:,} "
+            f'and {p:,}; use solver="iterative"'
+        )
+    squares = float(np.sum(shape.folds.astype(float) ** 2))
+    if p < n and (
+        9 * squares > len(shape.folds) * p**2 or squares > 2e7 or n > LAPACK_LIMIT > p**2 / n
+    ):
+        return "moments"
+    return "primal" if p <= 0.95 * (n - shape.folds.max()) or n > LAPACK_LIMIT else "dual"
+
+
+def make_plan(
+    shape: Shape,
+    penalties: Penalties,
+    n_bands: int,
+    budget: int,
+    device: Device,
+    summed: bool = False,
+) -> Plan:
+    """Plan a fit, or refuse it. `summed` says that earlier runs are known only by their moments."""
+    solver = _solver(shape, penalties, summed)
+    n, p, v, priors = shape.samples, shape.columns, shape.targets, penalties.candidates
+    n_folds, rank = len(shape.folds), min(n, p)
+    n_alphas = _TYPICAL_PENALTIES if penalties.alphas is None else len(penalties.alphas)
+    double = 2.0 * n * (rank * p + v * p) + 2.0 * v * min(n, n_folds * p) * rank < _DOUBLE_BELOW
+    size = 8 if double else 4
+    rows = min(
+        n, int(np.clip(2**22 // (shape.features if solver == "moments" else p), 256, BLOCK_ROWS))
+    )
+    streaming = 3 * size * max(rows, shape.longest_projected) * p
+    data = size * n * (shape.features + v)
+    if solver in ("dual", "primal"):
+        order = n if solver == "dual" else p
+        squares = float(np.sum(shape.folds.astype(float) ** 2))
+        corrections = size * n_alphas * float(shape.folds.sum() * shape.folds.max())
+        factor = size * order * (n + (p if solver == "primal" else 0))
+        inputs = size * n * n * n_bands if solver == "dual" else factor
+        setting_up = inputs + max(
+            26 * order**2, 3 * factor + corrections + 40 * shape.folds.max() ** 2
+        )
+        solving, each_target = 2 * factor + corrections / n_alphas, 10 * size * n
+        kept = data + inputs + priors * (factor + corrections) + size * v * order
+        pass_cost = 2.0 * v * n * order
+        scoring = pass_cost + 2.0 * v * squares
+        operations = 2.0 * n * order * (shape.features if solver == "dual" else 2 * p) + pass_cost
+        operations += priors * (2 * _EIGH * order**3 + 4.0 * n_alphas * squares * order + pass_cost)
+    else:
+        cells, steps = 2 * n_folds, 2 * n_folds + shape.new_samples // SPAN
+        each_target = size * (3 * rows + 3 * shape.longest_projected + (12 + 6 * n_folds) * p)
+        crossing = 2.0 * shape.new_samples * p * (v + shape.features)
+        if solver == "moments":
+            setting_up, solving = streaming + 48 * p**2, 3 * size * p**2
+            kept = size * p * ((steps + cells) * (p + v) + 2 * priors * (n_folds + 1) * p + v)
+            scoring = 2.0 * v * n_folds * p**2
+            operations = crossing + priors * ((n_folds + 2) * (_EIGH + 4) * p**3 + 2 * scoring)
+        else:
+            setting_up = streaming + 36 * SKETCH_RANK * p
+            solving = streaming + size * SKETCH_RANK * p
+            kept = data + size * p * ((steps + cells + 1) * v + priors * SKETCH_RANK)
+            scoring, operations = 0.0, crossing + priors * 4.0 * n * p * (2 * SKETCH_RANK + 120 * v)
+    screened = scoring * n_alphas * priors > _SCREEN_ABOVE
+    operations += scoring * (3 * min(priors, 3) if screened else n_alphas * priors)
+    # Hashes and fold labels a sample, and summaries a run and target.
+    bookkeeping = 20 * shape.samples + 100 * shape.runs * v
+
+    def peak(block: int) -> int:
+        return int(bookkeeping + max(setting_up, solving + block * each_target))
+
+    block = _WIDEST_BLOCK
+    while block > _NARROWEST_BLOCK and peak(min(block, v)) > budget:
+        block //= 2
+    block = min(block, v)
+    if peak(block) > budget:
+        other = ', or use solver="iterative"' if solver != "iterative" and rank > 2000 else ""
+        raise OutOfMemoryError(
+            f"fitting {n:,} samples x {p:,} columns x {v:,} targets needs "
+            f"{format_size(peak(block))} of memory, but the budget is {format_size(budget)}; pass "
+            f'memory="{format_size(1.02 * peak(block))}" or more, use fewer features or lags{other}'
+        )
+    if solver == "moments" and block < v:
+        kept += data
+    spills = peak(block) + kept > budget
+    memory = peak(block) + (0 if spills else int(kept))
+    dtype = np.dtype(f"f{size}")
+    return Plan(
+        shape,
+        solver,
+        dtype,
+        screened,
+        block,
+        rows,
+        spills,
+        memory,
+        budget,
+        int(kept),
+        operations,
+        device,
+    )
+
+
+def check_room(size: int, budget: int, instead: str) -> None:
+    """Refuse to make weights that would not fit in memory."""
+    if size > budget:
+        raise OutOfMemoryError(
+            f"these weights take {format_size(size)}, and the memory budget is "
+            f"{format_size(budget)}; ask for a block of them at a time with {instead}"
+        )

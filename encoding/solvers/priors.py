@@ -1,0 +1,38 @@
+"""The weightings of the bands that banded ridge tries."""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.stats import qmc
+
+# A band that is "off" keeps this share, so that its penalty stays finite.
+_OFF = 1e-4
+
+
+def default_candidates(n_bands: int) -> int:
+    return 1 if n_bands == 1 else min(5 * n_bands, 2 * n_bands + 20)
+
+
+def band_priors(sizes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
+    """γ, (candidates, bands), for bands whose columns have total variance `sizes`.
+
+    The first candidate is plain ridge, so banding can only add to it. The others share out the
+    prior variance of the prediction, whatever the bands' units and widths: evenly, to each band
+    alone, and then in mixtures, each as far as can be from those before it.
+    """
+    n_bands = len(sizes)
+    if count == 1 or n_bands == 1 or not sizes.any():
+        return np.ones((1, n_bands))
+    sizes = np.where(sizes > 0, sizes, sizes.max())
+    shares = [sizes / sizes.sum()]
+    pool = -np.log1p(-qmc.Halton(n_bands, scramble=False).random(64 * count)[1:])
+    pool = np.concatenate([pool, pool**3])
+    fixed = [np.ones(n_bands), *np.maximum(np.eye(n_bands), _OFF)]
+    pool = np.maximum(pool / pool.sum(axis=1, keepdims=True), _OFF)
+    shares += [
+        share / share.sum() for share in fixed if not np.allclose(share / share.sum(), shares[0])
+    ]
+    while len(shares) < count:
+        # Cube roots make small shares count: a band at 1% still moves the fit.
+        distances = np.linalg.norm(np.cbrt(pool)[:, None] - np.cbrt(shares), axis=2)
+        shares.append(pool[distances.min(axis=1).argmax()])
+    return np.asarray(np.array(shares[:count]) * sizes.sum() / sizes)

@@ -1,0 +1,132 @@
+"""A regression problem, whatever solves it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.solvers.folds import Folds
+from encoding.solvers.lagged import Band
+from encoding.solvers.recording import Recording
+from streams.devices import Device
+from streams.records import storable
+
+
+@storable("penalties")
+@dataclass(frozen=True, eq=False)
+class Penalties:
+    """What is searched, and how.
+
+    Attributes
+    ----------
+    alphas : ascending, or None for a grid that follows the spectrum
+    candidates : how many weightings of the bands to try; 1 is plain ridge
+    solver : "auto", "exact" or "iterative"
+    """
+
+    alphas: NDArray[np.float64] | None = None
+    candidates: int = 1
+    fit_intercept: bool = True
+    solver: str = "auto"
+    tol: float = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Minimise ‖y − Xw − baselines‖² + α Σ_b ‖scale_b · w_b‖² / γ_b for each target."""
+
+    bands: list[Band]
+    recordings: list[Recording]
+    runs: list[int]
+    """Which of `recordings` take part."""
+    folds: Folds
+    penalties: Penalties
+    centres: list[NDArray[np.float64]]
+    scales: list[NDArray[np.float64]]
+    dtype: np.dtype[Any]
+    device: Device
+    screened: bool
+
+    @property
+    def size(self) -> int:
+        return sum(band.size for band in self.bands)
+
+    @property
+    def present(self) -> list[Recording]:
+        return [self.recordings[run] for run in self.runs]
+
+    @cached_property
+    def groups(self) -> NDArray[np.intp]:
+        """A number for each recording's baseline."""
+        return np.unique([each.group for each in self.recordings], return_inverse=True)[1]
+
+    @property
+    def freedom(self) -> int:
+        """Valid samples, less what baselines, drift and confounds take."""
+        nuisance = [each.response.nuisance for each in self.present]
+        taken = sum(basis.shape[1] - 1 for basis in nuisance if basis is not None)
+        baselines = len(set(self.groups[self.runs])) * self.penalties.fit_intercept
+        return sum(each.count for each in self.present) - baselines - taken
+
+    def without_data(self) -> "Problem":
+        return replace(self, recordings=[each.without_data() for each in self.recordings])
+
+    def column_factors(self, prior: NDArray[np.float64]) -> NDArray[np.float64]:
+        """√γ / scale for each column: what turns the problem into plain ridge."""
+        return np.concatenate(
+            [
+                np.tile(np.sqrt(weight) / scale, band.n_terms)
+                for band, scale, weight in zip(self.bands, self.scales, prior, strict=True)
+            ]
+        )
+
+    def feature_level(self, recording: Recording) -> NDArray[np.float64]:
+        """A run's mean features less the overall centre, as a row of the design."""
+        triples = zip(self.bands, recording.feature_means, self.centres, strict=True)
+        return np.concatenate([band.steady(mean - centre) for band, mean, centre in triples])
+
+    def about_baselines(
+        self,
+        means: NDArray[np.float64],
+        runs: NDArray[np.intp],
+        counts: NDArray[Any],
+        fitted: NDArray[np.bool_] | None = None,
+    ) -> NDArray[np.float64]:
+        """The `means` of pieces of runs, less the baselines that the `fitted` pieces give.
+
+        A group with no fitted piece is given its own mean.
+        """
+        if not self.penalties.fit_intercept:
+            return means
+        groups = self.groups[runs]
+        member = groups == np.unique(groups)[:, None]
+        weights = member * counts
+        if fitted is not None:
+            weights = weights * (fitted | ~(member & fitted).any(axis=1, keepdims=True))
+        baselines = (weights / weights.sum(axis=1, keepdims=True)) @ means
+        return np.asarray(means - baselines[member.argmax(axis=0)])
+
+
+def feature_statistics(
+    bands: Sequence[Band], recordings: Sequence[Recording], fit_intercept: bool
+) -> tuple[list[NDArray[np.float64]], list[NDArray[np.float64]], NDArray[np.float64]]:
+    """Each band's centres and scales, and the total variance of its scaled columns."""
+    share = np.array([each.length for each in recordings]) / sum(r.length for r in recordings)
+    centres, scales, sizes = [], [], []
+    for index, band in enumerate(bands):
+        means = np.array([each.feature_summaries[index].mean for each in recordings])
+        within = np.array([each.feature_summaries[index].variance for each in recordings])
+        centre = means[0] + share @ (means - means[0])
+        variance = share @ (within + (means - centre) ** 2)
+        scale = {"each": variance, "together": variance.mean(), "none": 1.0}[band.scaling]
+        # A feature that varies only by rounding must not be blown up.
+        flat = (scale <= 1e-13 * centre**2) & (band.scaling != "none")
+        scale = np.where(flat, np.inf, np.sqrt(scale))
+        centres.append(centre * fit_intercept)
+        scales.append(scale)
+        lag_power = band.n_lags if band.basis is None else float(np.sum(band.basis**2))
+        sizes.append(lag_power * np.sum(variance / scale**2))
+    return centres, scales, np.array(sizes)

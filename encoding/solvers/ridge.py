@@ -1,0 +1,300 @@
+"""Ridge and banded ridge as scikit-learn estimators."""
+
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Any, Self
+
+import array_api_compat
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.model_selection import KFold
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from encoding.solvers import engine
+from encoding.solvers.folds import from_splits, one_group_out
+from encoding.solvers.job import Resources
+from encoding.solvers.lagged import Band
+from encoding.solvers.plan import check_room
+from encoding.solvers.priors import default_candidates
+from encoding.solvers.problem import Penalties
+from encoding.solvers.recording import Inputs
+from encoding.solvers.solution import FAULTS
+from streams.devices import Device, resolve_device, to_host
+from streams.errors import InputError
+from streams.matrices import Flattened, LazyMatrix, Matrix
+from streams.memory import memory_budget
+from streams.stream import Stream
+
+
+class RidgeCV(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """Ridge regression with a cross-validated penalty for each target.
+
+    For each column y of Y it minimises ‖y − Xw − b‖² + α‖w‖², with the α whose held-out squared
+    error is least. X is (samples, features) and Y is (samples, targets) or (samples,): NumPy, CuPy,
+    memory-mapped, Zarr or Dask. The primal or the dual form is chosen from their shapes.
+
+    Parameters
+    ----------
+    alphas : sequence of float, optional
+        By default half-decade steps across the spectrum of X, whatever its units.
+    fit_intercept : bool
+    cv : int, splitter or iterable of (train, test), optional
+        By default each of `groups` is held out in turn. Without groups, five contiguous blocks
+        are, with a gap on either side and with repeated rows of X kept together.
+    solver : {"auto", "exact", "iterative"}
+        "auto" is exact unless both samples and features exceed 12,000.
+    tol : float
+        The iterative solver's relative residual.
+    device : {"auto", "cpu", "cuda"}
+    memory : str, optional
+        A budget such as "4GB". By default a safe share of what is free.
+
+    Attributes
+    ----------
+    alpha_, intercept_, cv_r2_ : (targets,)
+        `cv_r2_` is the held-out R² at the chosen penalty, and so a little optimistic.
+    coef_ : (targets, features)
+        Computed on demand, as is a block of them by `weights`.
+    unfitted_ : dict
+        Why each constant or non-finite target was not fitted. Such targets predict NaN.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).standard_normal((200, 3))
+    >>> RidgeCV().fit(X, X @ [1.0, 0.0, -2.0] + 5).predict([[1.0, 1.0, 1.0]]).round(2)
+    array([4.])
+    """
+
+    def __init__(
+        self,
+        alphas: Sequence[float] | NDArray[Any] | None = None,
+        *,
+        fit_intercept: bool = True,
+        cv: Any = None,
+        solver: str = "auto",
+        tol: float = 1e-3,
+        device: str | Device = "auto",
+        memory: str | float | None = None,
+    ) -> None:
+        self.alphas = alphas
+        self.fit_intercept = fit_intercept
+        self.cv = _reusable(cv)
+        self.solver = solver
+        self.tol = tol
+        self.device = device
+        self.memory = memory
+
+    def penalties(self, n_bands: int) -> Penalties:
+        """The search that these settings ask for, checked."""
+        alphas = None
+        if self.alphas is not None:
+            alphas = np.unique(to_host(self.alphas).astype(np.float64))
+            if not len(alphas) or not np.all(np.isfinite(alphas) & (alphas > 0)):
+                raise InputError(f"alphas must be finite numbers above 0, not {self.alphas!r}")
+        if self.solver not in ("auto", "exact", "iterative"):
+            raise InputError(f'solver must be "auto", "exact" or "iterative", not {self.solver!r}')
+        if not 1e-6 <= self.tol < 1:
+            raise InputError(f"tol must lie between 1e-6 and 1, not {self.tol!r}")
+        candidates = self._candidates(n_bands)
+        return Penalties(alphas, candidates, bool(self.fit_intercept), self.solver, float(self.tol))
+
+    def _candidates(self, n_bands: int) -> int:
+        return 1
+
+    def _widths(self, n_features: int) -> Sequence[int]:
+        return [n_features]
+
+    def fit(self, X: Any, y: Any, *, groups: Any = None) -> Self:
+        """Fit, holding out one of `groups` (a label a sample, such as its run) at a time."""
+        if y is None:
+            raise InputError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
+        X, Y = self._features(X, reset=True), _numbers(y, "y", ensure_2d=False)
+        self._single = len(Y.shape) == 1
+        self._dtype = np.result_type(X.dtype, Y.dtype, np.float32)
+        for name, count in (("y", Y.shape[0]), ("groups", None if groups is None else len(groups))):
+            if count not in (None, X.shape[0]):
+                raise InputError(f"X has {X.shape[0]} samples, but {name} has {count}")
+        widths = self._widths(X.shape[1])
+        bands = [Band("X" if len(widths) == 1 else f"band {i}", w) for i, w in enumerate(widths)]
+        inputs = Inputs("Input", _split(X, widths), _split(Y, None)[0], group="all")
+        resources = Resources.of(self.device, self.memory)
+        folds = self._folds(X, Y, None if groups is None else to_host(groups))
+        solution = engine.fit([inputs], bands, self.penalties(len(bands)), resources, folds=folds)
+        self.solution_ = solution
+        self.alpha_, self.cv_r2_ = self._shaped(solution.alpha), self._shaped(solution.cv_r2)
+        self.unfitted_ = {int(i): FAULTS[solution.faults[i]] for i in solution.faults.nonzero()[0]}
+        return self
+
+    def _folds(self, X: Any, Y: Any, groups: Any) -> engine.GivenFolds | None:
+        if self.cv is None:
+            return None if groups is None else one_group_out(groups)
+        if isinstance(self.cv, Integral):
+            if groups is not None:
+                raise InputError(
+                    "with `groups`, leave out `cv` or pass a splitter such as GroupKFold"
+                )
+            return from_splits(KFold(self.cv).split(np.empty((X.shape[0], 0))), X.shape[0])
+        splits = self.cv.split(X, Y, groups) if hasattr(self.cv, "split") else self.cv
+        return from_splits(splits, X.shape[0])
+
+    def set_params(self, **params: Any) -> Self:
+        if "cv" in params:
+            params["cv"] = _reusable(params["cv"])
+        super().set_params(**params)
+        return self
+
+    def _features(self, X: Any, reset: bool) -> Any:
+        values = _numbers(X, "X", estimator=self)
+        validate_data(
+            self, X if hasattr(X, "columns") else values, reset=reset, skip_check_array=True
+        )
+        return values
+
+    def _shaped(self, values: NDArray[Any]) -> Any:
+        """Without the targets' axis, which comes first, if y had none."""
+        return values[0] if self._single else values
+
+    def _predict(self, X: Any, only: list[int] | None) -> Any:
+        check_is_fitted(self)
+        solution, values = self.solution_, self._features(X, reset=False)
+        features = _split(values, [band.width for band in solution.bands])
+        device = resolve_device(self.device)
+        predicted = solution.predict(features, 0, values.shape[0], device, only=only, name="Input")
+        predicted = self._shaped(predicted.astype(self._dtype, copy=False).T).T
+        return device.put(predicted) if array_api_compat.is_cupy_array(X) else predicted
+
+    def predict(self, X: Any) -> Any:
+        return self._predict(X, None)
+
+    def weights(self, targets: Any = slice(None)) -> NDArray[Any]:
+        """Rows of `coef_`, for when all of them would not fit in memory."""
+        check_is_fitted(self)
+        solution, device = self.solution_, resolve_device(self.device)
+        chosen = np.atleast_1d(np.arange(len(solution.alpha))[targets])
+        size = len(chosen) * self.n_features_in_ * solution.dtype.itemsize
+        check_room(size, memory_budget(self.memory, Device()), "`weights(targets)`")
+        parts = [solution.weights(i, chosen, device)[0] for i in range(len(solution.bands))]
+        return (parts[0] if len(parts) == 1 else np.concatenate(parts)).T.astype(
+            self._dtype, copy=False
+        )
+
+    @property
+    def coef_(self) -> Any:
+        return self._shaped(self.weights())
+
+    @property
+    def intercept_(self) -> Any:
+        check_is_fitted(self)
+        zeros = [np.zeros((1, band.width)) for band in self.solution_.bands]
+        return self._shaped(self.solution_.predict(zeros, 0, 1, resolve_device(self.device))[0])
+
+
+class BandedRidgeCV(RidgeCV):
+    """Ridge regression with a penalty for each band of features and each target.
+
+    It minimises ‖y − Σ_b X_b w_b − b‖² + Σ_b α_b ‖w_b‖², with α_b = α / γ_b. Each target takes the
+    weighting γ, among `n_candidates`, and the α whose held-out squared error is least.
+
+    Parameters
+    ----------
+    bands : sequence of int
+        How many consecutive columns of X each band has. An Encoder makes each of its feature
+        spaces a band, and needs none.
+    n_candidates : int, optional
+        By default five a band, and fewer a band beyond six bands.
+
+    The other parameters are RidgeCV's.
+
+    Attributes
+    ----------
+    band_alphas_ : (targets, bands)
+    """
+
+    def __init__(
+        self,
+        bands: Sequence[int] | None = None,
+        alphas: Sequence[float] | NDArray[Any] | None = None,
+        *,
+        n_candidates: int | None = None,
+        fit_intercept: bool = True,
+        cv: Any = None,
+        solver: str = "auto",
+        tol: float = 1e-3,
+        device: str | Device = "auto",
+        memory: str | float | None = None,
+    ) -> None:
+        super().__init__(
+            alphas,
+            fit_intercept=fit_intercept,
+            cv=cv,
+            solver=solver,
+            tol=tol,
+            device=device,
+            memory=memory,
+        )
+        self.bands = bands
+        self.n_candidates = n_candidates
+
+    def _candidates(self, n_bands: int) -> int:
+        if self.n_candidates is None or n_bands == 1:
+            return default_candidates(n_bands)
+        if not isinstance(self.n_candidates, Integral) or not 1 <= self.n_candidates <= 1000:
+            raise InputError(f"n_candidates must lie between 1 and 1000, not {self.n_candidates!r}")
+        return int(self.n_candidates)
+
+    def _widths(self, n_features: int) -> Sequence[int]:
+        widths = [n_features] if self.bands is None else list(self.bands)
+        if not all(isinstance(w, Integral) and w > 0 for w in widths) or sum(widths) != n_features:
+            raise InputError(
+                f"bands must be widths that add up to the {n_features} columns of X, not {self.bands}"
+            )
+        return [int(width) for width in widths]
+
+    @property
+    def band_alphas_(self) -> Any:
+        check_is_fitted(self)
+        return self._shaped(self.solution_.alpha[:, None] / self.solution_.band_weights)
+
+    def predict_bands(self, X: Any) -> list[Any]:
+        """What each band adds to the prediction of the training mean."""
+        check_is_fitted(self)
+        return [self._predict(X, [index]) for index in range(len(self.solution_.bands))]
+
+
+def _reusable(cv: Any) -> Any:
+    """A generator of folds would be empty the second time."""
+    return list(cv) if isinstance(cv, Iterator) else cv
+
+
+def _numbers(values: Any, name: str, **options: Any) -> Any:
+    """A checked array. One on disk or in Dask stays where it is."""
+    if isinstance(values, np.memmap | Stream) or getattr(values, "chunks", None) is not None:
+        if len(values.shape) not in ((2,) if options.get("ensure_2d", True) else (1, 2)):
+            raise InputError(f"{name} must be (samples, columns), not {values.shape}")
+        return values
+    if array_api_compat.is_cupy_array(values):
+        values = to_host(values)
+    return check_array(values, dtype="numeric", ensure_all_finite=False, input_name=name, **options)
+
+
+class _Columns(LazyMatrix):
+    def __init__(self, matrix: LazyMatrix, columns: range) -> None:
+        self.matrix, self.columns, self.seeks_columns = matrix, columns, matrix.seeks_columns
+        self.shape, self.dtype = (len(matrix), len(columns)), matrix.dtype
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        chosen = self.columns[columns]
+        return self.matrix.read(start, stop, slice(chosen.start, chosen.stop, chosen.step))
+
+
+def _split(values: Any, widths: Sequence[int] | None) -> list[Matrix]:
+    """(samples, columns) matrices, one a band."""
+    if type(values) is np.ndarray:
+        matrix = values.reshape(len(values), -1)
+        return np.split(matrix, np.cumsum(widths or [0])[:-1], axis=1)
+    lazy = Flattened(values if isinstance(values, Stream) else Stream.from_array(values, rate=1))
+    edges = np.cumsum([0, *(widths or lazy.shape[1:])]).tolist()
+    return [_Columns(lazy, range(edges[i], edges[i + 1])) for i in range(len(edges) - 1)]

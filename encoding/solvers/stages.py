@@ -1,0 +1,130 @@
+"""The steps of each solver, laid out for a workspace to run."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.solvers import by_moments, by_samples, iterative
+from encoding.solvers.by_moments import Cell, Pooled
+from encoding.solvers.moments import Moments, Piece, accumulate, merge
+from encoding.solvers.plan import SPAN, Plan
+from encoding.solvers.problem import Problem
+from encoding.solvers.recording import Recording
+from encoding.solvers.search import Choice, Indices
+from streams.fingerprints import fingerprint
+from streams.sources import spans
+from streams.work import Workspace
+
+Solver = Callable[[slice, Indices], Choice]
+"""Fits some targets of a block of columns."""
+Labels = Sequence[NDArray[Any]]
+
+
+def _absences(recording: Recording) -> str:
+    absent = recording.response.summary.absent
+    return fingerprint(absent) if absent.any() else ""
+
+
+def sum_moments(
+    work: Workspace, plan: Plan, problem: Problem, labels: Labels, earlier: list[Cell]
+) -> list[Cell]:
+    """Every cell's moments: those of `earlier`, with the runs that they lack added."""
+    done = {run for cell in earlier for run in cell.moments.runs.tolist()}
+    batches: dict[tuple[int, str], list[list[Piece]]] = defaultdict(lambda: [[]])
+    for run, recording in enumerate(problem.recordings):
+        if run in done:
+            continue
+        absences, flags = _absences(recording), recording.flags()
+        # Equal spans, so that workers finish together.
+        step = -(-recording.length // -(-recording.length // SPAN))
+        for first, last in spans(0, recording.length, step):
+            cell = np.where(flags[first:last], labels[run][first:last], -1)
+            for label in np.flatnonzero(np.bincount(cell + 1)[1:]).tolist():
+                batch, chosen = batches[label, absences], cell == label
+                if batch[-1] and sum(len(each.chosen) for each in batch[-1]) + len(cell) > SPAN:
+                    batch.append([])
+                low, high = chosen.argmax(), len(chosen) - chosen[::-1].argmax()
+                batch[-1].append(Piece(run, recording, first + low, chosen[low:high]))
+    blocks = [slice(*span) for span in spans(0, plan.shape.targets, plan.block)]
+
+    def with_gram(block: slice) -> bool:
+        return plan.solver == "moments" and block.start == 0
+
+    def name(key: tuple[int, str], block: slice, index: int = 0) -> str:
+        return f"{key[0]}-{key[1]}-{index}-{block.start}-{block.stop}"
+
+    common = (plan.rows, problem.device, problem.dtype)
+    steps = {
+        name(key, block, index): (pieces, problem.bands, block, with_gram(block), *common)
+        for key, batch in batches.items()
+        for index, pieces in enumerate(batch)
+        for block in blocks
+    }
+    summed = dict(zip(steps, work.map("Summing moments", accumulate, steps), strict=True))
+    cells = {(cell.label, cell.absences): cell for cell in earlier}
+    merges = {}
+    for key, batch in batches.items():
+        for block in blocks:
+            parts = [cells[key].moments] if key in cells else []
+            parts += [summed[name(key, block, index)] for index in range(len(batch))]
+            if len(parts) > 1:
+                merges[name(key, block)] = (parts, block, with_gram(block))
+    summed.update(zip(merges, work.map("Merging moments", merge, merges), strict=True))
+    for key in batches:
+        head, *_ = parts = [summed[name(key, block)] for block in blocks]
+        targets = [part.targets[0] for part in parts]
+        cells[key] = Cell(*key, Moments(head.runs, head.counts, head.means, head.gram, targets))
+    return [cells[key] for key in sorted(cells)]
+
+
+def prepare_solver(
+    work: Workspace,
+    plan: Plan,
+    problem: Problem,
+    labels: Labels,
+    cells: list[Cell],
+    priors: NDArray[np.float64],
+) -> Solver:
+    """Do all the work that does not depend on the targets."""
+    name = "all" if len(problem.runs) == len(problem.recordings) else fingerprint(problem.runs)
+    # One decomposition is cheap beside the rest. Many are not, and their grids stop sooner.
+    precise = len(priors) == 1
+    if plan.solver in ("dual", "primal"):
+        step = {name: (problem, plan.solver == "dual")}
+        (found,) = work.map("Forming products", by_samples.products, step)
+        folds, slim = by_samples.held_out(problem, list(labels)), problem.without_data()
+        steps: dict[str, tuple[Any, ...]] = {
+            f"{name}-{index}": (slim, found, folds, prior, precise)
+            for index, prior in enumerate(priors)
+        }
+        factors = work.map("Factorising", by_samples.factor, steps)
+        return partial(by_samples.solve, problem, found, folds, factors, priors)
+    own = [cell for cell in cells if cell.moments.runs[0] in problem.runs]
+    if plan.solver == "iterative":
+        streamed = iterative.Streamed(Pooled(problem, own), list(labels), plan.rows)
+        steps = {f"{name}-{index}": (streamed, prior) for index, prior in enumerate(priors)}
+        sketches = work.map("Sketching", iterative.sketch, steps)
+        return partial(iterative.solve, streamed, sketches, priors)
+    pooled = Pooled(problem.without_data(), own)
+    (total,) = work.map("Pooling moments", by_moments.total_scatter, {name: (pooled,)})
+    steps = {f"{name}-{i}": (pooled, total, prior, None, True) for i, prior in enumerate(priors)}
+    wholes = work.map("Factorising", by_moments.factor, steps)
+    count = len(pooled.splits)
+    steps = {
+        f"{name}-{i}-{fold}": (
+            pooled,
+            total,
+            prior,
+            fold,
+            by_moments.needs_precision(problem, whole),
+        )
+        for i, (prior, whole) in enumerate(zip(priors, wholes, strict=True))
+        for fold in range(count)
+    }
+    parts = work.map("Factorising folds", by_moments.factor, steps)
+    by_prior = [[whole, *parts[i * count : (i + 1) * count]] for i, whole in enumerate(wholes)]
+    return partial(by_moments.solve, pooled, by_prior)

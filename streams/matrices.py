@@ -1,0 +1,119 @@
+"""Lazy matrices: they slice like NumPy arrays, so code need not know where the values are."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streams.errors import InputError
+from streams.sources import BLOCK_BYTES, ArraySource, MappedSource, gather, spans
+from streams.stream import Stream
+
+Matrix = Any
+"""A NumPy array or a `LazyMatrix`."""
+
+
+class LazyMatrix:
+    """`matrix[rows, columns]` with slices, and `np.asarray(matrix)`, read the values."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    seeks_columns: bool = True
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: slice | tuple[slice, slice]) -> NDArray[Any]:
+        rows, columns = index if isinstance(index, tuple) else (index, slice(None))
+        start, stop, _ = rows.indices(len(self))
+        if stop <= start:
+            return np.empty((0, *self.shape[1:]), self.dtype)[:, columns]
+        return self.read(start, stop, columns)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self[:], dtype)
+
+
+class Flattened(LazyMatrix):
+    """A stream as (samples, channels)."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.source = stream.source
+        self.shape, self.dtype = (len(stream), stream.width), stream.dtype
+        self.seeks_columns = self.source.seeks_columns
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        return gather(
+            lambda first, last: self.source.read_columns(first, last, columns),
+            start,
+            stop,
+            stop - start if self.seeks_columns else self.source.block,
+        )
+
+
+class NpyFile(LazyMatrix):
+    """An array in a .npy file that calcarine wrote. `keeper` keeps a scratch folder in being."""
+
+    def __init__(self, path: Path, keeper: object = None) -> None:
+        self.path, self.keeper = path, keeper
+        mapped = self._mapped()
+        self.shape, self.dtype = mapped.shape, mapped.dtype
+
+    def _mapped(self) -> Any:
+        return np.load(self.path, mmap_mode="r", allow_pickle=False)
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        try:
+            part = self._mapped()[start:stop, columns]
+        except FileNotFoundError:
+            raise InputError(
+                f"{self.path} was removed while in use; save a model before deleting its checkpoint"
+            ) from None
+        if part.size == 0:
+            return np.empty(part.shape, part.dtype)
+        return MappedSource(part).read(0, stop - start)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "keeper": None}
+
+
+def as_matrix(stream: Stream) -> Matrix:
+    """A stream as (samples, channels): its own array where that is in memory."""
+    source = stream.source
+    if type(source) is ArraySource and type(source.array) is np.ndarray and stream.ndim <= 2:
+        return source.array.reshape(len(stream), -1)
+    return Flattened(stream)
+
+
+def rows_a_block(matrix: Matrix, size: int = BLOCK_BYTES) -> int:
+    """How many rows fill a block of `size` bytes."""
+    return max(1, int(size // max(1, np.prod(matrix.shape[1:]) * matrix.dtype.itemsize)))
+
+
+def row_blocks(matrix: Matrix) -> Iterator[NDArray[Any]]:
+    return (matrix[first:last] for first, last in spans(0, len(matrix), rows_a_block(matrix)))
+
+
+def copy_to_memory(matrix: Matrix) -> NDArray[Any]:
+    values = np.empty(matrix.shape, matrix.dtype)
+    for first, last in spans(0, len(matrix), rows_a_block(matrix)):
+        values[first:last] = matrix[first:last]
+    return values
+
+
+def write_npy(path: Path, matrix: Matrix) -> None:
+    """Write by blocks, and not through a memory map, so that a full disk is an ordinary error."""
+    header = {
+        "descr": np.lib.format.dtype_to_descr(matrix.dtype),
+        "fortran_order": False,
+        "shape": tuple(map(int, matrix.shape)),
+    }
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call]
+        for block in row_blocks(matrix):
+            file.write(np.ascontiguousarray(block, matrix.dtype).reshape(-1).view(np.uint8).data)

@@ -1,0 +1,147 @@
+"""Run: a stimulus and a response on one clock."""
+
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from streams.clock import Clock
+from streams.errors import InputError
+from streams.events import EventTable
+from streams.stream import Stream
+
+Stimulus = Stream | EventTable
+Stimuli = Stimulus | Mapping[str, Stimulus]
+
+
+class Run:
+    """One continuous recording. No lag, filter or permutation crosses its borders.
+
+    Parameters
+    ----------
+    stimulus : Stream, EventTable, or a mapping of them
+        At any rate. In a mapping, each feature space gets the stimulus that has its name.
+    response : Stream
+    labels : mapping
+        Such as `{"day": 3}`.
+    valid : array of bool, one a response sample
+        False for samples to leave out, such as censored volumes.
+    confounds : array, (response samples, signals)
+        Projected out of the responses and of the lagged features.
+    trim : bool
+        Use only the time that stimulus and response both cover. Without it, a difference of more
+        than one sample at either end is an error.
+    """
+
+    def __init__(
+        self,
+        stimulus: Stimuli,
+        response: Stream,
+        labels: Mapping[str, Any] | None = None,
+        *,
+        valid: ArrayLike | None = None,
+        confounds: ArrayLike | None = None,
+        trim: bool = False,
+    ) -> None:
+        stimuli = list(stimulus.values()) if isinstance(stimulus, Mapping) else [stimulus]
+        for given in (*stimuli, response):
+            if not isinstance(given, Stream if given is response else Stream | EventTable):
+                raise TypeError(
+                    f"a Run takes streams, not a {type(given).__name__}; use a reader such as "
+                    "read_fmri(path), or Stream.from_array(array, rate=...)"
+                )
+        self.stimulus, self.response, self.labels = stimulus, response, dict(labels or {})
+        flags = self._checked_flags(valid)
+        signals = self._checked_confounds(confounds, flags)
+        kept = self._covered(stimuli, trim)
+        if kept != slice(0, len(response)):
+            self.response = response[kept]
+        self.valid = None if flags is None or flags[kept].all() else flags[kept]
+        self.confounds = None if signals is None else signals[kept]
+        if self.valid is not None and not self.valid.any():
+            raise InputError(f"{self}: no sample is valid")
+
+    def __str__(self) -> str:
+        return ", ".join([self.response.name, *(f"{k} {v}" for k, v in self.labels.items())])
+
+    def __repr__(self) -> str:
+        return f"Run({self.stimulus!r}, {self.response!r}, labels={self.labels!r})"
+
+    def _check_length(self, values: NDArray[Any], what: str) -> None:
+        if values.ndim == 0 or len(values) != len(self.response):
+            raise InputError(
+                f"{self}: the response has {len(self.response)} samples, but `{what}` has shape "
+                f"{values.shape}"
+            )
+
+    def _checked_flags(self, valid: ArrayLike | None) -> NDArray[np.bool_] | None:
+        if valid is None:
+            return None
+        flags = np.asarray(valid)
+        self._check_length(flags, "valid")
+        if flags.ndim != 1 or not np.isin(flags, (0, 1)).all():
+            raise InputError(f"{self}: `valid` must hold one True or False a sample")
+        return flags.astype(bool)
+
+    def _checked_confounds(
+        self, confounds: ArrayLike | None, valid: NDArray[np.bool_] | None
+    ) -> NDArray[np.float64] | None:
+        if confounds is None:
+            return None
+        signals = np.array(confounds, dtype=np.float64)
+        self._check_length(signals, "confounds")
+        signals = signals.reshape(len(signals), -1)
+        if valid is not None:
+            signals[~valid] = 0
+        for sample, column in np.argwhere(~np.isfinite(signals))[:1]:
+            raise InputError(
+                f"{self}: confound {column} is {signals[sample, column]} at sample {sample}; fill "
+                "it in, or leave that sample out with `valid`"
+            )
+        return signals
+
+    def _covered(self, stimuli: list[Stimulus], trim: bool) -> slice:
+        """The response samples that every stimulus covers."""
+        clock = self.response.clock
+        first, last = 0, clock.length
+        for stimulus in stimuli:
+            if isinstance(stimulus, EventTable):
+                if not trim:
+                    self._check_events(stimulus, clock)
+                continue
+            shown = stimulus.clock
+            if shown.rate == clock.rate and (shown.start - clock.start) * clock.rate % 1 == 0:
+                slack = Fraction(0)  # on one grid, a missing row is a mistake and not rounding
+            else:
+                slack = 1 / min(shown.rate, clock.rate)
+            if (
+                not trim
+                and max(abs(shown.start - clock.start), abs(shown.stop - clock.stop)) > slack
+            ):
+                raise InputError(
+                    f"{self}: the stimulus {stimulus.name} {_extent(shown)} but the response "
+                    f"{_extent(clock)}; check their rates, or pass trim=True to use only the time "
+                    "that both cover"
+                )
+            if trim:
+                first = max(first, round((shown.start - clock.start) * clock.rate))
+                last = min(last, round((shown.stop - clock.start) * clock.rate))
+        if last <= first:
+            raise InputError(f"{self}: the stimulus and the response do not overlap in time")
+        return slice(first, last)
+
+    def _check_events(self, events: EventTable, clock: Clock) -> None:
+        late = np.count_nonzero(events.onset > float(clock.stop + 1 / clock.rate))
+        if late:
+            raise InputError(
+                f"{self}: {late} of the events in {events.name} begin after the response ends at "
+                f"{float(clock.stop):g} s (the last at {events.onset[-1]:g} s); onsets must be in "
+                "seconds. Pass trim=True if the recording stopped early"
+            )
+
+
+def _extent(clock: Clock) -> str:
+    origin = f" from {float(clock.start):g} s" if clock.start else ""
+    return f"lasts {float(clock.duration):.6g} s{origin} ({clock.length} samples)"

@@ -1,0 +1,146 @@
+"""Running a job's steps, here or on a Dask cluster, with their results in memory or on disk.
+
+On disk, each step's result appears whole or not at all, and a step that is already there is not
+run again. That one rule gives bounded memory, checkpoints, and clusters on which workers hand each
+other files, not data.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from streams.errors import InputError
+from streams.files import atomic
+from streams.matrices import LazyMatrix, NpyFile, copy_to_memory, write_npy
+from streams.progress import Progress
+from streams.records import decode, encode
+
+T = TypeVar("T")
+Steps = Mapping[str, tuple[Any, ...]]
+"""The arguments of each step, under a name that says which step of the job it is."""
+
+
+def current_client() -> Any:
+    """The dask.distributed Client in scope, if there is one and this is not one of its workers."""
+    distributed = sys.modules.get("distributed")
+    if distributed is None:
+        return None
+    try:
+        distributed.get_worker()
+    except ValueError:
+        try:
+            return distributed.default_client()
+        except ValueError:
+            return None
+    return None
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Where a job runs. With no `folder`, results stay in memory."""
+
+    folder: Path | None = None
+    client: Any = None
+    progress: Progress | None = None
+    keeper: object = None
+
+    def map(self, stage: str, function: Callable[..., T], steps: Steps) -> list[T]:
+        """`function(*arguments)` for each step, in order.
+
+        Results must be storable. From a folder, arrays of two or more dimensions come back lazy.
+        """
+        if self.folder is None:
+            return self.run(stage, function, list(steps.values()))
+        places = [self.folder / f"{function.__name__.strip('_')}-{name}" for name in steps]
+        waiting = [
+            (place, function, arguments)
+            for place, arguments in zip(places, steps.values(), strict=True)
+            if not place.exists()
+        ]
+        self.run(stage, _run_and_store, waiting, done=len(steps) - len(waiting))
+        return [self._load(place) for place in places]
+
+    def run(
+        self, stage: str, function: Callable[..., T], steps: list[tuple[Any, ...]], done: int = 0
+    ) -> list[T]:
+        """As `map`, for small results that are not worth keeping."""
+        total = done + len(steps)
+        report = self.progress if self.progress and total else lambda *_: None
+        report(stage, done, total)
+        if self.client is None:
+            results = []
+            for arguments in steps:
+                results.append(function(*arguments))
+                report(stage, done + len(results), total)
+            return results
+        from distributed import as_completed
+
+        futures = [self.client.submit(_Step(function, each), pure=False) for each in steps]
+        try:
+            for count, future in enumerate(as_completed(futures), done + 1):
+                if future.status == "error":
+                    future.result()
+                report(stage, count, total)
+            return list(self.client.gather(futures))
+        finally:
+            self.client.cancel(futures)
+
+    def copy(self, stage: str, matrices: Mapping[str, Any]) -> list[Any]:
+        """Private copies of matrices, each read once and in order, whose columns read quickly."""
+        function = copy_to_memory if self.folder is None else _copy
+        return self.map(stage, function, {name: (matrix,) for name, matrix in matrices.items()})
+
+    def _load(self, place: Path) -> Any:
+        def get_array(name: str) -> Any:
+            array = NpyFile(place / name, self.keeper)
+            return array if len(array.shape) > 1 else np.load(array.path, allow_pickle=False)
+
+        if not place.exists():
+            raise InputError(
+                f"the workers do not share the folder {self.folder} with this process; set "
+                "CALCARINE_CACHE, or `checkpoint`, to a folder that every machine sees"
+            )
+        try:
+            return decode(json.loads((place / "result.json").read_bytes()), get_array)
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"the checkpoint {place} is damaged ({error}); delete it") from error
+
+
+class _Step:
+    """A call that Dask ships as it is, without looking for collections among its arguments."""
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self.function, self.arguments = function, arguments
+        self.__name__ = function.__name__
+
+    def __call__(self) -> Any:
+        return self.function(*self.arguments)
+
+
+def _copy(matrix: LazyMatrix) -> LazyMatrix:
+    return matrix  # storing the result makes the copy
+
+
+def _run_and_store(place: Path, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    if place.exists():
+        return
+    result = function(*arguments)
+    names: list[str] = []
+    try:
+        with atomic(place) as draft:
+            draft.mkdir()
+
+            def put_array(array: Any) -> str:
+                names.append(f"{len(names)}.npy")
+                write_npy(draft / names[-1], array)
+                return names[-1]
+
+            (draft / "result.json").write_text(json.dumps(encode(result, put_array)))
+    except OSError:
+        if not place.exists():  # otherwise another process finished the same step first
+            raise
