@@ -20,6 +20,9 @@ from streams.stream import Stream
 
 Baseline = Literal["run", "day", "shared"]
 
+SHARED = "shared"
+"""The group of runs that have no baseline of their own."""
+
 _LARGEST_BASIS = 20_000_000
 _CACHED_BYTES = 4 * 2**20
 
@@ -64,7 +67,8 @@ class Cleaning:
         alone = self.standardize or self.drift is not None or run.confounds is not None
         if alone or self.baseline == "run":
             return f"run {index}"
-        return f"day {run.labels.get('day', '')}" if self.baseline == "day" else "shared"
+        by_day = self.baseline == "day" and "day" in run.labels
+        return f"day {run.labels['day']}" if by_day else SHARED
 
     def nuisance(self, run: Run) -> NDArray[np.float64] | None:
         """N, (samples, signals), with zeros at invalid samples. None if it is only a baseline."""
@@ -107,7 +111,7 @@ def _looks_like_raw_bold(response: Stream) -> bool:
     head = response.read(0, min(len(response), 64), columns).astype(np.float64)
     head = head[:, np.isfinite(head).all(axis=0)]
     level, spread = head.mean(axis=0), head.std(axis=0)
-    return 2 * np.count_nonzero((level > 10 * spread) & (spread > 0)) > np.count_nonzero(spread)
+    return bool(2 * np.sum((level > 10 * spread) & (spread > 0)) > np.sum(spread > 0))
 
 
 @storable("summary")

@@ -114,6 +114,6 @@ def write_npy(path: Path, matrix: Matrix) -> None:
         "shape": tuple(map(int, matrix.shape)),
     }
     with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call]
+        np.lib.format.write_array_header_1_0(file, header)
         for block in row_blocks(matrix):
             file.write(np.ascontiguousarray(block, matrix.dtype).reshape(-1).view(np.uint8).data)

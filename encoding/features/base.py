@@ -6,11 +6,11 @@ from typing import Self
 
 from streams.clock import Clock
 from streams.devices import Device
-from streams.events import EventTable
 from streams.resampling import resample
+from streams.run import Stimulus
 from streams.stream import Stream
 
-Stimulus = Stream | EventTable
+__all__ = ["FeatureSpace", "Stimulus"]
 
 
 class FeatureSpace(ABC):

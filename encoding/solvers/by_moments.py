@@ -226,7 +226,7 @@ class _MomentCandidate:
             weights, kept = train / values, self._shrinkage(fold) * values
             change = (weights * spread * weights) @ (kept * kept).T - 2 * (weights * test) @ kept.T
             loss = loss + to_host(xp.astype(change, xp.float64))
-        return loss
+        return np.asarray(loss)
 
     def loss(self, penalty: int, targets: Indices) -> NDArray[np.float64]:
         device, loss = self.device, self.squares[targets]
@@ -252,7 +252,7 @@ class _MomentCandidate:
 def solve(
     pooled: Pooled, factors: list[list[MomentFactor]], columns: slice, targets: Indices
 ) -> Choice:
-    """Fit the `targets` among a block of `columns`. Each prior has its whole fit, then its folds."""
+    """Fit the `targets` among a block of `columns`. A prior has its whole fit, then its folds."""
     block = PooledTargets(pooled, columns, targets)
     crosses = [
         (block.cross(train, train), block.cross(test, train)) for train, test in pooled.splits

@@ -8,22 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.folds import BLOCKS, MOST_FOLDS, Folds, by_run
+from encoding.solvers.folds import BLOCKS, MOST_FOLDS, Folds
 from encoding.solvers.job import Resources, workspace
 from encoding.solvers.lagged import Band
 from encoding.solvers.plan import Plan, Shape, make_plan
 from encoding.solvers.priors import band_priors
 from encoding.solvers.problem import Penalties, Problem, feature_statistics
-from encoding.solvers.recording import Inputs, Recording, survey
-from encoding.solvers.repeats import Identities, find_repeats
+from encoding.solvers.reading import default_folds, find_faults, survey_runs, with_copies
+from encoding.solvers.recording import Inputs, Recording
 from encoding.solvers.search import Choice, Indices
 from encoding.solvers.solution import History, Solution
 from encoding.solvers.stages import Solver, prepare_solver, sum_moments
-from streams.cleaning import Cleaned
 from streams.errors import InputError
-from streams.matrices import Matrix
 from streams.sources import spans
-from streams.work import Workspace
 
 GivenFolds = tuple[NDArray[np.integer], Folds]
 """The cell of each sample of a single run, and the folds."""
@@ -75,15 +72,15 @@ def fit(
     settings = [bands, penalties, given, history and history.token, updatable]
     with workspace(resources, plan, inputs, settings) as work:
         earlier = history or History([], [], [], "")
-        added, found = _read(work, inputs, bands, plan, folds is None, updatable)
+        kept = updatable and plan.solver in ("dual", "primal")
+        inputs = with_copies(work, inputs, plan.rereads, kept or plan.solver == "dual", kept)
+        added, found = survey_runs(work, inputs, bands, find_repeats=folds is None)
         recordings, identities = earlier.recordings + added, earlier.identities + found
         if folds is None:
-            lengths = [each.length for each in recordings]
-            reach = max(band.n_lags for band in bands) - 1
-            labels, chosen = by_run(lengths, find_repeats(identities, lengths), reach)
+            labels, chosen = default_folds(recordings, identities, bands)
         else:
-            labels, chosen = [folds[0]], folds[1]  # type: ignore[list-item]
-        faults = _faults(recordings)
+            labels, chosen = [folds[0]], folds[1]
+        faults = find_faults(recordings)
         centres, scales, sizes = feature_statistics(bands, recordings, penalties.fit_intercept)
         priors = band_priors(sizes, penalties.candidates)
         problem = Problem(
@@ -121,8 +118,8 @@ def fit(
 
     history = None
     if updatable and plan.solver != "iterative":
-        kept = [each.without_data() if cells else each for each in recordings]
-        history = History(kept, identities, cells, uuid.uuid4().hex)
+        summed = [each.without_data() if cells else each for each in recordings]
+        history = History(summed, identities, cells, uuid.uuid4().hex)
     support = [each.without_data().holding(each.features, None) for each in recordings]
     return Solution(
         bands=bands,
@@ -140,74 +137,6 @@ def fit(
         solver=plan.solver,
         history=history,
     )
-
-
-def _read(
-    work: Workspace,
-    inputs: Sequence[Inputs],
-    bands: list[Band],
-    plan: Plan,
-    find_repeats: bool,
-    updatable: bool,
-) -> tuple[list[Recording], list[Identities | None]]:
-    """Survey the runs, having copied what the model must keep and what is slow to read again."""
-    shape = plan.shape
-    kept = updatable and plan.solver in ("dual", "primal")
-    small = 8 * shape.new_samples * (shape.features + shape.targets) < plan.budget - plan.memory
-    reread = plan.solver != "moments" or plan.block < shape.targets or small
-
-    def copied(stage: str, matrices: dict[str, Matrix], own: bool) -> dict[str, Matrix]:
-        wanted = {
-            f"{stage.split()[-1]}-{name}": matrix
-            for name, matrix in matrices.items()
-            if own or (reread and not getattr(matrix, "seeks_columns", True))
-        }
-        copies = dict(zip(wanted, work.copy(stage, wanted), strict=True))
-        return {n: copies.get(f"{stage.split()[-1]}-{n}", m) for n, m in matrices.items()}
-
-    named = {f"{r}-{b}": m for r, each in enumerate(inputs) for b, m in enumerate(each.features)}
-    features = copied("Computing features", named, kept or plan.solver == "dual")
-    responses = copied(
-        "Reading responses", {f"{r}": i.response for r, i in enumerate(inputs)}, kept
-    )
-    inputs = [
-        replace(
-            each,
-            features=[features[f"{run}-{band}"] for band in range(len(bands))],
-            response=responses[f"{run}"],
-        )
-        for run, each in enumerate(inputs)
-    ]
-    steps = {f"{run}": (each, bands, find_repeats) for run, each in enumerate(inputs)}
-    recordings, identities = [], []
-    for each, found in zip(inputs, work.map("Surveying runs", survey, steps), strict=True):
-        response = Cleaned(each.response, found[1], each.nuisance, each.standardize)
-        length = len(each.response)
-        recordings.append(
-            Recording(each.name, each.group, length, each.valid, each.features, found[0], response)
-        )
-        identities.append(found[2])
-    return recordings, identities
-
-
-def _faults(recordings: list[Recording]) -> NDArray[np.int8]:
-    """Each target's code in `solution.FAULTS`."""
-    summaries = [each.response.summary for each in recordings]
-    broken = np.any([np.isnan(each.variance) & ~each.absent for each in summaries], axis=0)
-    absent = np.all([each.absent for each in summaries], axis=0)
-    if np.all(broken | absent):
-        culprit = next(r for r in recordings if np.isnan(r.response.summary.variance).any())
-        raise InputError(
-            f"{culprit.name}: every target holds NaN or infinity; leave such samples out, as a "
-            "Run's `valid` does"
-        )
-    varies = np.any([each.variance > 0 for each in summaries], axis=0)
-    levels: dict[str, NDArray[np.float64]] = {}
-    for recording, summary in zip(recordings, summaries, strict=True):
-        levels[recording.group] = np.fmin(levels.get(recording.group, np.nan), summary.mean)
-    for recording, summary in zip(recordings, summaries, strict=True):
-        varies |= summary.mean > levels[recording.group]
-    return np.select([absent, broken, ~varies], [3, 2, 1]).astype(np.int8)
 
 
 def _check_enough(problem: Problem) -> None:

@@ -87,7 +87,7 @@ def by_run(
         if not whole_runs:
             new = np.ones(len(own), bool)
             new[again] = False
-            own[new] += _parts(np.count_nonzero(new), reach)
+            own[new] = own[0] + _parts(int(new.sum()), reach)
         own[again] = cells[first]
     run_of, part_of = np.divmod(np.arange(MOST_FOLDS * _PARTS), _PARTS)
     if whole_runs:

@@ -1,7 +1,7 @@
 """Ridge for designs that are both long and wide, with no square matrix of either size.
 
 (XᵀX + αI) w = Xᵀy is solved by conjugate gradients, each step one pass over the features, with a
-randomised Nyström preconditioner. Penalties are compared on a fifth of the folds, held out together.
+randomised Nyström preconditioner. Penalties are compared on every fifth fold, held out together.
 """
 
 from collections.abc import Callable
@@ -178,7 +178,7 @@ class _PathCandidate:
         return losses
 
     def loss(self, penalty: int, targets: Indices) -> NDArray[np.float64]:
-        return self.estimate()[targets, penalty]
+        return np.asarray(self.estimate()[targets, penalty])
 
     def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
         everything = self.streamed.pooled.everything

@@ -26,7 +26,7 @@ class Resources:
     device: Device
     budget: int
     checkpoint: PathLike | bool | None = False
-    """A folder, True for one in the cache, False for none, or None to decide by the fit's length."""
+    """A folder, True for one in the cache, False for none, or None to go by the fit's length."""
     progress: Progress | None = None
     client: Any = None
 
@@ -41,9 +41,10 @@ class Resources:
         """From a user's settings and the Dask client in scope. On a cluster they are a worker's."""
         client = current_client()
         if client is None:
-            return cls(*_on_this_machine(device, memory), checkpoint, progress)
-        found = client.submit(_on_this_machine, device, memory, pure=False).result()
-        return cls(*found, checkpoint, progress, client)
+            chosen, budget = _on_this_machine(device, memory)
+        else:
+            chosen, budget = client.submit(_on_this_machine, device, memory, pure=False).result()
+        return cls(chosen, budget, checkpoint, progress, client)
 
 
 def _on_this_machine(device: str | Device, memory: str | float | None) -> tuple[Device, int]:

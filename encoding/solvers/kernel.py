@@ -24,6 +24,10 @@ class Windows:
     height: int
     rows: NDArray[np.intp]
 
+    @classmethod
+    def of(cls, window: NDArray[Any], length: int) -> "Windows":
+        return cls(lambda columns: window[:, columns], len(window), np.arange(length))
+
     def terms(self, band: Band, values: NDArray[Any]) -> list[NDArray[Any]]:
         """Each term's rows of `values`, which has a row for each row of the windows."""
         return band.terms(lambda lag: values[self.rows + band.last - lag])

@@ -87,6 +87,13 @@ class Plan:
     operations: float
     device: Device
 
+    @property
+    def rereads(self) -> bool:
+        """Whether inputs that are slow to read are worth a copy."""
+        shape = self.shape
+        small = 8 * shape.new_samples * (shape.features + shape.targets) < self.budget - self.memory
+        return small or self.solver != "moments" or self.block < shape.targets
+
     @cached_property
     def seconds(self) -> float:
         """A rough time on one worker, from this device's measured speed. Features are extra."""
@@ -106,7 +113,8 @@ class Plan:
         lines = {
             "data": f"{shape.samples:,} samples in {shape.runs} runs x {shape.columns:,} columns "
             f"x {shape.targets:,} targets",
-            "solver": f"{self.solver}: {_DESCRIPTIONS[self.solver]}, {self.dtype} on {self.device.name}",
+            "solver": f"{self.solver} ({_DESCRIPTIONS[self.solver]})",
+            "device": f"{self.device.name}, in {self.dtype}",
             "penalties": f"{search}, on {len(shape.folds)} folds",
             "blocks": f"{self.block:,} targets at a time",
             "memory": f"{format_size(self.memory)} of {format_size(self.budget)}",

@@ -249,7 +249,7 @@ class BandedRidgeCV(RidgeCV):
         widths = [n_features] if self.bands is None else list(self.bands)
         if not all(isinstance(w, Integral) and w > 0 for w in widths) or sum(widths) != n_features:
             raise InputError(
-                f"bands must be widths that add up to the {n_features} columns of X, not {self.bands}"
+                f"bands must be widths that add up to X's {n_features} columns, not {self.bands}"
             )
         return [int(width) for width in widths]
 

@@ -64,7 +64,7 @@ def choose(
     alpha, chosen = np.zeros(n_targets), np.zeros(n_targets, np.intp)
     best = np.full(n_targets, np.inf)
     coefficients = None
-    for prior in np.flatnonzero(tried.any(axis=1)):
+    for prior in np.flatnonzero(tried.any(axis=1)).tolist():
         targets = everyone[tried[prior]]
         each = candidate(prior, targets)
         losses = _losses(each, len(targets), screened)
@@ -100,7 +100,7 @@ def _losses(candidate: Candidate, n_targets: int, screened: bool) -> NDArray[np.
     reach = 1 if screened else len(penalties)
     centre = _last_minimum(candidate.estimate() if screened else losses)
     while (wanted := (np.abs(penalties - centre[:, None]) <= reach) & ~scored).any():
-        for penalty in np.flatnonzero(wanted.any(axis=0)):
+        for penalty in np.flatnonzero(wanted.any(axis=0)).tolist():
             targets = np.flatnonzero(wanted[:, penalty])
             losses[targets, penalty] = candidate.loss(penalty, targets)
         scored |= wanted

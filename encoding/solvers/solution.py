@@ -58,7 +58,8 @@ class Solution:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.blocks[0].dtype)
+        dtype: np.dtype[Any] = self.blocks[0].dtype
+        return dtype
 
     @property
     def band_weights(self) -> NDArray[np.float64]:
@@ -119,9 +120,7 @@ class Solution:
                 if self.support is None:
                     rows = design_rows([band], [device.put(window)], device)
                 else:
-                    own = Windows(
-                        lambda cut, w=window: w[:, cut], len(window), np.arange(last - first)
-                    )  # type: ignore[misc]
+                    own = Windows.of(window, last - first)
                     support = self._support_windows(index)
                     rows = lagged_kernel(band, self.scales[index], own, support, device, self.dtype)
                 for where, block in self._coefficients(targets):

@@ -1,0 +1,33 @@
+"""The public names. Type checkers import this file; `calcarine` only reads it, and loads lazily."""
+
+from encoding.cortex.flatmap import flatmap
+from encoding.encoder import Encoder
+from encoding.features.base import FeatureSpace
+from encoding.features.events import Events
+from encoding.features.function import Function
+from encoding.features.gabors import Gabors
+from encoding.features.motion_energy import MotionEnergy
+from encoding.features.pixels import Lab, Pixels
+from encoding.features.raw import Raw
+from encoding.lags import HRF, Lags
+from encoding.loading import load
+from encoding.model import Model, Weights
+from encoding.scores import Scores
+from encoding.solvers.plan import OutOfMemoryError, Plan
+from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
+from encoding.tuning.fields import ReceptiveFields, receptive_fields
+from streams.channels import Columns
+from streams.cleaning import Cleaning
+from streams.errors import InputError
+from streams.events import EventTable
+from streams.geometry import Grayordinates, Vertices, Voxels
+from streams.io.arrays import read_array
+from streams.io.confounds import read_censored, read_confounds
+from streams.io.events import read_events
+from streams.io.fmri import read_fmri
+from streams.io.images import read_images
+from streams.io.maps import write_map, write_stream
+from streams.io.video import read_video, write_video
+from streams.resampling import resample
+from streams.run import Run
+from streams.stream import Stream

@@ -1,0 +1,145 @@
+"""From runs to the matrices that the solvers take. A model carries this to new data unchanged."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from encoding.features.base import FeatureSpace
+from encoding.features.cache import CachedFeatures
+from encoding.lags import Delays
+from encoding.solvers.lagged import Band
+from encoding.solvers.recording import Inputs
+from streams.channels import Channels, Columns
+from streams.cleaning import Cleaning
+from streams.clock import Clock
+from streams.devices import Device
+from streams.errors import InputError
+from streams.matrices import Matrix, as_matrix
+from streams.records import storable
+from streams.run import Run, Stimuli, Stimulus
+from streams.stream import Stream
+
+# Headers round the repetition time, each in its own way.
+_RATE_TOLERANCE = 1e-4
+
+
+@storable("space")
+@dataclass(frozen=True, eq=False)
+class Space:
+    """A feature space as one model uses it."""
+
+    features: FeatureSpace
+    lags: Delays
+    columns: Channels
+    band: Band
+
+
+@storable("design")
+@dataclass(frozen=True, eq=False)
+class Design:
+    spaces: dict[str, Space]
+    cleaning: Cleaning
+    rate: Fraction
+    channels: Channels
+
+    @classmethod
+    def learn(
+        cls,
+        features: Mapping[str, FeatureSpace],
+        lags: Mapping[str, Delays],
+        cleaning: Cleaning,
+        standardize: bool,
+        runs: Sequence[Run],
+        device: Device,
+    ) -> "Design":
+        response, spaces = runs[0].response, {}
+        for name, space in features.items():
+            stimuli = [stimulus_for(name, run.stimulus) for run in runs]
+            space = space.learn(stimuli)
+            example = space.on_clock(stimuli[0], response.clock, device)
+            samples = lags[name].samples(response.rate)
+            longest = max(len(run.response) for run in runs)
+            if max(-samples[0], samples[-1]) >= longest:
+                raise InputError(
+                    f"the lags of {name!r} reach {max(-samples[0], samples[-1])} samples, but the "
+                    f"longest run has {longest}; lags are in seconds"
+                )
+            scaling = "together" if space.shares_scale(stimuli[0]) else "each"
+            band = Band(
+                name,
+                example.width,
+                samples[0],
+                samples[-1],
+                lags[name].basis(response.rate),
+                scaling if standardize else "none",
+                space.categorical,
+            )
+            spaces[name] = Space(space, lags[name], channels_of(example), band)
+        return cls(spaces, cleaning, response.rate, channels_of(response))
+
+    @property
+    def bands(self) -> list[Band]:
+        return [space.band for space in self.spaces.values()]
+
+    def features(self, stimuli: Stimuli, clock: Clock, device: Device) -> list[Matrix]:
+        """Each space's features on `clock`, lazily."""
+        matrices = []
+        for name, space in self.spaces.items():
+            stimulus = stimulus_for(name, stimuli)
+            stream = space.features.on_clock(stimulus, clock, device)
+            if difference := space.columns.difference(channels_of(stream)):
+                raise InputError(
+                    f"{stimulus.name} gives other {name!r} features than the first training run "
+                    f"did: {difference}. Stimuli must agree in size, shape and columns"
+                )
+            matrices.append(CachedFeatures(stream) if space.features.costly else as_matrix(stream))
+        return matrices
+
+    def inputs(self, runs: Sequence[Run], device: Device, first: int = 0) -> list[Inputs]:
+        """Checked runs, numbered from `first`."""
+        inputs = []
+        for index, run in enumerate(runs, first):
+            name, response = f"run {index} ({run})", run.response
+            if abs(response.rate / self.rate - 1) > _RATE_TOLERANCE:
+                raise InputError(
+                    f"{name} is sampled every {float(1 / response.rate):g} s, but the first "
+                    f"training run every {float(1 / self.rate):g} s; resample one of them"
+                )
+            if difference := self.channels.difference(channels_of(response)):
+                raise InputError(
+                    f"{name} has other channels than the first training run: {difference}"
+                )
+            inputs.append(
+                Inputs(
+                    name,
+                    self.features(run.stimulus, response.clock, device),
+                    as_matrix(response),
+                    self.cleaning.group(run, index),
+                    run.valid,
+                    self.cleaning.nuisance(run),
+                    self.cleaning.standardize,
+                )
+            )
+        return inputs
+
+
+def channels_of(stream: Stream) -> Channels:
+    return Columns(stream.width, {}) if stream.channels is None else stream.channels
+
+
+def stimulus_for(name: str, stimuli: Stimuli) -> Stimulus:
+    if not isinstance(stimuli, Mapping):
+        return stimuli
+    if name not in stimuli:
+        raise InputError(f"no stimulus is named after the feature space {name!r}: {list(stimuli)}")
+    return stimuli[name]
+
+
+def as_runs(runs: Run | Sequence[Run]) -> list[Run]:
+    listed = [runs] if isinstance(runs, Run) else list(runs)
+    if not listed:
+        raise InputError("no runs were given")
+    for run in listed:
+        if not isinstance(run, Run):
+            raise TypeError(f"expected Run(stimulus, response) objects, not a {type(run).__name__}")
+    return listed

@@ -1,0 +1,150 @@
+"""Encoder: feature spaces, lags and a regressor."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from encoding.design import Design, as_runs
+from encoding.features.base import FeatureSpace
+from encoding.features.function import as_feature_space
+from encoding.lags import HRF, Delays, Lags
+from encoding.model import Model, RunRecord
+from encoding.solvers import engine
+from encoding.solvers.general import fit_general
+from encoding.solvers.job import Resources
+from encoding.solvers.plan import Plan
+from encoding.solvers.problem import Penalties
+from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
+from streams.cleaning import Cleaning
+from streams.devices import Device
+from streams.errors import InputError
+from streams.files import PathLike
+from streams.progress import Progress
+from streams.run import Run
+
+Features = FeatureSpace | Callable[..., Any]
+
+
+class Encoder:
+    """A recipe for a model from stimulus to response. `fit` returns the Model.
+
+    Parameters
+    ----------
+    features : feature space, function, or a mapping of them by name
+    lags : Lags, HRF, or a mapping of them by feature space
+        By default 2 to 8 s for fMRI, and none otherwise.
+    regressor : scikit-learn regressor
+        By default RidgeCV for one feature space, and BandedRidgeCV for several.
+    cleaning : Cleaning
+        By default what suits the response's `kind`.
+    standardize : bool
+        Scale features to unit variance over the training runs. Pixels share one factor.
+    """
+
+    def __init__(
+        self,
+        features: Features | Mapping[str, Features],
+        lags: Delays | Mapping[str, Delays] | None = None,
+        regressor: Any = None,
+        *,
+        cleaning: Cleaning | None = None,
+        standardize: bool = True,
+    ) -> None:
+        named = features if isinstance(features, Mapping) else {"features": features}
+        self.features = {name: as_feature_space(space) for name, space in named.items()}
+        if not self.features:
+            raise InputError("an Encoder needs at least one feature space")
+        if isinstance(lags, Mapping) and lags.keys() != self.features.keys():
+            raise InputError(
+                f"lags are given for {list(lags)}, but the feature spaces are {list(self.features)}"
+            )
+        for each in lags.values() if isinstance(lags, Mapping) else [lags]:
+            if not isinstance(each, Lags | HRF) and not (each is None and lags is None):
+                raise TypeError(
+                    f"lags must be Lags(first, last) in seconds, or HRF(), not {each!r}"
+                )
+        if regressor is None:
+            regressor = RidgeCV() if len(self.features) == 1 else BandedRidgeCV()
+        self.lags, self.regressor = lags, regressor
+        self.cleaning, self.standardize = cleaning, standardize
+
+    def __repr__(self) -> str:
+        return f"Encoder({self.features!r}, lags={self.lags!r}, regressor={self.regressor!r})"
+
+    def fit(
+        self,
+        runs: Run | Sequence[Run],
+        *,
+        device: str | Device | None = None,
+        memory: str | float | None = None,
+        checkpoint: PathLike | bool | None = None,
+        progress: Progress | None = None,
+    ) -> Model:
+        """Fit on `runs`, choosing penalties with whole runs held out.
+
+        With a dask.distributed Client in scope, the fit runs on its workers.
+
+        Parameters
+        ----------
+        device : {"auto", "cpu", "cuda"}
+            By default the regressor's, which is "auto": a GPU if there is one.
+        memory : str
+            A budget such as "4GB", for each worker. By default a safe share of what is free.
+        checkpoint : folder or bool
+            Where to keep finished steps, so that a killed fit carries on. By default a long fit
+            keeps them in the cache until it is done. A folder that you name is yours to delete.
+        progress : callable
+            Called with a stage's name, the steps done and the steps in all.
+        """
+        runs = as_runs(runs)
+        resources = self._resources(device, memory, checkpoint, progress)
+        design = self._design(runs, resources.device)
+        inputs = design.inputs(runs, resources.device)
+        records = [RunRecord.of(run) for run in runs]
+        if not isinstance(self.regressor, RidgeCV):
+            return Model(
+                design, fit_general(self.regressor, inputs, design.bands, resources), records
+            )
+        penalties = self._penalties(design)
+        solution = engine.fit(inputs, design.bands, penalties, resources, updatable=True)
+        return Model(design, solution, records, penalties)
+
+    def plan(
+        self,
+        runs: Run | Sequence[Run],
+        *,
+        device: str | Device | None = None,
+        memory: str | float | None = None,
+    ) -> Plan:
+        """How `fit` would go about it, with its memory and a time estimate. Nothing is fitted."""
+        if not isinstance(self.regressor, RidgeCV):
+            raise InputError(f"only ridge fits are planned, not a {type(self.regressor).__name__}")
+        runs, resources = as_runs(runs), self._resources(device, memory, False, None)
+        design = self._design(runs, resources.device)
+        inputs = design.inputs(runs, resources.device)
+        return engine.plan_fit(inputs, design.bands, self._penalties(design), resources)
+
+    def _resources(self, device: Any, memory: Any, checkpoint: Any, progress: Any) -> Resources:
+        device = device or getattr(self.regressor, "device", None) or "auto"
+        memory = getattr(self.regressor, "memory", None) if memory is None else memory
+        return Resources.of(device, memory, checkpoint, progress)
+
+    def _design(self, runs: list[Run], device: Device) -> Design:
+        response, lags = runs[0].response, self.lags
+        if lags is None:
+            lags = Lags(2, 8) if response.kind == "bold" else Lags(0, 0)
+        by_space = lags if isinstance(lags, Mapping) else dict.fromkeys(self.features, lags)
+        cleaning = self.cleaning or Cleaning.default_for(response)
+        return Design.learn(self.features, by_space, cleaning, self.standardize, runs, device)
+
+    def _penalties(self, design: Design) -> Penalties:
+        if self.regressor.cv is not None:
+            raise InputError("an Encoder holds out whole runs; leave out the regressor's `cv`")
+        given = getattr(self.regressor, "bands", None)
+        choices = [[band.width for band in design.bands], [band.size for band in design.bands]]
+        if given is not None and list(given) not in choices:
+            raise InputError(
+                f"an Encoder makes each feature space a band ({choices[0]} features); leave out "
+                f"the regressor's bands={given}"
+            )
+        penalties: Penalties = self.regressor.penalties(len(design.bands))
+        return penalties

@@ -1,0 +1,68 @@
+"""Costly features, kept on disk under a hash of their input's content and their settings."""
+
+import os
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streams.files import atomic, cache_folder
+from streams.fingerprints import code_fingerprint, fingerprint
+from streams.matrices import Flattened, NpyFile, write_npy
+from streams.memory import parse_size
+from streams.stream import Stream
+
+DEFAULT_LIMIT = "20GB"
+
+
+class CachedFeatures(Flattened):
+    """A stream's values, computed whole at the first read and read from the cache after that.
+
+    The least recently used files go once the cache passes `CALCARINE_CACHE_LIMIT`. Features larger
+    than that are not cached.
+    """
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream)
+        self.stream, self.folder = stream, cache_folder() / "features"
+        self.limit = parse_size(os.environ.get("CALCARINE_CACHE_LIMIT", DEFAULT_LIMIT))
+        self.size = int(np.prod(self.shape)) * self.dtype.itemsize
+
+    @cached_property
+    def path(self) -> Path | None:
+        content = self.source.fingerprint() if self.size <= self.limit else None
+        code = code_fingerprint("streams", "encoding/features")
+        return self.folder / f"{fingerprint(content, code)}.npy" if content else None
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        if self.path is None:
+            return super().read(start, stop, columns)
+        # Another process may have pruned the file, or a crash left it short.
+        with suppress(OSError, ValueError, EOFError):
+            values = NpyFile(self.path).read(start, stop, columns)
+            with suppress(OSError):
+                os.utime(self.path)
+            return values
+        self._compute(self.path)
+        return NpyFile(self.path).read(start, stop, columns)
+
+    def _compute(self, path: Path) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self._prune()
+        with atomic(path, overwrite=True) as draft:
+            write_npy(draft, Flattened(self.stream))
+
+    def _prune(self) -> None:
+        files = []
+        for path in self.folder.glob("*.npy"):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                files.append((status.st_mtime, status.st_size, path))
+        room = self.limit - self.size
+        for _, size, path in sorted(files, reverse=True):
+            room -= size
+            if room < 0:
+                path.unlink(missing_ok=True)

@@ -1,0 +1,316 @@
+"""Model: what a fit returns, and what every decoder and plot starts from."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.design import Design, as_runs, stimulus_for
+from encoding.scores import Paired, Scores, score
+from encoding.solvers import engine
+from encoding.solvers.general import GeneralSolution
+from encoding.solvers.job import Resources
+from encoding.solvers.plan import check_room
+from encoding.solvers.problem import Penalties
+from encoding.solvers.solution import FAULTS, Solution
+from streams.archive import save_archive
+from streams.channels import Channels
+from streams.clock import Clock, Number, exact
+from streams.devices import Device, resolve_device
+from streams.errors import InputError
+from streams.events import EventTable
+from streams.files import PathLike
+from streams.matrices import Flattened, Matrix
+from streams.memory import memory_budget
+from streams.progress import Progress
+from streams.records import storable
+from streams.run import Run, Stimuli
+from streams.sources import Source
+from streams.stream import Stream
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT = ("calcarine model", 1)
+
+
+@storable("run record")
+@dataclass(frozen=True)
+class RunRecord:
+    """What a model remembers of where a training run came from."""
+
+    response: str
+    labels: dict[str, Any]
+    samples: int
+
+    @classmethod
+    def of(cls, run: Run) -> "RunRecord":
+        plain = (bool, int, float, str, np.number)
+        labels = {str(k): v if isinstance(v, plain) else str(v) for k, v in run.labels.items()}
+        return cls(run.response.name, labels, len(run.response))
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """`values` is (lags, features, channels), in response units for one unit of a feature."""
+
+    values: NDArray[Any]
+    lags: NDArray[np.float64]
+    """In seconds."""
+    columns: Channels
+
+    @property
+    def features(self) -> "pd.DataFrame":
+        return self.columns.table.rename_axis("feature")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.values, dtype, copy=copy)
+
+
+@storable("model")
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A fitted encoding model. It carries its feature spaces, scaling and cleaning to new data."""
+
+    design: Design
+    solution: Solution | GeneralSolution
+    runs: list[RunRecord]
+    penalties: Penalties | None = None
+
+    def __repr__(self) -> str:
+        spaces = ", ".join(f"{b.name}: {b.width} x {b.n_lags} lags" for b in self.design.bands)
+        return f"Model({spaces}; {len(self.channels):,} channels; {len(self.runs)} runs)"
+
+    @property
+    def channels(self) -> Channels:
+        return self.design.channels
+
+    @property
+    def rate(self) -> float:
+        """The response's, in Hz."""
+        return float(self.design.rate)
+
+    @property
+    def unfitted(self) -> dict[int, str]:
+        """The channels that predict NaN, each with the reason."""
+        faults = self.solution.faults
+        return {int(channel): FAULTS[faults[channel]] for channel in np.flatnonzero(faults)}
+
+    @property
+    def alpha(self) -> NDArray[np.float64]:
+        """Each channel's penalty."""
+        return self._ridge("penalties").alpha
+
+    @property
+    def band_alphas(self) -> dict[str, NDArray[np.float64]]:
+        """Each feature space's penalty, for each channel."""
+        penalties = self.alpha / self._ridge("penalties").band_weights.T
+        return dict(zip(self.design.spaces, penalties, strict=True))
+
+    @property
+    def cv_r2(self) -> NDArray[np.float64]:
+        """Held-out R² within the training runs: for choosing channels, and a little optimistic."""
+        return self._ridge("cross-validated scores").cv_r2
+
+    @property
+    def regressor(self) -> Any:
+        """A fitted regressor other than ridge. Its input is the scaled, lagged features."""
+        if isinstance(self.solution, Solution):
+            raise AttributeError("a ridge model has `alpha` and `weights()`, not `regressor`")
+        return self.solution.regressor
+
+    def _ridge(self, what: str) -> Solution:
+        if not isinstance(self.solution, Solution):
+            raise InputError(f"a model fitted by {self.solution.solver} keeps no {what}")
+        return self.solution
+
+    def space_index(self, name: str | None) -> int:
+        """The place of a feature space among the bands. With only one, it needs no name."""
+        names = list(self.design.spaces)
+        if name not in names and (name is not None or len(names) > 1):
+            raise InputError(f"name one of the model's feature spaces, {names}, not {name!r}")
+        return 0 if name is None else names.index(name)
+
+    def predict(
+        self,
+        stimulus: Stimuli | Run,
+        *,
+        duration: Number | None = None,
+        space: str | None = None,
+        device: str | Device = "auto",
+    ) -> Stream:
+        """The predicted response, lazily, at the response's rate and in its cleaned units.
+
+        Given a Run, it is on that run's clock. Events are followed until their last lag has
+        passed, or for `duration` seconds. With `space`, it is what that feature space adds.
+        """
+        chosen = resolve_device(device)
+        if isinstance(stimulus, Run):
+            clock = stimulus.response.clock
+            stimulus = stimulus.stimulus
+        else:
+            clock = self._clock(stimulus, duration)
+        features = self.design.features(stimulus, clock, chosen)
+        only = None if space is None else [self.space_index(space)]
+        name = stimulus_for(next(iter(self.design.spaces)), stimulus).name
+        source = _Prediction(self.solution, features, only, chosen, name)
+        return Stream(source, clock.rate, clock.start, self.channels)
+
+    def _clock(self, stimuli: Stimuli, duration: Number | None) -> Clock:
+        given = [stimulus_for(name, stimuli) for name in self.design.spaces]
+        for each in given:
+            if not isinstance(each, Stream | EventTable):
+                raise TypeError(
+                    f"predict takes a Stream, events or a Run, not a {type(each).__name__}; wrap "
+                    "an array with Stream.from_array(array, rate=...)"
+                )
+        streams, rate = [each for each in given if isinstance(each, Stream)], self.design.rate
+        start = max((each.start for each in streams), default=exact(0))
+        if streams:
+            stop = min(each.clock.stop for each in streams)
+            if duration is not None and start + exact(duration) > stop + 1 / rate:
+                raise InputError(f"{streams[0].name} ends at {float(stop):g} s, before `duration`")
+        else:
+            last = max(each.stop for each in given if isinstance(each, EventTable))
+            stop = (
+                math.floor(last * rate) + 1 + max(0, *(b.last for b in self.design.bands))
+            ) / rate
+        return Clock.covering(start, stop if duration is None else start + exact(duration), rate)
+
+    def pair(
+        self,
+        runs: Run | Sequence[Run],
+        *,
+        parts: Sequence[str] = (),
+        device: str | Device = "auto",
+        memory: str | float | None = None,
+    ) -> Paired:
+        """The runs' cleaned responses beside the prediction, and its `parts` by feature space."""
+        runs, chosen = as_runs(runs), resolve_device(device)
+        inputs = self.design.inputs(runs, chosen)
+        predictions = []
+        for only in (None, *([self.space_index(name)] for name in parts)):
+            sources = [_Prediction(self.solution, i.features, only, chosen, i.name) for i in inputs]
+            predictions.append([Flattened(Stream(each, self.design.rate)) for each in sources])
+        days = [run.labels.get("day") for run in runs]
+        return Paired(inputs, predictions, days, memory_budget(memory, Device()))
+
+    def score(
+        self,
+        runs: Run | Sequence[Run],
+        *,
+        device: str | Device = "auto",
+        memory: str | float | None = None,
+    ) -> Scores:
+        """How well held-out `runs` are predicted, after the cleaning that the fit used."""
+        split = len(self.design.spaces) > 1 and isinstance(self.solution, Solution)
+        parts = list(self.design.spaces) if split else []
+        return score(
+            self.pair(runs, parts=parts, device=device, memory=memory), self.channels, parts
+        )
+
+    def weights(
+        self,
+        space: str | None = None,
+        *,
+        channels: Any = slice(None),
+        device: str | Device = "auto",
+        memory: str | float | None = None,
+    ) -> Weights:
+        """A feature space's weights by lag and feature, for all `channels` or for some."""
+        index = self.space_index(space)
+        used = list(self.design.spaces.values())[index]
+        band, targets = used.band, np.atleast_1d(np.arange(len(self.channels))[channels])
+        size = len(targets) * band.n_lags * band.width * self.solution.dtype.itemsize
+        check_room(size, memory_budget(memory, Device()), "`weights(channels=slice(0, 1000))`")
+        values = self.solution.weights(index, targets, resolve_device(device))
+        if band.basis is not None:
+            values = np.tensordot(np.asarray(band.basis, values.dtype), values, axes=1)
+        return Weights(values, np.array(band.lags) / self.rate, used.columns)
+
+    def update(
+        self,
+        runs: Run | Sequence[Run],
+        *,
+        device: str | Device = "auto",
+        memory: str | float | None = None,
+        checkpoint: PathLike | bool | None = None,
+        progress: Progress | None = None,
+    ) -> "Model":
+        """The model that a fresh fit on the old runs and then `runs` would give.
+
+        Old recordings are not read, and old features not computed. The settings are `fit`'s.
+        """
+        history = getattr(self.solution, "history", None)
+        if history is None or self.penalties is None:
+            raise InputError(
+                "this model keeps nothing of its runs to add to: only exact ridge fits do, unless "
+                "saved with updatable=False. Fit again on all the runs"
+            )
+        runs, resources = as_runs(runs), Resources.of(device, memory, checkpoint, progress)
+        inputs = self.design.inputs(runs, resources.device, first=len(self.runs))
+        solution = engine.fit(
+            inputs, self.design.bands, self.penalties, resources, history=history, updatable=True
+        )
+        return replace(self, solution=solution, runs=self.runs + [RunRecord.of(r) for r in runs])
+
+    def save(self, path: PathLike, *, overwrite: bool = False, updatable: bool = True) -> None:
+        """Write a Zarr folder of JSON and arrays, whole or not at all.
+
+        `updatable=False` leaves out what `update` needs, which for a wide model includes the
+        training responses, and the names of the training files.
+        """
+        model = self
+        if not updatable:
+            model = replace(model, runs=[replace(run, response="") for run in self.runs])
+            if isinstance(self.solution, Solution):
+                model = replace(model, solution=self.solution.without_history())
+        save_archive(path, model, *FORMAT, overwrite=overwrite)
+
+    def info(self) -> Mapping[str, str]:
+        """A record of what was fitted, and how."""
+        days = {run.labels["day"] for run in self.runs if "day" in run.labels}
+        record = {
+            "runs": f"{len(self.runs)}, with {sum(run.samples for run in self.runs):,} samples at "
+            f"{self.rate:g} Hz" + (f" over {len(days)} days" if days else ""),
+            "channels": f"{len(self.channels):,} ({type(self.channels).__name__.lower()}), "
+            f"{len(self.unfitted):,} not fitted",
+            "cleaning": repr(self.design.cleaning),
+            "solver": self.solution.solver,
+        }
+        for name, space in self.design.spaces.items():
+            record[f"space {name}"] = f"{space.band.width:,} of {space.features!r}, {space.lags!r}"
+        if isinstance(self.solution, Solution) and np.isfinite(self.cv_r2).any():
+            for key, values in (("penalty", self.alpha), ("cross-validated R²", self.cv_r2)):
+                low, middle, high = np.nanpercentile(values, [5, 50, 95])
+                record[key] = f"median {middle:.3g}, 5th to 95th percentile {low:.3g} to {high:.3g}"
+        return record
+
+
+class _Prediction(Source):
+    def __init__(
+        self,
+        solution: Solution | GeneralSolution,
+        features: list[Matrix],
+        only: list[int] | None,
+        device: Device,
+        name: str,
+    ) -> None:
+        self.solution, self.features, self.only = solution, features, only
+        self.device, self.name = device, name
+        self.shape, self.dtype = (len(features[0]), len(solution.faults)), solution.dtype
+
+    @property
+    def block(self) -> int:
+        return max(super().block, 256)  # each block reads all the weights
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        return self.read_columns(start, stop, slice(None))
+
+    def read_columns(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        return self.solution.predict(
+            self.features, start, stop, self.device, columns, self.only, self.name
+        )

@@ -1,0 +1,152 @@
+"""Predictions set against held-out responses."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.solvers.recording import Inputs
+from streams.channels import Channels
+from streams.cleaning import SHARED, Cleaned, summarize
+from streams.matrices import Matrix
+from streams.scratch import Scratch
+from streams.sources import spans
+from streams.work import Workspace
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_BLOCK_VALUES = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """One value a channel, NaN where a channel could not be fitted or scored.
+
+    Attributes
+    ----------
+    r : Pearson's correlation between predicted and cleaned responses.
+    r2 : The share of the cleaned responses' variance that the predictions explain.
+    r2_by_space : For several feature spaces, parts that add up to `r2`.
+    """
+
+    r: NDArray[np.float64]
+    r2: NDArray[np.float64]
+    channels: Channels
+    n_samples: int
+    r2_by_space: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        parts = {f"r2_{name}": values for name, values in self.r2_by_space.items()}
+        return self.channels.table.assign(r=self.r, r2=self.r2, **parts)
+
+    def __repr__(self) -> str:
+        r = self.r[np.isfinite(self.r)]
+        figures = f"mean r {r.mean():.3f}, best {r.max():.3f}, " if len(r) else ""
+        return (
+            f"Scores({figures}{len(r):,} of {len(self.r):,} channels, {self.n_samples:,} samples)"
+        )
+
+
+class Paired:
+    """Runs' responses and one or more predictions of them, cleaned alike and read by blocks.
+
+    `predictions[i][run]` is a lazy (samples, channels) matrix. Each is computed once.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Inputs],
+        predictions: Sequence[Sequence[Matrix]],
+        days: Sequence[Any],
+        budget: int,
+    ) -> None:
+        self.inputs, self.width = list(inputs), inputs[0].response.shape[1]
+        self.days = np.unique([str(day) for day in days], return_inverse=True)[1]
+        series = [[each.response for each in inputs], *predictions]
+        size = sum(matrix.dtype.itemsize * np.prod(matrix.shape) for s in series for matrix in s)
+        scratch = Scratch() if size > budget / 2 else None
+        work = Workspace(scratch.path if scratch else None, keeper=scratch)
+        self.series: list[list[Cleaned]] = []
+        for index, matrices in enumerate(series):
+            self.series.append([])
+            for run, (each, matrix) in enumerate(zip(inputs, matrices, strict=True)):
+                if not isinstance(matrix, np.ndarray) and (index or not matrix.seeks_columns):
+                    (matrix,) = work.copy("Predicting", {f"{index}-{run}": matrix})
+                summary = summarize(matrix, each.valid, each.nuisance)
+                standardize = each.standardize and index == 0
+                self.series[-1].append(Cleaned(matrix, summary, each.nuisance, standardize))
+        summaries = [each.summary for each in self.series[0]]
+        self.counts = np.array([each.count * ~each.absent for each in summaries])
+        """Valid samples, (runs, channels): zero where a run lacks the channel."""
+        broken = [
+            np.isnan(c.summary.variance) & (n > 0)
+            for s in self.series
+            for c, n in zip(s, self.counts, strict=True)
+        ]
+        self.usable = ~np.any(broken, axis=0) & self.counts.any(axis=0)
+
+    def column_blocks(self, width: int = 1024) -> Iterator[slice]:
+        return (slice(*span) for span in spans(0, self.width, width))
+
+    def baselines(self, series: int, columns: slice) -> NDArray[np.float64]:
+        """The mean of each run's group, (runs, channels)."""
+        groups = np.array([each.group for each in self.inputs])
+        levels = np.array([each.level(columns) for each in self.series[series]])
+        together, counts = groups[:, None] == groups, self.counts[:, columns]
+        return np.asarray(together @ (levels * counts) / np.maximum(together @ counts, 1))
+
+    def blocks(
+        self, columns: slice, dtype: Any = np.float64
+    ) -> Iterator[tuple[int, list[NDArray[Any]]]]:
+        """A run's number, and consecutive valid samples of the response and of each prediction.
+
+        All are about their baselines, and zero in a channel that the run lacks.
+        """
+        baselines = [self.baselines(series, columns) for series in range(len(self.series))]
+        step = max(1, _BLOCK_VALUES // (columns.stop - columns.start))
+        for run, each in enumerate(self.inputs):
+            absent = self.counts[run, columns] == 0
+            for first, last in spans(0, len(each.response), step):
+                rows = slice(None) if each.valid is None else each.valid[first:last]
+                blocks = []
+                for series, baseline in zip(self.series, baselines, strict=True):
+                    block = series[run].read(first, last, columns, dtype)[rows]
+                    block += (series[run].level(columns) - baseline[run]).astype(dtype)
+                    block[:, absent] = 0
+                    blocks.append(block)
+                yield run, blocks
+
+
+def score(paired: Paired, channels: Channels, spaces: Sequence[str] = ()) -> Scores:
+    """Score the first prediction. Any others are its parts, one for each of `spaces`.
+
+    For r each day's responses are brought to one variance, so that gain does not count as error.
+    """
+    n_runs = len(paired.inputs)
+    yy, yp, pp, bias = np.zeros((4, n_runs, paired.width))
+    parts = np.zeros((len(spaces), paired.width))
+    shared = np.array([each.group == SHARED for each in paired.inputs])
+    for columns in paired.column_blocks():
+        for run, (measured, predicted, *pieces) in paired.blocks(columns):
+            yy[run, columns] += np.einsum("ij,ij->j", measured, measured)
+            yp[run, columns] += np.einsum("ij,ij->j", measured, predicted)
+            pp[run, columns] += np.einsum("ij,ij->j", predicted, predicted)
+            for part, piece in zip(parts, pieces, strict=True):
+                part[columns] += np.einsum("ij,ij->j", piece, 2 * measured - predicted)
+        # A baseline that the model does predict is part of its error.
+        offset = paired.baselines(0, columns) - paired.baselines(1, columns)
+        bias[shared, columns] = (paired.counts[:, columns] * offset**2)[shared]
+    by_day = paired.days == np.arange(paired.days.max() + 1)[:, None]
+    counts, power = by_day @ paired.counts, by_day @ yy
+    total = np.where(paired.usable & (yy.sum(axis=0) > 0), yy.sum(axis=0), np.nan)
+    gain = np.sqrt(counts / np.where(power > 0, power, np.inf))
+    spread = np.sqrt((counts * (power > 0)).sum(axis=0) * pp.sum(axis=0))
+    r = (gain * (by_day @ yp)).sum(axis=0) / np.where(spread > 0, spread, np.inf) + 0 * total
+    r2 = (2 * yp - pp - bias).sum(axis=0) / total
+    split = (parts - bias.sum(axis=0) / max(len(spaces), 1)) / total
+    n_samples = sum(each.count for each in paired.inputs)
+    return Scores(r, r2, channels, n_samples, dict(zip(spaces, split, strict=True)))

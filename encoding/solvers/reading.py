@@ -1,0 +1,85 @@
+"""The first pass over a fit's runs, whatever regressor follows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.solvers.folds import Folds, by_run
+from encoding.solvers.lagged import Band
+from encoding.solvers.recording import Inputs, Recording, survey
+from encoding.solvers.repeats import Identities, find_repeats
+from streams.cleaning import Cleaned
+from streams.errors import InputError
+from streams.matrices import Matrix
+from streams.work import Workspace
+
+
+def with_copies(
+    work: Workspace, inputs: Sequence[Inputs], slow: bool, features: bool, responses: bool
+) -> list[Inputs]:
+    """The runs, with private copies of what is `slow` to read again, or of all that is named."""
+
+    def copied(stage: str, matrices: dict[str, Matrix], always: bool) -> dict[str, Matrix]:
+        wanted = {
+            name: matrix
+            for name, matrix in matrices.items()
+            if always or (slow and not getattr(matrix, "seeks_columns", True))
+        }
+        return matrices | dict(zip(wanted, work.copy(stage, wanted), strict=True))
+
+    x = {f"x{r}-{b}": m for r, each in enumerate(inputs) for b, m in enumerate(each.features)}
+    x = copied("Computing features", x, features)
+    y = copied("Reading responses", {f"y{r}": i.response for r, i in enumerate(inputs)}, responses)
+    return [
+        replace(
+            each, features=[x[f"x{r}-{b}"] for b in range(len(each.features))], response=y[f"y{r}"]
+        )
+        for r, each in enumerate(inputs)
+    ]
+
+
+def survey_runs(
+    work: Workspace, inputs: Sequence[Inputs], bands: list[Band], find_repeats: bool
+) -> tuple[list[Recording], list[Identities | None]]:
+    steps = {f"{run}": (each, bands, find_repeats) for run, each in enumerate(inputs)}
+    recordings, identities = [], []
+    for each, found in zip(inputs, work.map("Surveying runs", survey, steps), strict=True):
+        response = Cleaned(each.response, found[1], each.nuisance, each.standardize)
+        length = len(each.response)
+        recordings.append(
+            Recording(each.name, each.group, length, each.valid, each.features, found[0], response)
+        )
+        identities.append(found[2])
+    return recordings, identities
+
+
+def default_folds(
+    recordings: Sequence[Recording], identities: Sequence[Identities | None], bands: Sequence[Band]
+) -> tuple[list[NDArray[np.integer]], Folds]:
+    """Each run's cell labels, and the folds."""
+    lengths = [each.length for each in recordings]
+    reach = max(band.n_lags for band in bands) - 1
+    labels, folds = by_run(lengths, find_repeats(identities, lengths), reach)
+    return list(labels), folds
+
+
+def find_faults(recordings: list[Recording]) -> NDArray[np.int8]:
+    """Each target's code in `solution.FAULTS`."""
+    summaries = [each.response.summary for each in recordings]
+    broken = np.any([np.isnan(each.variance) & ~each.absent for each in summaries], axis=0)
+    absent = np.all([each.absent for each in summaries], axis=0)
+    if np.all(broken | absent):
+        culprit = next(r for r in recordings if np.isnan(r.response.summary.variance).any())
+        raise InputError(
+            f"{culprit.name}: every target holds NaN or infinity; leave such samples out, as a "
+            "Run's `valid` does"
+        )
+    varies = np.any([each.variance > 0 for each in summaries], axis=0)
+    lowest: dict[str, NDArray[np.float64]] = {}
+    for recording, summary in zip(recordings, summaries, strict=True):
+        lowest[recording.group] = np.fmin(lowest.get(recording.group, np.nan), summary.mean)
+    for recording, summary in zip(recordings, summaries, strict=True):
+        varies |= summary.mean > lowest[recording.group]
+    return np.select([absent, broken, ~varies], [3, 2, 1]).astype(np.int8)
