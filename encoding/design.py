@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
+import numpy as np
+
 from encoding.features.base import FeatureSpace
 from encoding.features.cache import CachedFeatures
 from encoding.lags import Delays
@@ -21,6 +23,29 @@ from streams.stream import Stream
 
 # Headers round the repetition time, each in its own way.
 _RATE_TOLERANCE = 1e-4
+
+
+@storable("layout")
+@dataclass(frozen=True)
+class Layout:
+    """What a training stimulus looks like, from a few samples across the first run."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    rate: Fraction
+    mean: float
+    spread: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, stream: Stream) -> "Layout":
+        count = min(len(stream), max(2, min(64, 2**18 // stream.width)))
+        starts = np.linspace(0, len(stream) - count, 3 if len(stream) > count else 1).astype(int)
+        values = np.concatenate([stream.read(start, start + count) for start in starts])
+        values = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
+        figures = (values.mean(dtype=float), values.std(dtype=float), values.min(), values.max())
+        return cls(stream.shape[1:], stream.dtype.name, stream.rate, *map(float, figures))
 
 
 @storable("space")
@@ -41,6 +66,8 @@ class Design:
     cleaning: Cleaning
     rate: Fraction
     channels: Channels
+    stimuli: dict[str, Layout]
+    """For each feature space whose stimulus is a stream."""
 
     @classmethod
     def learn(
@@ -52,7 +79,7 @@ class Design:
         runs: Sequence[Run],
         device: Device,
     ) -> "Design":
-        response, spaces = runs[0].response, {}
+        response, spaces, layouts = runs[0].response, {}, {}
         for name, space in features.items():
             stimuli = [stimulus_for(name, run.stimulus) for run in runs]
             space = space.learn(stimuli)
@@ -75,7 +102,9 @@ class Design:
                 space.categorical,
             )
             spaces[name] = Space(space, lags[name], channels_of(example), band)
-        return cls(spaces, cleaning, response.rate, channels_of(response))
+            if isinstance(stimuli[0], Stream):
+                layouts[name] = Layout.of(stimuli[0])
+        return cls(spaces, cleaning, response.rate, channels_of(response), layouts)
 
     @property
     def bands(self) -> list[Band]:
