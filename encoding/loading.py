@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 import encoding.features
+import encoding.solvers
 from encoding.features.function import Function
 from encoding.model import FORMAT, Model
 from streams.archive import load_archive
@@ -22,8 +23,9 @@ def load(path: PathLike, *, features: Mapping[str, Callable[..., Any]] | None = 
     """
     # Importing a class is what lets it be read back.
     import_module("streams.geometry")
-    for module in pkgutil.iter_modules(encoding.features.__path__):
-        import_module(f"encoding.features.{module.name}")
+    for package in (encoding.features, encoding.solvers):
+        for module in pkgutil.iter_modules(package.__path__):
+            import_module(f"{package.__name__}.{module.name}")
     model: Model = load_archive(path, *FORMAT)
     spaces = dict(model.design.spaces)
     for name, function in (features or {}).items():

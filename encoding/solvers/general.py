@@ -1,8 +1,8 @@
-"""Any scikit-learn regressor on lagged features."""
+"""Regressors other than ridge on lagged features: ours, which stream, and scikit-learn's."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,17 +14,30 @@ from sklearn.utils.validation import has_fit_parameter
 
 from encoding.solvers.job import Resources
 from encoding.solvers.lagged import Band, band_slices, design_rows
+from encoding.solvers.lazy_design import LazyDesign
 from encoding.solvers.plan import OutOfMemoryError
-from encoding.solvers.problem import Penalties, Problem, feature_statistics
-from encoding.solvers.reading import default_folds, find_faults, survey_runs, with_copies
 from encoding.solvers.recording import Inputs, not_finite
-from streams.devices import Device, to_host
+from encoding.solvers.solution import FAULTS
+from encoding.tuning.volterra import PolynomialNetwork
+from streams.devices import Array, Device, to_host
 from streams.errors import InputError
 from streams.matrices import Matrix
 from streams.memory import format_size
 from streams.records import storable
 from streams.sources import BLOCK_BYTES, spans
-from streams.work import Workspace
+
+
+class Fitted(Protocol):
+    """What a regressor's `fit_design(LazyDesign)` returns: a storable dataclass.
+
+    One that is a polynomial also has `polynomial(target) -> PolynomialNetwork` on the design's
+    columns, where `target` counts the design's targets.
+    """
+
+    def predict_windows(
+        self, bands: Sequence[Band], windows: Sequence[Array], device: Device
+    ) -> Array:
+        """(samples, targets), level included, from windows like `LazyDesign.windows`."""
 
 
 @storable("linear")
@@ -48,12 +61,36 @@ class GeneralSolution:
     centres: list[NDArray[np.float64]]
     factors: NDArray[np.float64]
     regressor: Any
+    """A `Fitted`, a scikit-learn regressor, or None if every target has a fault."""
     faults: NDArray[np.int8]
     solver: str
+    precision: str = "float32"
+
+    @classmethod
+    def of(cls, design: LazyDesign, regressor: Any) -> "GeneralSolution":
+        """Fit `regressor`, which is left as it was."""
+        streams = hasattr(regressor, "fit_design")
+        if not streams:
+            # One call of `fit` cannot give each target its own samples.
+            faults = design.faults.copy()
+            faults[np.flatnonzero(faults == 0)[~design.present.all(axis=0)]] = 2
+            design = replace(design, faults=faults)
+        fitted = None
+        if np.any(design.faults == 0):
+            fitted = regressor.fit_design(design) if streams else _fit_whole(regressor, design)
+        return cls(
+            design.bands,
+            design.problem.centres,
+            design.problem.column_factors(np.ones(len(design.bands))),
+            fitted,
+            design.faults,
+            type(regressor).__name__,
+            design.dtype.name if streams else "float32",
+        )
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.float32)
+        return np.dtype(self.precision)
 
     def predict(
         self,
@@ -68,16 +105,56 @@ class GeneralSolution:
         if only is not None:
             raise InputError(f"a {self.solver}'s prediction cannot be split by feature space")
         predicted = np.full((stop - start, len(self.faults)), np.nan, self.dtype)
-        for first, last in spans(start, stop, max(64, BLOCK_BYTES // (8 * len(self.factors)))):
-            windows = []
-            for band, matrix, centre in zip(self.bands, features, self.centres, strict=True):
-                windows.append(band.window(matrix, first, last, centre, centre, self.dtype))
-                if not np.isfinite(windows[-1]).all():
-                    raise not_finite(name, band, windows[-1], row=first - band.last)
-            rows = design_rows(self.bands, windows, Device()) * self.factors.astype(self.dtype)
-            values = to_host(self.regressor.predict(rows)).reshape(last - first, -1)
+        lazy = hasattr(self.regressor, "predict_windows")
+        width = sum(band.width if lazy else band.size for band in self.bands)
+        for first, last in spans(start, stop, min(4096, max(64, BLOCK_BYTES // (8 * width)))):
+            windows = self._windows(features, first, last, name)
+            if self.regressor is None:
+                continue
+            if lazy:
+                windows = [device.put(window) for window in windows]
+                values = self.regressor.predict_windows(self.bands, windows, device)
+            else:
+                values = self.regressor.predict(design_rows(self.bands, windows, Device()))
+            values = to_host(values).reshape(last - first, -1)
             predicted[first - start : last - start, self.faults == 0] = values
         return predicted[:, columns]
+
+    def _windows(
+        self, features: Sequence[Matrix], start: int, stop: int, name: str
+    ) -> list[NDArray[Any]]:
+        windows = []
+        for band, matrix, centre, place in zip(
+            self.bands, features, self.centres, band_slices(self.bands), strict=True
+        ):
+            window = band.window(matrix, start, stop, centre, centre, self.dtype)
+            if not np.isfinite(window).all():
+                raise not_finite(name, band, window, row=start - band.last)
+            window *= self.factors[place][: band.width].astype(self.dtype)
+            windows.append(window)
+        return windows
+
+    @property
+    def mean_row(self) -> NDArray[np.float64]:
+        """The lagged features, in their own units, when they rest at their training means."""
+        pairs = zip(self.bands, self.centres, strict=True)
+        return np.concatenate([band.steady(centre) for band, centre in pairs])
+
+    def polynomial(self, target: int | None = None) -> PolynomialNetwork:
+        """A target's fit as a polynomial of the lagged features, in their own units."""
+        count = len(self.faults)
+        if target is None and count > 1:
+            raise InputError(f"the fit has {count} targets; say which one")
+        if not 0 <= (target := target or 0) < count:
+            raise InputError(f"the fit has {count} targets, so there is no target {target}")
+        if self.faults[target]:
+            raise InputError(f"target {target} was not fitted: it is {FAULTS[self.faults[target]]}")
+        if not hasattr(self.regressor, "polynomial"):
+            raise InputError(f"this {self.solver} is no polynomial, so it has no Volterra kernels")
+        network: PolynomialNetwork = self.regressor.polynomial(
+            int(np.count_nonzero(self.faults[:target] == 0))
+        )
+        return network.of_unscaled(self.mean_row, self.factors)
 
     def weights(self, index: int, targets: NDArray[np.intp], device: Device) -> NDArray[Any]:
         if not isinstance(self.regressor, Linear):
@@ -91,54 +168,32 @@ class GeneralSolution:
 def fit_general(
     regressor: Any, inputs: Sequence[Inputs], bands: list[Band], resources: Resources
 ) -> GeneralSolution:
-    """Fit a copy of `regressor` on the whole design, with folds as `groups` if it takes them."""
     count = sum(each.count for each in inputs)
     size = 12 * count * (sum(band.size for band in bands) + inputs[0].response.shape[1])
-    if size > resources.budget:
+    if size > resources.budget and not hasattr(regressor, "fit_design"):
         raise OutOfMemoryError(
             f"{type(regressor).__name__} needs the whole design in memory, about "
             f"{format_size(size)}, but the budget is {format_size(resources.budget)}; raise "
             "`memory`, or use a regressor that streams, such as RidgeCV"
         )
-    work = Workspace(progress=resources.progress)
-    inputs = with_copies(work, inputs, slow=True, features=False, responses=False)
-    recordings, identities = survey_runs(work, inputs, bands, find_repeats=True)
-    labels, folds = default_folds(recordings, identities, bands)
-    faults = find_faults(recordings)
-    # One call of `fit` cannot give each target its own samples.
-    faults[(faults == 0) & np.any([each.response.summary.absent for each in recordings], 0)] = 2
-    centres, scales, _ = feature_statistics(bands, recordings, fit_intercept=True)
-    runs, dtype = np.arange(len(recordings)), np.dtype(np.float32)
-    problem = Problem(
-        bands,
-        recordings,
-        runs.tolist(),
-        folds,
-        Penalties(),
-        centres,
-        scales,
-        dtype,
-        Device(),
-        False,
-    )
-    counts = np.array([each.count for each in recordings])
-    levels = np.array([each.response.level() for each in recordings])
-    offsets = problem.about_baselines(levels, runs, counts) + counts @ levels / count
-    factors = problem.column_factors(np.ones(len(bands)))
+    return GeneralSolution.of(LazyDesign.survey(inputs, bands, resources), regressor)
+
+
+def _fit_whole(regressor: Any, design: LazyDesign) -> Any:
+    """Fit a copy of `regressor` on the whole design, with folds as `groups` if it takes them."""
+    problem, dtype = design.problem, np.dtype(np.float32)
+    factors = problem.column_factors(np.ones(len(design.bands))).astype(dtype)
     X, Y = [], []
-    for each, offset in zip(recordings, offsets, strict=True):
-        rows = each.design(bands, 0, each.length, Device(), dtype)[each.flags()]
+    for run, each in enumerate(design.recordings):
+        rows = each.design(design.bands, 0, each.length, Device(), dtype)[each.flags()]
         projected = each.response.nuisance is not None
         rows += -rows.mean(axis=0) if projected else problem.feature_level(each)
-        X.append(rows * factors.astype(dtype))
-        values = each.response.read(0, each.length, slice(None), np.float64) + offset
-        Y.append(values[each.flags()][:, faults == 0])
+        X.append(rows * factors)
+        Y.append(design.targets(run, 0, each.length, np.float64)[each.flags()] + design.level)
     options = {}
     if has_fit_parameter(regressor, "groups"):
-        cells = np.concatenate(
-            [label[r.flags()] for label, r in zip(labels, recordings, strict=True)]
-        )
-        options["groups"] = (~folds.train).argmax(axis=0)[cells]
+        cells = np.concatenate([each[each >= 0] for each in design.cells])
+        options["groups"] = (~design.folds.train).argmax(axis=0)[cells]
     fitted = clone(regressor)
     if not get_tags(fitted).target_tags.multi_output:
         fitted = MultiOutputRegressor(fitted)
@@ -146,5 +201,5 @@ def fit_general(
     single = targets.shape[1] == 1 and get_tags(fitted).target_tags.single_output
     fitted.fit(np.concatenate(X), targets[:, 0] if single else targets, **options)
     if isinstance(fitted, LinearModel):
-        fitted = Linear(np.atleast_2d(fitted.coef_), np.atleast_1d(fitted.intercept_))
-    return GeneralSolution(bands, centres, factors, fitted, faults, type(regressor).__name__)
+        return Linear(np.atleast_2d(fitted.coef_), np.atleast_1d(fitted.intercept_))
+    return fitted
