@@ -11,13 +11,16 @@ from streams.channels import Channels
 from streams.errors import InputError
 from streams.sources import BLOCK_BYTES, spans
 
+_FINEST_BINS = 64
+_CENTRES_A_SIDE = 24
+_REFINEMENTS = 3
+
 
 @dataclass(frozen=True, eq=False)
 class ReceptiveFields:
     """One value a channel, in the units of the features' positions. NaN if it was not fitted.
 
-    `size` is the standard deviation of a Gaussian that spreads as far at half its height, and
-    `lag` is when the weights are strongest, in seconds.
+    `size` is the Gaussian's standard deviation, and `lag` is when it is strongest, in seconds.
     """
 
     x: NDArray[np.float64]
@@ -34,11 +37,12 @@ def receptive_fields(
     x: ArrayLike | None = None,
     y: ArrayLike | None = None,
 ) -> ReceptiveFields:
-    """Where in the stimulus each channel's excitatory weights lie.
+    """The Gaussian that best matches each channel's excitatory weights.
 
-    Weights for standardised features are summed over the features at each position, and over lags
-    in proportion to the channel's own time course. The field is the part above half the peak.
-    Positions come from the features' table, or from `x` and `y`, one value a feature.
+    Weights for standardised features are averaged at each position. The Gaussian, less its mean,
+    with the most positive energy over the lags is the field: a few stray weights, such as those of
+    a fixation dot, do not move it. Positions come from the features' table, or from `x` and `y`,
+    one value a feature.
     """
     index = model.space_index(space)
     used = list(model.design.spaces.values())[index]
@@ -50,31 +54,68 @@ def receptive_fields(
             f"{used.band.name!r}"
         )
     positions = np.column_stack([np.ravel(np.asarray(value, float)) for value in given])
-    order = np.lexsort(positions.T)
-    starts = np.flatnonzero(np.r_[True, np.diff(positions[order], axis=0).any(axis=1)])
-    places = positions[order][starts]
+    extent = np.ptp(positions, axis=0).max()
+    if not np.isfinite(positions).all() or extent == 0:
+        raise InputError(f"the features of {used.band.name!r} need finite positions that differ")
+    bins = np.round((positions - positions.min(axis=0)) / extent * _FINEST_BINS) @ [1, 1000]
+    order = np.argsort(bins, kind="stable")
+    _, starts, counts = np.unique(bins[order], return_index=True, return_counts=True)
+    matcher = _Matcher(np.add.reduceat(positions[order], starts) / counts[:, None])
     scales = getattr(model.solution, "scales", None)
     scale = 1.0 if scales is None else np.nan_to_num(scales[index], posinf=0)[:, None]
     found = np.full((4, len(model.channels)), np.nan)
-    step = max(1, 4 * BLOCK_BYTES // (8 * used.band.n_lags * used.band.width))
-    for first, last in spans(0, len(model.channels), step):
+    widest = max(used.band.width, len(matcher.coarse))
+    for first, last in spans(
+        0, len(model.channels), max(1, BLOCK_BYTES // used.band.n_lags // widest)
+    ):
         weights = model.weights(space, channels=slice(first, last))
-        values = np.nan_to_num(weights.values * scale)
-        maps = np.add.reduceat(values[:, order], starts, axis=1).transpose(2, 0, 1)
-        found[:, first:last] = _fields(maps, places, weights.lags)
+        maps = np.add.reduceat((weights.values * scale)[:, order], starts, axis=1) / counts[:, None]
+        maps = np.nan_to_num(maps.transpose(2, 0, 1))
+        maps /= np.maximum(np.abs(maps).max(axis=(1, 2), keepdims=True), 1e-300)
+        gaussians, course = matcher.match(maps.astype(np.float32, order="C"))
+        fields = np.vstack([gaussians.T, weights.lags[course.argmax(axis=1)]])
+        found[:, first:last] = np.where(course.max(axis=1) > 0, fields, np.nan)
     return ReceptiveFields(found[0], found[1], found[2], found[3], model.channels)
 
 
-def _fields(maps: NDArray[Any], places: NDArray[Any], lags: NDArray[Any]) -> NDArray[np.float64]:
-    """(x, y, size, lag) from (channels, lags, places) weights."""
-    course = np.linalg.eigh(maps @ maps.transpose(0, 2, 1))[1][..., -1]
-    peak = np.abs(course).argmax(axis=1)
-    course *= np.sign(np.take_along_axis(course, peak[:, None], axis=1))
-    field = np.einsum("cl,clp->cp", course, maps)
-    mass = np.maximum(field - field.max(axis=1, keepdims=True) / 2, 0)
-    mass /= np.where(mass.any(axis=1), mass.sum(axis=1), np.nan)[:, None]
-    centre = mass @ places
-    spread = np.maximum(mass @ (places**2).sum(axis=1) - (centre**2).sum(axis=1), 0)
-    # The mean squared radius of a unit Gaussian's excess over half its height.
-    unit = 2 - np.log(2) ** 2 / (1 - np.log(2))
-    return np.vstack([centre.T, np.sqrt(spread / unit), lags[peak] + 0 * spread])
+class _Matcher:
+    """A search over Gaussians (x, y, size): a coarse grid, and then halving steps."""
+
+    def __init__(self, places: NDArray[np.float64]) -> None:
+        self.places = places.astype(np.float32)
+        low, high = places.min(axis=0), places.max(axis=0)
+        extent = (high - low).max()
+        self.step = extent / _CENTRES_A_SIDE
+        smallest = extent / max(2 * len(places) ** (1 / np.count_nonzero(high - low)), 8)
+        self.low, self.high = np.append(low, smallest), np.append(high, extent / 2)
+        axes = [np.arange(a, b + self.step / 2, self.step) for a, b in zip(low, high, strict=True)]
+        sizes = np.geomspace(max(smallest, self.step / 2), extent / 4, 6)
+        self.coarse = np.stack(np.meshgrid(*axes, sizes), axis=-1).reshape(-1, 3)
+        self.templates = self._templates(self.coarse)
+
+    def _templates(self, gaussians: NDArray[np.float64]) -> NDArray[np.float32]:
+        x, y, size = gaussians.astype(np.float32).T[:, :, None]
+        distance = (self.places[:, 0] - x) ** 2 + (self.places[:, 1] - y) ** 2
+        templates = np.exp(-np.minimum(distance / (2 * size**2), 30))
+        templates -= templates.mean(axis=1, keepdims=True)
+        # The floor keeps a Gaussian that falls between the places from being scaled up to win.
+        return np.asarray(templates / np.maximum(np.linalg.norm(templates, axis=1), 0.5)[:, None])
+
+    def match(self, maps: NDArray[np.float32]) -> tuple[NDArray[np.float64], NDArray[Any]]:
+        """The Gaussians and their time courses, for (channels, lags, places) weights."""
+
+        def energy(courses: NDArray[Any]) -> NDArray[Any]:
+            return np.asarray((np.maximum(courses, 0) ** 2).sum(axis=1))
+
+        every = (maps.reshape(-1, maps.shape[2]) @ self.templates.T).reshape(*maps.shape[:2], -1)
+        chosen = energy(every).argmax(axis=1)
+        best, course = self.coarse[chosen], every[np.arange(len(maps)), :, chosen]
+        for level in range(1, _REFINEMENTS + 1):
+            for move in np.vstack([np.eye(3), -np.eye(3)]) / 2**level:
+                trial = best + move * self.step
+                trial[:, 2] = best[:, 2] * 1.6 ** move[2]
+                trial = np.clip(trial, self.low, self.high)
+                tried = np.vecdot(maps, self._templates(trial)[:, None])
+                better = energy(tried) > energy(course)
+                best[better], course[better] = trial[better], tried[better]
+        return best, course
