@@ -12,12 +12,18 @@ from encoding.features.raw import Raw
 from encoding.lags import HRF, Lags
 from encoding.loading import load
 from encoding.model import Model, Weights
+from encoding.quality.identity import Fingerprints, compare_days
+from encoding.quality.sites import SiteQuality, site_quality
 from encoding.scores import Scores
 from encoding.solvers.plan import OutOfMemoryError, Plan
 from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
 from encoding.tuning.fields import ReceptiveFields, receptive_fields
 from streams.channels import Columns
 from streams.cleaning import Cleaning
+from streams.ephys.detection import bandpass, detect_spikes
+from streams.ephys.frames import transfer_times
+from streams.ephys.spikes import Spikes
+from streams.ephys.trials import PSTH, Trials, stack_repeats
 from streams.errors import InputError
 from streams.events import EventTable
 from streams.geometry import Grayordinates, Vertices, Voxels
@@ -27,7 +33,10 @@ from streams.io.events import read_events
 from streams.io.fmri import read_fmri
 from streams.io.images import read_images
 from streams.io.maps import write_map, write_stream
+from streams.io.spikes import read_spikes
+from streams.io.spikes_nwb import read_trials
 from streams.io.video import read_video, write_video
+from streams.io.voltage import read_voltage
 from streams.resampling import resample
 from streams.run import Run
 from streams.stream import Stream

@@ -1,0 +1,1 @@
+"""Spikes and raw voltage: detection, binning, frame times and trials."""

@@ -1,0 +1,209 @@
+"""Trials: windows after each onset, grouped by what was shown."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from streams.channels import Columns
+from streams.clock import Clock, exact
+from streams.ephys.bins import Bins
+from streams.errors import InputError
+from streams.events import EventTable
+from streams.run import Run
+from streams.sources import DerivedSource, Source, spans
+from streams.stream import Stream
+
+if TYPE_CHECKING:
+    from streams.ephys.spikes import Spikes
+
+# A window that reaches further from its onset than this, in seconds, was typed in milliseconds.
+_FURTHEST = 30.0
+
+
+@dataclass(frozen=True, eq=False)
+class PSTH:
+    """`rates` and their standard `errors` over trials are (stimuli, bins, units), in spikes/s."""
+
+    rates: NDArray[np.float64]
+    errors: NDArray[np.float64]
+    times: NDArray[np.float64]
+    """The middle of each bin, in seconds from onset."""
+    stimuli: NDArray[Any]
+    units: Columns
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trials:
+    """Trials in the order given. Windows are [first, last) seconds from each onset."""
+
+    spikes: "Spikes"
+    onsets: NDArray[np.float64]
+    shown: NDArray[Any]
+    """Each trial's stimulus: a label, or the number of an image."""
+
+    @classmethod
+    def of(
+        cls, spikes: "Spikes", onsets: ArrayLike | EventTable, stimuli: ArrayLike | None
+    ) -> "Trials":
+        if isinstance(onsets, EventTable):
+            if stimuli is not None:
+                raise InputError(f"{onsets.name} names its own stimuli; leave out `stimuli`")
+            onsets, stimuli = onsets.onset, onsets.type
+        times = np.array(onsets, np.float64).ravel()
+        if not len(times):
+            raise InputError("there are no trials: `onsets` is empty")
+        for at in np.flatnonzero(~np.isfinite(times))[:1]:
+            raise InputError(f"trial {at} has onset {times[at]}; leave that trial out")
+        shown = np.zeros(len(times), int) if stimuli is None else _labels(stimuli, len(times))
+        return cls(spikes, times, shown)
+
+    def __len__(self) -> int:
+        return len(self.onsets)
+
+    def __repr__(self) -> str:
+        return f"Trials({len(self)} of {len(self.stimuli)} stimuli, {self.spikes!r})"
+
+    def __getitem__(self, trials: Any) -> "Trials":
+        """Some trials, by a slice, their numbers, or a flag for each."""
+        return Trials.of(self.spikes, self.onsets[trials], self.shown[trials])
+
+    @property
+    def stimuli(self) -> NDArray[Any]:
+        """The distinct stimuli, in the order that results list them."""
+        return np.unique(self.shown)
+
+    def counts(self, first: float, last: float) -> Stream:
+        """(trials, units) counts in a window, such as (0.07, 0.17)."""
+        return self._count(self.onsets, np.array(self._window(first, last), float))
+
+    def rates(self, first: float, last: float) -> NDArray[np.float64]:
+        """(repeats, stimuli, units) spikes/s in a window, with NaN for repeats that are missing."""
+        return stack_repeats(self.counts(first, last).read(), self.shown) / (last - first)
+
+    def psth(self, first: float, last: float, width: float = 0.01) -> PSTH:
+        """The mean rate in bins of `width` seconds, for each stimulus."""
+        (begin, end), step = self._window(first, last), exact(width, "width")
+        if not 0 < step <= end - begin:
+            raise InputError(f"no bin of {width!r} s fits from {first:g} to {last:g} s")
+        edges = float(begin) + float(step) * np.arange((end - begin) // step + 1)
+        stimuli, which = np.unique(self.shown, return_inverse=True)
+        shape = (len(edges) - 1, len(self.spikes.names))
+        seen, total, squares = np.zeros((3, len(stimuli), *shape))
+        order = np.argsort(self.onsets)
+        stream = self._count(self.onsets[order], edges)
+        for low, high in spans(0, len(self), max(1, stream.block // shape[0])):
+            block = stream.read(low * shape[0], high * shape[0]).reshape(-1, *shape)
+            for stimulus, counts in zip(which[order[low:high]], block, strict=True):
+                seen[stimulus] += np.isfinite(counts)
+                total[stimulus] += (rates := np.nan_to_num(counts) / float(step))
+                squares[stimulus] += rates**2
+        with np.errstate(invalid="ignore", divide="ignore"):
+            mean = total / seen
+            errors = np.sqrt(np.maximum(squares / seen - mean**2, 0) / (seen - 1))
+        return PSTH(mean, errors, edges[:-1] + float(step) / 2, stimuli, self.spikes.units)
+
+    def run(
+        self,
+        images: Stream,
+        first: float,
+        last: float,
+        labels: Mapping[str, Any] | None = None,
+        *,
+        average: bool = False,
+    ) -> Run:
+        """One row a trial: the image shown, and the counts in the window.
+
+        The trials' stimuli must be row numbers of `images`, from 0. With `average` there is one
+        row for each image that was shown, holding its mean count.
+        """
+        shown = self.shown
+        if shown.dtype.kind not in "iu" or shown.min() < 0 or shown.max() >= len(images):
+            raise InputError(
+                f"the trials' stimuli run from {self.stimuli[0]} to {self.stimuli[-1]}, but must "
+                f"be row numbers of {images.name}, from 0 to {len(images) - 1}"
+            )
+        counts = replace(self.counts(first, last), rate=images.rate)
+        valid = None
+        if average or counts.dtype.kind == "f":
+            values = counts.read()
+            if average:
+                values, shown = mean_of_repeats(stack_repeats(values, shown)), self.stimuli
+            valid = np.isfinite(values).any(axis=1)
+            counts = Stream.from_array(
+                values, images.rate, channels=counts.channels, kind="counts", name=counts.name
+            )
+        picked = replace(images, source=_Picked(images.source, shown), start=Fraction(0))
+        return Run(picked, counts, labels, valid=valid)
+
+    def _window(self, first: float, last: float) -> tuple[Fraction, Fraction]:
+        begin, end = exact(first, "a window's start"), exact(last, "a window's end")
+        onsets = np.unique(self.onsets)
+        spacing = np.median(np.diff(onsets)) if len(onsets) > 1 else np.inf
+        if begin >= end or max(-first, last) > max(_FURTHEST, 3 * spacing):
+            raise InputError(
+                f"a window runs from its start to its end in seconds after onset, such as "
+                f"(0.07, 0.17), and not ({first:g}, {last:g})"
+            )
+        return begin, end
+
+    def _count(self, onsets: NDArray[np.float64], edges: NDArray[np.float64]) -> Stream:
+        times = onsets[:, None] + edges
+        bins = Bins(times[:, :-1].ravel(), times[:, 1:].ravel())
+        return self.spikes.count(bins, Clock(Fraction(1), Fraction(0), len(bins)), "the trials")
+
+
+def stack_repeats(values: ArrayLike, stimuli: ArrayLike) -> NDArray[np.float64]:
+    """(trials, ...) values as (repeats, stimuli, ...), padded with NaN.
+
+    Stimuli are in sorted order, and the repeats of each in the order of their trials.
+    """
+    rows = np.atleast_1d(np.asarray(values, np.float64))
+    _, which, counts = np.unique(_labels(stimuli, len(rows)), False, True, True)
+    order = np.argsort(which, kind="stable")
+    repeat = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
+    stacked = np.full((counts.max(initial=0), len(counts), *rows.shape[1:]), np.nan)
+    stacked[repeat, which[order]] = rows[order]
+    return stacked
+
+
+def mean_of_repeats(repeats: NDArray[Any]) -> NDArray[np.float64]:
+    """The mean along the first axis of what is there, and NaN where nothing is."""
+    count = np.isfinite(repeats).sum(axis=0)
+    return np.asarray(np.nansum(repeats, axis=0, dtype=float) / np.where(count, count, np.nan))
+
+
+def _labels(stimuli: ArrayLike, count: int) -> NDArray[Any]:
+    labels = np.asarray(stimuli)
+    if labels.size != count or labels.ndim > 2:
+        raise InputError(f"there are {count} trials, but `stimuli` has shape {labels.shape}")
+    labels = labels.ravel()
+    for at in np.flatnonzero(labels != labels)[:1]:
+        raise InputError(f"trial {at} has NaN for a stimulus; leave that trial out")
+    return as_labels(labels)
+
+
+def as_labels(labels: NDArray[Any]) -> NDArray[Any]:
+    """Whole numbers as integers, even if a table held them as text, so that 10 comes after 2."""
+    if labels.dtype.kind in "OUT":
+        labels = np.array([str(label) for label in labels])
+        plain = all(text.isdecimal() and text == str(int(text)) for text in np.unique(labels))
+        return labels.astype(int) if plain else labels
+    return labels.astype(int) if labels.dtype.kind == "f" and not (labels % 1).any() else labels
+
+
+class _Picked(DerivedSource):
+    """Rows of another source, in any order and as often as they are wanted."""
+
+    def __init__(self, parent: Source, rows: NDArray[Any]) -> None:
+        self.rows = rows.astype(np.int64)
+        super().__init__(parent, (len(rows), *parent.shape[1:]), parent.dtype, ("rows", self.rows))
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        rows, places = np.unique(self.rows[start:stop], return_inverse=True)
+        stretches = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+        parts = [self.parent.read(int(each[0]), int(each[-1]) + 1) for each in stretches]
+        return np.concatenate(parts)[places]

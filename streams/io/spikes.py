@@ -1,0 +1,135 @@
+"""Spike times from NWB files, Phy folders, tables and arrays."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from streams.clock import exact_rate
+from streams.ephys.spikes import Span, Spikes
+from streams.ephys.trials import as_labels
+from streams.errors import InputError
+from streams.files import PathLike, existing
+from streams.io.binary import parsing
+from streams.io.containers import Hdf5, open_container
+from streams.io.spikes_nwb import read_nwb
+from streams.io.spikes_phy import read_phy
+from streams.io.spikes_saved import MARK, read_saved
+from streams.io.tables import Table, listed, read_table
+
+_TABLES = (".tsv", ".csv", ".txt")
+_SECONDS = ("time", "times", "time_s", "spike_time", "spike_times", "timestamp", "seconds")
+_MILLISECONDS = ("time_ms", "times_ms", "spike_time_ms", "spike_times_ms")
+_UNITS = ("unit", "unit_id", "cluster", "cluster_id", "neuron", "cell", "channel")
+
+
+def read_spikes(
+    path: PathLike,
+    *,
+    units: Sequence[str | int] | None = None,
+    labels: str | Sequence[str] | None = None,
+    sample_rate: float | None = None,
+    span: Span | None = None,
+) -> Spikes:
+    """The spikes in an NWB file, a Phy or Kilosort folder, a table, or a file of arrays.
+
+    A table has a column `time` and perhaps a column `unit`. In a NumPy, MATLAB or HDF5 file, each
+    array holds one unit's times.
+
+    Parameters
+    ----------
+    units
+        The names of those to keep, in order.
+    labels
+        The Phy labels to keep, such as "good". By default all but "noise".
+    sample_rate
+        How many of the file's time units make a second: 1000 for milliseconds. Phy's is in
+        params.py, which is never run. Other times are seconds, and are refused if they do not
+        look it.
+    span
+        When the recording started and stopped, in seconds. By default the spikes show it.
+    """
+    found = existing(path, "file or folder of spikes")
+    rate = None if sample_rate is None else float(exact_rate(sample_rate))
+    if found.name in ("params.py", "spike_times.npy") and _is_phy(found.parent):
+        found = found.parent
+    if found.is_dir():
+        spikes = read_phy(found, rate)
+        if labels is not None or units is None:
+            spikes = _with_labels(spikes, labels)
+    elif labels is not None:
+        raise InputError(f"{found} is not a Phy folder, so it has no labels; choose with units=")
+    elif found.name.lower().removesuffix(".gz").endswith(_TABLES):
+        spikes = _from_table(read_table(found, "table of spikes"), rate)
+    else:
+        spikes = _from_arrays(found, rate, units)
+    spikes = spikes if units is None else spikes.select(units)
+    return spikes if span is None else replace(spikes, span=span)
+
+
+def _is_phy(folder: Path) -> bool:
+    return any((folder / f"spike_{name}.npy").exists() for name in ("clusters", "templates"))
+
+
+def _with_labels(spikes: Spikes, labels: str | Sequence[str] | None) -> Spikes:
+    given = spikes.properties["label"]
+    wanted = None if labels is None else np.char.lower(np.atleast_1d(labels))
+    kept = given != "noise" if wanted is None else np.isin(given, wanted)
+    if not kept.any():
+        raise InputError(
+            f"{spikes.name} has no cluster to keep: choose with labels= from "
+            + listed(np.unique(given).tolist())
+        )
+    return spikes.select(kept)
+
+
+def _first_column(table: Table, names: Sequence[str]) -> int | None:
+    return next((at for at in map(table.find, names) if at is not None), None)
+
+
+def _from_table(table: Table, rate: float | None) -> Spikes:
+    time, unit = _first_column(table, _SECONDS), _first_column(table, _UNITS)
+    if time is None and (time := _first_column(table, _MILLISECONDS)) is not None:
+        rate = rate or 1000.0
+    if table.width == 1:
+        time, unit = 0, None
+    elif time is None or unit is None:
+        raise InputError(
+            f"{table.path} needs the columns `time` and `unit`, or times alone: {table.contents}"
+        )
+    times = table.numbers(time)
+    table.require_finite(times, time, "give the spike a time, or delete its row")
+    names = None
+    if unit is not None:
+        names = np.array(table.texts(unit))
+        for row in np.flatnonzero(names == "")[:1]:
+            raise InputError(f"{table.where(row, unit)} is empty; give the spike a unit")
+        names = as_labels(names)
+    return Spikes.from_times(times, names, sample_rate=rate, name=str(table.path))
+
+
+def _from_arrays(path: Path, rate: float | None, units: Sequence[str | int] | None) -> Spikes:
+    import h5py
+
+    container = open_container(path)
+    if type(container) is Hdf5:
+        with parsing(path), h5py.File(path, "r") as file:
+            marks = set(file.attrs)
+        if "nwb_version" in marks:
+            return read_nwb(path, rate)
+        if MARK in marks:
+            return read_saved(path)
+    trains = {}
+    with parsing(path):
+        keys = container.keys()
+        if len(keys) > 1 and units is None and any(k.lower() in _SECONDS + _UNITS for k in keys):
+            raise InputError(
+                f"{path} holds {listed(keys)}, which do not look like one array a unit; load "
+                "them, and pass them to Spikes.from_times(times, units)"
+            )
+        wanted = [key for key in keys if units is not None and key in map(str, units)]
+        for key in wanted or keys:
+            with container.open(key) as array:
+                trains[key or path.stem] = array if isinstance(array, np.ndarray) else array[...]
+    return Spikes.from_times(trains, sample_rate=rate, name=str(path))
