@@ -51,7 +51,7 @@ def _baselines(problem: Problem) -> NDArray[np.float64]:
     return np.asarray(member / np.sqrt(member.sum(axis=1, keepdims=True)))
 
 
-def _project(problem: Problem, matrix: Array) -> Array:
+def project(problem: Problem, matrix: Array) -> Array:
     """Take baselines, drift and confounds out of the columns of `matrix`, in place."""
     device, edges = problem.device, _run_edges(problem)
     baselines = device.put(_baselines(problem), problem.dtype)
@@ -88,18 +88,18 @@ def products(problem: Problem, dual: bool) -> Products:
         shift = counts @ np.array([centre[index] - problem.centres[index] for centre in centres])
         levels.append((level.ravel() + band.steady(shift)) / counts.sum())
     if not dual:
-        design = _project(problem, xp.concat(list(_valid_rows(problem, centres))))
+        design = project(problem, xp.concat(list(_valid_rows(problem, centres))))
         means = _by_band(problem, np.concatenate(levels))
         return Products([], to_host(design), to_host(design.T @ design), means)
     kernels = []
     for index, (band, scale) in enumerate(zip(problem.bands, problem.scales, strict=True)):
         windows = training_windows(band, index, problem.present, centres, dtype)
         kernel = lagged_kernel(band, scale, windows, windows, device, dtype)
-        kernels.append(to_host(_project(problem, _project(problem, kernel).T).T))
+        kernels.append(to_host(project(problem, project(problem, kernel).T).T))
     factors = problem.column_factors(np.ones(len(problem.bands)))
     probes = device.put(_by_band(problem, np.concatenate(levels) * factors**2).T, dtype)
     means = xp.concat([rows @ probes for rows in _valid_rows(problem, centres)])
-    return Products(kernels, None, None, to_host(_project(problem, means)).T)
+    return Products(kernels, None, None, to_host(project(problem, means)).T)
 
 
 def _by_band(problem: Problem, row: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -153,11 +153,11 @@ def factor(
         to_weights = to_host(xp.concat([unused, axes * roots]))
     alphas = problem.penalties.alphas
     if alphas is None:
-        alphas = penalty_grid(values, problem.size >= problem.freedom)
+        alphas = penalty_grid(values, problem.size >= problem.freedom, problem.penalties.candidates)
     alphas = alphas[distinct_penalties(alphas, values)]
     values = np.concatenate([np.full(n_baselines, np.inf), values])
     vectors = xp.concat([baselines, vectors])
-    prepared = prepare_folds(values, vectors, alphas, folds, problem.screened, device, dtype)
+    prepared = prepare_folds(values, vectors, alphas, folds, device, dtype)
     return SampleFactor(values, to_host(vectors), to_weights, alphas, *prepared)
 
 

@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.by_moments import Flags, MomentFactor, Pooled, PooledTargets
+from encoding.solvers.by_moments import MomentFactor
+from encoding.solvers.conjugate import conjugate_gradients
 from encoding.solvers.moments import Piece
+from encoding.solvers.pooling import Flags, Pooled, PooledTargets
 from encoding.solvers.search import Choice, Indices, choose
 from encoding.solvers.spectrum import eigh, penalty_grid
 from streams.devices import Device, to_host
 from streams.errors import InputError
 
 SKETCH_RANK = 512
-_MOST_STEPS = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,12 +75,12 @@ def sketch(streamed: Streamed, prior: NDArray[np.float64]) -> MomentFactor:
     shape = (min(SKETCH_RANK, problem.size), problem.size)
     probes = _orthonormal(apply(np.random.default_rng(0).standard_normal(shape, problem.dtype)))[1]
     if not len(probes):
-        return MomentFactor(np.zeros(0), probes, None)
+        return MomentFactor(np.zeros(0), probes)
     image = apply(probes.astype(problem.dtype))
     values, vectors = np.linalg.eigh(image @ probes.T)
     kept = values > 1e-7 * values[-1]
     values, axes = _orthonormal((vectors[:, kept] / np.sqrt(values[kept])).T @ image)
-    return MomentFactor(values, axes.astype(problem.dtype), None)
+    return MomentFactor(values, axes.astype(problem.dtype))
 
 
 def _orthonormal(rows: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -90,45 +91,29 @@ def _orthonormal(rows: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.fl
     return values[kept], (vectors[kept] / np.sqrt(values[kept])[:, None]) @ rows
 
 
-def conjugate_gradients(
-    apply: Callable[[NDArray[Any]], NDArray[Any]],
+def _ridge(
+    scatter: Callable[[NDArray[Any]], NDArray[Any]],
     right: NDArray[Any],
     alpha: NDArray[np.float64],
     start: NDArray[Any],
     strongest: MomentFactor,
     tol: float,
 ) -> NDArray[Any]:
-    """Solve each row's system until its preconditioned residual is `tol` of its right side's."""
+    """Solve (XᵀX + αI) w = right for each row, with the `strongest` directions flattened."""
     axes, dtype = np.asarray(strongest.axes), right.dtype
     weakest = strongest.values.min() if len(strongest.values) else 0.0
     damping = ((weakest + alpha[:, None]) / (strongest.values + alpha[:, None]) - 1).astype(dtype)
-    penalty = alpha[:, None].astype(dtype)
 
-    def precondition(rows: NDArray[Any], which: Any) -> NDArray[Any]:
-        return np.asarray(rows + (rows @ axes.T * damping[which]) @ axes)
+    def apply(rows: NDArray[Any]) -> NDArray[Any]:
+        image, going = rows * alpha[:, None].astype(dtype), rows.any(axis=1)
+        if going.any():
+            image[going] += scatter(rows[going])
+        return np.asarray(image)
 
-    active = np.arange(len(right))
-    solution = start.copy()
-    residual = right - (apply(solution) + penalty * solution if solution.any() else 0)
-    goal = tol**2 * np.vecdot(right, precondition(right, active))
-    direction = precondition(residual, active)
-    size = np.vecdot(residual, direction)
-    for _ in range(_MOST_STEPS):
-        going = size > goal[active]
-        active, residual, direction, size = (a[going] for a in (active, residual, direction, size))
-        if not len(active):
-            return solution
-        image = apply(direction) + penalty[active] * direction
-        step = (size / np.vecdot(direction, image))[:, None]
-        solution[active] += step * direction
-        residual -= step * image
-        smoothed = precondition(residual, active)
-        size, before = np.vecdot(residual, smoothed), size
-        direction = smoothed + (size / before)[:, None] * direction
-    raise InputError(
-        f"the iterative solver did not reach tol={tol:g} in {_MOST_STEPS} steps at a penalty of "
-        f"{alpha[active].min():.3g}; raise `tol` or the smallest penalty"
-    )
+    def precondition(rows: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(rows + (rows @ axes.T * damping) @ axes)
+
+    return np.asarray(conjugate_gradients(apply, precondition, right, start, tol, Device()))
 
 
 @dataclass(eq=False)
@@ -165,7 +150,7 @@ class _PathCandidate:
         self.best = weights.copy()
         for penalty in reversed(range(len(self.alphas))):
             alpha, tol = np.full(len(active), self.alphas[penalty]), 3 * self.problem.penalties.tol
-            weights = conjugate_gradients(fit, right[active], alpha, weights, self.strongest, tol)
+            weights = _ridge(fit, right[active], alpha, weights, self.strongest, tol)
             change = np.vecdot(weights, score(weights) - 2 * tested[active])
             better = squares[active] + change < losses[active].min(axis=1)
             losses[active, penalty] = squares[active] + change
@@ -182,7 +167,7 @@ class _PathCandidate:
 
     def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
         everything = self.streamed.pooled.everything
-        weights = conjugate_gradients(
+        weights = _ridge(
             self.streamed.scatter(everything, everything, self.prior),
             self._cross(everything, everything)[targets],
             self.alphas[penalties],

@@ -47,8 +47,8 @@ class SampleFactor:
     alphas: NDArray[np.float64]
     corrections: list[Matrix]
     """For each penalty, every fold's G_bb⁻¹ − I, one under the other."""
-    screen: Matrix | None
-    """The loss that a unit along each direction, and outside them all, causes at each penalty."""
+    smoothness: NDArray[np.float64]
+    """Each direction's correlation with itself one sample later."""
 
 
 def _filter(
@@ -67,22 +67,35 @@ def _filter(
     return 1, -np.where(fitted < 1e-12, 0, fitted)
 
 
+def _inverse(matrix: Array, xp: Any) -> Array:
+    """The inverse of a positive definite matrix, by halves, so that products do the work."""
+    half = matrix.shape[0] // 2
+    if half < 32:
+        return xp.linalg.inv(matrix)
+    first = _inverse(matrix[:half, :half], xp)
+    carried = matrix[half:, :half] @ first
+    inverse = xp.empty_like(matrix)
+    inverse[half:, half:] = _inverse(matrix[half:, half:] - carried @ matrix[:half, half:], xp)
+    inverse[half:, :half] = -(inverse[half:, half:] @ carried)
+    inverse[:half, half:] = inverse[half:, :half].T
+    inverse[:half, :half] = first - carried.T @ inverse[half:, :half]
+    return inverse
+
+
 def prepare_folds(
     values: NDArray[np.float64],
     vectors: Array,
     alphas: NDArray[np.float64],
     folds: list[HeldOut],
-    screened: bool,
     device: Device,
     dtype: Any,
-) -> tuple[list[Matrix], Matrix | None]:
-    """The `corrections` and the `screen` of a SampleFactor."""
+) -> tuple[list[Matrix], NDArray[np.float64]]:
+    """The `corrections` and the `smoothness` of a SampleFactor."""
     xp = device.xp
-    n_directions, n_samples = vectors.shape
+    n_samples = vectors.shape[1]
     sizes = np.cumsum([0, *(len(fold.samples) for fold in folds)])
     widest = max((fold.tested for fold in folds), default=0)
     corrections = [np.zeros((sizes[-1], widest), dtype) for _ in alphas]
-    screen = np.zeros((n_directions + 1, len(alphas)))
     filters = [_filter(values, alpha, n_samples, dtype) for alpha in alphas]
     for fold, start in zip(folds, sizes, strict=False):
         own = fold.of(vectors, device)
@@ -95,16 +108,14 @@ def prepare_folds(
             product = xp.astype(weighted.T @ weighted, xp.float64)
             block = anchor + (identity - product if shift else product)
             with device.checked():
-                inverse = xp.linalg.inv(block + 1e-15 * identity)[:, : fold.tested]
+                inverse = _inverse(block + 1e-15 * identity, xp)[:, : fold.tested]
             correction = to_host(inverse - identity[:, : fold.tested])
             corrections[penalty][start : start + len(correction), : fold.tested] = correction
-            if screened:
-                spread = own @ xp.astype(inverse, own.dtype)
-                reach = to_host(xp.vecdot(spread, spread)).astype(np.float64)
-                screen[:-1, penalty] += reach * (shift + weights) ** 2
-                outside = float(xp.sum(inverse * inverse)) - reach.sum()
-                screen[-1, penalty] += outside / max(n_samples - n_directions, 1)
-    return corrections, screen if screened else None
+    return corrections, _lag_products(vectors, device)
+
+
+def _lag_products(rows: Array, device: Device) -> NDArray[np.float64]:
+    return to_host(device.xp.vecdot(rows[:, 1:], rows[:, :-1])).astype(np.float64)
 
 
 class SampleCandidate:
@@ -126,15 +137,22 @@ class SampleCandidate:
         self.tested = tested_squares(responses, folds, device)
 
     def estimate(self) -> NDArray[np.float64]:
-        xp, values = self.device.xp, self.factor.values
+        """Generalised cross-validation, with each target's noise taken to be autoregressive.
+
+        Smooth noise has more power along smooth directions, so fitting those overfits sooner.
+        """
+        device, dtype, xp = self.device, self.dtype, self.device.xp
+        values = np.where(np.isfinite(self.factor.values), self.factor.values, 0)
         squares = to_host(xp.vecdot(self.responses, self.responses)).astype(np.float64)
-        powers = to_host(self.coordinates).astype(np.float64) ** 2
-        if self.factor.screen is None or not self.folds:
-            finite = np.where(np.isfinite(values), values, 0)
-            return generalised_loss(finite, powers, squares, self.freedom, self.alphas)
-        screen = np.asarray(self.factor.screen)
-        outside = (squares - powers.sum(axis=1)) * (len(values) < self.responses.shape[1])
-        return np.asarray(powers @ screen[:-1] + np.outer(outside, screen[-1]))
+        memory = np.clip(_lag_products(self.responses, device) / squares, -0.9, 0.9)[:, None]
+        smoothness = device.put(self.factor.smoothness, dtype)
+        noise = 1 / (device.put(1 + memory**2, dtype) - device.put(2 * memory, dtype) * smoothness)
+        outside = max(self.freedom - np.count_nonzero(values), 0)
+        kept = device.put(values > 0, dtype)
+        total = to_host(noise @ kept)[:, None] + outside / (1 + memory**2)
+        fitted = device.put(values / (values + self.alphas[:, None]), dtype).T
+        explained = to_host((self.coordinates * self.coordinates) @ (fitted * (2 - fitted)))
+        return generalised_loss(squares, explained, to_host(noise @ fitted) / total)
 
     def loss(self, penalty: int, targets: Indices) -> NDArray[np.float64]:
         device, xp = self.device, self.device.xp

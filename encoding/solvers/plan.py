@@ -25,8 +25,9 @@ SPAN = 2**18
 """Samples whose moments are summed in one step."""
 
 _TYPICAL_PENALTIES = 22
-_SCREEN_ABOVE = 2e11
+_SCREEN_ABOVE = 1e11
 _DOUBLE_BELOW = 4e9
+_FEW_COLUMNS = 200
 _WIDEST_BLOCK, _NARROWEST_BLOCK = 2048, 16
 # What an eigendecomposition of order n costs, in n³ operations of a matrix product.
 _EIGH = 10
@@ -88,6 +89,10 @@ class Plan:
     device: Device
 
     @property
+    def shares_axes(self) -> bool:
+        return _shares_axes(self.shape)
+
+    @property
     def rereads(self) -> bool:
         """Whether inputs that are slow to read are worth a copy."""
         shape = self.shape
@@ -122,6 +127,13 @@ class Plan:
             "time": f"about {_format_time(self.seconds)}, and whatever the features take",
         }
         return "\n".join(f"{key:<10}{text}" for key, text in lines.items())
+
+
+def _shares_axes(shape: Shape) -> bool:
+    """Whether iterating in the eigenvectors of all the data beats diagonalising each fold."""
+    return shape.samples > 20 * shape.columns and shape.columns > max(
+        _FEW_COLUMNS, 4 * shape.targets
+    )
 
 
 def _format_time(seconds: float) -> str:
@@ -192,8 +204,10 @@ def make_plan(
         if solver == "moments":
             setting_up, solving = streaming + 48 * p**2, 3 * size * p**2
             kept = size * p * ((steps + cells) * (p + v) + 2 * priors * (n_folds + 1) * p + v)
-            scoring = 2.0 * v * n_folds * p**2
-            operations = crossing + priors * ((n_folds + 2) * (_EIGH + 4) * p**3 + 2 * scoring)
+            own_axes = not _shares_axes(shape)
+            scoring = 2.0 * v * n_folds * p**2 * (1 if own_axes else 6)
+            folding = 4 * n_folds + _EIGH * (2 + n_folds * own_axes)
+            operations = crossing + priors * (folding * p**3 + 2 * scoring)
         else:
             setting_up = streaming + 36 * SKETCH_RANK * p
             solving = streaming + size * SKETCH_RANK * p

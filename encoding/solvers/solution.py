@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.by_moments import Cell
 from encoding.solvers.kernel import Windows, dual_centres, lagged_kernel, training_windows
 from encoding.solvers.lagged import Band, band_slices, design_rows
+from encoding.solvers.pooling import Cell
 from encoding.solvers.recording import Recording, not_finite
 from encoding.solvers.repeats import Identities
 from streams.devices import Device, to_host

@@ -41,7 +41,9 @@ def resolved_spectrum(
     return np.where(values > floor + 4 * float(solved_in) * abs(values[-1]), values, 0), vectors
 
 
-def penalty_grid(values: NDArray[np.float64], interpolates: bool) -> NDArray[np.float64]:
+def penalty_grid(
+    values: NDArray[np.float64], interpolates: bool, candidates: int = 1
+) -> NDArray[np.float64]:
     """Half decades across the spectrum, and sparser steps beyond, where little changes.
 
     The top shrinks the strongest direction a thousandfold. The bottom leaves the weakest all but
@@ -54,7 +56,9 @@ def penalty_grid(values: NDArray[np.float64], interpolates: bool) -> NDArray[np.
     below = np.ceil(np.log(top / values.min()) / np.log(_STEP) - 0.25)
     beyond = [2, 4] if interpolates else [2, 3, 4, 6, 8]
     steps = [*(-below - np.array(beyond)), *np.arange(-below - 1, 3), 4, 6]
-    return np.asarray(top * _STEP ** np.sort(steps))
+    # Weightings of bands lie between each other's steps, so each can do with whole decades.
+    ordered = np.sort(steps)
+    return np.asarray(top * _STEP ** (ordered if candidates == 1 else np.unique(ordered // 2) * 2))
 
 
 def distinct_penalties(
@@ -69,18 +73,11 @@ def distinct_penalties(
 
 
 def generalised_loss(
-    values: NDArray[np.float64],
-    powers: NDArray[Any],
-    squares: NDArray[np.float64],
-    freedom: int,
-    alphas: NDArray[np.float64],
+    squares: NDArray[np.float64], explained: NDArray[Any], spent: NDArray[Any]
 ) -> NDArray[np.float64]:
     """Generalised cross-validation, RSS / (1 − df / n)², as (targets, penalties).
 
-    `powers` are the squared coordinates of the targets on the design's left singular vectors, and
-    `squares` their sums of squares.
+    Each fit removes `explained` of a target's `squares`, and `spent` is its df / n.
     """
-    fitted = values / (values + alphas[:, None])
-    residual = np.maximum(squares[:, None] - powers @ (fitted * (2 - fitted)).T, 0)
-    spare = np.maximum(1 - fitted.sum(axis=1) / max(freedom, 1), 1e-3)
-    return np.asarray((residual + 1e-6 * squares[:, None]) / spare**2)
+    residual = np.maximum(squares[:, None] - explained, 1e-6 * squares[:, None])
+    return np.asarray(residual / np.maximum(1 - spent, 1e-3) ** 2)

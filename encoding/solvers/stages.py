@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.solvers import by_moments, by_samples, iterative
-from encoding.solvers.by_moments import Cell, Pooled
 from encoding.solvers.moments import Moments, Piece, accumulate, merge
 from encoding.solvers.plan import SPAN, Plan
+from encoding.solvers.pooling import Cell, Pooled
 from encoding.solvers.problem import Problem
 from encoding.solvers.recording import Recording
 from encoding.solvers.search import Choice, Indices
@@ -114,17 +114,23 @@ def prepare_solver(
     steps = {f"{name}-{i}": (pooled, total, prior, None, True) for i, prior in enumerate(priors)}
     wholes = work.map("Factorising", by_moments.factor, steps)
     count = len(pooled.splits)
+    pairs = [(i, fold) for i in range(len(priors)) for fold in range(count)]
+    parts = {}
+    if plan.shares_axes:
+        steps = {f"{name}-{i}-{fold}": (pooled, wholes[i], fold) for i, fold in pairs}
+        parts = dict(zip(pairs, work.map("Preparing folds", by_moments.rotate, steps), strict=True))
+    # A fold that lacks a direction, as when a feature occurs in one run only, needs its own axes.
+    pairs = [
+        (i, fold)
+        for i, fold in pairs
+        if not parts or np.any(parts[i, fold].values < 0.05 * wholes[i].values)
+    ]
+    precise_for = [by_moments.is_ill_conditioned(problem, whole) for whole in wholes]
     steps = {
-        f"{name}-{i}-{fold}": (
-            pooled,
-            total,
-            prior,
-            fold,
-            by_moments.needs_precision(problem, whole),
-        )
-        for i, (prior, whole) in enumerate(zip(priors, wholes, strict=True))
-        for fold in range(count)
+        f"{name}-{i}-{fold}": (pooled, total, priors[i], fold, precise_for[i]) for i, fold in pairs
     }
-    parts = work.map("Factorising folds", by_moments.factor, steps)
-    by_prior = [[whole, *parts[i * count : (i + 1) * count]] for i, whole in enumerate(wholes)]
+    parts.update(zip(pairs, work.map("Factorising folds", by_moments.factor, steps), strict=True))
+    by_prior = [
+        [whole, *(parts[i, fold] for fold in range(count))] for i, whole in enumerate(wholes)
+    ]
     return partial(by_moments.solve, pooled, by_prior)

@@ -247,3 +247,18 @@ def test_a_missing_feature_value_is_located():
     X[17, 3] = np.nan
     with pytest.raises(InputError, match="column 3 of X holds NaN or infinity at sample 17"):
         RidgeCV().fit(X, Y)
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_long_designs_share_one_decomposition(large, request, other_device):
+    if large:
+        request.getfixturevalue("as_if_large")
+    X, Y = reference.simulate(4500, 210, 8, noise=6)
+    groups = np.arange(4500) // 1500
+    X[groups == 0, 5] = X[groups < 2, 6] = 0  # one feature occurs in a single run
+    model = RidgeCV(ALPHAS[2:], device=other_device).fit(X, Y + groups[:, None], groups=groups)
+    splits = reference.group_splits(groups)
+    losses = reference.held_out_losses(X, Y + groups[:, None], ALPHAS[2:], splits)
+    np.testing.assert_array_equal(model.alpha_, ALPHAS[2:][losses.argmin(axis=0)])
+    total = (Y + groups[:, None]).var(axis=0) * len(Y)
+    np.testing.assert_allclose(model.cv_r2_, 1 - losses.min(axis=0) / total, atol=1e-5)
