@@ -1,5 +1,9 @@
 """The public names. Type checkers import this file; `calcarine` only reads it, and loads lazily."""
 
+from calcarine.jobs import fit_study, plan_study, update_study
+from calcarine.study_models import score_study
+from calcarine.study_results import StudyResult
+from calcarine.watch import watch_study
 from encoding.cortex.flatmap import flatmap
 from encoding.encoder import Encoder
 from encoding.features.base import FeatureSpace
@@ -17,6 +21,11 @@ from encoding.quality.sites import SiteQuality, site_quality
 from encoding.scores import Scores
 from encoding.solvers.plan import OutOfMemoryError, Plan
 from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
+from encoding.statistics.ceilings import NoiseCeiling, noise_ceiling
+from encoding.statistics.intervals import Comparison, Estimate, Intervals, bootstrap, compare
+from encoding.statistics.partition import Partition, partition_variance
+from encoding.statistics.permutation import Significance, permutation_test
+from encoding.statistics.validation import CrossValidation, cross_validate
 from encoding.tuning.fields import ReceptiveFields, receptive_fields
 from streams.channels import Columns
 from streams.cleaning import Cleaning
@@ -28,6 +37,7 @@ from streams.errors import InputError
 from streams.events import EventTable
 from streams.geometry import Grayordinates, Vertices, Voxels
 from streams.io.arrays import read_array
+from streams.io.bids import read_bids
 from streams.io.confounds import read_censored, read_confounds
 from streams.io.events import read_events
 from streams.io.fmri import read_fmri

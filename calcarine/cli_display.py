@@ -1,0 +1,100 @@
+"""What the command line shows. Text is printed as it is, never read as Rich markup."""
+
+import errno
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from streams.errors import InputError
+from streams.progress import Progress
+
+if TYPE_CHECKING:
+    from calcarine.study_results import StudyResult
+
+_MEANINGS = {"cv_r2": "within the training runs; a little optimistic"}
+
+
+@contextmanager
+def user_errors() -> Iterator[None]:
+    """Show a fault in the user's files or machine as one message. Our own keep their traceback."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        typer.echo("Stopped. The same command carries on from here.", err=True)
+        raise typer.Exit(130) from None
+    except (InputError, OSError, MemoryError, ModuleNotFoundError) as error:
+        typer.echo(f"Error: {_message(error)}", err=True)
+        raise typer.Exit(1) from None
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        place = f"{error.filename}: " if error.filename else ""
+        return place + error.strerror + ("; make room, and the same command carries on" * full)
+    if isinstance(error, MemoryError) and not isinstance(error, InputError):
+        return "out of memory; give a smaller budget with --memory"
+    return str(error).replace("overwrite=True", "--overwrite")
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """Bars on a terminal. In a log, a line as each stage begins."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    tasks: dict[str, Any] = {}
+
+    def report(stage: str, done: int, total: int) -> None:
+        if stage not in tasks:
+            tasks[stage] = bars.add_task(stage)
+            if not console.is_terminal:
+                typer.echo(f"{stage} ...", err=True)
+        bars.update(tasks[stage], completed=done, total=total)
+
+    with bars:
+        yield report
+
+
+def show_pairs(pairs: Mapping[str, str]) -> None:
+    width = max(map(len, pairs), default=0) + 2
+    for key, text in pairs.items():
+        typer.echo(f"{key:<{width}}{text}")
+
+
+def show_scores(summary: Mapping[str, Any]) -> None:
+    names = [entry["name"] for entry in summary.get("held_out", [])]
+    typer.echo(f"Held out: {summary.get('scored_by') or '; '.join(names) or 'nothing'}")
+    if not summary["scores"]:
+        return
+    width = max(map(len, summary["scores"]))
+    columns = ("mean", "median", "lowest", "highest")
+    typer.echo(" " * width + "".join(f"{column:>10}" for column in (*columns, "channels")))
+    for name, row in summary["scores"].items():
+        cells = "".join(f"{row[column]:>10.3f}" for column in columns)
+        note = f"  ({_MEANINGS[name]})" if name in _MEANINGS else ""
+        typer.echo(f"{name:<{width}}{cells}{row['channels']:>10,}{note}")
+    for line in summary.get("findings", []):
+        typer.echo(line)
+
+
+def show_result(result: "StudyResult") -> None:
+    if result.added:
+        shown = "; ".join(result.added[:12]) + "; ..." * (len(result.added) > 12)
+        count = len(result.added)
+        typer.echo(f"Fitted {count} of the model's {len(result.summary['fitted'])} runs: {shown}")
+    show_scores(result.summary)
+    if "files" in result.summary:
+        typer.echo(f"Wrote {result.folder}")

@@ -1,0 +1,74 @@
+"""One input file, with its reader and that reader's settings."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from calcarine.study_kinds import (
+    ENDINGS,
+    READERS,
+    TABLE_READERS,
+    SettingError,
+    arguments,
+    choose,
+    maker,
+)
+from streams.clock import exact
+from streams.errors import InputError
+
+_TABLES = tuple(e + z for e in (".tsv", ".csv", ".txt", ".1d") for z in ("", ".gz"))
+
+
+@dataclass(frozen=True)
+class Input:
+    paths: Sequence[Path]
+    reader: str | None
+    options: dict[str, Any]
+    table: str
+    """Where its settings stand in the study file."""
+    use: str = "response"
+    """The kind of feature space that it is for, or "response"."""
+    function: Callable[..., Any] | None = None
+    """What reads it, if that is not one of READERS."""
+
+    @property
+    def kind(self) -> str:
+        if self.reader is not None:
+            return choose(READERS, self.reader, f"{self.table}.reader")
+        name = self.paths[0].name.lower()
+        for reader, endings in ENDINGS.items():
+            if name.endswith(endings):
+                return reader
+        if name.endswith(_TABLES):
+            return TABLE_READERS.get(self.use, "array")
+        if self.paths[0].is_dir() or not self.paths[0].exists():
+            return "images"
+        raise SettingError(
+            f"{self.table}.reader",
+            f"is needed, as the ending of {self.paths[0]} is unknown: {', '.join(READERS)}",
+        )
+
+    def read(self) -> Any:
+        for path in self.paths:
+            if not path.exists() and not path.is_symlink():
+                raise FileNotFoundError(f"{path}: no such file, for `{self.table}`")
+        function, options = self.function or maker(READERS, self.kind), dict(self.options)
+        parameters = list(inspect.signature(function).parameters)
+        if "tr" in options and "tr" not in parameters and "rate" in parameters:
+            options["rate"] = self._rate(options.pop("tr"))
+            if self.use == "response" and "kind" in parameters:
+                options.setdefault("kind", "bold")  # a repetition time is a scanner's
+        if len(self.paths) > 1 and self.kind not in ("fmri", "images"):
+            raise SettingError(self.table, "should be one path: only hemispheres come in pairs")
+        checked = arguments(function, options, self.table, without=parameters[:1])
+        return function(self.paths[0] if len(self.paths) == 1 else list(self.paths), **checked)
+
+    def _rate(self, tr: Any) -> Any:
+        try:
+            if "rate" not in self.options and not isinstance(tr, bool) and exact(tr) > 0:
+                return 1 / exact(tr)
+        except InputError:
+            pass
+        raise SettingError(f"{self.table}.tr", "should be seconds above 0, in place of `rate`")

@@ -1,0 +1,145 @@
+"""What a fit was made from, so that a later job knows which runs are new and what has changed."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from calcarine.study import Study
+from calcarine.study_runs import RunFiles, open_runs
+from streams.channels import Channels
+from streams.errors import InputError
+from streams.fingerprints import fingerprint
+from streams.run import Run
+from streams.sources import SlicedSource
+
+
+@dataclass(frozen=True)
+class RunEntry:
+    """None of it depends on where the study's folder is."""
+
+    name: str
+    recording: str
+    """A hash of the response, by which it is known under any name."""
+    content: str
+    """A hash of all that the fit took from the run."""
+    stamp: str
+
+    @classmethod
+    def of(cls, files: RunFiles, run: Run, stamped: str) -> "RunEntry":
+        assert isinstance(run.stimulus, Mapping)
+        stimuli = {name: each.fingerprint() for name, each in sorted(run.stimulus.items())}
+        source, clock = run.response.source, run.response.clock
+        recording = (source.parent if isinstance(source, SlicedSource) else source).fingerprint()
+        rest = (clock.rate, clock.start, clock.length, run.valid, run.confounds)
+        content = fingerprint(recording, stimuli, rest, run.labels.get("day"))
+        return cls(files.name, str(recording), content, stamped)
+
+
+def stamp(run: RunFiles) -> str:
+    """Sizes, times and settings, which tell without reading it that a run has not changed."""
+
+    def listing(path: Path) -> list[Any]:
+        files = sorted(path.rglob("*")) if path.is_dir() else [path]
+        found = [(file.name, file.stat()) for file in files if file.is_file()]
+        return [(name, status.st_size, status.st_mtime_ns) for name, status in found]
+
+    options = [_portable(each.options) for each in (run.response, *run.stimuli.values())]
+    nuisance = run.nuisance.model_dump(exclude={"path"})
+    settings = repr((options, nuisance, run.censor, run.trim, run.labels.get("day")))
+    return fingerprint([listing(path) for path in run.files], settings)
+
+
+def open_entries(
+    study: Study, found: Sequence[RunFiles], like: Channels | None = None
+) -> tuple[list[Run], list[RunEntry]]:
+    stamps = [stamp(files) for files in found]  # first, so that a change while reading shows later
+    runs = open_runs(study, found, like)
+    return runs, [RunEntry.of(*each) for each in zip(found, runs, stamps, strict=True)]
+
+
+def refuse_repeats(study: Study, entries: Sequence[RunEntry]) -> None:
+    first: dict[str, RunEntry] = {}
+    for entry in entries:
+        if (other := first.setdefault(entry.recording, entry)) is not entry:
+            raise InputError(
+                f"{study.path}: {other.name} and {entry.name} hold the same recording, which "
+                "would make the scores too good; remove one, or name it in `exclude`"
+            )
+
+
+def refuse_fitted(study: Study, entries: Sequence[RunEntry], fitted: Sequence[RunEntry]) -> None:
+    known = {entry.recording: entry.name for entry in fitted}
+    for entry in (entry for entry in entries if entry.recording in known):
+        raise InputError(
+            f"{study.path}: {entry.name} cannot be scored, as the model was fitted on that "
+            f"recording ({known[entry.recording]}); hold out other runs"
+        )
+
+
+def new_runs(
+    study: Study, found: Sequence[RunFiles], fitted: Sequence[RunEntry], like: Channels
+) -> Iterator[tuple[Run, RunEntry]]:
+    """Those of `found` that are not among `fitted`. An old run is opened only if it was touched."""
+    by_name = {entry.name: entry for entry in fitted}
+    by_recording = {entry.recording: entry for entry in fitted}
+    for files in found:
+        old = by_name.get(files.name)
+        if old and (not files.complete or stamp(files) == old.stamp):
+            continue
+        (run,), (entry,) = open_entries(study, [files], like)
+        old = by_recording.get(entry.recording, old)
+        if old is None:
+            yield run, entry
+        elif old.content != entry.content:
+            raise InputError(
+                f"{study.path}: {files.name} ({run.response.name}) is in the model as {old.name}, "
+                "but its files or settings have changed since; fit again with --overwrite, or "
+                "give a new recording a new run number"
+            )
+
+
+def _portable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the mask's path. The model itself checks the channels."""
+    return {key: options[key] for key in sorted(options) if key != "mask"}
+
+
+def model_settings(study: Study) -> dict[str, Any]:
+    """All that must stay the same for new runs to be treated as the old ones were, by key."""
+    settings, regressor, lags = study.settings, study.regressor(), study.lags() or {}
+    record: dict[str, Any] = {
+        "features": list(settings.features),
+        "regressor": type(regressor).__name__,
+        "standardize": settings.standardize,
+        "censor": sorted(set(settings.censor)),
+    }
+    tables = {
+        "regressor": regressor.get_params(deep=False),
+        "cleaning": settings.cleaning.model_dump(exclude_unset=True),
+        "stimulus": _portable(settings.stimulus.options),
+        "response": _portable(settings.response.options),
+    }
+    if settings.confounds:
+        tables["confounds"] = settings.confounds.model_dump(exclude_defaults=True)
+        record["confounds"] = bool(tables["confounds"].pop("path", None)) or None
+    if settings.bids:
+        tables["bids"] = settings.bids.model_dump(exclude={"fmriprep", "raw", "sessions"})
+    for name, space in study.features().items():
+        record[f"features.{name}"] = repr(space)
+        record[f"features.{name}.lags"] = vars(lags[name]) if lags else None
+        if own := settings.features[name].stimulus:
+            tables[f"features.{name}.stimulus"] = _portable(own.options)
+    record |= {f"{table}.{k}": v for table, values in tables.items() for k, v in values.items()}
+    if record.get("cleaning.drift", 0) is None:
+        record["cleaning.drift"] = False
+    return {key: value for key, value in record.items() if value is not None}
+
+
+def refuse_other_settings(study: Study, then: Mapping[str, Any], folder: Path) -> None:
+    now = json.loads(json.dumps(model_settings(study), default=str))
+    for key in (key for key in {**now, **then} if now.get(key) != then.get(key)):
+        raise InputError(
+            f"{study.path}: `{key}` is {now.get(key, 'not set')}, but the model in {folder} was "
+            f"fitted with it {then.get(key, 'not set')}; change it back, or fit again"
+        )

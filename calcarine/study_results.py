@@ -1,0 +1,138 @@
+"""What a job leaves in its output folder."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calcarine.study import Study
+from calcarine.study_history import RunEntry
+from calcarine.study_kinds import SettingError, arguments
+from encoding.cortex.catalogue import open_surface
+from encoding.cortex.flatmap import flatmap
+from encoding.cortex.values import place
+from encoding.loading import load
+from encoding.model import Model
+from encoding.scores import Scores
+from streams.channels import Channels
+from streams.errors import InputError
+from streams.files import PathLike, existing
+from streams.geometry import Geometry
+from streams.io.maps import map_suffix, write_map
+
+MODEL, SUMMARY, TABLE, FLATMAP = "model.zarr", "summary.json", "scores.tsv", "flatmap.png"
+_FORMAT = {"format": "calcarine results", "version": 1}
+
+Maps = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class StudyResult:
+    """A finished job.
+
+    Attributes
+    ----------
+    folder : The output folder.
+    summary : What its summary.json holds.
+    scores : On the held-out runs. None if there are none, or if the job had nothing to do.
+    maps : The columns of its scores.tsv, by name.
+    added : The names of the runs that this job fitted.
+    """
+
+    folder: Path
+    summary: dict[str, Any]
+    scores: Scores | None = None
+    maps: Maps = field(default_factory=dict)
+    added: list[str] = field(default_factory=list)
+
+    @cached_property
+    def model(self) -> Model:
+        return load(self.folder / MODEL)
+
+
+def read_summary(folder: Path) -> dict[str, Any] | None:
+    """None unless `folder` is the output of a job."""
+    try:
+        summary = dict(json.loads((folder / SUMMARY).read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        return None
+    if summary.get("format") != _FORMAT["format"]:
+        return None
+    if summary.get("version") != _FORMAT["version"]:
+        raise InputError(f"{folder} was written by a later calcarine; upgrade")
+    return summary
+
+
+def entries(summary: Mapping[str, Any] | None, key: str) -> list[RunEntry]:
+    return [RunEntry(**entry) for entry in (summary or {}).get(key, [])]
+
+
+def open_model(path: PathLike) -> tuple[Model, dict[str, Any] | None]:
+    """From a saved model or a fit's output folder, with that folder's summary if there is one."""
+    found = existing(path, "model")
+    found = found / MODEL if (found / MODEL).is_dir() else found
+    return load(found), read_summary(found.parent) if found.name == MODEL else None
+
+
+def write_results(
+    folder: Path, summary: Mapping[str, Any], maps: Maps, channels: Channels
+) -> dict[str, Any]:
+    """Add the table, the maps and, last, the summary. Returns the summary as it was written."""
+    if maps:
+        write_map(folder / TABLE, np.array(list(maps.values())), channels, names=list(maps))
+    for name, values in maps.items() if isinstance(channels, Geometry) else ():
+        write_map(folder / f"{name}{map_suffix(channels)}", values, channels, names=[name])
+    files = sorted([SUMMARY, *(path.name for path in folder.iterdir())])
+    record = {**_FORMAT, "scores": figures(maps), **summary, "files": files}
+    text = json.dumps(record, indent=2, ensure_ascii=False, default=str)
+    (folder / SUMMARY).write_text(text + "\n", "utf-8")
+    return dict(json.loads(text))
+
+
+def figures(maps: Maps) -> dict[str, dict[str, float]]:
+    """Each map over the channels that have a value."""
+    found = {}
+    for name, values in maps.items():
+        if len(kept := np.asarray(values, float)[np.isfinite(values)]):
+            low, median, high = np.percentile(kept, [0, 50, 100]).tolist()
+            found[name] = {
+                "mean": float(kept.mean()),
+                "median": median,
+                "lowest": low,
+                "highest": high,
+                "channels": len(kept),
+            }
+    return found
+
+
+def flatmap_settings(study: Study, channels: Channels) -> dict[str, Any] | None:
+    """The arguments of the flatmap, checked now so that a fault does not wait for the fit."""
+    table = study.settings.flatmap
+    if table is None:
+        return None
+    with study.blamed():
+        without = ("values", "channels", "ax", "surface", "transform")
+        options = arguments(flatmap, table.options, "flatmap", without=without)
+        folder = study.resolve(table.surface)
+        named = table.surface == "fsaverage5" or not (folder / "surfaces").is_dir()
+        try:
+            surface = open_surface(table.surface if named else folder)
+            place(np.zeros(len(channels)), channels, surface, table.transform)
+        except InputError as error:
+            raise SettingError("flatmap", f"cannot be drawn: {error}") from None
+    return {**options, "surface": surface, "transform": table.transform}
+
+
+def write_flatmap(
+    folder: Path, settings: Mapping[str, Any], scores: Scores | None, maps: Maps, channels: Channels
+) -> None:
+    if scores is not None:
+        flatmap(scores, **settings).savefig(folder / FLATMAP)
+    elif "cv_r2" in maps:
+        options = {"label": "R² within the training runs", "vmin": 0, **settings}
+        flatmap(maps["cv_r2"], channels=channels, **options).savefig(folder / FLATMAP)
