@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +19,10 @@ from streams.work import Workspace
 if TYPE_CHECKING:
     import pandas as pd
 
-_BLOCK_VALUES = 2**20
+BLOCK_VALUES = 2**20
+
+Span = tuple[int, int, int]
+"""A run's number, and samples [first, last) of it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +50,8 @@ class Scores:
     def __repr__(self) -> str:
         r = self.r[np.isfinite(self.r)]
         figures = f"mean r {r.mean():.3f}, best {r.max():.3f}, " if len(r) else ""
-        return (
-            f"Scores({figures}{len(r):,} of {len(self.r):,} channels, {self.n_samples:,} samples)"
-        )
+        sizes = f"{len(r):,} of {len(self.r):,} channels, {self.n_samples:,} samples"
+        return f"{type(self).__name__}({figures}{sizes})"
 
 
 class Paired:
@@ -99,26 +102,51 @@ class Paired:
         together, counts = groups[:, None] == groups, self.counts[:, columns]
         return np.asarray(together @ (levels * counts) / np.maximum(together @ counts, 1))
 
+    def offsets(self, columns: slice) -> NDArray[np.float64]:
+        """The error of a baseline that the model does predict, (runs, channels)."""
+        shared = np.array([[each.group == SHARED] for each in self.inputs])
+        return np.asarray(shared * (self.baselines(0, columns) - self.baselines(1, columns)))
+
+    def gains(self, power: NDArray[np.float64], columns: slice) -> NDArray[np.float64]:
+        """What gives each day unit variance, from the runs' sums of squares: (runs, channels)."""
+        by_day = self.days == np.arange(self.days.max() + 1)[:, None]
+        counts, power = by_day @ self.counts[:, columns], by_day @ power
+        return np.asarray(np.sqrt(counts / np.where(power > 0, power, np.inf))[self.days])
+
     def blocks(
-        self, columns: slice, dtype: Any = np.float64
+        self, columns: slice, dtype: Any = np.float64, pieces: Sequence[Span] | None = None
     ) -> Iterator[tuple[int, list[NDArray[Any]]]]:
         """A run's number, and consecutive valid samples of the response and of each prediction.
 
-        All are about their baselines, and zero in a channel that the run lacks.
+        All are about their baselines, and zero in a channel that the run lacks. There is one block
+        for each of `pieces`, which by default cover the runs.
         """
         baselines = [self.baselines(series, columns) for series in range(len(self.series))]
-        step = max(1, _BLOCK_VALUES // (columns.stop - columns.start))
-        for run, each in enumerate(self.inputs):
-            absent = self.counts[run, columns] == 0
-            for first, last in spans(0, len(each.response), step):
-                rows = slice(None) if each.valid is None else each.valid[first:last]
-                blocks = []
-                for series, baseline in zip(self.series, baselines, strict=True):
-                    block = series[run].read(first, last, columns, dtype)[rows]
-                    block += (series[run].level(columns) - baseline[run]).astype(dtype)
-                    block[:, absent] = 0
-                    blocks.append(block)
-                yield run, blocks
+        if pieces is None:
+            step = max(1, BLOCK_VALUES // (columns.stop - columns.start))
+            pieces = [
+                (run, *span)
+                for run, each in enumerate(self.inputs)
+                for span in spans(0, len(each.response), step)
+            ]
+        for run, first, last in pieces:
+            valid, absent = self.inputs[run].valid, self.counts[run, columns] == 0
+            rows = slice(None) if valid is None else valid[first:last]
+            blocks = []
+            for series, baseline in zip(self.series, baselines, strict=True):
+                block = series[run].read(first, last, columns, dtype)[rows]
+                block += (series[run].level(columns) - baseline[run]).astype(dtype)
+                block[:, absent] = 0
+                blocks.append(block)
+            yield run, blocks
+
+    def cut(self, run: int, parts: int) -> list[Span]:
+        """A run as consecutive pieces that share its valid samples evenly."""
+        each = self.inputs[run]
+        starts = np.arange(min(parts, each.count)) * each.count // min(parts, each.count)
+        if each.valid is not None:
+            starts = np.flatnonzero(each.valid)[starts]
+        return [(run, *span) for span in pairwise([*starts.tolist(), len(each.response)])]
 
 
 def score(paired: Paired, channels: Channels, spaces: Sequence[str] = ()) -> Scores:
@@ -129,7 +157,6 @@ def score(paired: Paired, channels: Channels, spaces: Sequence[str] = ()) -> Sco
     n_runs = len(paired.inputs)
     yy, yp, pp, bias = np.zeros((4, n_runs, paired.width))
     parts = np.zeros((len(spaces), paired.width))
-    shared = np.array([each.group == SHARED for each in paired.inputs])
     for columns in paired.column_blocks():
         for run, (measured, predicted, *pieces) in paired.blocks(columns):
             yy[run, columns] += np.einsum("ij,ij->j", measured, measured)
@@ -137,15 +164,11 @@ def score(paired: Paired, channels: Channels, spaces: Sequence[str] = ()) -> Sco
             pp[run, columns] += np.einsum("ij,ij->j", predicted, predicted)
             for part, piece in zip(parts, pieces, strict=True):
                 part[columns] += np.einsum("ij,ij->j", piece, 2 * measured - predicted)
-        # A baseline that the model does predict is part of its error.
-        offset = paired.baselines(0, columns) - paired.baselines(1, columns)
-        bias[shared, columns] = (paired.counts[:, columns] * offset**2)[shared]
-    by_day = paired.days == np.arange(paired.days.max() + 1)[:, None]
-    counts, power = by_day @ paired.counts, by_day @ yy
+        bias[:, columns] = paired.counts[:, columns] * paired.offsets(columns) ** 2
     total = np.where(paired.usable & (yy.sum(axis=0) > 0), yy.sum(axis=0), np.nan)
-    gain = np.sqrt(counts / np.where(power > 0, power, np.inf))
-    spread = np.sqrt((counts * (power > 0)).sum(axis=0) * pp.sum(axis=0))
-    r = (gain * (by_day @ yp)).sum(axis=0) / np.where(spread > 0, spread, np.inf) + 0 * total
+    gain = paired.gains(yy, slice(None))
+    spread = np.sqrt((paired.counts * (gain > 0)).sum(axis=0) * pp.sum(axis=0))
+    r = (gain * yp).sum(axis=0) / np.where(spread > 0, spread, np.inf) + 0 * total
     r2 = (2 * yp - pp - bias).sum(axis=0) / total
     split = (parts - bias.sum(axis=0) / max(len(spaces), 1)) / total
     n_samples = sum(each.count for each in paired.inputs)

@@ -1,0 +1,1 @@
+"""Cross-validated scores, noise ceilings, significance, intervals and variance partitions."""

@@ -1,0 +1,136 @@
+"""What the tests work on: held-out responses beside one prediction, wherever that came from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.design import Design, as_runs, channels_of
+from encoding.model import Model
+from encoding.scores import Paired, Scores, score
+from encoding.statistics.validation import CrossValidation
+from streams.channels import Channels
+from streams.cleaning import Cleaning
+from streams.devices import Device
+from streams.errors import InputError
+from streams.matrices import Matrix, as_matrix
+from streams.memory import memory_budget
+from streams.run import Run
+from streams.stream import Stream
+
+Prediction = Stream | NDArray[Any]
+Predictor = Model | CrossValidation | Prediction | Sequence[Prediction]
+"""A model, a cross-validation, or predictions: one (samples, channels) array or Stream a run."""
+Runs = Run | Sequence[Run] | None
+
+# Run a's noise helps to predict run b just as b's helps to predict a, so a cross-validated score
+# counts each chance agreement twice. For a linear model that at most doubles its variance.
+_CROSS_VALIDATED_VARIANCE = 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """`inflation` is how much more a score varies than it would if predictions were fixed."""
+
+    paired: Paired
+    channels: Channels
+    rate: float
+    inflation: float = 1.0
+    known: Scores | None = None
+
+    @classmethod
+    def of(
+        cls,
+        predictor: Predictor,
+        runs: Runs,
+        device: str | Device,
+        memory: str | float | None,
+        like: Predictor | None = None,
+    ) -> "HeldOut":
+        """Plain predictions are cleaned as `like` cleans, or else as the responses' kind asks."""
+        if isinstance(predictor, CrossValidation):
+            paired, inflation = predictor.paired, _CROSS_VALIDATED_VARIANCE
+            if runs is not None and len(as_runs(runs)) != len(paired.inputs):
+                raise InputError(
+                    "a cross-validation brings its own held-out runs; leave out `runs`"
+                )
+            return cls(paired, predictor.channels, predictor.rate, inflation, predictor)
+        if isinstance(like, CrossValidation) and not isinstance(predictor, Model):
+            inputs, days = like.paired.inputs, like.paired.days.tolist()
+            matrices = as_matrices(predictor, [each.response.shape for each in inputs])
+            paired = Paired(inputs, [matrices], days, memory_budget(memory, Device()))
+            return cls(paired, like.channels, like.rate)
+        if runs is None:
+            raise InputError("pass the held-out runs as well, or the result of cross_validate")
+        runs = as_runs(runs)
+        if isinstance(predictor, Model):
+            paired = predictor.pair(runs, device=device, memory=memory)
+            return cls(paired, predictor.channels, predictor.rate)
+        shapes = [(len(run.response), run.response.width) for run in runs]
+        cleaning = like.design.cleaning if isinstance(like, Model) else None
+        paired = pair_plainly(runs, [as_matrices(predictor, shapes)], cleaning, memory)
+        return cls(paired, channels_of(runs[0].response), float(runs[0].response.rate))
+
+    def scores(self) -> Scores:
+        return self.known or score(self.paired, self.channels)
+
+    def samples(self, seconds: float) -> int:
+        """The samples in a block."""
+        if not (isinstance(seconds, Real) and 0.5 < seconds * self.rate < np.inf):
+            raise InputError(
+                f"`block` must be at least one sample ({1 / self.rate:g} s) long, not {seconds!r}"
+            )
+        return round(seconds * self.rate)
+
+
+def pair_plainly(
+    runs: list[Run],
+    predictions: list[list[Matrix]],
+    cleaning: Cleaning | None,
+    memory: str | float | None,
+) -> Paired:
+    """The runs' cleaned responses beside predictions that no Model made."""
+    response = runs[0].response
+    cleaning = cleaning or Cleaning.default_for(response)
+    inputs = Design({}, cleaning, response.rate, channels_of(response), {}).inputs(runs, Device())
+    days = [run.labels.get("day") for run in runs]
+    return Paired(inputs, predictions, days, memory_budget(memory, Device()))
+
+
+def as_matrices(predictions: Any, shapes: Sequence[tuple[int, ...]]) -> list[Matrix]:
+    """One prediction a run, each checked against its response's shape."""
+    listed = list(predictions) if isinstance(predictions, list | tuple) else [predictions]
+    for each in listed:
+        if not hasattr(each, "shape"):
+            raise TypeError(
+                "expected a fitted Model, the result of cross_validate, or predictions as arrays "
+                f"or Streams, not a {type(each).__name__}"
+            )
+    if len(listed) != len(shapes):
+        raise InputError(f"{len(shapes)} runs need one prediction each, not {len(listed)} in all")
+    matrices = [as_matrix(p if isinstance(p, Stream) else Stream.from_array(p, 1)) for p in listed]
+    for run, (matrix, shape) in enumerate(zip(matrices, shapes, strict=True)):
+        if matrix.shape != shape:
+            raise InputError(
+                f"the prediction for run {run} has shape {matrix.shape}, but its response has "
+                f"{shape}, as (samples, channels)"
+            )
+    return matrices
+
+
+def check_count(name: str, count: int, least: int) -> None:
+    if not (isinstance(count, Integral) and count >= least):
+        raise InputError(f"`{name}` must be a whole number of at least {least}, not {count!r}")
+
+
+def q_values(p: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Benjamini and Hochberg's, among the channels that have a p-value."""
+    from scipy.stats import false_discovery_control
+
+    q, tested = np.full(len(p), np.nan), np.isfinite(p)
+    if tested.any():
+        q[tested] = false_discovery_control(p[tested])
+    return q

@@ -1,0 +1,117 @@
+"""What each feature space explains that the others do not, and what they share."""
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from itertools import combinations
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.design import as_runs
+from encoding.encoder import Encoder
+from encoding.scores import Scores, score
+from encoding.statistics.refitting import device_of, for_refitting
+from streams.channels import Channels
+from streams.devices import Device
+from streams.errors import InputError
+from streams.progress import Progress
+from streams.run import Run
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MOST_SPACES = 5
+Subset = tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """Held-out R² as a Venn diagram. Subsets are tuples of names, in the encoder's order.
+
+    Attributes
+    ----------
+    r2 : Of a model fitted on each subset of the feature spaces.
+    parts : What each subset's spaces all explain, and no other does. They add up to `scores.r2`.
+    scores : Of the model with every space, including its `r2_by_space`.
+    """
+
+    r2: dict[Subset, NDArray[np.float64]]
+    parts: dict[Subset, NDArray[np.float64]]
+    scores: Scores
+
+    @property
+    def channels(self) -> Channels:
+        return self.scores.channels
+
+    @property
+    def unique(self) -> dict[str, NDArray[np.float64]]:
+        """What the model loses without each space."""
+        return {subset[0]: part for subset, part in self.parts.items() if len(subset) == 1}
+
+    @property
+    def shared(self) -> dict[Subset, NDArray[np.float64]]:
+        return {subset: part for subset, part in self.parts.items() if len(subset) > 1}
+
+    def _named_parts(self) -> dict[str, NDArray[np.float64]]:
+        unique = {f"unique_{name}": part for name, part in self.unique.items()}
+        return unique | {f"shared_{'+'.join(key)}": part for key, part in self.shared.items()}
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        return self.scores.table.assign(**self._named_parts())
+
+    def __repr__(self) -> str:
+        scored = np.isfinite(self.scores.r2)
+        parts = self._named_parts() if scored.any() else {}
+        means = ", ".join(f"{name} {part[scored].mean():.3f}" for name, part in parts.items())
+        return f"Partition(mean R²: {means})"
+
+
+def partition_variance(
+    encoder: Encoder,
+    train: Run | Sequence[Run],
+    test: Run | Sequence[Run],
+    *,
+    device: str | Device | None = None,
+    memory: str | float | None = None,
+    progress: Progress | None = None,
+) -> Partition:
+    """Fit every subset of 2 to 5 feature spaces on `train`, and split the R² on `test`."""
+    train, test = as_runs(train), as_runs(test)
+    encoder, _ = for_refitting(encoder, train, device)
+    names, chosen = tuple(encoder.features), device_of(encoder, device)
+    if not 2 <= len(names) <= MOST_SPACES:
+        raise InputError(
+            f"variance is partitioned among 2 to {MOST_SPACES} feature spaces, not {len(names)}, "
+            "as each subset needs a fit; for more, see `model.score(runs).r2_by_space`"
+        )
+    subsets = [each for size in range(len(names)) for each in combinations(names, size + 1)]
+    r2 = {}
+    for done, subset in enumerate(subsets, 1):
+        model = _restricted(encoder, subset).fit(train, device=device, memory=memory)
+        if subset == names:
+            scores = model.score(test, device=chosen, memory=memory)
+        else:
+            scores = score(model.pair(test, device=chosen, memory=memory), model.channels)
+        r2[subset] = scores.r2
+        del model
+        if progress:
+            progress("Fitting subsets", done, len(subsets))
+    # What the model loses without a subset is the sum of the parts that lie wholly inside it.
+    parts: dict[Subset, NDArray[np.float64]] = {}
+    for subset in subsets:
+        lost = r2[names] - r2.get(tuple(name for name in names if name not in subset), 0)
+        parts[subset] = lost - sum(part for key, part in parts.items() if set(key) < set(subset))
+    return Partition(r2, parts, scores)
+
+
+def _restricted(encoder: Encoder, names: Subset) -> Encoder:
+    smaller = copy(encoder)
+    smaller.features = {name: encoder.features[name] for name in names}
+    if isinstance(encoder.lags, Mapping):
+        smaller.lags = {name: encoder.lags[name] for name in names}
+    if getattr(encoder.regressor, "bands", None) is not None:
+        smaller.regressor = copy(encoder.regressor).set_params(bands=None)
+    return smaller

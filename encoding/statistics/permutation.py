@@ -1,0 +1,219 @@
+"""Whether a prediction follows the response better than chance: a block permutation test.
+
+The statistic is s = Σ y·ŷ. Shuffling blocks of ŷ within a run gives its null distribution, with
+whatever skew and tails the data have, but too narrow: it cuts the correlations that cross the
+blocks' edges, and moves ŷ into the frequencies that cleaning took out of y. So the variance that s
+really has is estimated from the two spectra, and what the shuffles lack is added as Gaussian noise.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.scores import BLOCK_VALUES, Paired, Span
+from encoding.statistics.held_out import HeldOut, Predictor, Runs, check_count, q_values
+from streams.channels import Channels
+from streams.devices import Array, Device, resolve_device, to_host
+from streams.progress import Progress
+from streams.sources import spans
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# Blocks that change places with each other. The cost grows with the square of this.
+_BLOCKS = 16
+_LONGEST_PIECE = 2**16
+_SMOOTH = (4, 1, 8)
+
+
+@dataclass(frozen=True, eq=False)
+class Significance:
+    """One value a channel, NaN where a channel could not be fitted or scored.
+
+    Attributes
+    ----------
+    p : The chance of so high an `r` if prediction and response were unrelated. One-sided.
+    q : The smallest false discovery rate at which the channel counts (Benjamini-Hochberg).
+    block : The blocks' typical length, in seconds.
+    """
+
+    r: NDArray[np.float64]
+    p: NDArray[np.float64]
+    q: NDArray[np.float64]
+    channels: Channels
+    n_permutations: int
+    block: float
+
+    def significant(self, fdr: float = 0.05) -> NDArray[np.bool_]:
+        return self.q <= fdr
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        return self.channels.table.assign(r=self.r, p=self.p, q=self.q)
+
+    def __repr__(self) -> str:
+        return (
+            f"Significance({self.significant().sum():,} of {np.isfinite(self.p).sum():,} channels "
+            f"at q ≤ 0.05, {self.n_permutations:,} permutations of {self.block:.3g} s blocks)"
+        )
+
+
+def permutation_test(
+    model: Predictor,
+    runs: Runs = None,
+    *,
+    n_permutations: int = 1000,
+    block: float | None = None,
+    seed: int = 0,
+    device: str | Device = "auto",
+    memory: str | float | None = None,
+    progress: Progress | None = None,
+) -> Significance:
+    """Test each channel's held-out correlation, allowing for autocorrelation.
+
+    Parameters
+    ----------
+    model : Model, the result of `cross_validate`, or one prediction a run
+    runs : the held-out runs, unless `model` is a cross-validation
+    n_permutations : int
+        No p-value is below 1 / (n_permutations + 1).
+    block : float
+        In seconds. By default a sixteenth of each run.
+    """
+    check_count("n_permutations", n_permutations, 1)
+    check_count("seed", seed, 0)
+    chosen = resolve_device(device)
+    held = HeldOut.of(model, runs, chosen, memory)
+    paired, length = held.paired, None if block is None else held.samples(block)
+    pieces = [
+        piece
+        for run, each in enumerate(paired.inputs)
+        for piece in paired.cut(run, math.ceil(each.count / _LONGEST_PIECE))
+    ]
+    freedom = [_freedom(paired, piece) for piece in pieces]
+    longest = max(last - first for _, first, last in pieces)
+    width = int(np.clip(BLOCK_VALUES // max(longest, n_permutations // 2), 1, 1024))
+    exceeded = np.zeros(paired.width)
+    for columns in paired.column_blocks(width):
+        null = _Null(n_permutations, columns.stop - columns.start, seed, chosen)
+        for free, (measured, predicted) in zip(
+            freedom, _normalised(paired, columns, pieces), strict=True
+        ):
+            null.add(measured, predicted, free, length or math.ceil(len(free) / _BLOCKS))
+        exceeded[columns] = null.exceedances(held.inflation)
+        if progress:
+            progress("Permuting", columns.stop, paired.width)
+    r = held.scores().r
+    p = np.where(np.isnan(r), np.nan, (1 + exceeded) / (1 + n_permutations))
+    length = length or math.ceil(np.median([len(free) for free in freedom]) / _BLOCKS)
+    return Significance(r, p, q_values(p), held.channels, n_permutations, length / held.rate)
+
+
+def _normalised(
+    paired: Paired, columns: slice, pieces: list[Span]
+) -> Iterator[list[NDArray[np.float32]]]:
+    """Each piece about its own mean, as (channels, samples), weighted by day as `r` is."""
+    power = [
+        np.array([c.summary.variance[columns] * c.scale(columns) ** 2 for c in series])
+        for series in paired.series[:2]
+    ]
+    measured, predicted = np.nan_to_num(power)
+    gains = paired.gains(measured * paired.counts[:, columns], columns)
+    # Heavily penalised predictions would underflow when squared.
+    scale = 1 / np.sqrt(np.where(predicted.any(axis=0), predicted.max(axis=0), np.inf))
+    for run, blocks in paired.blocks(columns, np.float64, pieces):
+        yield [
+            np.ascontiguousarray(((block - block.mean(axis=0)) * factor).T, np.float32)
+            for block, factor in zip(blocks, (gains[run], scale), strict=True)
+        ]
+
+
+def _freedom(paired: Paired, piece: Span) -> NDArray[np.float64]:
+    """The share of each cosine that cleaning leaves in a piece."""
+    from scipy.fft import dct
+
+    run, first, last = piece
+    each = paired.inputs[run]
+    valid = np.ones(last - first, bool) if each.valid is None else each.valid[first:last]
+    free = np.ones(np.count_nonzero(valid))
+    if each.nuisance is not None:
+        free -= np.sum(dct(each.nuisance[first:last][valid], axis=0, norm="ortho") ** 2, axis=1)
+    free[0] = 0
+    return np.maximum(free, 0)
+
+
+def _chance_variance(
+    measured: NDArray[np.float32], predicted: NDArray[np.float32], free: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """Var Σ y·ŷ = Σ S(f) Ŷ(f)², over cosines f, which are nearly independent in a stationary y.
+
+    S is y's power spectrum: the mean of Y² among the neighbours of f that cleaning has left.
+    """
+    from scipy.fft import dct
+
+    cosines = np.arange(len(free))
+    reach = np.clip(cosines // _SMOOTH[0], _SMOOTH[1], _SMOOTH[2])
+    low, high = np.maximum(cosines - reach, 0), np.minimum(cosines + reach + 1, len(free))
+
+    def nearby(values: NDArray[Any]) -> NDArray[np.float64]:
+        sums = np.cumulative_sum(values, axis=-1, dtype=np.float64, include_initial=True)
+        return np.asarray(np.take(sums, high, axis=-1) - np.take(sums, low, axis=-1))
+
+    spectrum = nearby(dct(measured, norm="ortho") ** 2) / np.maximum(nearby(free), 1e-6)
+    return np.asarray(np.einsum("vf,vf->v", spectrum, dct(predicted, norm="ortho") ** 2))
+
+
+class _Null:
+    """The statistic of some channels, observed and permuted, summed piece by piece.
+
+    Every block of channels draws the same permutations.
+    """
+
+    def __init__(self, count: int, width: int, seed: int, device: Device) -> None:
+        self.count, self.device, self.generator = count, device, np.random.default_rng(seed)
+        self.permuted: Array = device.zeros((count, width), np.float32)
+        self.observed, self.variance, self.permuted_variance = np.zeros((3, width))
+
+    def add(
+        self,
+        measured: NDArray[np.float32],
+        predicted: NDArray[np.float32],
+        free: NDArray[np.float64],
+        length: int,
+    ) -> None:
+        self.observed += np.einsum("vt,vt->v", measured, predicted, dtype=np.float64)
+        self.variance += _chance_variance(measured, predicted, free)
+        for first, last in spans(0, len(free), _BLOCKS * length):
+            if last - first > length:
+                self._shuffle(measured[:, first:last], predicted[:, first:last], length)
+
+    def _shuffle(self, measured: NDArray[Any], predicted: NDArray[Any], length: int) -> None:
+        """All blocks' inner products, then one product with the permutations' indicators."""
+        xp, (width, samples) = self.device.xp, measured.shape
+        blocks = math.ceil(samples / length)
+
+        def stacked(values: NDArray[Any]) -> Array:
+            padded = np.pad(values, ((0, 0), (0, blocks * length - samples)))
+            stack = self.device.put(padded.reshape(width, blocks, length))
+            return stack - xp.mean(stack, axis=1, keepdims=True)  # so that the null's mean is zero
+
+        products = xp.reshape(stacked(measured) @ stacked(predicted).mT, (width, blocks**2))
+        # Hoeffding's formula for the variance over all permutations.
+        self.permuted_variance += to_host(xp.vecdot(products, products)) / (blocks - 1)
+        orders = self.generator.permuted(np.tile(np.arange(blocks), (self.count, 1)), axis=1)
+        for first, last in spans(0, self.count, BLOCK_VALUES // _BLOCKS**2):
+            chosen = np.eye(blocks, dtype=np.float32)[orders[first:last]].reshape(last - first, -1)
+            self.permuted[first:last, :] += self.device.put(chosen) @ products.T
+
+    def exceedances(self, inflation: float) -> NDArray[Any]:
+        """How many permutations reach the observed statistic, for each channel."""
+        xp, put = self.device.xp, self.device.put
+        lacking = np.sqrt(np.maximum(self.variance - self.permuted_variance, 0))
+        noise = self.generator.standard_normal((self.count, 1), np.float32)
+        null = self.permuted + put(noise) * put(lacking, np.float32)
+        reached = null >= put(self.observed / math.sqrt(inflation), np.float32)
+        return to_host(xp.sum(xp.astype(reached, xp.int32), axis=0))

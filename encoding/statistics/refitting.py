@@ -1,0 +1,74 @@
+"""Fitting one encoder several times, with its features computed once."""
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from encoding.design import Design
+from encoding.encoder import Encoder
+from encoding.features.base import FeatureSpace, Stimulus
+from streams.clock import Clock
+from streams.devices import Device, resolve_device
+from streams.matrices import Flattened, write_npy
+from streams.run import Run
+from streams.scratch import Scratch
+from streams.sources import ArraySource, MappedSource
+from streams.stream import Stream
+
+
+@dataclass(frozen=True, eq=False)
+class _Remembered(FeatureSpace):
+    """A feature space that keeps its results on disk for as long as it learns nothing new."""
+
+    space: FeatureSpace
+    scratch: Scratch
+    known: dict[tuple[int, Clock], Stream] = field(default_factory=dict)
+
+    def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
+        return self.space(stimulus, device=device)
+
+    def learn(self, stimuli: Sequence[Stimulus]) -> Any:
+        learnt = self.space.learn(stimuli)
+        return self if learnt is self.space else learnt
+
+    def on_clock(self, stimulus: Stimulus, clock: Clock, device: Device) -> Stream:
+        key = (id(stimulus), clock)
+        if key not in self.known:
+            stream = self.space.on_clock(stimulus, clock, device)
+            if not isinstance(stream.source, ArraySource):
+                path = self.scratch.path / f"{id(self)}-{len(self.known)}.npy"
+                write_npy(path, Flattened(stream))
+                stored = MappedSource(np.load(path, mmap_mode="r"), stream.name)
+                stream = replace(stream, source=stored)
+            self.known[key] = stream
+        return self.known[key]
+
+    @property
+    def categorical(self) -> bool:
+        return self.space.categorical
+
+    def shares_scale(self, stimulus: Stimulus) -> bool:
+        return self.space.shares_scale(stimulus)
+
+
+def for_refitting(
+    encoder: Encoder, runs: list[Run], device: str | Device | None
+) -> tuple[Encoder, Design]:
+    """A copy whose fits share their features and their cleaning, and its design on all `runs`."""
+    if not isinstance(encoder, Encoder):
+        raise TypeError(f"expected an Encoder to fit, not a {type(encoder).__name__}")
+    shared, scratch = copy(encoder), Scratch()
+    shared.features = {
+        name: space if space.costly else _Remembered(space, scratch)  # costly ones are cached
+        for name, space in encoder.features.items()
+    }
+    design = shared._design(runs, device_of(encoder, device))
+    shared.cleaning = design.cleaning
+    return shared, design
+
+
+def device_of(encoder: Encoder, device: str | Device | None) -> Device:
+    return resolve_device(device or getattr(encoder.regressor, "device", None) or "auto")
