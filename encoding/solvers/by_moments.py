@@ -19,9 +19,7 @@ from encoding.solvers.pooling import Flags, Pooled, PooledTargets
 from encoding.solvers.problem import Problem
 from encoding.solvers.search import Choice, Indices, choose, rows_of
 from encoding.solvers.spectrum import (
-    distinct_penalties,
     generalised_loss,
-    penalty_grid,
     resolved_spectrum,
 )
 from streams.devices import Array, Device, to_host
@@ -34,6 +32,7 @@ from streams.records import storable
 class MomentFactor:
     values: NDArray[np.float64]
     """The diagonal of A in the basis."""
+    alphas: NDArray[np.float64]
     axes: Matrix | None
     """The basis, (directions, columns), with the scales folded in. None: that of all the data."""
     tested: Matrix | None = None
@@ -80,7 +79,7 @@ def factor(
         tested = to_host(
             _in_basis(pooled, axes, test) + _between_in_basis(pooled, axes, test, train)
         )
-    return MomentFactor(values[values > 0], to_host(axes), tested)
+    return MomentFactor(values[values > 0], problem.alphas(values, prior), to_host(axes), tested)
 
 
 def rotate(pooled: Pooled, whole: MomentFactor, fold: int) -> MomentFactor:
@@ -94,7 +93,7 @@ def rotate(pooled: Pooled, whole: MomentFactor, fold: int) -> MomentFactor:
     trained = to_host(change - _between_in_basis(pooled, axes, everything, everything))
     trained[np.diag_indices(len(trained))] += whole.values.astype(trained.dtype)
     values = np.maximum(np.diagonal(trained).astype(np.float64), 1e-6 * whole.values)
-    return MomentFactor(values, None, to_host(tested), trained)
+    return MomentFactor(values, whole.alphas, None, to_host(tested), trained)
 
 
 def is_ill_conditioned(problem: Problem, whole: MomentFactor) -> bool:
@@ -102,16 +101,7 @@ def is_ill_conditioned(problem: Problem, whole: MomentFactor) -> bool:
     if not len(whole.values):
         return False
     weakest = whole.values.min() * (len(whole.values) == problem.size)
-    return bool(_penalties(problem, whole)[0] + weakest < 1e-4 * whole.values.max())
-
-
-def _penalties(problem: Problem, whole: MomentFactor) -> NDArray[np.float64]:
-    alphas = problem.penalties.alphas
-    if alphas is None:
-        alphas = penalty_grid(
-            whole.values, problem.size >= problem.freedom, problem.penalties.candidates
-        )
-    return alphas[distinct_penalties(alphas, whole.values)]
+    return bool(whole.alphas[0] + weakest < 1e-4 * whole.values.max())
 
 
 class _MomentCandidate:
@@ -125,7 +115,7 @@ class _MomentCandidate:
         pooled = block.pooled
         self.problem, self.device = pooled.problem, pooled.problem.device
         self.whole, *self.folds = factors
-        self.alphas, self.validated = _penalties(self.problem, self.whole), bool(self.folds)
+        self.alphas, self.validated = self.whole.alphas, bool(self.folds)
         splits = pooled.splits or [(pooled.everything, pooled.everything)]
         self.squares = np.sum([block.sum_of_squares(b, a)[targets] for a, b in splits], axis=0)
         self.cross = block.cross(pooled.everything, pooled.everything)[targets]

@@ -17,7 +17,7 @@ from encoding.solvers.leave_out import (
 )
 from encoding.solvers.problem import Problem
 from encoding.solvers.search import Choice, Indices, choose, rows_of
-from encoding.solvers.spectrum import distinct_penalties, penalty_grid, resolved_spectrum
+from encoding.solvers.spectrum import resolved_spectrum
 from streams.devices import Array, to_host
 from streams.matrices import Matrix
 from streams.records import storable
@@ -151,10 +151,7 @@ def factor(
         vectors = (axes / roots) @ device.put(np.asarray(found.design)).T
         unused = device.zeros((n_baselines, problem.size), dtype)
         to_weights = to_host(xp.concat([unused, axes * roots]))
-    alphas = problem.penalties.alphas
-    if alphas is None:
-        alphas = penalty_grid(values, problem.size >= problem.freedom, problem.penalties.candidates)
-    alphas = alphas[distinct_penalties(alphas, values)]
+    alphas = problem.alphas(values, prior)
     values = np.concatenate([np.full(n_baselines, np.inf), values])
     vectors = xp.concat([baselines, vectors])
     prepared = prepare_folds(values, vectors, alphas, folds, device, dtype)

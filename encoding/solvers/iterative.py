@@ -16,7 +16,7 @@ from encoding.solvers.conjugate import conjugate_gradients
 from encoding.solvers.moments import Piece
 from encoding.solvers.pooling import Flags, Pooled, PooledTargets
 from encoding.solvers.search import Choice, Indices, choose
-from encoding.solvers.spectrum import eigh, penalty_grid
+from encoding.solvers.spectrum import eigh
 from streams.devices import Device, to_host
 from streams.errors import InputError
 
@@ -75,12 +75,14 @@ def sketch(streamed: Streamed, prior: NDArray[np.float64]) -> MomentFactor:
     shape = (min(SKETCH_RANK, problem.size), problem.size)
     probes = _orthonormal(apply(np.random.default_rng(0).standard_normal(shape, problem.dtype)))[1]
     if not len(probes):
-        return MomentFactor(np.zeros(0), probes)
+        return MomentFactor(np.zeros(0), problem.alphas(np.zeros(0), prior), probes)
     image = apply(probes.astype(problem.dtype))
     values, vectors = np.linalg.eigh(image @ probes.T)
     kept = values > 1e-7 * values[-1]
     values, axes = _orthonormal((vectors[:, kept] / np.sqrt(values[kept])).T @ image)
-    return MomentFactor(values, axes.astype(problem.dtype))
+    # The spectrum goes on below what the sketch sees.
+    alphas = problem.alphas(np.append(values, values.min() / 100), prior)
+    return MomentFactor(values, alphas, axes.astype(problem.dtype))
 
 
 def _orthonormal(rows: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -130,11 +132,8 @@ class _PathCandidate:
     def __post_init__(self) -> None:
         self.problem = self.streamed.pooled.problem
         self.factors = self.problem.column_factors(self.prior).astype(self.problem.dtype)
-        values, alphas = self.strongest.values, self.problem.penalties.alphas
+        values, self.alphas = self.strongest.values, self.strongest.alphas
         self.bulk = values.min() if len(values) else 0.0
-        self.alphas = (
-            penalty_grid(np.append(values, self.bulk / 100), True) if alphas is None else alphas
-        )
 
     def _cross(self, cells: Flags, fitted: Flags) -> NDArray[Any]:
         return np.asarray(self.block.cross(cells, fitted)[self.targets] * self.factors)

@@ -58,6 +58,12 @@ class Shape:
     """Samples that each fold leaves out."""
     longest_projected: int = 0
     """The longest run with drift or confounds to remove, whose design is built whole."""
+    precise: bool = False
+    """Whether float64 is needed at any size."""
+    held: int = 0
+    """Bytes that the caller holds meanwhile."""
+    remedy: str = ""
+    """How to need less memory, if not by fewer features."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,7 +182,7 @@ def make_plan(
     n_folds, rank = len(shape.folds), min(n, p)
     n_alphas = _TYPICAL_PENALTIES if penalties.alphas is None else len(penalties.alphas)
     double = 2.0 * n * (rank * p + v * p) + 2.0 * v * min(n, n_folds * p) * rank < _DOUBLE_BELOW
-    size = 8 if double else 4
+    size = 8 if double or shape.precise else 4
     rows = min(
         n, int(np.clip(2**22 // (shape.features if solver == "moments" else p), 256, BLOCK_ROWS))
     )
@@ -214,9 +220,9 @@ def make_plan(
             kept = data + size * p * ((steps + cells + 1) * v + priors * SKETCH_RANK)
             scoring, operations = 0.0, crossing + priors * 4.0 * n * p * (2 * SKETCH_RANK + 120 * v)
     screened = scoring * n_alphas * priors > _SCREEN_ABOVE
-    operations += scoring * (3 * min(priors, 3) if screened else n_alphas * priors)
+    operations += scoring * (3.5 * min(priors, 2) if screened else n_alphas * priors)
     # Hashes and fold labels a sample, and summaries a run and target.
-    bookkeeping = 20 * shape.samples + 100 * shape.runs * v
+    bookkeeping = 20 * shape.samples + 100 * shape.runs * v + shape.held
 
     def peak(block: int) -> int:
         return int(bookkeeping + max(setting_up, solving + block * each_target))
@@ -230,7 +236,8 @@ def make_plan(
         raise OutOfMemoryError(
             f"fitting {n:,} samples x {p:,} columns x {v:,} targets needs "
             f"{format_size(peak(block))} of memory, but the budget is {format_size(budget)}; pass "
-            f'memory="{format_size(1.02 * peak(block))}" or more, use fewer features or lags{other}'
+            f'memory="{format_size(1.02 * peak(block))}" or more, '
+            + (shape.remedy or f"use fewer features or lags{other}")
         )
     if solver == "moments" and block < v:
         kept += data

@@ -9,7 +9,7 @@ _OFF = 1e-4
 
 
 def default_candidates(n_bands: int) -> int:
-    return 1 if n_bands == 1 else min(5 * n_bands, 2 * n_bands + 20)
+    return 1 if n_bands == 1 else min(4 * n_bands, 2 * n_bands + 16)
 
 
 def band_priors(sizes: NDArray[np.float64], count: int) -> NDArray[np.float64]:

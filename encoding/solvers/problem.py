@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from encoding.solvers.folds import Folds
 from encoding.solvers.lagged import Band
 from encoding.solvers.recording import Recording
+from encoding.solvers.spectrum import distinct_penalties, penalty_grid
 from streams.devices import Device
 from streams.records import storable
 
@@ -73,6 +74,15 @@ class Problem:
 
     def without_data(self) -> "Problem":
         return replace(self, recordings=[each.without_data() for each in self.recordings])
+
+    def alphas(
+        self, values: NDArray[np.float64], prior: NDArray[np.float64]
+    ) -> NDArray[np.float64]:
+        """The penalties to score, for a weighting of the bands with this spectrum."""
+        alphas = self.penalties.alphas
+        if alphas is None:
+            alphas = penalty_grid(values, self.size >= self.freedom, not np.allclose(prior, 1))
+        return alphas[distinct_penalties(alphas, values)]
 
     def column_factors(self, prior: NDArray[np.float64]) -> NDArray[np.float64]:
         """√γ / scale for each column: what turns the problem into plain ridge."""

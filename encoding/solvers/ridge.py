@@ -204,7 +204,7 @@ class BandedRidgeCV(RidgeCV):
         How many consecutive columns of X each band has. An Encoder makes each of its feature
         spaces a band, and needs none.
     n_candidates : int, optional
-        By default five a band, and fewer a band beyond six bands.
+        By default four a band, and two for each band beyond the eighth.
 
     The other parameters are RidgeCV's.
 

@@ -15,7 +15,7 @@ from streams.records import storable
 
 Indices = NDArray[np.intp]
 
-_SHORTLIST = 3
+_SHORTLIST = 2
 
 
 class Candidate(Protocol):

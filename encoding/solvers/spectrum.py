@@ -42,12 +42,13 @@ def resolved_spectrum(
 
 
 def penalty_grid(
-    values: NDArray[np.float64], interpolates: bool, candidates: int = 1
+    values: NDArray[np.float64], interpolates: bool, sparse: bool = False
 ) -> NDArray[np.float64]:
     """Half decades across the spectrum, and sparser steps beyond, where little changes.
 
     The top shrinks the strongest direction a thousandfold. The bottom leaves the weakest all but
-    untouched, and stops sooner for a design that can interpolate its samples.
+    untouched, and stops sooner for a design that can interpolate its samples. A `sparse` grid, in
+    whole decades, suits the further weightings of bands, which fall between each other's steps.
     """
     values = values[values > 0]
     if not len(values):
@@ -56,9 +57,12 @@ def penalty_grid(
     below = np.ceil(np.log(top / values.min()) / np.log(_STEP) - 0.25)
     beyond = [2, 4] if interpolates else [2, 3, 4, 6, 8]
     steps = [*(-below - np.array(beyond)), *np.arange(-below - 1, 3), 4, 6]
-    # Weightings of bands lie between each other's steps, so each can do with whole decades.
-    ordered = np.sort(steps)
-    return np.asarray(top * _STEP ** (ordered if candidates == 1 else np.unique(ordered // 2) * 2))
+    if sparse:
+        steps = [
+            *range(2, -int(below) - 3, -2),
+            *([] if interpolates else [-below - 5, -below - 8]),
+        ]
+    return np.asarray(top * _STEP ** np.sort(steps))
 
 
 def distinct_penalties(
