@@ -1,7 +1,7 @@
 """A fit from start to finish. Arrays and streams, ridge and banded ridge all come through here."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from encoding.solvers.solution import History, Solution
 from encoding.solvers.stages import Solver, prepare_solver, sum_moments
 from streams.errors import InputError
 from streams.sources import spans
+from streams.work import Workspace
 
 GivenFolds = tuple[NDArray[np.integer], Folds]
 """The cell of each sample of a single run, and the folds."""
@@ -99,19 +100,13 @@ def fit(
         cells = earlier.cells
         if plan.solver in ("moments", "iterative"):
             cells = sum_moments(work, plan, problem, labels, cells)
-        solvers = [
-            (
-                targets,
-                prepare_solver(work, plan, replace(problem, runs=runs), labels, cells, priors),
-            )
-            for runs, targets in _patterns(recordings, faults)
-        ]
-        width = plan.shape.samples if plan.solver == "dual" else problem.size
-        steps = {
-            f"{first}-{last}": (_among(solvers, first, last), slice(first, last), width, plan.dtype)
-            for first, last in spans(0, len(faults), plan.block)
-        }
-        choices = work.map("Fitting", _solve_block, steps)
+        choices = solve_targets(
+            work,
+            plan,
+            problem,
+            faults,
+            lambda part: prepare_solver(work, plan, part, labels, cells, priors),
+        )
 
     def joined(field: str) -> Any:
         return np.concatenate([getattr(choice, field) for choice in choices])
@@ -137,6 +132,26 @@ def fit(
         solver=plan.solver,
         history=history,
     )
+
+
+def solve_targets(
+    work: Workspace,
+    plan: Plan,
+    problem: Problem,
+    faults: NDArray[np.int8],
+    prepare: Callable[[Problem], Solver],
+) -> list[Choice]:
+    """Each block of targets, fitted by what `prepare` makes of the runs that recorded them."""
+    solvers = [
+        (targets, prepare(replace(problem, runs=runs)))
+        for runs, targets in _patterns(problem.recordings, faults)
+    ]
+    width = plan.shape.samples if plan.solver == "dual" else problem.size
+    steps = {
+        f"{first}-{last}": (_among(solvers, first, last), slice(first, last), width, plan.dtype)
+        for first, last in spans(0, len(faults), plan.block)
+    }
+    return work.map("Fitting", _solve_block, steps)
 
 
 def _check_enough(problem: Problem) -> None:
