@@ -19,6 +19,7 @@ from encoding.model import Model, Weights
 from encoding.quality.identity import Fingerprints, compare_days
 from encoding.quality.sites import SiteQuality, site_quality
 from encoding.scores import Scores
+from encoding.solvers.kernel_ridge import KernelRidgeCV
 from encoding.solvers.plan import OutOfMemoryError, Plan
 from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
 from encoding.statistics.ceilings import NoiseCeiling, noise_ceiling
