@@ -97,7 +97,7 @@ def vertex_sampler(surface: Surface, height: int, interpolate: bool) -> Sampler:
         from scipy.spatial import KDTree
 
         flat = surface.flat()
-        kept = np.flatnonzero(np.bincount(flat.faces.ravel())).astype(np.int32)
+        kept = np.flatnonzero(flat.used).astype(np.int32)
         _, nearest = KDTree(flat.points[kept], balanced_tree=False).query(raster.centres())
         return _rows_of_equal_length(kept[nearest, None], np.ones((len(nearest), 1), np.float32))
 

@@ -39,6 +39,11 @@ class Mesh:
             raise InputError(f"{path}: cannot be read as a surface ({error})") from error
         return cls(np.array(points, np.float32), np.array(faces, np.int32))
 
+    @property
+    def used(self) -> NDArray[np.bool_]:
+        """Which vertices belong to a face. On a flat surface, the others were cut away."""
+        return np.bincount(self.faces.ravel(), minlength=len(self.points)) > 0
+
     def joined(self, other: "Mesh") -> "Mesh":
         faces = np.concatenate([self.faces, other.faces + len(self.points)])
         return Mesh(np.concatenate([self.points, other.points]), faces)

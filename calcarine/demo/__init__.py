@@ -1,0 +1,98 @@
+"""The main job from start to end, on a simulated experiment that needs no download."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from calcarine.demo.anatomy import AREAS, plant_retinotopy
+from calcarine.demo.experiment import Experiment
+from calcarine.demo.movie import DEGREES
+from calcarine.demo.pictures import PICTURES, Results, draw_pictures
+from calcarine.jobs import fit_study
+from encoding.cortex.catalogue import open_surface
+from encoding.cortex.values import place
+from encoding.tuning.fields import receptive_fields
+from streams.devices import resolve_device
+from streams.files import PathLike, atomic, refuse_existing
+from streams.progress import Progress
+
+_DATA, _STUDY, _FIT = "simulated", "study.toml", "fit"
+_FULL = Experiment(runs=6, held_out=2, seconds=300)
+_QUICK = Experiment(runs=3, held_out=1, seconds=120, reach=80)
+# Vertices are drawn if their r is this many of chance's standard deviations, 1 / √volumes.
+_SHOWN_FROM = 3.5
+
+
+def run_demo(
+    out: PathLike,
+    *,
+    quick: bool = False,
+    device: str = "auto",
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Simulate an experiment, fit its files as any study is fitted, and draw the results.
+
+    `out` gets the folder `simulated` (movies and BOLD), `study.toml`, the folder `fit`, and three
+    pictures. Anything else in it is left alone. `quick` records less, of occipital cortex only.
+
+    Returns
+    -------
+    A summary of plain data: the mean held-out r in visual cortex (`visual_r`, `r_by_area`) and in
+    the rest, which holds only noise (`noise_r`); and, over all of visual cortex, the correlation of
+    recovered with planted receptive-field centres (`centre_r`, the lower of x's and y's) and their
+    median distance in degrees (`centre_error`).
+    """
+    folder = Path(out).expanduser().absolute()
+    for name in (_DATA, _STUDY, _FIT, *PICTURES):
+        refuse_existing(folder / name, overwrite)
+    resolve_device(device)  # so that a wrong device does not wait for the simulation
+    report = progress or (lambda stage, done, total: None)
+    experiment, truth = _QUICK if quick else _FULL, plant_retinotopy()
+
+    with atomic(folder / _DATA, overwrite=overwrite) as draft:
+        experiment.write(draft, truth, report)
+    with atomic(folder / _STUDY, overwrite=overwrite) as draft:
+        draft.write_text(experiment.study(_DATA, _FIT), "utf-8")
+    fit = fit_study(folder / _STUDY, overwrite=overwrite, device=device, progress=progress)
+
+    report("Mapping", 0, 2)
+    fields, template = receptive_fields(fit.model), open_surface("fsaverage5")
+    r, x, y = (
+        place(values, fields.channels, template, None).values
+        for values in (fit.maps["r"], fields.x, fields.y)
+    )
+    # Features are placed in frame heights from the top left corner.
+    centre = DEGREES * ((x - 0.5) - 1j * (y - 0.5))
+    results = Results(truth, r, centre, round(_SHOWN_FROM / experiment.held_out_volumes**0.5, 2))
+    report("Mapping", 1, 2)
+    draw_pictures(folder, results, dpi=60 if quick else 140)
+    report("Mapping", 2, 2)
+    return {
+        "simulated": True,
+        "note": "The movie and the brain are simulated; these figures say nothing of real brains.",
+        **_figures(results),
+        "study": str(folder / _STUDY),
+        "pictures": [str(folder / name) for name in PICTURES],
+    }
+
+
+def _figures(results: Results) -> dict[str, Any]:
+    truth = results.truth
+
+    def mean_r(vertices: NDArray[np.bool_]) -> float:
+        return float(np.nanmean(results.r[vertices]))
+
+    found = truth.visual & np.isfinite(results.centre)
+    recovered, planted = results.centre[found], truth.centre[found]
+    return {
+        "visual_r": mean_r(truth.visual),
+        "r_by_area": {name: mean_r(truth.area == area) for area, name in enumerate(AREAS)},
+        "noise_r": mean_r(~truth.visual),
+        "centre_r": min(
+            float(np.corrcoef(axis(recovered), axis(planted))[0, 1]) for axis in (np.real, np.imag)
+        ),
+        "centre_error": float(np.median(np.abs(recovered - planted))),
+    }
