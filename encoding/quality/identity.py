@@ -55,7 +55,7 @@ class Fingerprints:
 
     @property
     def flagged(self) -> dict[str, dict[Any, str]]:
-        """For each unit that is not the same throughout, the days in question and their verdicts."""
+        """For each unit that is not the same throughout, those days and their verdicts."""
         return {
             name: {self.days[day]: str(self.verdict[day, at]) for day in np.flatnonzero(~same)}
             for at, (name, same) in enumerate(zip(self.names, self.same.T, strict=True))
@@ -115,7 +115,7 @@ def compare_days(
         raise InputError("give the repeats of two or more days, as {day: repeats}")
     if not 0 <= smoothing <= 1:
         raise InputError(f"smoothing is from 0 to 1 s, not {smoothing!r}")
-    days, psths, noises = list(repeats), [], []
+    days, psths, noises = list(repeats), list[Values](), list[Values]()
     for day, counts in repeats.items():
         values = checked_repeats(counts, f"day {day}", "frames")
         if psths and values.shape[1:] != psths[0].shape:

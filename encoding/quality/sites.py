@@ -162,7 +162,7 @@ def _split_measures(values: Values, splits: int, seed: int) -> tuple[Values, Val
         separation = _d_prime(others[:, best, sites], others[:, worst, sites])
         separations.append(np.where(enough.sum(axis=0) >= 2, separation, np.nan))
     rho, found = mean_of_repeats(np.array(correlations)), np.array(separations)
-    # A few counts can all be equal by chance. Only a site without any noise is infinitely selective.
+    # A few counts can all be equal by chance. Only a noiseless site is infinitely selective.
     selectivity = mean_of_repeats(np.where(np.isinf(found), np.nan, found))
     with np.errstate(divide="ignore"):
         return 2 * rho / (1 + rho), np.where((found == np.inf).all(axis=0), np.inf, selectivity)

@@ -79,7 +79,7 @@ def _require_finite(columns: NDArray[Any], name: str) -> None:
         )
 
 
-def noise_levels(voltage: Stream, method: Literal["sd", "mad"] = "sd") -> NDArray[np.float64]:
+def noise_levels(voltage: Stream, method: str = "sd") -> NDArray[np.float64]:
     """Each channel's standard deviation, or the estimate of it that spikes do not inflate.
 
     A recording longer than 25 s is sampled at 100 evenly spaced places.
@@ -143,7 +143,7 @@ def detect_spikes(
     if out is not None:
         refuse_existing(out, overwrite)
     filtered = voltage if band is None else bandpass(voltage, *band)
-    levels = noise_levels(filtered, noise) if isinstance(noise, str) else np.asarray(noise, float)  # type: ignore[arg-type]
+    levels = noise_levels(filtered, noise) if isinstance(noise, str) else np.asarray(noise, float)
     if levels.shape not in ((), (voltage.width,)) or not (levels >= 0).all():
         raise InputError(
             f"{voltage.name} has {voltage.width} channels; give `noise` one level for all, or one "
@@ -161,7 +161,9 @@ def detect_spikes(
 
         return read_saved(write_spikes(out, batches, names, span, properties, (), overwrite))
     times, units = zip(*((times, units.astype(np.int32)) for times, units in batches), strict=True)
-    store = SpikeStore.scan(*(ArraySource(np.concatenate(each)) for each in (times, units)), 1.0)
+    store = SpikeStore.scan(
+        ArraySource(np.concatenate(times)), ArraySource(np.concatenate(units)), 1
+    )
     return Spikes(store, np.arange(len(names)), names, voltage.name, span, properties)
 
 

@@ -89,7 +89,8 @@ class Spikes:
                 raise InputError(f"{name} has {len(flat)} times, but {len(labels)} units for them")
             if (labels != labels).any():
                 raise InputError(f"{name}: some spikes have NaN for a unit; remove them")
-            keys, codes = np.unique(labels, return_inverse=True)
+            distinct, codes = np.unique(labels, return_inverse=True)
+            keys = list(distinct)
             coded: Any = ArraySource(codes.astype(np.int32))
         else:
             if not isinstance(times, Mapping):
@@ -197,7 +198,8 @@ class Spikes:
             length = (exact(stop, "stop") - begin) * hertz // 1
         else:
             # A last bin that the recording stopped in would count too few.
-            length = (exact(last) - begin) * hertz // 1 + (self.span is None)
+            length = (exact(last) - begin) * hertz // 1
+            length += self.span is None and not self.observed
         if length < 1:
             raise InputError(
                 f"{self.name}: no bin of {float(1 / hertz):g} s fits from {float(begin):g} to "
@@ -273,6 +275,9 @@ class Spikes:
     def _extent(self) -> Span:
         if self.span is not None:
             return self.span
+        held = [each for each in self.observed if each is not None and len(each)]
+        if held:
+            return min(each[0, 0] for each in held), max(each[-1, 1] for each in held)
         if not len(self.store.zones):
             raise InputError(
                 f"{self.name} holds no spikes, so nothing shows when it was recorded; pass "
@@ -286,8 +291,10 @@ class Spikes:
         starts, stops = bins.edges(0, 1)
         if self.span is not None:
             slack, known, advice = 1e-6, "was recorded", "leave out what was not recorded"
+        elif self.observed:  # bins beyond a unit's intervals are NaN
+            slack, known, advice = np.inf, "was observed", "leave out what was not recorded"
         else:
-            quiet = _QUIET_SPIKES * (last - first) / self.store.totals.sum()
+            quiet = _QUIET_SPIKES * (last - first) / max(1, self.store.totals.sum())
             slack, known = max(_QUIET_SECONDS, quiet, stops[0] - starts[0]), "has spikes"
             advice = "leave out what was not recorded, or pass span= if the units were silent"
         if start < first - slack or stop > last + slack or start > last or stop <= first:

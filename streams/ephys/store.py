@@ -90,7 +90,7 @@ class RaggedCodes(Source):
         self.shape, self.dtype = (int(self.ends[-1]),), np.dtype(np.int64)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        lengths = np.diff(np.clip(self.ends, start, stop), prepend=start)
+        lengths: NDArray[Any] = np.diff(np.clip(self.ends, start, stop), prepend=start)
         return np.repeat(np.arange(len(self.ends)), lengths)
 
 

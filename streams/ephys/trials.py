@@ -52,7 +52,7 @@ class Trials:
         if isinstance(onsets, EventTable):
             if stimuli is not None:
                 raise InputError(f"{onsets.name} names its own stimuli; leave out `stimuli`")
-            onsets, stimuli = onsets.onset, onsets.type
+            stimuli, onsets = onsets.type, onsets.onset
         times = np.array(onsets, np.float64).ravel()
         if not len(times):
             raise InputError("there are no trials: `onsets` is empty")

@@ -21,7 +21,17 @@ from streams.io.tables import Table, listed, read_table
 _TABLES = (".tsv", ".csv", ".txt")
 _SECONDS = ("time", "times", "time_s", "spike_time", "spike_times", "timestamp", "seconds")
 _MILLISECONDS = ("time_ms", "times_ms", "spike_time_ms", "spike_times_ms")
-_UNITS = ("unit", "unit_id", "cluster", "cluster_id", "neuron", "cell", "channel")
+_UNITS = (
+    "unit",
+    "units",
+    "unit_id",
+    "cluster",
+    "clusters",
+    "cluster_id",
+    "neuron",
+    "cell",
+    "channel",
+)
 
 
 def read_spikes(

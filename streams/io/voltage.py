@@ -19,7 +19,7 @@ from streams.stream import Stream
 
 _MICROVOLTS = {"uV": 1.0, "mV": 1e3, "V": 1e6}
 # Words in the names of signals that are not the wide-band electrodes.
-_AUXILIARY = ("sync", "adc", "aux", "nidq", "obx", "supply", "board", "stim", "dc ", ".lf", "lfp")
+_AUXILIARY = ("sync", "adc", "aux", "nidq", "obx", "supply", "usb ", "stim", "dc ", ".lf", "lfp")
 
 
 def read_voltage(
@@ -30,7 +30,7 @@ def read_voltage(
     channels: Sequence[str] | None = None,
     start: Number | Literal["recorded"] = 0,
 ) -> Stream:
-    """(samples, channels) float32 microvolts from an Intan file, or a SpikeGLX or Open Ephys folder.
+    """(samples, channels) microvolts from an Intan file, or a SpikeGLX or Open Ephys folder.
 
     Parameters
     ----------
@@ -48,7 +48,8 @@ def read_voltage(
     reader = _open(found)
     header = reader.header
     index = _choose_signal(found, header["signal_streams"]["name"].tolist(), signal)
-    segments = [(b, s) for b, count in enumerate(header["nb_segment"]) for s in range(count)]
+    blocks = range(reader.block_count())
+    segments = [(block, at) for block in blocks for at in range(reader.segment_count(block))]
     if (segment is None and len(segments) > 1) or (segment or 0) not in range(len(segments)):
         raise InputError(
             f"{found} holds {len(segments)} recording(s); choose with segment=, from 0 to "
