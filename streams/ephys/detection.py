@@ -1,7 +1,9 @@
 """Multi-unit events in raw voltage: band-pass filtering, and crossings of a threshold."""
 
+import functools
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,7 +23,7 @@ SPIKE_BAND = (300.0, 6000.0)
 _ORDER = 3
 # A chunk's margin lets the filter's response fall to this, far below float32's rounding.
 _DECAY = 1e-12
-_CHANNELS_AT_ONCE = 8
+_CACHED_VALUES = 2**17
 _NOISE_PIECES, _NOISE_PIECE_SECONDS = 100, 0.25
 _MAD_OF_UNIT_NOISE = 0.6744897501960817
 
@@ -61,13 +63,36 @@ class _ZeroPhase:
 
         columns = block.reshape(len(block), -1)
         _require_finite(columns, self.name)
-        filtered = np.empty(columns.shape, np.float32)
-        padding = min(self.margin, len(block) - 1)
-        for first, last in spans(0, columns.shape[1], _CHANNELS_AT_ONCE):
-            traces = np.array(columns[:, first:last].T, np.float64, order="C")
-            traces -= traces[:, :1].copy()  # so that a dead channel gives exactly zero
-            filtered[:, first:last] = sosfiltfilt(self.sections, traces, padlen=padding).T
-        return filtered.reshape(block.shape)
+        traces, padding = _transposed(columns), min(self.margin, len(block) - 1)
+        filtered = np.empty(traces.shape, np.float32)
+
+        def filter_some(rows: tuple[int, int]) -> None:
+            some = traces[slice(*rows)].astype(np.float64)
+            some -= some[:, :1].copy()  # so that a dead channel gives exactly zero
+            filtered[slice(*rows)] = sosfiltfilt(self.sections, some, padlen=padding)
+
+        groups = spans(0, len(traces), max(1, _CACHED_VALUES // len(block)))
+        with ThreadPoolExecutor(_threads()) as pool:
+            list(pool.map(filter_some, groups))
+        return _transposed(filtered).reshape(block.shape)
+
+
+@functools.cache
+def _threads() -> int:
+    """As many as BLAS has, which respects OMP_NUM_THREADS and is one on a cluster's workers."""
+    from threadpoolctl import threadpool_info
+
+    return int(max((library["num_threads"] for library in threadpool_info()), default=1))
+
+
+def _transposed(matrix: NDArray[Any]) -> NDArray[Any]:
+    """A copy, made in tiles that fit the processor's cache."""
+    result = np.empty(matrix.shape[::-1], matrix.dtype)
+    step = max(16, _CACHED_VALUES // (2 * min(matrix.shape)))
+    for top, bottom in spans(0, matrix.shape[0], step):
+        for left, right in spans(0, matrix.shape[1], step):
+            result[left:right, top:bottom] = matrix[top:bottom, left:right].T
+    return result
 
 
 def _require_finite(columns: NDArray[Any], name: str) -> None:

@@ -1,5 +1,6 @@
 """Trials: windows after each onset, grouped by what was shown."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # A window that reaches further from its onset than this, in seconds, was typed in milliseconds.
 _FURTHEST = 30.0
+_WHOLE = re.compile(r"(0|[1-9][0-9]{0,14})(\.0*)?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,8 +192,8 @@ def as_labels(labels: NDArray[Any]) -> NDArray[Any]:
     """Whole numbers as integers, even if a table held them as text, so that 10 comes after 2."""
     if labels.dtype.kind in "OUT":
         labels = np.array([str(label) for label in labels])
-        plain = all(text.isdecimal() and text == str(int(text)) for text in np.unique(labels))
-        return labels.astype(int) if plain else labels
+        plain = all(_WHOLE.fullmatch(text) for text in np.unique(labels))
+        return labels.astype(float).astype(int) if plain else labels
     return labels.astype(int) if labels.dtype.kind == "f" and not (labels % 1).any() else labels
 
 

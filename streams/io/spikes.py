@@ -102,8 +102,8 @@ def _from_table(table: Table, rate: float | None) -> Spikes:
     time, unit = _first_column(table, _SECONDS), _first_column(table, _UNITS)
     if time is None and (time := _first_column(table, _MILLISECONDS)) is not None:
         rate = rate or 1000.0
-    if table.width == 1:
-        time, unit = 0, None
+    if table.width == 1 and unit is None:
+        time = 0
     elif time is None or unit is None:
         raise InputError(
             f"{table.path} needs the columns `time` and `unit`, or times alone: {table.contents}"
