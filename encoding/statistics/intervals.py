@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Values = NDArray[np.float64]
 
-_BLOCKS = 16
+_BLOCKS = 10
 _MOST_BLOCKS = 1024
 _FEWEST_BLOCKS = 4
 
@@ -116,7 +116,7 @@ def bootstrap(
     ----------
     model : Model, the result of `cross_validate`, or one prediction a run
     block : float
-        In seconds. By default about a sixteenth of all the runs, and at most one run.
+        In seconds. By default about a tenth of all the runs, and at most one run.
     """
     held = HeldOut.of(model, runs, device, memory)
     draws = _Draws(held, confidence, n_resamples, block, seed)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtri
 
 from encoding.scores import BLOCK_VALUES, Paired, Span
 from encoding.statistics.held_out import HeldOut, Predictor, Runs, check_count, q_values
@@ -24,10 +25,13 @@ from streams.sources import spans
 if TYPE_CHECKING:
     import pandas as pd
 
+Series = NDArray[np.float32]
+"""(channels, samples)."""
+
 # Blocks that change places with each other. The cost grows with the square of this.
 _BLOCKS = 16
 _LONGEST_PIECE = 2**16
-_SMOOTH = (4, 1, 8)
+_MOST_NEIGHBOURS = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,28 +98,26 @@ def permutation_test(
         for run, each in enumerate(paired.inputs)
         for piece in paired.cut(run, math.ceil(each.count / _LONGEST_PIECE))
     ]
-    freedom = [_freedom(paired, piece) for piece in pieces]
+    spectra = [_Cosines(paired, piece, few=len(pieces) < 3) for piece in pieces]
     longest = max(last - first for _, first, last in pieces)
     width = int(np.clip(BLOCK_VALUES // max(longest, n_permutations // 2), 1, 1024))
     exceeded = np.zeros(paired.width)
     for columns in paired.column_blocks(width):
         null = _Null(n_permutations, columns.stop - columns.start, seed, chosen)
-        for free, (measured, predicted) in zip(
-            freedom, _normalised(paired, columns, pieces), strict=True
+        for cosines, (y, predicted) in zip(
+            spectra, _normalised(paired, columns, pieces), strict=True
         ):
-            null.add(measured, predicted, free, length or math.ceil(len(free) / _BLOCKS))
+            null.add(y, predicted, cosines.chance_variance(y, predicted), length)
         exceeded[columns] = null.exceedances(held.inflation)
         if progress:
             progress("Permuting", columns.stop, paired.width)
     r = held.scores().r
     p = np.where(np.isnan(r), np.nan, (1 + exceeded) / (1 + n_permutations))
-    length = length or math.ceil(np.median([len(free) for free in freedom]) / _BLOCKS)
+    length = length or math.ceil(np.median([each.length for each in spectra]) / _BLOCKS)
     return Significance(r, p, q_values(p), held.channels, n_permutations, length / held.rate)
 
 
-def _normalised(
-    paired: Paired, columns: slice, pieces: list[Span]
-) -> Iterator[list[NDArray[np.float32]]]:
+def _normalised(paired: Paired, columns: slice, pieces: list[Span]) -> Iterator[list[Series]]:
     """Each piece about its own mean, as (channels, samples), weighted by day as `r` is."""
     power = [
         np.array([c.summary.variance[columns] * c.scale(columns) ** 2 for c in series])
@@ -132,39 +134,41 @@ def _normalised(
         ]
 
 
-def _freedom(paired: Paired, piece: Span) -> NDArray[np.float64]:
-    """The share of each cosine that cleaning leaves in a piece."""
-    from scipy.fft import dct
+class _Cosines:
+    """A piece's cosine transform, whose terms are nearly independent if noise is stationary.
 
-    run, first, last = piece
-    each = paired.inputs[run]
-    valid = np.ones(last - first, bool) if each.valid is None else each.valid[first:last]
-    free = np.ones(np.count_nonzero(valid))
-    if each.nuisance is not None:
-        free -= np.sum(dct(each.nuisance[first:last][valid], axis=0, norm="ortho") ** 2, axis=1)
-    free[0] = 0
-    return np.maximum(free, 0)
-
-
-def _chance_variance(
-    measured: NDArray[np.float32], predicted: NDArray[np.float32], free: NDArray[np.float64]
-) -> NDArray[np.float64]:
-    """Var Σ y·ŷ = Σ S(f) Ŷ(f)², over cosines f, which are nearly independent in a stationary y.
-
-    S is y's power spectrum: the mean of Y² among the neighbours of f that cleaning has left.
+    A cosine's power is estimated from its neighbours too: fewer at low frequencies, where spectra
+    are steep, and none at the lowest unless the pieces are too `few` to average over.
     """
-    from scipy.fft import dct
 
-    cosines = np.arange(len(free))
-    reach = np.clip(cosines // _SMOOTH[0], _SMOOTH[1], _SMOOTH[2])
-    low, high = np.maximum(cosines - reach, 0), np.minimum(cosines + reach + 1, len(free))
+    def __init__(self, paired: Paired, piece: Span, few: bool) -> None:
+        from scipy.fft import dct
 
-    def nearby(values: NDArray[Any]) -> NDArray[np.float64]:
+        run, first, last = piece
+        each = paired.inputs[run]
+        valid = np.ones(last - first, bool) if each.valid is None else each.valid[first:last]
+        free = np.ones(np.count_nonzero(valid))
+        if each.nuisance is not None:
+            free -= np.sum(dct(each.nuisance[first:last][valid], axis=0, norm="ortho") ** 2, axis=1)
+        free[0] = 0
+        self.few, self.length = few, len(free)
+        self.free = np.maximum(self._nearby(np.maximum(free, 0)), 1e-6).astype(np.float32)
+        """How many of each cosine's neighbours cleaning has left."""
+
+    def _nearby(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        cosines = np.arange(self.length)
+        reach = np.clip(cosines // 4, int(self.few), _MOST_NEIGHBOURS)
+        low, high = np.maximum(cosines - reach, 0), np.minimum(cosines + reach + 1, self.length)
         sums = np.cumulative_sum(values, axis=-1, dtype=np.float64, include_initial=True)
         return np.asarray(np.take(sums, high, axis=-1) - np.take(sums, low, axis=-1))
 
-    spectrum = nearby(dct(measured, norm="ortho") ** 2) / np.maximum(nearby(free), 1e-6)
-    return np.asarray(np.einsum("vf,vf->v", spectrum, dct(predicted, norm="ortho") ** 2))
+    def chance_variance(self, measured: Series, predicted: Series) -> NDArray[np.float64]:
+        """Var Σ y·ŷ = Σ S(f) Ŷ(f)², where S is the power spectrum of y."""
+        from scipy.fft import dct
+
+        spectrum = self._nearby(dct(measured, norm="ortho") ** 2) / self.free
+        variance = np.einsum("vf,vf->v", spectrum, dct(predicted, norm="ortho") ** 2)
+        return np.asarray(variance)
 
 
 class _Null:
@@ -179,24 +183,22 @@ class _Null:
         self.observed, self.variance, self.permuted_variance = np.zeros((3, width))
 
     def add(
-        self,
-        measured: NDArray[np.float32],
-        predicted: NDArray[np.float32],
-        free: NDArray[np.float64],
-        length: int,
+        self, measured: Series, predicted: Series, variance: NDArray[np.float64], length: int | None
     ) -> None:
+        samples = measured.shape[1]
+        length = length or math.ceil(samples / _BLOCKS)
         self.observed += np.einsum("vt,vt->v", measured, predicted, dtype=np.float64)
-        self.variance += _chance_variance(measured, predicted, free)
-        for first, last in spans(0, len(free), _BLOCKS * length):
+        self.variance += variance
+        for first, last in spans(0, samples, _BLOCKS * length):
             if last - first > length:
                 self._shuffle(measured[:, first:last], predicted[:, first:last], length)
 
-    def _shuffle(self, measured: NDArray[Any], predicted: NDArray[Any], length: int) -> None:
+    def _shuffle(self, measured: Series, predicted: Series, length: int) -> None:
         """All blocks' inner products, then one product with the permutations' indicators."""
         xp, (width, samples) = self.device.xp, measured.shape
         blocks = math.ceil(samples / length)
 
-        def stacked(values: NDArray[Any]) -> Array:
+        def stacked(values: Series) -> Array:
             padded = np.pad(values, ((0, 0), (0, blocks * length - samples)))
             stack = self.device.put(padded.reshape(width, blocks, length))
             return stack - xp.mean(stack, axis=1, keepdims=True)  # so that the null's mean is zero
@@ -213,7 +215,8 @@ class _Null:
         """How many permutations reach the observed statistic, for each channel."""
         xp, put = self.device.xp, self.device.put
         lacking = np.sqrt(np.maximum(self.variance - self.permuted_variance, 0))
-        noise = self.generator.standard_normal((self.count, 1), np.float32)
-        null = self.permuted + put(noise) * put(lacking, np.float32)
+        # Quantiles, since the luck of a random sample would be every channel's luck.
+        noise = ndtri((np.arange(self.count)[:, None] + 0.5) / self.count)
+        null = self.permuted + put(noise, np.float32) * put(lacking, np.float32)
         reached = null >= put(self.observed / math.sqrt(inflation), np.float32)
         return to_host(xp.sum(xp.astype(reached, xp.int32), axis=0))

@@ -125,5 +125,5 @@ def _deal(count: int, folds: int) -> NDArray[np.int32]:
 
 
 def _names(kind: str, values: Sequence[object], fold: NDArray[np.int32]) -> list[str]:
-    members = [np.flatnonzero(fold == index) for index in range(fold.max() + 1)]
+    members = [np.flatnonzero(fold == index).tolist() for index in range(fold.max() + 1)]
     return [f"{kind} {', '.join(str(values[i]) for i in each)}" for each in members]
