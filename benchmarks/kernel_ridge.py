@@ -26,26 +26,36 @@ def simulate(n: int, width: int, targets: int, seed: int) -> tuple[Any, Any]:
     return X, signal + rng.standard_normal(signal.shape, np.float32)
 
 
+def long_problem(options: Any) -> tuple[Any, Any, Any, Any, int]:
+    """Training and test samples, and the number of centres."""
+    n, m = (6_000, 200) if options.quick else (200_000, options.centres)
+    X, Y = simulate(n + n // 10, 32, options.targets, options.seed)
+    return X[:n], Y[:n], X[n:], Y[n:], m
+
+
+def bounded(report: Report, options: Any) -> None:
+    X, Y, _, _, m = long_problem(options)
+    model = cal.KernelRidgeCV("rbf", n_centers=m, device=options.device, memory="600MB")
+    tracemalloc.start()
+    seconds, peak = timed(lambda: model.fit(X, Y))[0], tracemalloc.get_traced_memory()[1] / 1e6
+    tracemalloc.stop()
+    figure = f"{seconds:.1f} s, peak {peak:.0f} MB"
+    report.row('The Nyström fit with memory="600MB"', figure, "within it", peak < 600)
+
+
 def nystrom(report: Report, options: Any) -> None:
     from sklearn.kernel_approximation import Nystroem
     from sklearn.linear_model import Ridge
 
-    n, m = (6_000, 200) if options.quick else (200_000, options.centres)
-    X, Y = simulate(n + n // 10, 32, options.targets, options.seed)
-    X, Y, X_new, Y_new = X[:n], Y[:n], X[n:], Y[n:]
+    X, Y, X_new, Y_new, m = long_problem(options)
+    n = len(X)
     report.row("Nyström, RBF", f"{n:,} x 32, {m:,} centres, {options.targets} targets")
     model = cal.KernelRidgeCV("rbf", n_centers=m, device=options.device)
-    seconds, _ = timed(lambda: model.fit(X, Y))
+    seconds, _ = timed(lambda: model.fit(X, Y), repeats=2)
     accuracy = synthetic.r2(Y_new, model.predict(X_new)).mean()
     report.row(
         f"calcarine ({model.solver_}), with its search", f"{seconds:.1f} s, R² {accuracy:.4f}"
     )
-    tight = cal.KernelRidgeCV("rbf", n_centers=m, device=options.device, memory="600MB")
-    tracemalloc.start()
-    slower, peak = timed(lambda: tight.fit(X, Y))[0], tracemalloc.get_traced_memory()[1] / 1e6
-    tracemalloc.stop()
-    figure = f"{slower:.1f} s, peak {peak:.0f} MB"
-    report.row('the same with memory="600MB"', figure, "within it", peak < 600)
 
     # The peer gets our centres and our gamma, so that luck in the draw decides nothing.
     centres = (model.solution_.regressor.centres + model.solution_.mean_row).astype(np.float32)
@@ -108,14 +118,14 @@ def exact(report: Report, options: Any) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     arguments = parser(__doc__)
-    arguments.add_argument("--only", choices=["nystrom", "exact"])
+    arguments.add_argument("--only", choices=["nystrom", "bounded", "exact"])
     arguments.add_argument("--centres", type=int, default=3_000)
     arguments.add_argument("--targets", type=int, default=4, help="of the Nyström fit")
     arguments.add_argument("--runs", type=int, default=12, help="of the exact fit")
     arguments.add_argument("--seed", type=int, default=0)
     options = arguments.parse_args(argv)
     report = Report("Kernel ridge, on simulated data; R² is on held-out samples", options.quick)
-    for part in (nystrom, exact):
+    for part in (nystrom, bounded, exact):
         if options.only in (None, part.__name__):
             part(report, options)
     return report.status
