@@ -151,8 +151,8 @@ def coverage(report: Report, width: int) -> None:
 
 
 def speed(report: Report, features: int, voxels: int, device: str) -> None:
-    print(f"3,600 samples x ({features:,} features x 4 lags) x {voxels:,} voxels, from disk, 2 GB")
     rng, length = np.random.default_rng(0), 30 if report.quick else 300
+    print(f"{12 * length:,} samples x ({features:,} features x 4 lags) x {voxels:,} voxels, 2 GB")
     with tempfile.TemporaryDirectory() as folder:
         runs, gains = [], rng.random(voxels, np.float32) ** 4
         for index in range(15):
