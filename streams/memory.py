@@ -1,11 +1,11 @@
 """Memory budgets."""
 
 import re
-import sys
 from pathlib import Path
 
 from streams.devices import Device
 from streams.errors import InputError
+from streams.work import current_worker
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _SAFE_SHARE = 0.6
@@ -46,9 +46,8 @@ def memory_budget(memory: str | float | None, device: Device) -> int:
 
 def _share_of_worker() -> list[int]:
     """What one thread of a Dask worker may take, if this is one."""
-    try:
-        worker = sys.modules["distributed"].get_worker()
-    except (KeyError, ValueError):
+    worker = current_worker()
+    if worker is None:
         return []
     limit = worker.memory_manager.memory_limit or Device().free_memory()
     return [limit // worker.state.nthreads]

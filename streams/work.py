@@ -25,19 +25,23 @@ Steps = Mapping[str, tuple[Any, ...]]
 """The arguments of each step, under a name that says which step of the job it is."""
 
 
+def _ask_distributed(question: str) -> Any:
+    # Nothing can be in scope unless the user has imported it, and the import is slow.
+    distributed = sys.modules.get("distributed")
+    try:
+        return distributed and getattr(distributed, question)()
+    except ValueError:
+        return None
+
+
+def current_worker() -> Any:
+    """The Dask worker that this code runs on, if any."""
+    return _ask_distributed("get_worker")
+
+
 def current_client() -> Any:
     """The dask.distributed Client in scope, if there is one and this is not one of its workers."""
-    distributed = sys.modules.get("distributed")
-    if distributed is None:
-        return None
-    try:
-        distributed.get_worker()
-    except ValueError:
-        try:
-            return distributed.default_client()
-        except ValueError:
-            return None
-    return None
+    return _ask_distributed("default_client") if current_worker() is None else None
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class Workspace:
     ) -> list[T]:
         """As `map`, for small results that are not worth keeping."""
         total = done + len(steps)
-        report = self.progress if self.progress and total else lambda *_: None
+        report = self.progress if self.progress is not None and total else lambda *_: None
         report(stage, done, total)
         if self.client is None:
             results = []

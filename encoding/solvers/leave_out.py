@@ -98,13 +98,15 @@ def prepare_folds(
     corrections = [np.zeros((sizes[-1], widest), dtype) for _ in alphas]
     filters = [_filter(values, alpha, n_samples, dtype) for alpha in alphas]
     for fold, start in zip(folds, sizes, strict=False):
-        own = fold.of(vectors, device)
+        own = xp.asarray(fold.of(vectors, device), copy=True)
+        weighted = xp.empty_like(own)  # reused, as fresh pages cost as much as the product
         identity = device.put(np.eye(len(fold.samples)))
         # A baseline with no training samples is fitted to the held-out ones.
         unseen = xp.astype(xp.take(own, device.put(fold.unseen), axis=0), xp.float64)
         anchor = unseen.T @ unseen
         for penalty, (shift, weights) in enumerate(filters):
-            weighted = own * device.put(np.sqrt(np.abs(weights))[:, None], dtype)
+            weighted[...] = own
+            weighted *= device.put(np.sqrt(np.abs(weights))[:, None], dtype)
             product = xp.astype(weighted.T @ weighted, xp.float64)
             block = anchor + (identity - product if shift else product)
             with device.checked():

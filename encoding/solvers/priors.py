@@ -2,7 +2,6 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import qmc
 
 # A band that is "off" keeps this share, so that its penalty stays finite.
 _OFF = 1e-4
@@ -24,7 +23,7 @@ def band_priors(sizes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
         return np.ones((1, n_bands))
     sizes = np.where(sizes > 0, sizes, sizes.max())
     shares = [sizes / sizes.sum()]
-    pool = -np.log1p(-qmc.Halton(n_bands, scramble=False).random(64 * count)[1:])
+    pool = np.random.default_rng(0).exponential(size=(64 * count, n_bands))
     pool = np.concatenate([pool, pool**3])
     fixed = [np.ones(n_bands), *np.maximum(np.eye(n_bands), _OFF)]
     pool = np.maximum(pool / pool.sum(axis=1, keepdims=True), _OFF)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from encoding.solvers.folds import Folds
 from encoding.solvers.lagged import Band
 from encoding.solvers.recording import Recording
-from encoding.solvers.spectrum import distinct_penalties, penalty_grid
+from encoding.solvers.spectrum import distinct_penalties, penalty_grid, sparse_grid
 from streams.devices import Device
 from streams.records import storable
 
@@ -80,8 +80,10 @@ class Problem:
     ) -> NDArray[np.float64]:
         """The penalties to score, for a weighting of the bands with this spectrum."""
         alphas = self.penalties.alphas
-        if alphas is None:
-            alphas = penalty_grid(values, self.size >= self.freedom, not np.allclose(prior, 1))
+        if alphas is None and np.allclose(prior, 1):
+            alphas = penalty_grid(values, self.size >= self.freedom)
+        elif alphas is None:
+            alphas = sparse_grid(values, self.freedom)
         return alphas[distinct_penalties(alphas, values)]
 
     def column_factors(self, prior: NDArray[np.float64]) -> NDArray[np.float64]:

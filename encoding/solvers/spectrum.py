@@ -41,14 +41,11 @@ def resolved_spectrum(
     return np.where(values > floor + 4 * float(solved_in) * abs(values[-1]), values, 0), vectors
 
 
-def penalty_grid(
-    values: NDArray[np.float64], interpolates: bool, sparse: bool = False
-) -> NDArray[np.float64]:
+def penalty_grid(values: NDArray[np.float64], interpolates: bool) -> NDArray[np.float64]:
     """Half decades across the spectrum, and sparser steps beyond, where little changes.
 
     The top shrinks the strongest direction a thousandfold. The bottom leaves the weakest all but
-    untouched, and stops sooner for a design that can interpolate its samples. A `sparse` grid, in
-    whole decades, suits the further weightings of bands, which fall between each other's steps.
+    untouched, and stops sooner for a design that can interpolate its samples.
     """
     values = values[values > 0]
     if not len(values):
@@ -57,12 +54,20 @@ def penalty_grid(
     below = np.ceil(np.log(top / values.min()) / np.log(_STEP) - 0.25)
     beyond = [2, 4] if interpolates else [2, 3, 4, 6, 8]
     steps = [*(-below - np.array(beyond)), *np.arange(-below - 1, 3), 4, 6]
-    if sparse:
-        steps = [
-            *range(2, -int(below) - 3, -2),
-            *([] if interpolates else [-below - 5, -below - 8]),
-        ]
     return np.asarray(top * _STEP ** np.sort(steps))
+
+
+def sparse_grid(values: NDArray[np.float64], freedom: int) -> NDArray[np.float64]:
+    """Whole decades, for further weightings of the bands, which fall between each other's steps.
+
+    It leaves out penalties that fit next to nothing or nearly interpolate: plain ridge has those.
+    """
+    values = values[values > 0]
+    if not len(values):
+        return np.ones(1)
+    alphas = values.max() * 10.0 ** np.arange(0, np.log10(values.min() / values.max()) - 4, -1)
+    spent = (values / (values + alphas[:, None])).sum(axis=1)
+    return np.asarray(alphas[: max(1, int(np.sum(spent < 0.8 * freedom)))][::-1])
 
 
 def distinct_penalties(

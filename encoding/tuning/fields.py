@@ -12,8 +12,10 @@ from streams.errors import InputError
 from streams.sources import BLOCK_BYTES, spans
 
 _FINEST_BINS = 64
-_CENTRES_A_SIDE = 24
-_REFINEMENTS = 3
+_CENTRES_A_SIDE = 32
+_SHARPNESS = 4
+# An excitatory field should win over its own suppressive surround.
+_SUPPRESSIVE_SHARE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,12 +39,12 @@ def receptive_fields(
     x: ArrayLike | None = None,
     y: ArrayLike | None = None,
 ) -> ReceptiveFields:
-    """The Gaussian that best matches each channel's excitatory weights.
+    """The Gaussian that matches each channel's weights.
 
-    Weights for standardised features are averaged at each position. The Gaussian, less its mean,
-    with the most positive energy over the lags is the field: a few stray weights, such as those of
-    a fixation dot, do not move it. Positions come from the features' table, or from `x` and `y`,
-    one value a feature.
+    Weights for standardised features are averaged at each position. Small Gaussians then vote for
+    the centre by how well they match, so a few stray weights, such as those of a fixation dot, do
+    not move it, and an unclear field falls between its candidates. Positions come from the
+    features' table, or from `x` and `y`, one value a feature.
     """
     index = model.space_index(space)
     used = list(model.design.spaces.values())[index]
@@ -79,17 +81,20 @@ def receptive_fields(
 
 
 class _Matcher:
-    """A search over Gaussians (x, y, size): a coarse grid, and then halving steps."""
+    """A grid of Gaussians (x, y, size) over the places that have weights."""
 
     def __init__(self, places: NDArray[np.float64]) -> None:
         self.places = places.astype(np.float32)
         low, high = places.min(axis=0), places.max(axis=0)
         extent = (high - low).max()
-        self.step = extent / _CENTRES_A_SIDE
+        step = extent / _CENTRES_A_SIDE
         smallest = extent / max(2 * len(places) ** (1 / np.count_nonzero(high - low)), 8)
-        self.low, self.high = np.append(low, smallest), np.append(high, extent / 2)
-        axes = [np.arange(a, b + self.step / 2, self.step) for a, b in zip(low, high, strict=True)]
-        sizes = np.geomspace(max(smallest, self.step / 2), extent / 4, 6)
+        self.sizes = np.geomspace(smallest, extent / 2, 24)
+        axes = [
+            np.linspace(a, b, round((b - a) / step) + 1) for a, b in zip(low, high, strict=True)
+        ]
+        # A broad Gaussian would follow gradients across the map, so only small ones place a field.
+        sizes = np.geomspace(max(smallest, step * 0.75), extent / 8, 5)
         self.coarse = np.stack(np.meshgrid(*axes, sizes), axis=-1).reshape(-1, 3)
         self.templates = self._templates(self.coarse)
 
@@ -105,17 +110,17 @@ class _Matcher:
         """The Gaussians and their time courses, for (channels, lags, places) weights."""
 
         def energy(courses: NDArray[Any]) -> NDArray[Any]:
-            return np.asarray((np.maximum(courses, 0) ** 2).sum(axis=1))
+            sides = [(np.maximum(sign * courses, 0) ** 2).sum(axis=1) for sign in (1, -1)]
+            return np.asarray(np.maximum(sides[0], _SUPPRESSIVE_SHARE * sides[1]))
 
         every = (maps.reshape(-1, maps.shape[2]) @ self.templates.T).reshape(*maps.shape[:2], -1)
-        chosen = energy(every).argmax(axis=1)
-        best, course = self.coarse[chosen], every[np.arange(len(maps)), :, chosen]
-        for level in range(1, _REFINEMENTS + 1):
-            for move in np.vstack([np.eye(3), -np.eye(3)]) / 2**level:
-                trial = best + move * self.step
-                trial[:, 2] = best[:, 2] * 1.6 ** move[2]
-                trial = np.clip(trial, self.low, self.high)
-                tried = np.vecdot(maps, self._templates(trial)[:, None])
-                better = energy(tried) > energy(course)
-                best[better], course[better] = trial[better], tried[better]
-        return best, course
+        votes = energy(every)
+        votes = (votes / np.maximum(votes.max(axis=1, keepdims=True), 1e-30)) ** _SHARPNESS
+        best = votes @ self.coarse / np.maximum(votes.sum(axis=1, keepdims=True), 1)
+        course = np.zeros(maps.shape[:2], np.float32)
+        for size in self.sizes:
+            trial = np.column_stack([best[:, :2], np.full(len(best), size)])
+            tried = np.vecdot(maps, self._templates(trial)[:, None])
+            better = energy(tried) > energy(course)
+            best[better], course[better] = trial[better], tried[better]
+        return best, np.abs(course)
