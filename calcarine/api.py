@@ -1,7 +1,8 @@
 """The public names. Type checkers import this file; `calcarine` only reads it, and loads lazily."""
 
+from calcarine.datasets import fetch_dataset
 from calcarine.jobs import fit_study, plan_study, update_study
-from calcarine.study_models import score_study
+from calcarine.study_models import compare_studies, score_study
 from calcarine.study_results import StudyResult
 from calcarine.watch import watch_study
 from encoding.cortex.flatmap import flatmap
@@ -27,6 +28,7 @@ from encoding.statistics.intervals import Comparison, Estimate, Intervals, boots
 from encoding.statistics.partition import Partition, partition_variance
 from encoding.statistics.permutation import Significance, permutation_test
 from encoding.statistics.validation import CrossValidation, cross_validate
+from encoding.tuning.experiments import Tuning, probe
 from encoding.tuning.fields import ReceptiveFields, receptive_fields
 from streams.channels import Columns
 from streams.cleaning import Cleaning

@@ -9,7 +9,14 @@ from typing import Annotated
 import typer
 
 import calcarine
-from calcarine.cli_display import progress_bars, show_pairs, show_result, show_scores, user_errors
+from calcarine.cli_display import (
+    progress_bars,
+    show_figures,
+    show_pairs,
+    show_result,
+    show_scores,
+    user_errors,
+)
 from streams.errors import InputError
 
 _CONNECT_SECONDS = 15
@@ -26,6 +33,11 @@ class DeviceName(StrEnum):
     auto = "auto"
     cpu = "cpu"
     cuda = "cuda"
+
+
+class Metric(StrEnum):
+    r = "r"
+    r2 = "r2"
 
 
 Study = Annotated[Path, typer.Argument(help="A study file, in TOML.")]
@@ -200,6 +212,34 @@ def score(
 
 
 @app.command()
+def compare(
+    a: Study,
+    b: Study,
+    metric: Annotated[Metric, typer.Option(help="The score to compare.")] = Metric.r,
+    out: Report = None,
+    overwrite: Overwrite = False,
+    memory: Memory = None,
+    device: Device = None,
+) -> None:
+    """Test which of two studies predicts their held-out runs better."""
+    with user_errors():
+        from calcarine.study_models import compare_studies
+
+        with progress_bars() as bars:
+            result = compare_studies(
+                a,
+                b,
+                metric=metric.value,
+                out=out,
+                overwrite=overwrite,
+                device=_name(device),
+                memory=memory,
+                progress=bars,
+            )
+        show_result(result)
+
+
+@app.command()
 def predict(
     model: Model,
     stimulus: Annotated[list[str], typer.Argument(help="A file, or NAME=FILE a feature space.")],
@@ -244,6 +284,18 @@ def info(model: Model) -> None:
 
 
 @app.command()
+def fetch(
+    name: Annotated[str, typer.Argument(help="haxby2001 or prf_szinte2024.")],
+    out: Annotated[Path, typer.Option(help="The folder to put it in.")] = Path(),
+) -> None:
+    """Download a public data set that the examples use."""
+    with user_errors():
+        from calcarine.datasets import CREDITS, fetch_dataset
+
+        typer.echo(f"Wrote {fetch_dataset(name, out)}\n{CREDITS[name]}")
+
+
+@app.command()
 def demo(
     out: Annotated[Path, typer.Option(help="The folder to write.")] = Path("calcarine-demo"),
     quick: Annotated[bool, typer.Option("--quick", help="A smaller study.")] = False,
@@ -258,7 +310,7 @@ def demo(
             result = run_demo(
                 out, quick=quick, device=_name(device) or "auto", overwrite=overwrite, progress=bars
             )
-        typer.echo(result)
+        show_figures(result)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """What the command line shows. Text is printed as it is, never read as Rich markup."""
 
 import errno
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -74,14 +74,19 @@ def show_pairs(pairs: Mapping[str, str]) -> None:
         typer.echo(f"{key:<{width}}{text}")
 
 
+def _some(names: Sequence[str]) -> str:
+    return "; ".join(names if len(names) <= 6 else [*names[:3], "...", names[-1]])
+
+
 def show_scores(summary: Mapping[str, Any]) -> None:
     names = [entry["name"] for entry in summary.get("held_out", [])]
-    typer.echo(f"Held out: {summary.get('scored_by') or '; '.join(names) or 'nothing'}")
-    if not summary["scores"]:
-        return
-    width = max(map(len, summary["scores"]))
+    if "folds" in summary:
+        names = [f"each of {len(summary['folds'])} folds in turn"]
+    typer.echo(f"Held out: {_some(names) or 'nothing'}")
+    width = max(map(len, summary["scores"]), default=0)
     columns = ("mean", "median", "lowest", "highest")
-    typer.echo(" " * width + "".join(f"{column:>10}" for column in (*columns, "channels")))
+    if width:
+        typer.echo(" " * width + "".join(f"{column:>10}" for column in (*columns, "channels")))
     for name, row in summary["scores"].items():
         cells = "".join(f"{row[column]:>10.3f}" for column in columns)
         note = f"  ({_MEANINGS[name]})" if name in _MEANINGS else ""
@@ -90,11 +95,21 @@ def show_scores(summary: Mapping[str, Any]) -> None:
         typer.echo(line)
 
 
+def show_figures(figures: Mapping[str, Any]) -> None:
+    def text(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return ", ".join(f"{key} {text(each)}" for key, each in value.items())
+        if isinstance(value, list):
+            return ", ".join(map(text, value))
+        return f"{value:.3f}" if isinstance(value, float) else str(value)
+
+    show_pairs({key: text(value) for key, value in figures.items()})
+
+
 def show_result(result: "StudyResult") -> None:
     if result.added:
-        shown = "; ".join(result.added[:12]) + "; ..." * (len(result.added) > 12)
-        count = len(result.added)
-        typer.echo(f"Fitted {count} of the model's {len(result.summary['fitted'])} runs: {shown}")
+        count, total = len(result.added), len(result.summary["fitted"])
+        typer.echo(f"Fitted ({count} of the model's {total}): {_some(result.added)}")
     show_scores(result.summary)
     if "files" in result.summary:
         typer.echo(f"Wrote {result.folder}")

@@ -1,6 +1,8 @@
 """What the command line does with a study file, as functions."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,11 @@ from calcarine import study_results as results
 from calcarine.study import Study, read_study
 from calcarine.study_history import RunEntry
 from calcarine.study_output import Output
-from calcarine.study_results import MODEL, Maps, StudyResult, entries, read_summary
-from calcarine.study_runs import RunFiles, find_runs, open_runs, require_training, split
+from calcarine.study_results import MODEL, StudyResult, entries, read_summary
+from calcarine.study_runs import RunFiles, find_runs, split
+from calcarine.study_statistics import Assessment, Assessor
 from encoding.design import channels_of
 from encoding.model import Model
-from encoding.scores import Scores
 from encoding.solvers.plan import Plan
 from encoding.solvers.solution import Solution
 from streams.devices import Device
@@ -53,9 +55,16 @@ class Job:
     def resources(self) -> dict[str, Any]:
         return {"device": self.device, "memory": self.memory}
 
-    def report(self, stage: str, done: int) -> None:
-        if self.progress:
-            self.progress(stage, done, 1)
+    @property
+    def assessor(self) -> Assessor:
+        return Assessor(self.study, self.resources, self.progress)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        report = self.progress or (lambda *_: None)
+        report(name, 0, 1)
+        yield
+        report(name, 1, 1)
 
     def claim(self, overwrite: bool) -> list[str]:
         """The files of an earlier output that are to be replaced."""
@@ -68,31 +77,39 @@ class Job:
             raise FileExistsError(f"{folder} exists; choose another name, or pass --overwrite")
         return list(summary["files"])
 
-    def fit(self, found: Sequence[RunFiles], overwrite: bool = False) -> StudyResult:
-        replaced = self.claim(overwrite)
-        require_training(self.study, found)
-        self.report("Opening runs", 0)
-        runs, opened = history.open_entries(self.study, found)
-        history.refuse_repeats(self.study, opened)
+    def open(self, found: Sequence[RunFiles]) -> "_Opened":
+        """Open the runs, and make every check that does not need a fit."""
+        if all(run.held_out for run in found):
+            raise InputError(f"{self.study.path}: `held_out` and `exclude` leave no run to fit")
+        with self.stage("Opening runs"):
+            runs, opened = history.open_entries(self.study, found)
+            history.refuse_repeats(self.study, opened)
+            _check_alike(runs)
+            picture = results.flatmap_settings(self.study, channels_of(runs[0].response))
         (train, test), (fitted, held_out) = split(found, runs), split(found, opened)
-        check_alike(runs)
-        picture = results.flatmap_settings(self.study, channels_of(train[0].response))
-        self.report("Opening runs", 1)
-        with self.output.fitting() as steps:
-            encoder = self.study.encoder(train[0].response)
-            model = encoder.fit(train, **self.resources, checkpoint=steps, progress=self.progress)
-        first = split(found, found)[0][0]
-        readers = {
-            name: {
-                "reader": each.kind,
-                "ending": each.paths[0].suffix.lower(),
-                "options": each.options,
-            }
-            for name, each in first.stimuli.items()
+        return _Opened(train, test, fitted, held_out, picture)
+
+    def fit(
+        self, found: Sequence[RunFiles], overwrite: bool = False, *, partial: bool = False
+    ) -> StudyResult:
+        """If the runs are `partial`, statistics wait for their held-out runs."""
+        replaced, runs, assessor = self.claim(overwrite), self.open(found), self.assessor
+        if not partial:
+            assessor.check(runs.test)
+        summary: dict[str, Any] = {
+            "settings": history.model_settings(self.study),
+            "stimuli": history.stimulus_readers(split(found, found)[0][0]),
         }
-        record = {"fitted": fitted, "held_out": held_out}
-        summary = {"settings": history.model_settings(self.study), "stimuli": readers}
-        return self._finish(model, test, record, summary, picture, replaced, fitted)
+        folds = assessor.cross_validate(runs.train) if self.study.settings.cross_validated else None
+        if folds is not None:
+            summary["folds"] = folds.folds
+        with self.output.fitting() as steps:
+            model = self.study.encoder(runs.train[0].response).fit(
+                runs.train, **self.resources, checkpoint=steps, progress=self.progress
+            )
+        with self.stage("Scoring"):
+            scored = assessor.assess(folds or model, runs.test, runs.train)
+        return self._write(model, scored, runs, summary, replaced, runs.fitted)
 
     def previous(self) -> dict[str, Any]:
         """The summary of the fit that is to be added to."""
@@ -126,55 +143,65 @@ class Job:
                     checkpoint=steps,
                     progress=self.progress,
                 )
-        record = {"fitted": fitted + added, "held_out": held_out}
+        with self.stage("Scoring"):
+            scored = self.assessor.assess(model, runs)
+        table = self.study.settings.statistics
+        if self.study.settings.cross_validated or (table and table.partition):
+            scored.findings.append(
+                "Cross-validation and variance partitioning read every run, so an update leaves "
+                "them out; `calcarine fit --overwrite` includes them."
+            )
         kept = {key: summary[key] for key in ("settings", "stimuli")}
-        return self._finish(model, runs, record, kept, picture, summary["files"], added)
+        opened = _Opened([], runs, fitted + added, held_out, picture)
+        return self._write(model, scored, opened, kept, summary["files"], added)
 
-    def score(self, model: Model, runs: Sequence[Run]) -> tuple[Scores | None, Maps]:
-        if not runs:
-            return None, {}
-        self.report("Scoring", 0)
-        scores = model.score(runs, **self.resources)
-        self.report("Scoring", 1)
-        parts = {f"r2_{name}": values for name, values in scores.r2_by_space.items()}
-        return scores, {"r": scores.r, "r2": scores.r2, **parts}
-
-    def _finish(
+    def _write(
         self,
         model: Model,
-        test: Sequence[Run],
-        runs: Mapping[str, list[RunEntry]],
+        scored: Assessment,
+        runs: "_Opened",
         summary: Mapping[str, Any],
-        picture: Mapping[str, Any] | None,
         replaced: Sequence[str],
         added: Sequence[RunEntry],
     ) -> StudyResult:
-        scores, maps = self.score(model, test)
         if isinstance(model.solution, Solution):
-            maps["cv_r2"] = model.cv_r2
-        self.report("Writing results", 0)
-        with self.output.drafting(replaced) as draft:
+            scored.maps["cv_r2"] = model.cv_r2
+        record = {
+            "calcarine": calcarine.__version__,
+            "study": self.study.path.name,
+            "model": dict(model.info()),
+            **summary,
+            "fitted": [asdict(entry) for entry in runs.fitted],
+            "held_out": [asdict(entry) for entry in runs.held_out],
+        }
+        with self.stage("Writing results"), self.output.drafting(replaced) as draft:
             model.save(draft / MODEL)
-            if picture:
-                results.write_flatmap(draft, picture, scores, maps, model.channels)
-            record = {
-                "calcarine": calcarine.__version__,
-                "study": self.study.path.name,
-                "model": dict(model.info()),
-                **summary,
-                **{key: [asdict(entry) for entry in each] for key, each in runs.items()},
-            }
-            written = results.write_results(draft, record, maps, model.channels)
-        self.report("Writing results", 1)
-        return StudyResult(self.output.folder, written, scores, maps, [e.name for e in added])
+            written = results.write_results(draft, record, scored, model.channels, runs.picture)
+        names = [entry.name for entry in added]
+        return StudyResult(self.output.folder, written, scored.scores, scored.maps, names)
 
 
-def check_alike(runs: Sequence[Run]) -> None:
+@dataclass(frozen=True)
+class _Opened:
+    train: list[Run]
+    test: list[Run]
+    fitted: list[RunEntry]
+    held_out: list[RunEntry]
+    picture: Mapping[str, Any] | None
+
+
+def _check_alike(runs: Sequence[Run]) -> None:
     """Held-out runs are first used after the fit, which is too late to find that they differ."""
     first = channels_of(runs[0].response)
     for run in runs:
         if difference := first.difference(channels_of(run.response)):
             raise InputError(f"{run} has other channels than {runs[0]}: {difference}")
+        if not math.isclose(run.response.rate, runs[0].response.rate, rel_tol=1e-3):
+            steps = [float(1 / each.response.rate) for each in (run, runs[0])]
+            raise InputError(
+                f"{run} is sampled every {steps[0]:g} s, but {runs[0]} every {steps[1]:g} s; "
+                "check their `tr` or `rate`"
+            )
 
 
 def fit_study(
@@ -205,13 +232,9 @@ def plan_study(
 ) -> Plan:
     """How `fit_study` would go about it. Every run is opened, and nothing is fitted or written."""
     job = Job.of(study, None, device, memory)
-    found = find_runs(job.study)
-    require_training(job.study, found)
-    runs = open_runs(job.study, found)
-    check_alike(runs)
-    train, _ = split(found, runs)
-    results.flatmap_settings(job.study, channels_of(train[0].response))
-    return job.study.encoder(train[0].response).plan(train, **job.resources)
+    runs = job.open(find_runs(job.study))
+    job.assessor.check(runs.test)
+    return job.study.encoder(runs.train[0].response).plan(runs.train, **job.resources)
 
 
 def update_study(

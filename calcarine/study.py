@@ -1,21 +1,14 @@
-"""The study file: what it may hold, and the Encoder that it describes."""
+"""Reading a study file, and the Encoder that it describes."""
 
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any
 
 from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
     ValidationError,
-    field_validator,
-    model_validator,
 )
 
 from calcarine.study_kinds import (
@@ -26,184 +19,16 @@ from calcarine.study_kinds import (
     choose,
     make,
     requirement,
-    unknown_key,
 )
+from calcarine.study_schema import Settings
 from encoding.encoder import Encoder
 from encoding.features.base import FeatureSpace
 from encoding.lags import Delays
-from streams.cleaning import Baseline, Cleaning
+from streams.cleaning import Cleaning
 from streams.errors import InputError
 from streams.files import PathLike, existing
 from streams.memory import parse_size
 from streams.stream import Stream
-
-CROSS_VALIDATION = "cross-validation"
-
-
-def _label(value: Any) -> int | str:
-    if hasattr(value, "isoformat"):  # TOML has dates, and a day is often one
-        return str(value.isoformat())
-    if isinstance(value, bool) or not isinstance(value, int | str):
-        raise ValueError("should be a whole number or a name")
-    return value
-
-
-def _several(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
-Label = Annotated[int | str, PlainValidator(_label)]
-Labels = Annotated[list[Label], BeforeValidator(_several), Field(min_length=1)]
-Samples = list[Annotated[int, Field(ge=0)]]
-
-
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
-    short: ClassVar[str | None] = None
-    """The key that a bare value stands for, where one can replace the whole table."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_table(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            if cls.short is None:
-                raise ValueError("should be a table")
-            return {cls.short: given}
-        for name in given if cls.model_config["extra"] == "forbid" else ():
-            if name not in cls.model_fields:
-                raise unknown_key(name, cls.model_fields)
-        return given
-
-
-class _Open(_Table):
-    """A table whose other keys are the arguments of what it names."""
-
-    model_config = ConfigDict(extra="allow")
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
-
-
-class FileTable(_Open):
-    short = "path"
-    path: Annotated[list[str], BeforeValidator(_several)] = Field(default_factory=list)
-    reader: str | None = None
-
-
-class ConfoundsTable(_Table):
-    short = "path"
-    path: str | None = None
-    columns: list[Label] | None = None
-    censor: bool = True
-    max_displacement: float | None = Field(None, gt=0)
-
-
-class KindTable(_Open):
-    short = "kind"
-    kind: str | None = None
-
-
-def _lag_table(given: Any) -> Any:
-    if isinstance(given, str | dict):
-        return given
-    if not isinstance(given, list) or len(given) != 2:
-        raise ValueError('should be [first, last] in seconds, "hrf", or a table')
-    return {"first": given[0], "last": given[1]}
-
-
-LagTable = Annotated[KindTable, BeforeValidator(_lag_table)]
-
-
-class FeatureTable(KindTable):
-    lags: LagTable | None = None
-    stimulus: FileTable | None = None
-
-
-class RunTable(_Table):
-    run: Label | None = None
-    day: Label | None = None
-    labels: dict[str, Label] = Field(default_factory=dict)
-    stimulus: FileTable = FileTable()
-    stimuli: dict[str, FileTable] = Field(default_factory=dict)
-    response: FileTable = FileTable()
-    confounds: ConfoundsTable | None = None
-    censor: Samples = Field(default_factory=list)
-    trim: bool | None = None
-    held_out: bool = False
-
-
-class BidsTable(_Table):
-    fmriprep: str
-    subject: Label
-    task: str
-    space: str | None = None
-    sessions: Labels | None = None
-    raw: str | None = None
-    entities: dict[str, Label] = Field(default_factory=dict)
-
-
-class CleaningTable(_Table):
-    drift: float | None = Field(None, gt=0)
-    baseline: Baseline | None = None
-    standardize: bool | None = None
-
-    @field_validator("drift", mode="before")
-    @classmethod
-    def _false_is_none(cls, value: Any) -> Any:
-        return None if value is False else value
-
-
-class FlatmapTable(_Open):
-    short = "surface"
-    surface: str = "fsaverage5"
-    transform: str | None = None
-
-
-def _selector(given: Any) -> Any:
-    return given if isinstance(given, dict) else {"": given}
-
-
-class Settings(_Table):
-    """The whole file."""
-
-    features: dict[str, FeatureTable] = Field(min_length=1)
-    stimulus: FileTable = FileTable()
-    response: FileTable = FileTable()
-    confounds: ConfoundsTable | None = None
-    censor: Samples = Field(default_factory=list)
-    trim: bool = False
-    runs: list[RunTable] = Field(default_factory=list)
-    bids: BidsTable | None = None
-    exclude: Annotated[
-        list[Annotated[dict[str, Labels], BeforeValidator(_selector)]], BeforeValidator(_several)
-    ] = Field(default_factory=list)
-    held_out: Annotated[
-        list[Annotated[dict[str, Labels], BeforeValidator(_selector)]], BeforeValidator(_several)
-    ] = Field(default_factory=list)
-    lags: LagTable | None = None
-    regressor: KindTable = KindTable()
-    cleaning: CleaningTable = CleaningTable()
-    standardize: bool = True
-    memory: str | None = None
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    output: str | None = Field(None, min_length=1)
-    flatmap: FlatmapTable | None = None
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        for name in self.features:
-            if not name.replace("-", "_").isidentifier():
-                problem = "also names files: use a letter, then letters, digits, - and _"
-                raise SettingError(f"features.{name}", problem)
-        for number, run in enumerate(self.runs, 1):
-            for name in run.stimuli.keys() - self.features.keys():
-                raise unknown_key(name, self.features, f"runs[{number}].stimuli")
-        if self.bids and (self.runs or self.response.path):
-            raise SettingError("bids", "finds the runs; leave out [[runs]] and `response.path`")
-        if not (self.bids or self.runs or self.response.path):
-            raise SettingError("response", "is missing; give it, or [[runs]], or [bids]")
-        return self
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,10 +34,19 @@ class Input:
     """What reads it, if that is not one of READERS."""
 
     @property
+    def files(self) -> list[Path]:
+        times = self.options.get("frame_times")
+        return [*self.paths, times] if isinstance(times, Path) else list(self.paths)
+
+    @property
     def kind(self) -> str:
         if self.reader is not None:
             return choose(READERS, self.reader, f"{self.table}.reader")
         name = self.paths[0].name.lower()
+        if "frame_times" in self.options or (self.paths[0] / "spike_times.npy").exists():
+            return "spikes"
+        if name.endswith(".nwb") and self.use != "response":
+            return "trials"
         for reader, endings in ENDINGS.items():
             if name.endswith(endings):
                 return reader

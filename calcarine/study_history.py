@@ -101,8 +101,11 @@ def new_runs(
 
 
 def _portable(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the mask's path. The model itself checks the channels."""
-    return {key: options[key] for key in sorted(options) if key != "mask"}
+    """Without paths. What their files hold is checked as channels, and as the runs' content."""
+    paths = ("mask", "frame_times")
+    return {
+        k: v for k, v in sorted(options.items()) if k not in paths or isinstance(v, int | float)
+    }
 
 
 def model_settings(study: Study) -> dict[str, Any]:
@@ -134,6 +137,14 @@ def model_settings(study: Study) -> dict[str, Any]:
     if record.get("cleaning.drift", 0) is None:
         record["cleaning.drift"] = False
     return {key: value for key, value in record.items() if value is not None}
+
+
+def stimulus_readers(run: RunFiles) -> dict[str, Any]:
+    """How each feature space's stimulus was read, so that a new one can be read alike."""
+    return {
+        name: {"reader": each.kind, "ending": each.paths[0].suffix.lower(), "options": each.options}
+        for name, each in run.stimuli.items()
+    }
 
 
 def refuse_other_settings(study: Study, then: Mapping[str, Any], folder: Path) -> None:

@@ -23,7 +23,11 @@ FEATURES = {
     "motion_energy": "MotionEnergy",
     "nishimoto": "MotionEnergy.nishimoto",
 }
-REGRESSORS = {"ridge": "RidgeCV", "banded_ridge": "BandedRidgeCV"}
+REGRESSORS = {
+    "ridge": "RidgeCV",
+    "banded_ridge": "BandedRidgeCV",
+    "kernel_ridge": "KernelRidgeCV",
+}
 LAGS = {"lags": "Lags", "hrf": "HRF"}
 READERS = {
     "fmri": "read_fmri",
@@ -31,12 +35,15 @@ READERS = {
     "video": "read_video",
     "images": "read_images",
     "array": "read_array",
+    "spikes": "read_spikes",
+    "trials": "read_trials",
 }
 ENDINGS = {
     "fmri": (".nii", ".nii.gz", ".gii", ".mgz", ".mgh"),
     "video": (".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm", ".mpg", ".mpeg", ".ogv", ".wmv"),
     "images": (".zip", ".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff"),
     "array": (".npy", ".npz", ".h5", ".hdf5", ".hdf", ".mat", ".zarr"),
+    "spikes": (".nwb",),
 }
 TABLE_READERS = {"events": "events"}
 """A table is an array, unless it is the stimulus of one of these kinds of feature space."""

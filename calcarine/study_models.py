@@ -1,20 +1,21 @@
-"""Jobs that start from a saved model: scoring a study's runs, and predicting from files."""
+"""Jobs that start from saved models: scoring, comparing and predicting."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from calcarine import study_history as history
 from calcarine import study_results as results
 from calcarine.jobs import Job
 from calcarine.study import Study
 from calcarine.study_files import Input
+from calcarine.study_history import RunEntry
 from calcarine.study_kinds import FEATURES, SettingError
-from calcarine.study_results import Maps, StudyResult
-from calcarine.study_runs import find_runs, split
+from calcarine.study_results import StudyResult
+from calcarine.study_runs import find_runs
+from calcarine.study_statistics import Assessment
 from encoding.model import Model
-from encoding.scores import Scores
 from streams.channels import Channels
 from streams.devices import Device
 from streams.errors import InputError
@@ -41,24 +42,85 @@ def score_study(
     job = Job.of(study, out, device, memory, progress)
     if out is not None:
         _claim(job, overwrite)
-    loaded, runs, summary = _test_runs(job, model)
+    loaded, runs, opened = _test_runs(job, model)
     picture = results.flatmap_settings(job.study, loaded.channels) if out else None
-    scores, maps = job.score(loaded, runs)
+    with job.stage("Scoring"):
+        found = job.assessor.assess(loaded, runs)
+    summary = {"held_out": [asdict(entry) for entry in opened]}
     if out is None:
-        return StudyResult(Path(model), {"scores": results.figures(maps), **summary}, scores, maps)
-    return _write(job, overwrite, summary, scores, maps, loaded.channels, picture)
+        return StudyResult(Path(model), results.outcome(found) | summary, found.scores, found.maps)
+    return _write(job, overwrite, summary, found, loaded.channels, picture)
 
 
-def _test_runs(job: Job, path: PathLike) -> tuple[Model, list[Run], dict[str, Any]]:
+def compare_studies(
+    a: Study | PathLike,
+    b: Study | PathLike,
+    *,
+    metric: Literal["r", "r2"] = "r",
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    device: str | Device | None = None,
+    memory: str | float | None = None,
+    progress: Progress | None = None,
+) -> StudyResult:
+    """Whether study `a` predicts the recordings that both hold out better than `b` does.
+
+    Both must have been fitted, unless both are cross-validated, which is then done afresh.
+    """
+    jobs = [Job.of(study, None, device, memory, progress) for study in (a, b)]
+    report = Job.of(a, out, device, memory, progress)
+    if out is not None:
+        _claim(report, overwrite)
+    names = " and ".join(str(job.study.path) for job in jobs)
+    crossed = {job.study.settings.cross_validated for job in jobs}
+    if len(crossed) > 1:
+        raise InputError(f"only one of {names} is cross-validated; give both one `held_out`")
+    summary: dict[str, Any] = {"a": jobs[0].study.path.name, "b": jobs[1].study.path.name}
+    if crossed.pop():
+        opened = [job.open(find_runs(job.study)) for job in jobs]
+        _require_same(names, opened[0].fitted, opened[1].fitted)
+        first, second = (
+            j.assessor.cross_validate(o.train) for j, o in zip(jobs, opened, strict=True)
+        )
+        found, channels = report.assessor.compare(first, second, [], metric), first.channels
+        summary["folds"] = first.folds
+    else:
+        for job in jobs:
+            job.previous()
+        (model, runs, held_out), (other, its_runs, its_held_out) = (
+            _test_runs(job, job.output.folder) for job in jobs
+        )
+        _require_same(names, held_out, its_held_out)
+        if model.design.cleaning != other.design.cleaning:
+            raise InputError(f"{names} clean the responses differently; give both one `cleaning`")
+        # Each model is shown its own study's stimuli.
+        predicted = [other.predict(run, device=report.device) for run in its_runs]
+        found, channels = report.assessor.compare(model, predicted, runs, metric), model.channels
+        summary["held_out"] = [asdict(entry) for entry in held_out]
+    if out is None:
+        return StudyResult(report.output.folder, results.outcome(found) | summary, None, found.maps)
+    return _write(report, overwrite, summary, found, channels, None)
+
+
+def _require_same(names: str, first: Sequence[RunEntry], second: Sequence[RunEntry]) -> None:
+    if [entry.recording for entry in first] != [entry.recording for entry in second]:
+        raise InputError(
+            f"{names} are not scored on the same recordings; give both the same responses, in one "
+            "order, with one mask and one `held_out`"
+        )
+
+
+def _test_runs(job: Job, path: PathLike) -> tuple[Model, list[Run], list[RunEntry]]:
     model, summary = results.open_model(path)
     found = find_runs(job.study)
-    runs, opened = history.open_entries(job.study, split(found, found)[1] or found, model.channels)
+    test = [run for run in found if run.held_out] or found
+    runs, opened = history.open_entries(job.study, test, model.channels)
     history.refuse_fitted(job.study, opened, results.entries(summary, "fitted"))
     # A model that was saved from Python knows its runs only by their files.
     fitted = set() if summary else {record.response for record in model.runs}
     for run in (run for run in runs if run.response.name in fitted):
         raise InputError(f"{path} was fitted on {run.response.name}; hold out other runs")
-    return model, runs, {"held_out": [asdict(entry) for entry in opened]}
+    return model, runs, opened
 
 
 def _claim(job: Job, overwrite: bool) -> list[str]:
@@ -71,16 +133,13 @@ def _write(
     job: Job,
     overwrite: bool,
     summary: Mapping[str, Any],
-    scores: Scores | None,
-    maps: Maps,
+    found: Assessment,
     channels: Channels,
     picture: Mapping[str, Any] | None,
 ) -> StudyResult:
     with job.output.locked(), job.output.drafting(_claim(job, overwrite)) as draft:
-        if picture:
-            results.write_flatmap(draft, picture, scores, maps, channels)
-        written = results.write_results(draft, summary, maps, channels)
-    return StudyResult(job.output.folder, written, scores, maps)
+        written = results.write_results(draft, summary, found, channels, picture)
+    return StudyResult(job.output.folder, written, found.scores, found.maps)
 
 
 def predict_files(

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from calcarine.study import Study
 from calcarine.study_history import RunEntry
 from calcarine.study_kinds import SettingError, arguments
+from calcarine.study_statistics import Assessment, Maps
 from encoding.cortex.catalogue import open_surface
 from encoding.cortex.flatmap import flatmap
 from encoding.cortex.values import place
@@ -27,8 +27,6 @@ from streams.io.maps import map_suffix, write_map
 
 MODEL, SUMMARY, TABLE, FLATMAP = "model.zarr", "summary.json", "scores.tsv", "flatmap.png"
 _FORMAT = {"format": "calcarine results", "version": 1}
-
-Maps = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,18 +78,32 @@ def open_model(path: PathLike) -> tuple[Model, dict[str, Any] | None]:
 
 
 def write_results(
-    folder: Path, summary: Mapping[str, Any], maps: Maps, channels: Channels
+    folder: Path,
+    summary: Mapping[str, Any],
+    found: Assessment,
+    channels: Channels,
+    picture: Mapping[str, Any] | None,
 ) -> dict[str, Any]:
-    """Add the table, the maps and, last, the summary. Returns the summary as it was written."""
+    """Add the table, the maps, the flatmap and, last, the summary, which is returned."""
+    maps = found.maps
     if maps:
         write_map(folder / TABLE, np.array(list(maps.values())), channels, names=list(maps))
     for name, values in maps.items() if isinstance(channels, Geometry) else ():
         write_map(folder / f"{name}{map_suffix(channels)}", values, channels, names=[name])
+    if picture and found.scores is not None:
+        flatmap(found.scores, **picture).savefig(folder / FLATMAP)
+    elif picture and "cv_r2" in maps:
+        options = {"label": "R² within the training runs", "vmin": 0, **picture}
+        flatmap(maps["cv_r2"], channels=channels, **options).savefig(folder / FLATMAP)
     files = sorted([SUMMARY, *(path.name for path in folder.iterdir())])
-    record = {**_FORMAT, "scores": figures(maps), **summary, "files": files}
+    record = {**_FORMAT, **outcome(found), **summary, "files": files}
     text = json.dumps(record, indent=2, ensure_ascii=False, default=str)
     (folder / SUMMARY).write_text(text + "\n", "utf-8")
     return dict(json.loads(text))
+
+
+def outcome(found: Assessment) -> dict[str, Any]:
+    return {"scores": figures(found.maps), "findings": found.findings}
 
 
 def figures(maps: Maps) -> dict[str, dict[str, float]]:
@@ -126,13 +138,3 @@ def flatmap_settings(study: Study, channels: Channels) -> dict[str, Any] | None:
         except InputError as error:
             raise SettingError("flatmap", f"cannot be drawn: {error}") from None
     return {**options, "surface": surface, "transform": table.transform}
-
-
-def write_flatmap(
-    folder: Path, settings: Mapping[str, Any], scores: Scores | None, maps: Maps, channels: Channels
-) -> None:
-    if scores is not None:
-        flatmap(scores, **settings).savefig(folder / FLATMAP)
-    elif "cv_r2" in maps:
-        options = {"label": "R² within the training runs", "vmin": 0, **settings}
-        flatmap(maps["cv_r2"], channels=channels, **options).savefig(folder / FLATMAP)

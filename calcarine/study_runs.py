@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from calcarine.study import ConfoundsTable, FileTable, RunTable, Study
+from calcarine.study import Study
 from calcarine.study_files import Input
 from calcarine.study_kinds import SettingError, advice
 from calcarine.study_patterns import Pattern, fill
+from calcarine.study_schema import ConfoundsTable, FileTable, RunTable
+from calcarine.study_spikes import read_counts
 from streams.channels import Channels
-from streams.errors import InputError
 from streams.geometry import Voxels
 from streams.io import bids
 from streams.io.bids import Label, NoRunsError, label_of
-from streams.run import Run
+from streams.run import Run, Stimulus
+from streams.stream import Stream
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +41,7 @@ class RunFiles:
 
     @property
     def files(self) -> list[Path]:
-        inputs = [path for each in (self.response, *self.stimuli.values()) for path in each.paths]
+        inputs = [path for each in (self.response, *self.stimuli.values()) for path in each.files]
         sidecar = self.sidecar if self.sidecar and self.sidecar.exists() else None
         others = [path for path in (self.confounds, self.brain_mask, sidecar) if path]
         return list(dict.fromkeys([*inputs, *others]))
@@ -50,13 +52,12 @@ class RunFiles:
 
     def open(self, mask: Any = None) -> Run:
         """`mask` stands in for the run's own brain mask."""
-        source = self.response
-        if self.brain_mask:
-            chosen = self.brain_mask if mask is None else mask
-            source = replace(source, options={**source.options, "mask": chosen})
-        response = source.read()
-        if not hasattr(response, "clock"):
-            raise SettingError(f"{source.table}.reader", "should read a time series")
+        read: dict[str, Any] = {}
+        stimuli = {}
+        for name, each in self.stimuli.items():
+            key = repr((each.paths, each.kind, each.options))  # a shared file is opened once
+            stimuli[name] = read[key] = read[key] if key in read else each.read()
+        response, recorded = self._response(mask, stimuli)
         signals, valid, table = None, np.ones(len(response), bool), self.nuisance
         if self.confounds:
             signals, valid = bids.read_nuisance(
@@ -66,14 +67,23 @@ class RunFiles:
             problem = f"goes past the {len(response)} samples of {response.name}, counted from 0"
             raise SettingError("censor", problem)
         valid[self.censor] = False
-        read: dict[str, Any] = {}
-        stimuli = {}
-        for name, each in self.stimuli.items():
-            key = repr(
-                (each.paths, each.kind, each.options)
-            )  # spaces that share a file open it once
-            stimuli[name] = read[key] = read[key] if key in read else each.read()
+        valid &= True if recorded is None else recorded
         return Run(stimuli, response, self.labels, valid=valid, confounds=signals, trim=self.trim)
+
+    def _response(self, mask: Any, stimuli: dict[str, Any]) -> tuple[Stream, Any]:
+        source = self.response
+        for each, stimulus in zip(self.stimuli.values(), stimuli.values(), strict=True):
+            if not isinstance(stimulus, Stimulus):
+                raise SettingError(f"{each.table}.reader", f"cannot be {each.kind!r}")
+        if source.kind == "spikes":
+            return read_counts(source, stimuli)
+        if self.brain_mask:
+            chosen = self.brain_mask if mask is None else mask
+            source = replace(source, options={**source.options, "mask": chosen})
+        response = source.read()
+        if not isinstance(response, Stream):
+            raise SettingError(f"{source.table}.reader", f"cannot be {source.kind!r}")
+        return response, None
 
 
 def open_runs(study: Study, found: Sequence[RunFiles], like: Channels | None = None) -> list[Run]:
@@ -98,7 +108,8 @@ def find_runs(study: Study, *, partial: bool = False) -> list[RunFiles]:
             raise
         excluded = _selected(runs, settings.exclude, "exclude", insist=False)
         runs = [run for run in runs if run not in excluded]
-        held_out = _selected(runs, settings.held_out, "held_out", insist=not partial)
+        selectors = [] if settings.cross_validated else settings.held_out
+        held_out = _selected(runs, selectors, "held_out", insist=not partial)
         names = [run.name for run in runs]
         for name in (name for at, name in enumerate(names) if name in names[:at]):
             raise SettingError("runs", f"has {name} twice; give each run its own file or `run`")
@@ -159,7 +170,7 @@ class _Finder:
     ) -> Input:
         """From tables by their keys, of which each adds to or overrules those before it."""
         given = {key: table for key, table in tables.items() if table and table.model_fields_set}
-        paths, reader, options = list(default), None, {}
+        paths, reader, options = list(default), None, dict[str, Any]()
         for table in given.values():
             reader, options = table.reader or reader, options | table.options
         for key, table in [(key, table) for key, table in given.items() if table.path][-1:]:
@@ -168,6 +179,8 @@ class _Finder:
             raise SettingError(f"{list(tables)[-1]}.path", "is missing")
         if isinstance(options.get("key"), str):
             options["key"] = fill(options["key"], labels)
+        if isinstance(times := options.get("frame_times"), str):
+            options["frame_times"] = self.path(times, labels, "response.frame_times")
         if isinstance(mask := options.get("mask"), str):
             options["mask"] = self.study.resolve(mask)
         elif isinstance(mask, list):
@@ -224,13 +237,16 @@ class _Finder:
             labels = {key: label_of(value) for key, value in given.items() if value is not None}
             run = self.run({"run": number} | labels, table, f"runs[{number}].")
             if "run" not in labels:  # its place in the list can change, so it goes by its file
-                file = Path(os.path.relpath(run.response.paths[0], self.study.path.parent))
+                file = Path(os.path.relpath(run.response.files[-1], self.study.path.parent))
                 key = run.response.options.get("key")
                 run = replace(run, name=file.as_posix() + (f" [{key}]" if key else ""))
             yield run
         if self.settings.runs:
             return
         pattern = self.pattern(self.settings.response.path[0])
+        # One file of spikes may span several runs, each with its own frame times.
+        frames = self.pattern(str(self.settings.response.options.get("frame_times", "")))
+        pattern = frames if set(frames.fields) > set(pattern.fields) else pattern
         if not pattern.matches:
             raise NoRunsError(
                 f"{self.study.path}: `response` matches no file: {pattern.folder / pattern.text}"
@@ -265,8 +281,3 @@ def split(found: Sequence[RunFiles], runs: Sequence[Any]) -> tuple[list[Any], li
     """Of `runs`, which has an item for each of `found`, those to fit and those held out."""
     pairs = list(zip(found, runs, strict=True))
     return [r for f, r in pairs if not f.held_out], [r for f, r in pairs if f.held_out]
-
-
-def require_training(study: Study, found: Sequence[RunFiles]) -> None:
-    if all(run.held_out for run in found):
-        raise InputError(f"{study.path}: `held_out` and `exclude` leave no run to fit")

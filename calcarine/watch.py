@@ -1,9 +1,9 @@
 """Adding runs to a model as they are finished."""
 
 import itertools
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from time import monotonic, sleep
 
 from calcarine import study_history as history
 from calcarine.jobs import Job
@@ -37,14 +37,15 @@ def watch_study(
     memory: str | float | None = None,
     progress: Progress | None = None,
 ) -> Iterator[StudyResult | Skipped]:
-    """Look for new runs every `interval` seconds, `checks` times or for ever, and yield what follows.
+    """Look for new runs every `interval` seconds, `checks` times or for ever. Yields the news.
 
     A run counts once all its files exist, have not changed for `settle` seconds and between two
     looks, and read to their ends. With no model yet, the first runs are fitted afresh.
     """
     watcher = _Watcher(Job.of(study, out, device, memory, progress), settle)
     for check in itertools.islice(itertools.count(), checks):
-        time.sleep(interval if check else 0)
+        if check:
+            sleep(interval)
         try:
             with watcher.job.output.locked():
                 events = watcher.check()
@@ -78,22 +79,23 @@ class _Watcher:
         fresh, held_out = [], []
         for files in found:
             stamp = stamps[files.name]
-            if files.held_out and files.name in known and stamp != known[files.name]:
-                if stamp is None and files.complete:
-                    return []  # a run that is scored is changing, or has not been seen twice
+            if files.held_out and files.name in known and stamp is None and files.complete:
+                return []  # a run that is being scored on has not settled
             if stamp is None:
                 continue
             if stamp == known.get(files.name) or self.judged.get(files.name) == (stamp, True):
                 held_out += [files] * files.held_out
             elif self.judged.get(files.name) != (stamp, False):
                 fresh.append(files)
-        whole = [files for files in fresh if self._reads_whole(files, events)]
-        if summary is not None or any(not files.held_out for files in whole):
-            self._add(whole, held_out, events)
-        else:
-            for files in whole:
-                self._judge(files, True)
+        if self._can_start(fresh):
+            self._add(
+                [files for files in fresh if self._reads_whole(files, events)], held_out, events
+            )
         return events
+
+    def _can_start(self, runs: Sequence[RunFiles]) -> bool:
+        """Held-out runs wait until there is a model."""
+        return any(self.job.output.taken or not files.held_out for files in runs)
 
     def _settled_stamp(self, files: RunFiles) -> str | None:
         try:
@@ -102,8 +104,8 @@ class _Watcher:
             stamp = None
         before, since = self.since.pop(files.name, (None, 0.0))
         if stamp is not None:
-            self.since[files.name] = (stamp, since if stamp == before else time.monotonic())
-        return stamp if stamp == before and time.monotonic() - since >= self.settle else None
+            self.since[files.name] = (stamp, since if stamp == before else monotonic())
+        return stamp if stamp == before and monotonic() - since >= self.settle else None
 
     def _judge(self, files: RunFiles, usable: bool) -> None:
         self.judged[files.name] = (self.since[files.name][0], usable)
@@ -127,12 +129,12 @@ class _Watcher:
         held_out: list[RunFiles],
         events: list[StudyResult | Skipped],
     ) -> None:
-        """All at once if that works, and otherwise one by one, so that a fault stops only its run."""
-        if not runs:
+        """All at once if that works, or else one by one, so that a fault stops only its run."""
+        if not self._can_start(runs):
             return
-        job = self.job
+        job, found = self.job, [*runs, *held_out]
         try:
-            result = (job.update if job.output.taken else job.fit)([*runs, *held_out])
+            result = job.update(found) if job.output.taken else job.fit(found, partial=True)
         except (InputError, FileNotFoundError) as error:
             if isinstance(error, MemoryError):
                 raise
