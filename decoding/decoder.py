@@ -1,0 +1,182 @@
+"""Decoder: an encoding model run backwards, through a Gaussian likelihood."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from decoding.calibration import Calibration, calibrate, select
+from decoding.responses import Response, as_run, check_alike, clean, require_finite
+from encoding.design import as_runs
+from encoding.model import Model
+from encoding.statistics.held_out import check_count
+from streams.clock import Clock, Number
+from streams.devices import Device, resolve_device, to_host
+from streams.errors import InputError
+from streams.matrices import Matrix
+from streams.progress import Progress
+from streams.run import Run, Stimuli
+
+MOST_CHANNELS = 10_000
+
+
+class Decoder:
+    """The likelihood of a response y under a stimulus s: y ~ N(model(s), Σ).
+
+    Everything is given whitened, so that log p(y | s) = −½‖whitened(y) − predict(s)‖² + constant.
+
+    Parameters
+    ----------
+    model : Model
+    n_channels : int
+        At most this many of the best-predicted channels are used.
+    among : indices or flags
+        The channels to choose from, such as a region's. By default all.
+    regressor : scikit-learn regressor
+        What is refitted to measure the noise. By default one like the model's.
+
+    Attributes
+    ----------
+    channels : (chosen,) indices into the model's channels, rising.
+    r : (chosen,) their cross-validated correlations on the training runs.
+    whitener : W, (chosen, chosen), with W Wᵀ = Σ⁻¹.
+    autocorrelation : of the whitened noise at 0, 1, … 16 samples, pooled over channels.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        n_channels: int = 2000,
+        *,
+        among: Any = None,
+        regressor: Any = None,
+        device: str | Device = "auto",
+    ) -> None:
+        if not isinstance(model, Model):
+            raise TypeError(f"a Decoder takes a fitted Model, not a {type(model).__name__}")
+        check_count("n_channels", n_channels, 1)
+        if n_channels > MOST_CHANNELS:
+            raise InputError(
+                f"the covariance of {n_channels:,} channels is too large to estimate; ask for at "
+                f"most {MOST_CHANNELS:,}"
+            )
+        self.model, self.n_channels, self.regressor = model, int(n_channels), regressor
+        self.device = resolve_device(device)
+        self._allowed = np.full(len(model.channels), among is None)
+        try:
+            self._allowed[[] if among is None else among] = True
+        except IndexError as error:
+            raise InputError(f"`among` must pick from the model's channels: {error}") from None
+        self._calibration: Calibration | None = None
+
+    def __repr__(self) -> str:
+        chosen = "not fitted" if self._calibration is None else f"{len(self.channels):,} channels"
+        return f"Decoder({self.model!r}, {chosen})"
+
+    def fit(
+        self,
+        runs: Run | Sequence[Run],
+        *,
+        memory: str | float | None = None,
+        progress: Progress | None = None,
+    ) -> Self:
+        """Choose channels and estimate their noise, by cross-validation on the training `runs`."""
+        self._calibration = calibrate(
+            self.model,
+            as_runs(runs),
+            self.n_channels,
+            self._allowed,
+            self.regressor,
+            self.device,
+            memory,
+            progress,
+        )
+        return self
+
+    @property
+    def calibration(self) -> Calibration:
+        if self._calibration is None:
+            raise InputError("the decoder is not fitted; call decoder.fit(training_runs) first")
+        return self._calibration
+
+    @property
+    def channels(self) -> NDArray[np.intp]:
+        return self.calibration.channels
+
+    @property
+    def r(self) -> NDArray[np.float64]:
+        return self.calibration.r
+
+    @property
+    def whitener(self) -> NDArray[np.float32]:
+        return self.calibration.whitener
+
+    @property
+    def autocorrelation(self) -> NDArray[np.float64]:
+        return self.calibration.autocorrelation
+
+    def whiten(self, values: NDArray[Any]) -> NDArray[np.float32]:
+        """(..., chosen) values in cleaned response units, times the whitener."""
+        put = self.device.put
+        return to_host(put(values, np.float32) @ put(self.whitener))
+
+    def whitened(self, response: Response) -> NDArray[np.float32]:
+        """A response's chosen channels, cleaned as the model's were, centred and whitened.
+
+        The result is (samples, chosen), and zero at a Run's invalid samples. A Run's stimulus is
+        not looked at. Other channels or another rate than the model's are refused.
+        """
+        run, design, known = as_run(response), self.model.design, self.calibration
+        check_alike([run], design.channels, design.rate)
+        values = select(run.response, self.channels).read()
+        require_finite(values, run, self.channels, "the channel with Decoder(model, among=...)")
+        level = known.level if known.shared else None
+        return self.whiten(clean(values, run, design.cleaning, level))
+
+    def predict(
+        self, stimulus: Stimuli | Run, *, duration: Number | None = None
+    ) -> NDArray[np.float32]:
+        """The whitened prediction, (samples, chosen), about the training mean.
+
+        Given a Run, it is on that run's clock, and loses what cleaning takes from the run's
+        response (baseline, drift and confounds), so that it compares with `whitened(run)`.
+        """
+        design = self.model.design
+        if not isinstance(stimulus, Run):
+            clock = self.clock(stimulus, duration)
+            return self.predict_features(design.features(stimulus, clock, self.device))
+        features = design.features(stimulus.stimulus, stimulus.response.clock, self.device)
+        level = np.zeros(len(self.channels)) if self.calibration.shared else None
+        predicted = self.predict_features(features, name=str(stimulus))
+        return clean(predicted, stimulus, design.cleaning, level, scale=False)
+
+    def clock(self, stimulus: Stimuli, duration: Number | None = None) -> Clock:
+        """The samples that a stimulus's prediction has."""
+        return self.model.predict(stimulus, duration=duration, device=self.device).clock
+
+    def predict_features(
+        self,
+        features: Sequence[Matrix],
+        start: int = 0,
+        stop: int | None = None,
+        *,
+        name: str = "the stimulus",
+    ) -> NDArray[np.float32]:
+        """Samples [start, stop) of the whitened prediction, from features at the response's rate.
+
+        `features` holds one unlagged (samples, features) matrix for each feature space.
+        """
+        stop = len(features[0]) if stop is None else stop
+        chosen: Any = self.channels
+        values = self.model.solution.predict(features, start, stop, self.device, chosen, None, name)
+        return self.whiten(values - self.calibration.level)
+
+    def filters(self, space: str | None = None) -> NDArray[np.float32]:
+        """A linear model's whitened weights, (lags, features, chosen).
+
+        Sample t is predicted as Σ_k (features[t − lags[k]] − centre) @ filters[k], with the
+        `lags` of `model.design.bands` and the centre in `model.solution.centres`.
+        """
+        weights = self.model.weights(space, channels=self.channels, device=self.device)
+        return self.whiten(weights.values)
