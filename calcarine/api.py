@@ -5,6 +5,7 @@ from calcarine.jobs import fit_study, plan_study, update_study
 from calcarine.study_models import compare_studies, score_study
 from calcarine.study_results import StudyResult
 from calcarine.watch import watch_study
+from decoding.decoder import Decoder
 from encoding.cortex.flatmap import flatmap
 from encoding.encoder import Encoder
 from encoding.features.base import FeatureSpace
