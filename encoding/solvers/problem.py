@@ -81,7 +81,9 @@ class Problem:
         """The penalties to score, for a weighting of the bands with this spectrum."""
         alphas = self.penalties.alphas
         if alphas is None and np.allclose(prior, 1):
-            alphas = penalty_grid(values, self.size >= self.freedom)
+            # Many columns of low rank, as a polynomial kernel has, cannot interpolate.
+            interpolates = self.size >= self.freedom and 2 * int(np.sum(values > 0)) >= self.freedom
+            alphas = penalty_grid(values, interpolates)
         elif alphas is None:
             alphas = sparse_grid(values, self.freedom)
         return alphas[distinct_penalties(alphas, values)]

@@ -135,6 +135,13 @@ def test_finds_what_is_planted_and_nothing_in_shuffled_data(kernel, solver):
     assert abs(model.fit(X, shuffled, groups=groups).score(X_new, Y_new)) < 0.08
 
 
+@each_solver
+def test_default_grid_recovers_a_noiseless_polynomial(solver):
+    X = problem(width=2)[0]
+    model = KernelRidgeCV("polynomial", degree=2, **SOLVERS[solver]).fit(X, 4 * X[:, 0] * X[:, 1])
+    np.testing.assert_allclose(model.volterra_kernel(2), [[0, 2], [2, 0]], atol=1e-3)
+
+
 def test_tanh_uses_its_negative_directions():
     X, _, groups, X_new, _ = problem()
     # The kernel's quadratic term is negative, so this target lies wholly along them.
