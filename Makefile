@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO ?= demo-output
+BENCHMARKS ?= ridge motion_energy flatmap scale statistics_speed
 
 .PHONY: demo test test-gpu lint benchmark
 
@@ -15,7 +16,7 @@ test: lint
 
 # Install CuPy first: .venv/bin/pip install '.[cuda12]', or '.[cuda13]'
 test-gpu: $(VENV)/.test
-	$(BIN)/python benchmarks/gpu.py --check
+	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/pytest -m gpu
 
 lint: $(VENV)/.test
@@ -25,7 +26,7 @@ lint: $(VENV)/.test
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.bench
-	$(BIN)/python benchmarks/run_all.py
+	@failed=0; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || failed=1; done; exit $$failed
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

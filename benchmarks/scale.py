@@ -120,6 +120,25 @@ def wide(report: Report, folder: Path, device: str) -> None:
     bounded(report, Study(folder / "wide", 12, *size, kind="bold").write(), device)
 
 
+def both(report: Report, folder: Path, device: str) -> None:
+    size = (40, 50, 4, 4) if report.quick else (1300, 3200, 4, 16)
+    study = Study(folder / "both", 12, *size).write()
+    (seconds, peak, iterative), (slow, most, exact) = (
+        apart(held_out, study, solver, memory, device)
+        for solver, memory in (("iterative", "1GB"), ("exact", "1TB"))
+    )
+    name = f"{10 * study.length:,} x ({study.features} x 4) x {study.targets}, iterative under 1 GB"
+    report.row(name, f"{seconds:.1f} s, {peak:.2f} GB, R² {iterative:.4f}", "1.5 GB", peak <= 1.5)
+    report.row("  exact", f"{slow:.1f} s, {most:.2f} GB, R² {exact:.4f}")
+
+
+def held_out(study: Study, solver: str, memory: str, device: str) -> tuple[float, float, float]:
+    runs, encoder = study.runs(), study.encoder
+    encoder.regressor.set_params(solver=solver)
+    seconds, model = timed(lambda: encoder.fit(runs[:10], memory=memory, device=device))
+    return seconds, peak_gigabytes(), model.score(runs[10:]).r2.mean()
+
+
 def adding(report: Report, folder: Path, device: str) -> None:
     size = (2000, 16) if report.quick else (1_000_000, 64)
     study = Study(folder / "days", 10, *size, 16, 100).write()
@@ -177,7 +196,9 @@ def kills(report: Report, folder: Path, device: str) -> None:
     def start(out: str) -> "subprocess.Popen[bytes]":
         command = ["fit", study.folder / "study.toml", "--out", folder / out, "--device", device]
         return subprocess.Popen(
-            [sys.executable, "-m", "calcarine", *command], stdout=subprocess.DEVNULL
+            [sys.executable, "-m", "calcarine", *command],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
         )
 
     seconds, _ = timed(lambda: start("whole").wait())
@@ -198,7 +219,7 @@ def kills(report: Report, folder: Path, device: str) -> None:
     report.row("kill -9 at random moments", figure, "all", same == len(moments))
 
 
-CASES = {"long": long, "wide": wide, "adding": adding, "kills": kills}
+CASES = {"long": long, "wide": wide, "both": both, "adding": adding, "kills": kills}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

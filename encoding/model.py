@@ -260,8 +260,7 @@ class Model:
     def save(self, path: PathLike, *, overwrite: bool = False, updatable: bool = True) -> None:
         """Write a Zarr folder of JSON and arrays, whole or not at all.
 
-        `updatable=False` leaves out what `update` needs, which for a wide model includes the
-        training responses, and the names of the training files.
+        `updatable=False` leaves out what `update` needs, and the names of the training files.
         """
         model = self
         if not updatable:

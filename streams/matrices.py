@@ -78,8 +78,18 @@ class NpyFile(LazyMatrix):
             return np.empty(part.shape, part.dtype)
         return MappedSource(part).read(0, stop - start)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "keeper": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle may outlive the folder. Steps sent to workers use `as_path`.
+        return np.asarray, (self[:],)
+
+    def as_path(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, self.shape, self.dtype)
+
+
+def _reopen(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NpyFile:
+    file = NpyFile.__new__(NpyFile)
+    file.path, file.keeper, file.shape, file.dtype = path, None, shape, dtype
+    return file
 
 
 def as_matrix(stream: Stream) -> Matrix:

@@ -5,7 +5,9 @@ run again. That one rule gives bounded memory, checkpoints, and clusters on whic
 other files, not data.
 """
 
+import io
 import json
+import pickle
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -116,14 +118,24 @@ class Workspace:
 
 
 class _Step:
-    """A call that Dask ships as it is, without looking for collections among its arguments."""
+    """A call for a worker, in which stored results travel as paths."""
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self.function, self.arguments = function, arguments
-        self.__name__ = function.__name__
+        import cloudpickle
+
+        class ByPath(cloudpickle.Pickler):  # type: ignore[misc]
+            def reducer_override(self, value: Any) -> Any:
+                if isinstance(value, NpyFile):
+                    return value.as_path()
+                return super().reducer_override(value)
+
+        buffer = io.BytesIO()
+        ByPath(buffer).dump((function, arguments))
+        self.call, self.__name__ = buffer.getvalue(), function.__name__
 
     def __call__(self) -> Any:
-        return self.function(*self.arguments)
+        function, arguments = pickle.loads(self.call)
+        return function(*arguments)
 
 
 def _copy(matrix: LazyMatrix) -> LazyMatrix:

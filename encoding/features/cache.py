@@ -1,6 +1,8 @@
 """Costly features, kept on disk under a hash of their input's content and their settings."""
 
 import os
+import shutil
+import time
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -56,6 +58,10 @@ class CachedFeatures(Flattened):
             write_npy(draft, Flattened(self.stream))
 
     def _prune(self) -> None:
+        for draft in self.folder.glob(".partial-*"):  # left by a killed process
+            with suppress(FileNotFoundError):
+                if time.time() - draft.stat().st_mtime > 7 * 24 * 3600:
+                    shutil.rmtree(draft, ignore_errors=True)
         files = []
         for path in self.folder.glob("*.npy"):
             with suppress(FileNotFoundError):

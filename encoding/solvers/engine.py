@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.folds import BLOCKS, MOST_FOLDS, Folds
+from encoding.solvers.folds import BLOCKS, MOST_FOLDS, Folds, holds_out_runs
 from encoding.solvers.job import Resources, workspace
 from encoding.solvers.lagged import Band
 from encoding.solvers.plan import Plan, Shape, make_plan
@@ -39,10 +39,10 @@ def plan_fit(
     counts = np.array([each.count for each in earlier] + [each.count for each in inputs])
     if folds is not None:
         sizes = ~folds[1].train @ np.bincount(folds[0])
-    elif len(counts) > 1:
+    elif holds_out_runs(counts):
         sizes = np.bincount(np.arange(len(counts)) % MOST_FOLDS, counts).astype(int)
     else:
-        sizes = np.full(BLOCKS, counts[0] // BLOCKS + 1)
+        sizes = np.full(BLOCKS, counts.sum() // BLOCKS + 1)
     shape = Shape(
         samples=int(counts.sum()),
         new_samples=int(counts[len(earlier) :].sum()),

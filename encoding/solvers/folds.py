@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from streams.errors import InputError
 
 MOST_FOLDS = 20
+MOST_GIVEN_FOLDS = 2000
 BLOCKS = 5
 _PARTS = 2 * BLOCKS - 1  # a run's blocks, and the gaps between them
 
@@ -36,6 +37,14 @@ class Folds:
         return len(self.test)
 
 
+def _check_count(folds: int) -> None:
+    if folds > MOST_GIVEN_FOLDS:
+        raise InputError(
+            f"{folds:,} folds are more than the limit of {MOST_GIVEN_FOLDS:,}; put samples into "
+            "fewer groups"
+        )
+
+
 def one_group_out(groups: Any) -> tuple[NDArray[np.int32], Folds]:
     """Each sample's cell, and the folds."""
     names, cells = np.unique(np.asarray(groups), return_inverse=True)
@@ -44,6 +53,7 @@ def one_group_out(groups: Any) -> tuple[NDArray[np.int32], Folds]:
             "`groups` holds one group, so none can be held out; leave it out to hold out "
             "contiguous blocks"
         )
+    _check_count(len(names))
     test = np.eye(len(names), dtype=bool)
     return cells.astype(np.int32), Folds(~test, test)
 
@@ -53,6 +63,7 @@ def from_splits(splits: Iterable[Any], length: int) -> tuple[NDArray[np.int32], 
     pairs = list(splits)
     if not pairs:
         raise InputError("`cv` gives no folds; a generator can be used only once")
+    _check_count(len(pairs))
     role = np.zeros((length, len(pairs)), np.int8)
     for fold, (train, test) in enumerate(pairs):
         role[train, fold] = 1
@@ -66,12 +77,20 @@ def from_splits(splits: Iterable[Any], length: int) -> tuple[NDArray[np.int32], 
     return cells.astype(np.int32), folds
 
 
+def holds_out_runs(new_samples: NDArray[np.integer]) -> bool:
+    """Whether, at some point, the runs so far had no one run with most of their samples.
+
+    Holding such a run out would leave too little to train on. Once true, it stays true.
+    """
+    return bool(np.any(np.maximum.accumulate(new_samples) <= 0.75 * np.cumsum(new_samples)))
+
+
 def by_run(
     lengths: Sequence[int],
     repeats: Sequence[tuple[NDArray[np.intp], NDArray[np.intp]]],
     reach: int,
 ) -> tuple[list[NDArray[np.int16]], Folds]:
-    """Whole runs held out or, with only one, contiguous blocks with a gap on either side.
+    """Whole runs held out or, where one has most of the data, blocks with a gap on either side.
 
     `repeats` gives, for each run, its samples that repeat an earlier one, and where that one is
     among all samples. A repeat joins the cell of the first showing. Cells depend only on earlier
@@ -79,7 +98,7 @@ def by_run(
     """
     starts = np.cumsum([0, *lengths])
     borrowed = [np.count_nonzero(first < starts[run]) for run, (_, first) in enumerate(repeats)]
-    whole_runs = np.count_nonzero(2 * np.array(borrowed) < lengths) >= 2
+    whole_runs = holds_out_runs(np.subtract(lengths, borrowed))
     cells = np.empty(starts[-1], np.int16)
     for run, (again, first) in enumerate(repeats):
         own = cells[starts[run] : starts[run + 1]]

@@ -28,6 +28,7 @@ _TYPICAL_PENALTIES = 22
 _SCREEN_ABOVE = 1e11
 _DOUBLE_BELOW = 4e9
 _FEW_COLUMNS = 200
+_MANY_FOLDS = 60
 _WIDEST_BLOCK, _NARROWEST_BLOCK = 2048, 16
 # What an eigendecomposition of order n costs, in n³ operations of a matrix product.
 _EIGH = 10
@@ -161,9 +162,9 @@ def _solver(shape: Shape, penalties: Penalties, summed: bool) -> str:
             f'and {p:,}; use solver="iterative"'
         )
     squares = float(np.sum(shape.folds.astype(float) ** 2))
-    if p < n and (
-        9 * squares > len(shape.folds) * p**2 or squares > 2e7 or n > LAPACK_LIMIT > p**2 / n
-    ):
+    # Moments cost a p x p problem a fold, and samples one of the fold's own size for each penalty.
+    long_folds = 9 * squares > len(shape.folds) * p**2 and len(shape.folds) <= _MANY_FOLDS
+    if p < n and (long_folds or squares > 2e7):
         return "moments"
     return "primal" if p <= 0.95 * (n - shape.folds.max()) or n > LAPACK_LIMIT else "dual"
 
@@ -219,7 +220,7 @@ def make_plan(
             solving = streaming + size * SKETCH_RANK * p
             kept = data + size * p * ((steps + cells + 1) * v + priors * SKETCH_RANK)
             scoring, operations = 0.0, crossing + priors * 4.0 * n * p * (2 * SKETCH_RANK + 120 * v)
-    screened = scoring * n_alphas * priors > _SCREEN_ABOVE
+    screened = penalties.solver != "exact" and scoring * n_alphas * priors > _SCREEN_ABOVE
     operations += scoring * (3.5 * min(priors, 2) if screened else n_alphas * priors)
     # Hashes and fold labels a sample, and summaries a run and target.
     bookkeeping = 20 * shape.samples + 100 * shape.runs * v + shape.held

@@ -43,7 +43,8 @@ class RidgeCV(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[
         By default each of `groups` is held out in turn. Without groups, five contiguous blocks
         are, with a gap on either side and with repeated rows of X kept together.
     solver : {"auto", "exact", "iterative"}
-        "auto" is exact unless both samples and features exceed 12,000.
+        "auto" is iterative once both samples and features exceed 12,000, and in large fits scores
+        only the penalties near each target's estimated best. "exact" does neither.
     tol : float
         The iterative solver's relative residual.
     device : {"auto", "cpu", "cuda"}

@@ -298,3 +298,9 @@ def test_mistakes_are_named(study, as_runs):
         np.asarray(model.predict(stream(np.full((9, 6), np.nan))))
     with pytest.raises(cal.InputError, match="no runs"):
         encoder().fit([])
+
+
+def test_a_tiny_second_run_does_not_set_the_penalty(study, as_runs):
+    stimuli, responses, _ = study(runs=2, length=600)
+    runs = as_runs([stimuli[0], stimuli[1, :5]], [responses[0], responses[1, :5]])
+    assert encoder().fit(runs).cv_r2.min() > 0.5

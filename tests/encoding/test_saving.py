@@ -53,7 +53,7 @@ def test_adding_runs_equals_a_fresh_fit_without_reading_the_old_ones(study, as_r
     np.testing.assert_allclose(predictions(model, runs[6]), predictions(fresh, runs[6]), atol=1e-8)
 
 
-def test_a_model_saved_for_sharing_holds_no_responses(study, as_runs, tmp_path):
+def test_a_model_saved_without_history_holds_no_copy_of_the_responses(study, as_runs, tmp_path):
     stimuli, responses, _ = study(4, 40, 70)
     runs = as_runs(stimuli, responses)
     ENCODER.fit(runs).save(tmp_path / "m", updatable=False)

@@ -1,3 +1,6 @@
+import gc
+import pickle
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -262,3 +265,22 @@ def test_long_designs_share_one_decomposition(large, request, other_device):
     np.testing.assert_array_equal(model.alpha_, ALPHAS[2:][losses.argmin(axis=0)])
     total = (Y + groups[:, None]).var(axis=0) * len(Y)
     np.testing.assert_allclose(model.cv_r2_, 1 - losses.min(axis=0) / total, atol=1e-5)
+
+
+def test_a_pickled_estimator_does_not_need_its_scratch_files(cache):
+    X, Y, groups, X_new, _ = problem("dual", targets=700)
+    model = RidgeCV(memory="4MB").fit(X, Y, groups=groups)
+    expected, stored = model.predict(X_new), pickle.dumps(model)
+    del model
+    gc.collect()
+    assert not list((cache / "work").iterdir())
+    np.testing.assert_array_equal(pickle.loads(stored).predict(X_new), expected)
+
+
+def test_one_sample_at_a_time_equals_scikit_learn():
+    from sklearn.linear_model import RidgeCV as Theirs
+
+    X, Y = reference.simulate(150, 3, 10, noise=3)
+    ours = RidgeCV(ALPHAS).fit(X, Y, groups=np.arange(150))
+    theirs = Theirs(ALPHAS, alpha_per_target=True).fit(X, Y)
+    np.testing.assert_allclose(ours.coef_, theirs.coef_, atol=1e-9)
