@@ -67,7 +67,7 @@ class Tuning:
 
     def summary(self) -> dict[str, Any]:
         """The main numbers, as a row for a table. A preference is NaN or None if there is none."""
-        row = {"channel": self.name, "peak_lag": self.peak_lag, "blank": self.blank}
+        row: dict[str, Any] = {"channel": self.name, "peak_lag": self.peak_lag, "blank": self.blank}
         row |= {key: getattr(self.field, key) for key in ("row", "column", "radius")}
         if self.colour:
             row |= {"hue": self.colour.hue, "colour_strength": self.colour.strength}
@@ -95,7 +95,7 @@ class Tuning:
 
 
 @overload
-def probe(model: Model, channels: int | str, stimuli: Any = None, **settings: Any) -> Tuning: ...  # type: ignore[overload-overlap]
+def probe(model: Model, channels: int | str, stimuli: Any = None, **settings: Any) -> Tuning: ...
 @overload
 def probe(
     model: Model, channels: Sequence[int | str] | NDArray[Any], stimuli: Any = None, **settings: Any

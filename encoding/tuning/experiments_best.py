@@ -17,8 +17,8 @@ from streams.run import Run, Stimuli
 from streams.stream import Stream
 
 # In field radii: how far a synthesised stimulus may reach, and the disc whose contrast is limited.
-_REACH, _CONTRAST_DISC = 1.5, 1.3
-_COSINES = 14
+_REACH, _CONTRAST_DISC = 2.0, 1.3
+_COSINES = 16
 _ROUNDS, _ENOUGH_GAIN = 10, 0.005
 _STEPS = (0.1, 0.25, 0.5, 1, 2, 4, 16)
 _NUDGE = 0.2
@@ -45,7 +45,7 @@ def best_frames(
     model, channels = rigs[0].model, np.array([rig.channel for rig in rigs])
     space, layout = next(iter(pictured_spaces(model).items()))
     found: list[list[tuple[float, int, int]]] = [[] for _ in rigs]
-    movies = []
+    movies: list[Stream] = []
     for number, given in enumerate(stimuli):
         predicted = model.predict(given, device=rigs[0].device)
         movie = stimulus_for(space, given.stimulus if isinstance(given, Run) else given)
@@ -105,7 +105,7 @@ def best_stimulus(rig: Rig, field: Place, starts: Sequence[Picture]) -> BestStim
         responses = rig.respond(screen.background + pattern for pattern in patterns)
         return patterns[responses.argmax()], float(responses.max())
 
-    window = field.disc(_REACH)
+    window = field.window(_CONTRAST_DISC, _REACH)
     starts = [window * (start - screen.background) for start in starts]
     pattern, response = best_of([allowed(scale * start) for start in starts for scale in (1, 4)])
     history = [response]
@@ -122,7 +122,7 @@ def best_stimulus(rig: Rig, field: Place, starts: Sequence[Picture]) -> BestStim
 
 
 def _gradient(rig: Rig, field: Place, pattern: Picture, nudge: float) -> Picture:
-    """By central differences, along the smoothest cosines of a square about the field.
+    """By central differences, along the smoothest cosines in a window on the field.
 
     That needs only predictions, and leaves out the pixel noise that a fit's own gradient has.
     """
@@ -132,7 +132,8 @@ def _gradient(rig: Rig, field: Place, pattern: Picture, nudge: float) -> Picture
         for length, centre in zip(screen.size, (field.row, field.column), strict=True)
     )
     terms = [(i, j) for i in range(len(down)) for j in range(len(across)) if i + j < _COSINES]
-    planes = np.eye(screen.shape[2], dtype=np.float32)
+    window = field.window(_CONTRAST_DISC, _REACH)
+    planes = [window * plane for plane in np.eye(screen.shape[2], dtype=np.float32)]
 
     def waves() -> Iterator[Picture]:
         return (np.outer(down[i], across[j])[..., None] * p for i, j in terms for p in planes)

@@ -65,7 +65,8 @@ def draw(tuning: "Tuning") -> Figure:
             label.set_fontsize(_TEXT)
         for spine in ax.spines.values():
             spine.set_linewidth(0.6)
-    title = f"Channel {tuning.name}: model responses {1000 * tuning.delay:.0f} ms after onset"
+    when = f" {1000 * tuning.delay:.0f} ms after onset" if tuning.delay else ""
+    title = f"Channel {tuning.name}: model responses{when}"
     figure.suptitle(title, y=1 - 0.08 / height, fontsize=_TEXT + 2, **PLAIN_TEXT)
     return figure
 
@@ -104,7 +105,8 @@ def _field(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axes, 
     ax = figure.add_subplot(place, xlabel="Column (pixels)", ylabel="Row (pixels)")
     ax.imshow(tuning.field.sensitivity, cmap="magma", vmin=0, interpolation="nearest")
     _outline(ax, tuning, tuning.screen.size)
-    return _titled(figure, place), f"Field: peak lag {1000 * tuning.peak_lag:.0f} ms"
+    lag = f": peak lag {1000 * tuning.peak_lag:.0f} ms" if tuning.peak_lag else ""
+    return _titled(figure, place), f"Field{lag}"
 
 
 def _colour(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axes, str]:

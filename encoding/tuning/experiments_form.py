@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import least_squares
 
+from encoding.tuning.experiments_colour import peak_angle
 from encoding.tuning.experiments_rig import Responses, Rig
 from encoding.tuning.probes import Picture, Place
 
@@ -21,12 +21,15 @@ KINDS = ("cartesian", "polar", "hyperbolic")
 
 # Each edge is tried at the places where its shape covers these shares of the field.
 _COVERS = (0.3, 0.45, 0.6, 0.75)
-_FREQUENCIES = 0.5 * np.sqrt(2) ** np.arange(7)
+_FINE_COVERS = np.linspace(0.25, 0.8, 12)
+_FINE_CURVATURES = np.interp(np.arange(25) / 3, np.arange(len(CURVATURES)), CURVATURES)
+# Every kind has a nearly uniform member, so that a cell that only sums prefers none of them.
+_FREQUENCIES = np.r_[0.05, 0.25, 0.5 * np.sqrt(2) ** np.arange(7)]
 _PHASES = np.exp(2j * np.pi * np.arange(6) / 6)
 _APERTURE = 1.3
 _FINEST_PIXELS = 2.5
 # The share of the best response by which it must stand out.
-_SHAPE_TUNED, _KIND_TUNED = 0.25, 0.1
+_SHAPE_TUNED, _KIND_TUNED = 1 / 3, 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +39,9 @@ class ShapeTuning:
     Attributes
     ----------
     curvature, angle : float
-        The peak of a Gaussian fitted to `responses`, which explains `r2` of their variance. The
-        curvature is in inverse field radii, and convex above zero. The angle is that part's
-        position about the shape, in degrees anticlockwise from rightwards. NaN if not tuned.
+        The preferred ones, or NaN if the cell is not tuned. The curvature is in inverse field
+        radii, and convex above zero. The angle is that part's position about the shape, in degrees
+        anticlockwise from rightwards.
     strength : float
         The range of responses over angles at the best curvature, as a share of the largest.
     responses : array, (curvatures, angles)
@@ -48,7 +51,6 @@ class ShapeTuning:
     curvature: float
     angle: float
     strength: float
-    r2: float
     curvatures: NDArray[np.float64]
     angles: NDArray[np.float64]
     responses: Responses
@@ -64,34 +66,19 @@ def shape_tuning(rig: Rig, field: Place, colour: NDArray[np.float64]) -> ShapeTu
     responses = each.reshape(len(CURVATURES), len(ANGLES), -1).max(axis=2)
     best = responses[responses.max(axis=1).argmax()]
     strength = _share(np.ptp(best), best, rig)
-    fit = _gaussian_peak(responses) if strength > _SHAPE_TUNED else (np.nan,) * 3
-    picture = draw(*conditions[each.argmax()])
-    return ShapeTuning(fit[0], fit[1], strength, fit[2], CURVATURES, ANGLES, responses, picture)
+    if strength <= _SHAPE_TUNED:
+        picture = draw(*conditions[each.argmax()])
+        return ShapeTuning(np.nan, np.nan, strength, CURVATURES, ANGLES, responses, picture)
+    # On the coarse grid, a curve that happens to lie on the field beats the right one beside it.
+    angle = peak_angle(ANGLES, best)
+    conditions = list(product(_FINE_CURVATURES, [angle], _FINE_COVERS))
+    peak = conditions[rig.respond(draw(*condition) for condition in conditions).argmax()]
+    return ShapeTuning(float(peak[0]), angle, strength, CURVATURES, ANGLES, responses, draw(*peak))
 
 
 def _share(difference: float, responses: Responses, rig: Rig) -> float:
     """A difference as a share of how far the responses reach from the blank's."""
     return float(difference / np.ptp([*responses, rig.blank])) if difference > rig.floor else 0.0
-
-
-def _gaussian_peak(responses: Responses) -> tuple[float, float, float]:
-    """Fit over steps of curvature, which are ratios, and over angle by a von Mises function."""
-    values = (responses - responses.min()) / np.ptp(responses)
-    steps, angles = np.arange(len(CURVATURES))[:, None], np.radians(ANGLES)
-
-    def errors(parameters: NDArray[np.float64]) -> NDArray[np.float64]:
-        step, angle, width, sharpness, height, base = parameters
-        exponent = sharpness * (np.cos(angles - angle) - 1) - ((steps - step) / width) ** 2 / 2
-        return np.ravel(base + height * np.exp(exponent) - values)
-
-    row, column = np.unravel_index(values.argmax(), values.shape)
-    # The centre stays by the highest peak, though a second lobe may fit a broad one better.
-    low = [max(row - 1.5, 0), angles[column] - 0.6, 0.3, 0, 0, -1]
-    high = [min(row + 1.5, steps.max()), angles[column] + 0.6, 30, 100, 2, 1]
-    fit = least_squares(errors, [row, angles[column], 2, 4, 1, 0], bounds=(low, high))
-    curvature = np.interp(fit.x[0], steps.ravel(), CURVATURES)
-    r2 = 1 - np.mean(fit.fun**2) / values.var()
-    return float(curvature), float(np.degrees(fit.x[1]) % 360), float(r2)
 
 
 @dataclass(frozen=True, eq=False)

@@ -93,7 +93,7 @@ class Rig:
         blank, evoked = steps[0, 0], steps[1:] - steps[0]
         power = np.mean(evoked**2, axis=0)
         # Lags past the cell's own add only the noise in their weights.
-        delay = int(np.argmax(power >= 0.98 * power.max())) if power.any() else count - 1
+        delay = int(np.argmax(power >= 0.9 * power.max())) if power.any() else count - 1
         peak = int(np.mean(np.diff(evoked, prepend=0) ** 2, axis=0)[: delay + 1].argmax())
         floor = _NEGLIGIBLE * np.sqrt(power[delay]) + 1e-5 * abs(blank)
         return replace(

@@ -47,6 +47,11 @@ class Place:
     def disc(self, scale: float = 1.0) -> Picture:
         return self._filled(np.hypot(*self._axes) - scale)
 
+    def window(self, inner: float, outer: float) -> Picture:
+        """One out to `inner` radii, falling smoothly to zero at `outer`."""
+        fall = np.clip((np.hypot(*self._axes) - inner) / (outer - inner), 0, 1)
+        return np.asarray(np.cos(fall * np.pi / 2) ** 2 * (fall < 1), np.float32)
+
     def shape(self, curvature: float, angle: float, cover: float = 0.5) -> Picture:
         """A closed shape that covers a share of the disc, and whose edge across it faces `angle`.
 

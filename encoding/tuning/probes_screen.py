@@ -114,13 +114,13 @@ class Screen:
         """A light and a dark level, (2, planes), as far from the background as the hues are."""
         if self.is_colour:
             return srgb(self.light(self.chroma * np.array([[1.0, 0, 0], [-1, 0, 0]])))
-        return self.background + self.contrast * np.array([[1.0], [-1]])
+        return np.array([[self.background + self.contrast], [self.background - self.contrast]])
 
 
 def srgb(light: NDArray[Any]) -> NDArray[np.float64]:
     """Linear RGB as sRGB levels. What the screen cannot show lies outside 0 to 1."""
     curved = 1.055 * np.maximum(light, 0) ** (1 / 2.4) - 0.055
-    return np.where(light > 0.0031308, curved, 12.92 * light)
+    return np.asarray(np.where(light > 0.0031308, curved, 12.92 * light))
 
 
 def _lightness(level: float) -> float:
