@@ -97,7 +97,8 @@ class Constancy:
     ----------
     index : float
         The shift in tuning over the shift in illuminant, from -0.5 to 1.5. At 0 the cell responds
-        to the light from the disc, and at 1 to its surface. NaN if it is not tuned to colour.
+        to the light from the disc, and at 1 to its surface. NaN if it is not tuned to colour,
+        or if the disc hides the Mondrian.
     neutral : array, (hues,)
         Responses to the surfaces under white light.
     same_surface, same_light : array, (illuminants, hues)
@@ -146,7 +147,7 @@ def colour_constancy(
     neutral, lit = respond(np.ones((1, 3)), np.zeros(1))[0, 0], respond(gains, _SHIFTS)
     shifts = np.linspace(_SHIFTS[0], _SHIFTS[-1], 201)
     mismatch = np.sqrt(np.mean((CubicSpline(_SHIFTS, lit, axis=1)(shifts) - neutral) ** 2, (0, 2)))
-    defined = tuned and np.ptp(neutral) > rig.floor / 2
+    defined = tuned and np.ptp(neutral) > rig.floor / 2 and mask.mean() < 0.9
     index = float(shifts[mismatch.argmin()]) if defined else np.nan
     shown = surfaces[neutral.argmax()]
     scenes = np.array([screen.painted(mask, srgb(shown * g), srgb(walls[0] * g)) for g in gains])

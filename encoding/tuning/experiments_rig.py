@@ -88,13 +88,15 @@ class Rig:
         textures = [screen.frame(screen.background + screen.contrast * each) for each in noises]
         rig = replace(rig, lags=rig._memory(textures[0]))
         count = len(rig.lags)
-        schedule = np.outer(np.arange(_TEXTURES + 1), np.arange(2 * count) >= count)
-        steps = rig._play(textures, schedule, count + np.array(rig.lags))
-        blank, evoked = steps[0, 0], steps[1:] - steps[0]
-        power = np.mean(evoked**2, axis=0)
+        trials, since = np.arange(_TEXTURES + 1), np.arange(-count, count)
+        steps, flashes = (
+            rig._play(textures, np.outer(trials, showing), count + np.array(rig.lags))
+            for showing in (since >= 0, since == 0)
+        )
+        power, brief = (np.mean((each[1:] - each[0]) ** 2, axis=0) for each in (steps, flashes))
         # Lags past the cell's own add only the noise in their weights.
         delay = int(np.argmax(power >= 0.9 * power.max())) if power.any() else count - 1
-        peak = int(np.mean(np.diff(evoked, prepend=0) ** 2, axis=0)[: delay + 1].argmax())
+        blank, peak = steps[0, 0], int(brief.argmax()) if brief.any() else delay
         floor = _NEGLIGIBLE * np.sqrt(power[delay]) + 1e-5 * abs(blank)
         return replace(
             rig, delay=rig.lags[delay], peak_lag=rig.lags[peak], blank=blank, floor=floor
