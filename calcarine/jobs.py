@@ -126,9 +126,9 @@ class Job:
         fitted, (train, test) = entries(summary, "fitted"), split(found, found)
         new = list(history.new_runs(self.study, train, fitted, model.channels))
         added = [entry for _, entry in new]
-        scored = {entry.name: entry for entry in entries(summary, "held_out")}
-        test = [files for files in test if files.complete or files.name not in scored]
-        same = [f.name in scored and scored[f.name].stamp == history.stamp(f) for f in test]
+        before = {entry.name: entry.stamp for entry in entries(summary, "held_out")}
+        test = [files for files in test if files.complete or files.name not in before]
+        same = [before.get(files.name) == history.stamp(files) for files in test]
         if not new and all(same):
             return StudyResult(self.output.folder, summary)
         runs, held_out = history.open_entries(self.study, test, model.channels)
