@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from encoding.solvers.recording import Inputs
 from streams.channels import Channels
 from streams.cleaning import SHARED, Cleaned, summarize
-from streams.matrices import Matrix
+from streams.matrices import Flattened, LazyMatrix, Matrix, rows_a_block
 from streams.scratch import Scratch
 from streams.sources import spans
 from streams.work import Workspace
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 BLOCK_VALUES = 2**20
+_ROWS_AHEAD = 512
 
 Span = tuple[int, int, int]
 """A run's number, and samples [first, last) of it."""
@@ -54,6 +55,24 @@ class Scores:
         return f"{type(self).__name__}({figures}{sizes})"
 
 
+class ReadAhead(LazyMatrix):
+    """A prediction, computed many samples at a time, because each call reads all the weights."""
+
+    def __init__(self, matrix: Flattened, budget: int) -> None:
+        self.matrix, self.shape, self.dtype = matrix, matrix.shape, matrix.dtype
+        self.rows = min(_ROWS_AHEAD, rows_a_block(matrix, budget // 8))
+        self.first, self.held = 0, np.empty((0, self.shape[1]), self.dtype)
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        if stop - start >= self.rows:
+            return self.matrix.read(start, stop, columns)
+        if not self.first <= start < stop <= self.first + len(self.held):
+            last = min(len(self), start + self.rows // (stop - start) * (stop - start))
+            self.held = self.matrix.source.read_columns(start, last, slice(None))
+            self.first = start
+        return self.held[start - self.first : stop - self.first, columns]
+
+
 class Paired:
     """Runs' responses and one or more predictions of them, cleaned alike and read by blocks.
 
@@ -78,6 +97,8 @@ class Paired:
             self.series.append([])
             for run, (each, matrix) in enumerate(zip(inputs, matrices, strict=True)):
                 if not isinstance(matrix, np.ndarray) and (index or not matrix.seeks_columns):
+                    if index and isinstance(matrix, Flattened):
+                        matrix = ReadAhead(matrix, budget)
                     (matrix,) = work.copy("Predicting", {f"{index}-{run}": matrix})
                 summary = summarize(matrix, each.valid, each.nuisance)
                 standardize = each.standardize and index == 0

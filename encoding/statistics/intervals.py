@@ -4,6 +4,7 @@ Whole blocks of time are drawn with replacement, the same ones for every channel
 Blocks are few and long, so that they are independent; Student's t allows for their being few.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
 
 Values = NDArray[np.float64]
 
-_BLOCKS = 10
+_BLOCKS = (5, 10)
+_CORRELATION_TIMES = 15
 _MOST_BLOCKS = 1024
 _FEWEST_BLOCKS = 4
 
@@ -116,7 +118,7 @@ def bootstrap(
     ----------
     model : Model, the result of `cross_validate`, or one prediction a run
     block : float
-        In seconds. By default about a tenth of all the runs, and at most one run.
+        In seconds. By default a tenth to a fifth of all the runs, and at most one run.
     """
     held = HeldOut.of(model, runs, device, memory)
     draws = _Draws(held, confidence, n_resamples, block, seed)
@@ -215,6 +217,19 @@ def _block_sums(paired: Paired, blocks: list[Span], columns: slice) -> Values:
     return np.asarray(sums * paired.usable[columns])
 
 
+def _default_length(paired: Paired) -> float:
+    """A tenth of all samples, or up to a fifth if the responses are too smooth for that."""
+    counts = [each.count for each in paired.inputs]
+    run, columns = int(np.argmax(counts)), slice(None, None, math.ceil(paired.width / 256))
+    head = paired.cut(run, math.ceil(counts[run] / 4096))[:1]
+    ((_, (y, _)),) = paired.blocks(columns, pieces=head)
+    y -= y.mean(axis=0)
+    y = y[:, y.any(axis=0)]
+    rho = np.median(np.sum(y[1:] * y[:-1], axis=0) / np.sum(y**2, axis=0)) if y.size else 0
+    wanted = _CORRELATION_TIMES * (1 + abs(rho)) / (1 - abs(rho))
+    return float(np.clip(wanted, sum(counts) / max(_BLOCKS), sum(counts) / min(_BLOCKS)))
+
+
 class _Draws:
     """The blocks, and how often each is drawn. The first draw is the data as they are."""
 
@@ -227,8 +242,10 @@ class _Draws:
             raise InputError(f"confidence must lie between 0 and 1, as 0.95 does, not {confidence}")
         self.held, self.confidence = held, confidence
         counts = np.array([each.count for each in held.paired.inputs])
-        length = counts.sum() / _BLOCKS if block is None else held.samples(block)
+        length = _default_length(held.paired) if block is None else held.samples(block)
         parts = np.maximum(np.rint(counts / max(length, counts.sum() / _MOST_BLOCKS)), 1)
+        while block is None and parts.sum() < _FEWEST_BLOCKS:  # as rounding may leave
+            parts[np.argmax(counts / parts)] += 1
         self.blocks = [b for run, n in enumerate(parts) for b in held.paired.cut(run, int(n))]
         size = len(self.blocks)
         if size < _FEWEST_BLOCKS:

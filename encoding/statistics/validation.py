@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from encoding.design import as_runs
 from encoding.encoder import Encoder
-from encoding.scores import Paired, Scores, score
+from encoding.scores import Paired, ReadAhead, Scores, score
 from encoding.solvers.solution import Solution
 from encoding.statistics.refitting import device_of, for_refitting
 from encoding.statistics.splits import make_splits
@@ -68,7 +68,7 @@ def cross_validate(
     inputs = design.inputs(runs, chosen)
     splits = make_splits(runs, inputs, design.bands, folds, by)
     fold_of_sample, scratch = splits.by_run(splits.fold), Scratch()
-    work = Workspace(scratch.path, keeper=scratch)
+    work, budget = Workspace(scratch.path, keeper=scratch), memory_budget(memory, Device())
     pieces: dict[tuple[str | None, int], dict[int, Matrix]] = {}
     for fold, name in enumerate(splits.names):
         if progress:
@@ -86,9 +86,10 @@ def cross_validate(
             rows = np.flatnonzero(labels == fold)
             for number, part in enumerate([None, *parts] if len(rows) else []):
                 predicted = Flattened(model.predict(runs[index], space=part, device=chosen))
-                (kept,) = work.copy(name, {f"{fold}-{index}-{number}": _Rows(predicted, rows)})
+                held_out = _Rows(ReadAhead(predicted, budget), rows)
+                (kept,) = work.copy(name, {f"{fold}-{index}-{number}": held_out})
                 pieces.setdefault((part, index), {})[fold] = kept
-        del model, predicted
+        del model, predicted, held_out  # the next fit needs their memory
     if progress:
         progress("Cross-validating", len(splits.names), len(splits.names))
     paired = Paired(
@@ -98,7 +99,7 @@ def cross_validate(
             for part in (None, *parts)
         ],
         [run.labels.get("day") for run in runs],
-        memory_budget(memory, Device()),
+        budget,
     )
     scores = score(paired, design.channels, parts)
     del paired.series[2:]

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import calcarine as cal
+from encoding.scores import ReadAhead
+from streams.matrices import Flattened
 
 
 def test_intervals_cover_the_truth_and_equal_models_tie(sim):
@@ -65,3 +67,17 @@ def test_unlike_responses_and_bad_settings_are_refused(sim):
         cal.bootstrap(plain, runs[2:], confidence=95)
     with pytest.raises(cal.InputError, match="hold 2 blocks"):
         cal.bootstrap(plain, runs[2:], block=1000)
+
+
+def test_predictions_read_ahead_in_few_calls(sim):
+    values, calls = sim.series(1000, 3), []
+
+    def counted(block):
+        calls.append(len(block))
+        return block
+
+    stream = cal.Stream.from_array(values, 1).map_blocks(counted, sample_shape=(3,), dtype=float)
+    ahead = ReadAhead(Flattened(stream), budget=10**9)
+    read = [ahead[first : first + 90, 1:] for first in range(0, 1000, 90)]
+    np.testing.assert_array_equal(np.concatenate(read), values[:, 1:])
+    assert calls == [450, 450, 100]
