@@ -6,6 +6,8 @@ from calcarine.study_models import compare_studies, score_study
 from calcarine.study_results import StudyResult
 from calcarine.watch import watch_study
 from decoding.decoder import Decoder
+from decoding.prior.library import Prior
+from decoding.reconstruction import Reconstruction
 from encoding.cortex.flatmap import flatmap
 from encoding.encoder import Encoder
 from encoding.features.base import FeatureSpace
@@ -21,6 +23,7 @@ from encoding.model import Model, Weights
 from encoding.quality.identity import Fingerprints, compare_days
 from encoding.quality.sites import SiteQuality, site_quality
 from encoding.scores import Scores
+from encoding.solvers.boosting import BoostedVolterra
 from encoding.solvers.kernel_ridge import KernelRidgeCV
 from encoding.solvers.plan import OutOfMemoryError, Plan
 from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
@@ -31,6 +34,9 @@ from encoding.statistics.permutation import Significance, permutation_test
 from encoding.statistics.validation import CrossValidation, cross_validate
 from encoding.tuning.experiments import Tuning, probe
 from encoding.tuning.fields import ReceptiveFields, receptive_fields
+from encoding.tuning.volterra import count_coefficients
+from encoding.tuning.volterra_orders import OrderScores, score_orders
+from encoding.tuning.volterra_series import Components, Volterra, volterra
 from streams.channels import Columns
 from streams.cleaning import Cleaning
 from streams.ephys.detection import bandpass, detect_spikes

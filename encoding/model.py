@@ -122,6 +122,12 @@ class Model:
             raise AttributeError("a ridge model has `alpha` and `weights()`, not `regressor`")
         return self.solution.regressor
 
+    def at_order(self, order: int) -> "Model":
+        """A BoostedVolterra model as it stood at a lower order."""
+        if isinstance(self.solution, Solution):
+            raise InputError("a ridge model has no orders; a BoostedVolterra does")
+        return replace(self, solution=self.solution.at_order(order))
+
     def _ridge(self, what: str) -> Solution:
         if not isinstance(self.solution, Solution):
             raise InputError(f"a model fitted by {self.solution.solver} keeps no {what}")

@@ -134,6 +134,14 @@ class GeneralSolution:
             windows.append(window)
         return windows
 
+    def at_order(self, order: int | None) -> "GeneralSolution":
+        """A boosted fit as it stood at a lower order."""
+        if order is None or self.regressor is None:
+            return self
+        if not hasattr(self.regressor, "at_order"):
+            raise InputError(f"a {self.solver} keeps no lower orders; a BoostedVolterra does")
+        return replace(self, regressor=self.regressor.at_order(order))
+
     @property
     def mean_row(self) -> NDArray[np.float64]:
         """The lagged features, in their own units, when they rest at their training means."""

@@ -15,6 +15,7 @@ from encoding.solvers.lagged import Band, design_rows
 from encoding.solvers.problem import Penalties, Problem, feature_statistics
 from encoding.solvers.reading import default_folds, find_faults, survey_runs, with_copies
 from encoding.solvers.recording import Inputs, Recording
+from encoding.solvers.repeats import Identities
 from streams.devices import Array
 from streams.errors import InputError
 from streams.sources import spans
@@ -37,6 +38,8 @@ class LazyDesign:
     """For each run, each sample's cell in `folds`, or −1 if it is invalid."""
     faults: NDArray[np.int8]
     resources: Resources
+    identities: list[Identities | None] | None
+    """What each run's samples show, for finding repeats. None if the caller gave the folds."""
 
     @classmethod
     def survey(
@@ -78,7 +81,8 @@ class LazyDesign:
             resources.device,
             False,
         )
-        return cls(problem, cells, find_faults(recordings), resources)
+        shown = identities if folds is None else None
+        return cls(problem, cells, find_faults(recordings), resources, shown)
 
     @property
     def bands(self) -> list[Band]:
@@ -153,13 +157,18 @@ class LazyDesign:
         """X, (samples, columns), on the device."""
         return design_rows(self.bands, self.windows(run, start, stop, dtype), self.resources.device)
 
-    def observed(self, run: int, start: int, stop: int) -> NDArray[np.bool_]:
+    def observed(
+        self, run: int, start: int, stop: int, which: slice = slice(None)
+    ) -> NDArray[np.bool_]:
         """(samples, targets): which values of `targets` count."""
-        return np.outer(self.cells[run][start:stop] >= 0, self.present[run])
+        return np.outer(self.cells[run][start:stop] >= 0, self.present[run, which])
 
-    def targets(self, run: int, start: int, stop: int, dtype: Any = None) -> NDArray[Any]:
+    def targets(
+        self, run: int, start: int, stop: int, dtype: Any = None, which: slice = slice(None)
+    ) -> NDArray[Any]:
         """Y, (samples, targets), cleaned and about its baseline. Zero where it is not observed."""
-        dtype = dtype or self.dtype
-        values = self.recordings[run].response.read(start, stop, slice(None), dtype)
-        values = values[:, self.faults == 0] + self._offsets[run].astype(dtype)
-        return np.where(self.observed(run, start, stop), values, 0)
+        dtype, columns = dtype or self.dtype, np.flatnonzero(self.faults == 0)[which]
+        span = slice(columns[0], columns[-1] + 1)
+        values = self.recordings[run].response.read(start, stop, span, dtype)
+        values = values[:, columns - columns[0]] + self._offsets[run, which].astype(dtype)
+        return np.where(self.observed(run, start, stop, which), values, 0)

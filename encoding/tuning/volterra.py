@@ -31,10 +31,10 @@ def count_coefficients(inputs: int, order: int) -> int:
 class PolynomialNetwork:
     """f(x) = intercept + Σ_j outputs_j (weights_j · x + biases_j) ^ powers_j, for one target.
 
-    `weights` is (units, inputs), and the other arrays are (units,).
+    `weights` is an array or FactoredWeights of (units, inputs). The other arrays are (units,).
     """
 
-    weights: NDArray[Any]
+    weights: Any
     biases: NDArray[np.float64]
     powers: NDArray[np.integer]
     outputs: NDArray[np.float64]
@@ -53,14 +53,14 @@ class PolynomialNetwork:
         return count_coefficients(self.n_inputs, self.order)
 
     def predict(self, X: ArrayLike) -> NDArray[np.float64]:
-        drive = np.asarray(X, np.float64) @ np.asarray(self.weights).T + self.biases
+        drive = (self.weights @ np.asarray(X, np.float64).T).T + self.biases
         return np.asarray(drive**self.powers @ self.outputs + self.intercept)
 
     def of_unscaled(
         self, centre: NDArray[np.float64], factors: NDArray[np.float64]
     ) -> "PolynomialNetwork":
         """The network that gives, for x, what this one gives for (x − centre) · factors."""
-        weights = np.asarray(self.weights) * factors
+        weights = self.weights * factors
         return replace(self, weights=weights, biases=self.biases - weights @ centre)
 
     def gains(self, k: int, about: ArrayLike | None = None) -> NDArray[np.float64]:
@@ -78,7 +78,7 @@ class PolynomialNetwork:
                     f"`about` must be one finite number or {self.n_inputs}, one for each input; "
                     f"it has {len(point)}"
                 )
-            drive = drive + np.asarray(self.weights) @ np.broadcast_to(point, self.n_inputs)
+            drive = drive + self.weights @ np.broadcast_to(point, self.n_inputs)
         ways = np.array([math.comb(power, k) for power in self.powers.tolist()])
         return np.asarray(ways * self.outputs * drive ** np.maximum(self.powers.astype(int) - k, 0))
 
@@ -94,7 +94,7 @@ class PolynomialNetwork:
         units = np.flatnonzero(gains)
         kernel = np.zeros((size ** (k - k // 2), size ** (k // 2)))
         for first, last in spans(0, len(units), max(1, BLOCK_BYTES // (8 * len(kernel)))):
-            weights = np.asarray(self.weights)[units[first:last]].astype(np.float64)
+            weights = np.asarray(self.weights[units[first:last]], np.float64)
             left = _outer_power(weights, k - k // 2) * gains[units[first:last], None]
             kernel += left.T @ _outer_power(weights, k // 2)
         return kernel.reshape((size,) * k)
@@ -114,7 +114,7 @@ class PolynomialNetwork:
         _refuse_large(count * k, f"the list of degree-{k} monomials of {size:,} inputs")
         row = np.dtype((np.int32, (k,)))
         monomials = np.fromiter(combinations_with_replacement(range(size), k), row, count)
-        columns = np.ascontiguousarray(np.asarray(self.weights)[gains != 0].T, np.float64)
+        columns = np.ascontiguousarray(np.asarray(self.weights[gains != 0]).T, np.float64)
         values = np.empty(count)
         for first, last in spans(0, count, max(1, BLOCK_BYTES // (8 * k * len(gains) + 8))):
             block = monomials[first:last]

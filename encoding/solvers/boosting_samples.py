@@ -1,0 +1,195 @@
+"""The whitened frames, written once and then read in random stretches for every minibatch.
+
+All runs lie end to end in rows. The sample in row i sees rows i to i + lags − 1 of each band, so a
+segment of consecutive samples is one read, and its lags are a convolution.
+"""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.solvers.boosting_whitening import Frames, Whitening
+from encoding.solvers.lazy_design import LazyDesign
+from encoding.solvers.repeats import find_repeats
+from streams.devices import Array, Device, to_host
+from streams.errors import InputError
+from streams.memory import format_size
+from streams.scratch import Scratch
+from streams.sources import spans
+
+UNUSED, TRAIN, STOP = 0, 1, 2
+BATCH = 1024
+
+
+def roles(design: LazyDesign, generator: np.random.Generator) -> list[NDArray[np.int8]]:
+    """For each run, whether each sample is for training, for the stopping set, or for neither.
+
+    The stopping set is whole groups if the caller gave any. Otherwise it is contiguous blocks from
+    all over the runs, with a gap on either side, and a repeat goes with its first showing.
+    """
+    share = float(np.clip(10_000 / design.shape[0], 0.05, 0.2))
+    cells, lengths = np.concatenate(design.cells), [len(each) for each in design.cells]
+    role = np.zeros(len(cells), np.int8)
+    if design.identities is None:
+        order = generator.permutation(cells.max() + 1)
+        held = np.cumsum(np.bincount(cells)[order])[:-1]
+        count = 1 + int(np.abs(held - share * len(cells)).argmin())
+        role[:] = np.where(np.isin(cells, order[:count]), STOP, TRAIN)
+        return [role]
+    starts, repeats = np.cumsum([0, *lengths]), find_repeats(design.identities, lengths)
+    again = np.concatenate([start + own for start, (own, _) in zip(starts, repeats, strict=False)])
+    first = np.concatenate([shown for _, shown in repeats])
+    new = cells >= 0
+    new[first[cells[again] >= 0]] = True
+    new[again] = False
+    reach = max(band.n_lags for band in design.bands) - 1
+    role[new] = _blocks(int(new.sum()), share, len(lengths), reach)
+    role[again] = role[first]
+    role[cells < 0] = UNUSED
+    return np.split(role, starts[1:-1])
+
+
+def _blocks(length: int, share: float, runs: int, reach: int) -> NDArray[np.int8]:
+    held = max(1, round(share * length))
+    count = min(max(5, 2 * runs), max(1, held // (1 + 8 * reach)))
+    size = held // count
+    gap = min(reach, size // 2)
+    role = np.full(length, TRAIN, np.int8)
+    for block in range(count):
+        first = int((block + 0.5) * length / count - size / 2)
+        role[first - gap : first + size + gap] = UNUSED
+        role[first : first + size] = STOP
+    return role
+
+
+class _InMemory:
+    def __init__(self, shape: tuple[int, int], device: Device) -> None:
+        self.values, self.device = device.zeros(shape, np.float32), device
+
+    def write(self, first: int, block: Array) -> None:
+        self.values[first : first + block.shape[0], :] = block
+
+    def read(self, rows: NDArray[np.intp]) -> Array:
+        return self.device.xp.take(self.values, self.device.put(rows.ravel()), axis=0)
+
+
+class _OnDisk:
+    """Plain reads and writes, as the pages of a memory map would count against the budget."""
+
+    def __init__(self, shape: tuple[int, int], device: Device) -> None:
+        self.width, self.device, self.scratch = shape[1], device, Scratch()
+        self.path = self.scratch.path / "whitened"
+        size, free = 4 * shape[0] * shape[1], shutil.disk_usage(self.scratch.path).free
+        if size > free:
+            raise InputError(
+                f"the whitened frames take {format_size(size)}, but {self.scratch.path.parent} has "
+                f"{format_size(free)} free; set CALCARINE_CACHE to a larger disk, or shrink the "
+                "frames"
+            )
+
+    def write(self, first: int, block: Array) -> None:
+        with self.path.open("ab") as file:
+            assert file.tell() == 4 * first * self.width
+            file.write(np.ascontiguousarray(to_host(block)).data)
+
+    def read(self, rows: NDArray[np.intp]) -> Array:
+        values = np.empty((*rows.shape, self.width), np.float32)
+        with self.path.open("rb") as file:
+            for first, segment in zip(rows[:, 0].tolist(), values, strict=True):
+                file.seek(4 * first * self.width)
+                if file.readinto(segment.data) != segment.nbytes:
+                    raise InputError(f"{self.path} was cut short while in use; fit again")
+        return self.device.put(values.reshape(-1, self.width))
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    frames: list[Array]
+    """For each band, (samples + overhang, whitened features)."""
+    rows: NDArray[np.intp]
+    inside: NDArray[np.bool_]
+    """False for the samples whose lags straddle two segments, which must be ignored."""
+
+
+class Samples:
+    """The layout of the rows, and the frames in them once `fill` has been called."""
+
+    def __init__(self, design: LazyDesign, role: list[NDArray[np.int8]]) -> None:
+        self.design = design
+        self.overhang = max(band.n_lags for band in design.bands) - 1
+        usual = max(32, min(4 * self.overhang, BATCH // 4))
+        self.segment = max(1, self.overhang, min(usual, design.shape[0] // 64))
+        counts = [-(-len(each) // self.segment) for each in role]
+        self.heights = [count * self.segment + self.overhang for count in counts]
+        self.firsts = np.cumsum([0, *self.heights])[:-1].tolist()
+        pairs = zip(self.firsts, counts, strict=True)
+        self.segments = np.concatenate([row + self.segment * np.arange(n) for row, n in pairs])
+        """The row at which each starts."""
+        self.role = np.zeros(sum(self.heights), np.int8)
+        for first, each in zip(self.firsts, role, strict=True):
+            self.role[first : first + len(each)] = each
+        self.baseline = np.repeat(design.groups, self.heights)
+        self.stores: list[_InMemory | _OnDisk] = []
+
+    def __len__(self) -> int:
+        return len(self.role)
+
+    @property
+    def per_batch(self) -> int:
+        """Segments."""
+        return max(1, BATCH // self.segment)
+
+    def fill(self, frames: Sequence[Frames], whitenings: Sequence[Whitening], room: float) -> None:
+        """Read the features, for the last time. They go to disk if they need more than `room`."""
+        device, progress = self.design.resources.device, self.design.resources.progress
+        size = 4 * len(self) * sum(each.width for each in whitenings)
+        kind = _InMemory if size <= room else _OnDisk
+        self.stores = [kind((len(self), each.width), device) for each in whitenings]
+        for run, (first, height) in enumerate(zip(self.firsts, self.heights, strict=True)):
+            for band, source, whitening, store in zip(
+                self.design.bands, frames, whitenings, self.stores, strict=True
+            ):
+                for start, stop in spans(0, height, source.block):
+                    block = device.put(source.read(run, start - band.last, stop - band.last))
+                    store.write(first + start, whitening.apply(block))
+            if progress:
+                progress("Whitening", run + 1, len(self.heights))
+
+    def responses(self, which: slice) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+        """Some targets' values and where they are observed, both (targets, rows)."""
+        shape = (which.stop - which.start, len(self))
+        values, observed = np.zeros(shape), np.zeros(shape, bool)
+        for run, start, stop in self.design.blocks(2**14):
+            rows = slice(self.firsts[run] + start, self.firsts[run] + stop)
+            values[:, rows] = self.design.targets(run, start, stop, np.float64, which).T
+            observed[:, rows] = self.design.observed(run, start, stop, which).T
+        return values, observed
+
+    def rows_of(self, segments: NDArray[np.intp]) -> NDArray[np.intp]:
+        """(segments, samples)."""
+        return segments[:, None] + np.arange(self.segment)
+
+    def holding(self, role: int) -> NDArray[np.intp]:
+        """The segments with a sample in that role."""
+        return np.asarray(self.segments[(self.role[self.rows_of(self.segments)] == role).any(1)])
+
+    def batch(self, segments: NDArray[np.intp]) -> Batch:
+        steps = np.arange(self.segment + self.overhang)
+        rows = segments[:, None] + steps
+        count = rows.size - self.overhang
+        inside = np.tile(steps < self.segment, len(segments))[:count]
+        return Batch([store.read(rows) for store in self.stores], rows.ravel()[:count], inside)
+
+    def in_order(self, segments: NDArray[np.intp]) -> Iterator[Batch]:
+        return (self.batch(segments[a:b]) for a, b in spans(0, len(segments), self.per_batch))
+
+    def shuffled(
+        self, segments: NDArray[np.intp], generator: np.random.Generator
+    ) -> Iterator[Batch]:
+        """Epoch after epoch, without end."""
+        count = max(1, round(len(segments) / self.per_batch))
+        while True:
+            yield from map(self.batch, np.array_split(generator.permutation(segments), count))
