@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.features.threads import Job, run_jobs
 from encoding.solvers.lazy_design import LazyDesign
 from encoding.solvers.nystrom import Basis
 from encoding.solvers.problem import Problem
 from streams.devices import Array, to_host
 from streams.sources import spans
+from streams.threads import Job, run_jobs
 
 Flags = NDArray[np.bool_]
 """One for each sample of the runs that take part, end to end."""
