@@ -183,7 +183,7 @@ def main(argv: list[str] | None = None) -> int:
         width = 20 if quick else 5000
         null_rates(report, 4 * width, options.device)
         fitted_null_rates(report, width, options.device)
-        coverage(report, width)
+        coverage(report, 2 * width)
     if options.only != "calibration":
         speed(report, 50 if quick else 6555, 200 if quick else options.voxels, options.device)
     return report.status

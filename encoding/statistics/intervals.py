@@ -253,7 +253,8 @@ class _Draws:
                 f"the runs hold {size} blocks, and an interval needs {_FEWEST_BLOCKS}; pass more "
                 "data, or a shorter `block` (in seconds)"
             )
-        drawn = np.random.default_rng(seed).multinomial(size, np.full(size, 1 / size), count)
+        # Drawing one block fewer than there are makes the variance of a mean unbiased.
+        drawn = np.random.default_rng(seed).multinomial(size - 1, np.full(size, 1 / size), count)
         self.weights = np.vstack([np.ones(size), drawn])
 
     def column_blocks(self) -> Iterator[slice]:
@@ -289,7 +290,7 @@ class _Spread:
         """The standard error and its degrees of freedom. Unequal blocks count as fewer."""
         blocks = samples.sum(axis=0) ** 2 / np.maximum(np.sum(samples**2, axis=0), 1)
         freedom = np.where(blocks > 1.5, blocks - 1, np.nan)
-        variance = scores[1:].var(axis=0, ddof=1) * blocks / freedom
+        variance = scores[1:].var(axis=0, ddof=1) * blocks / freedom * (1 - 1 / len(samples))
         return np.sqrt(variance * self.draws.held.inflation), freedom
 
     def _inferred(self, value: Values, error: Values, freedom: Values) -> tuple[Values, Values]:
