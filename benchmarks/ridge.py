@@ -165,6 +165,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser(__doc__)
     arguments.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     options = arguments.parse_args(argv)
+    # The peers warm up as their back end is chosen, so our libraries load before the clock too.
+    cal.RidgeCV(device=options.device).fit(np.eye(20), np.eye(20))
     report = Report("Ridge regression, simulated", options.quick)
     for name in options.only:
         CASES[name](report, options.device)

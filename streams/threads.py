@@ -1,7 +1,7 @@
 """Small jobs spread over the processor's cores.
 
-Filtering frames is many thin matrix products with elementwise work between them. BLAS's own threads
-help only with the products, so whole jobs go to threads instead, each with BLAS on one core.
+Where small matrix products alternate with elementwise work, BLAS's own threads help only with the
+products. So whole jobs go to threads instead, each with BLAS on one core.
 """
 
 import functools

@@ -6,6 +6,7 @@ Baselines are directions with λ = ∞, which keeps them unpenalised and the ide
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from encoding.solvers.spectrum import generalised_loss
 from streams.devices import Array, Device, to_host
 from streams.matrices import Matrix
 from streams.records import storable
+from streams.threads import run_jobs
+
+_SHORTEST_THREADED = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +101,8 @@ def prepare_folds(
     widest = max((fold.tested for fold in folds), default=0)
     corrections = [np.zeros((sizes[-1], widest), dtype) for _ in alphas]
     filters = [_filter(values, alpha, n_samples, dtype) for alpha in alphas]
-    for fold, start in zip(folds, sizes, strict=False):
+
+    def prepare(fold: HeldOut, start: int) -> None:
         own = xp.asarray(fold.of(vectors, device), copy=True)
         weighted = xp.empty_like(own)  # reused, as fresh pages cost as much as the product
         identity = device.put(np.eye(len(fold.samples)))
@@ -113,6 +118,13 @@ def prepare_folds(
                 inverse = _inverse(block + 1e-15 * identity, xp)[:, : fold.tested]
             correction = to_host(inverse - identity[:, : fold.tested])
             corrections[penalty][start : start + len(correction), : fold.tested] = correction
+
+    jobs = [partial(prepare, fold, start) for fold, start in zip(folds, sizes, strict=False)]
+    if widest < _SHORTEST_THREADED:
+        for job in jobs:
+            job()
+    else:
+        run_jobs([jobs], device)
     return corrections, _lag_products(vectors, device)
 
 

@@ -195,9 +195,7 @@ def make_plan(
         corrections = size * n_alphas * float(shape.folds.sum() * shape.folds.max())
         factor = size * order * (n + (p if solver == "primal" else 0))
         inputs = size * n * n * n_bands if solver == "dual" else factor
-        setting_up = inputs + max(
-            26 * order**2, 3 * factor + corrections + 40 * shape.folds.max() ** 2
-        )
+        setting_up = inputs + max(26 * order**2, 3 * factor + corrections + 40 * squares)
         solving, each_target = 2 * factor + corrections / n_alphas, 10 * size * n
         kept = data + inputs + priors * (factor + corrections) + size * v * order
         pass_cost = 2.0 * v * n * order
