@@ -50,11 +50,12 @@ class Learner:
         observed: NDArray[np.bool_],
         segments: NDArray[np.intp],
         generator: np.random.Generator,
-        first_round: bool,
+        searching: bool,
     ) -> Parameters:
         """Each target's parameters from when its error on the stopping set was least.
 
         Training is on `segments`. `residuals` are (targets, rows), of about unit variance.
+        A network that is `searching` for new directions is given time to find one.
         """
         samples = self.samples
         epoch = max(1.0, len(segments) * samples.segment / BATCH)
@@ -63,20 +64,20 @@ class Learner:
         descent = _Descent(self, start, _DECAY / math.sqrt(epoch), 2 * interval)
         # Decay prunes slowly, so the longer a fit has kept gaining, the longer it may pause.
         longest_pause = max(_PATIENCE, round(1 / (_STEP * descent.decay * interval)))
-        searching = self.order > 1 and first_round
         batches, held = samples.shuffled(segments, generator), samples.holding(STOP)
         rows = samples.rows_of(held).ravel()
         stopping = observed[:, rows] & (samples.role[rows] == STOP)
         training = observed & (samples.role == TRAIN)
         best = {name: np.zeros(values.shape, np.float32) for name, values in start.items()}
-        least = _variance(residuals[:, rows], stopping)
+        groups = samples.baseline[rows]
+        least = _variance(residuals[:, rows], stopping, groups)
         active, stalled = np.arange(len(residuals)), np.zeros(len(residuals), int)
         for check in range(1, _MOST_CHECKS + 1):
             for batch in islice(batches, interval):
                 where = np.ix_(active, batch.rows)
                 descent.step(batch, residuals[where], training[where] & batch.inside)
             errors = residuals[np.ix_(active, rows)] - self.predict(descent.averages, held)
-            error = _variance(errors, stopping[active])
+            error = _variance(errors, stopping[active], groups)
             progress = error < least[active] * (1 - TOLERANCE)
             stalled = np.where(progress, 0, stalled + (descent.steps > _WARM_UP * searching))
             patience = np.clip((check - stalled) // 2, _PATIENCE, longest_pause)
@@ -109,6 +110,8 @@ class _Descent:
         self.averages = dict(self.layers)
         self.momenta = {name: 0 * each for name, each in self.layers.items()}
         self.powers = {name: self._power(each) for name, each in self.momenta.items()}
+        self.groups = learner.samples.baseline
+        self.baselines = np.zeros((len(start["units"]), self.groups.max() + 1))
         self.rates = np.ones(len(start["units"]), np.float32)
 
     def _power(self, values: Array) -> Array:
@@ -122,6 +125,11 @@ class _Descent:
         self.steps += 1
         seen = self.network.forward(self.layers, batch, self.hermite)
         weights = put(used / np.maximum(used.sum(axis=1, keepdims=True), 1), np.float32)
+        if self.baselines.shape[1] > 1:
+            groups = self.groups[batch.rows]
+            left = residuals - to_host(seen.values) - self.baselines[:, groups]
+            self.baselines += 0.1 * _means(left, used, groups, self.baselines.shape[1])
+            residuals = residuals - self.baselines[:, groups].astype(np.float32)
         errors = seen.values - put(residuals)
         errors = (errors - xp.vecdot(errors, weights)[:, None]) * weights
         gradient = self.network.backward(self.layers, batch, self.hermite, seen, errors)
@@ -144,14 +152,25 @@ class _Descent:
             self.averages[name] = (1 - share) * self.averages[name] + share * self.layers[name]
 
     def keep(self, targets: NDArray[np.intp]) -> None:
-        self.rates, chosen = self.rates[targets], self.device.put(targets)
+        self.rates, self.baselines = self.rates[targets], self.baselines[targets]
+        chosen = self.device.put(targets)
         for state in (self.layers, self.averages, self.momenta, self.powers):
             for name, values in state.items():
                 state[name] = self.device.xp.take(values, chosen, axis=0)
 
 
-def _variance(values: NDArray[Any], used: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """Of each row, where it is `used`."""
-    count = np.maximum(used.sum(axis=1), 1)
-    values = np.where(used, values, 0).astype(np.float64)
-    return np.asarray((values**2).sum(axis=1) / count - (values.sum(axis=1) / count) ** 2)
+def _means(
+    values: NDArray[Any], used: NDArray[np.bool_], groups: NDArray[np.intp], count: int
+) -> NDArray[np.float64]:
+    """(targets, groups), over the values that are `used`."""
+    cells = (count * np.arange(len(values))[:, None] + groups)[used]
+    sums, sizes = (np.bincount(cells, each, count * len(values)) for each in (values[used], None))
+    return np.asarray(sums / np.maximum(sizes, 1)).reshape(-1, count)
+
+
+def _variance(
+    values: NDArray[Any], used: NDArray[np.bool_], groups: NDArray[np.intp]
+) -> NDArray[np.float64]:
+    """Each target's, about its baselines."""
+    centred = values - _means(values, used, groups, groups.max() + 1)[:, groups]
+    return np.asarray(np.sum(centred**2, axis=1, where=used) / np.maximum(used.sum(axis=1), 1))

@@ -25,7 +25,6 @@ from streams.devices import Array, Device, to_host
 
 Parameters = dict[str, Array]
 
-_FIRST_LAYER = 0.1  # from a small start, the strongest directions are learnt first
 _LAG_FLOOR = 0.1
 
 
@@ -79,15 +78,15 @@ class Network:
             filters = self.narrow if self.timeless or width > units else 0
             self.paths.append(_Path(band, width, filters, to_terms, to_lags))
 
-    def random(self, generator: np.random.Generator) -> Parameters:
-        """One target's layers, without outputs."""
+    def random(self, generator: np.random.Generator, scale: float) -> Parameters:
+        """One target's layers, without outputs. `scale` is about the spread of a unit's drive."""
         shapes: dict[str, tuple[tuple[int, ...], float]] = {}
         for index, path in enumerate(self.paths):
             if path.filters:
-                shapes[f"spatial {index}"] = ((path.filters, path.width), _FIRST_LAYER)
+                shapes[f"spatial {index}"] = ((path.filters, path.width), scale)
             if not self.timeless:
                 shape = (self.narrow, path.band.n_terms, path.filters or path.width)
-                shapes[f"temporal {index}"] = (shape, 1.0 if path.filters else _FIRST_LAYER)
+                shapes[f"temporal {index}"] = (shape, 1.0 if path.filters else scale)
         shapes["units"] = ((self.units, self.narrow), 1.0)
         return {
             name: generator.normal(0, size / math.sqrt(math.prod(shape[1:])), (1, *shape))

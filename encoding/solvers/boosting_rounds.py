@@ -3,7 +3,8 @@
 Each round fits a network f to the residuals of a subsample, finds ρ = ⟨residual, f⟩ / ⟨f, f⟩ there,
 and adds learning_rate · ρ · f. Volterra terms are not orthogonal, so each order is boosted afresh,
 from the first network of the order below. It then takes that order's place as far as the stopping
-set bears it out.
+set bears it out. Later rounds take turns: one looks for new directions from a random start, and the
+next works in those of the first network. An order ends when both have failed.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,9 @@ from encoding.solvers.boosting_descent import TOLERANCE, Learner
 from encoding.solvers.boosting_network import Network, Parameters
 from encoding.solvers.boosting_samples import STOP, TRAIN, Samples
 
-_EVIDENCE = 2.0  # standard errors, by which a network must correlate with the stopping set
+# Standard errors by which a target's first network, and a later one, must match the stopping set.
+_FIRST_EVIDENCE, _EVIDENCE = 3.0, 2.0
+_SMALL_START = 0.1  # from which the strongest directions are learnt first
 _EXACT = 1e-7  # an error below this share of the variance is as small as float32 can tell
 
 
@@ -50,6 +53,7 @@ class Target:
         self.stopping = self.observed & (self.samples.role == STOP)
         self.below, self.fit = np.zeros_like(self.response), np.zeros_like(self.response)
         self.own: list[float] = []
+        self.exact, self.failures = False, 0
         self.first: Parameters | None = None
         self.total = self._error(self.fit)
 
@@ -77,7 +81,7 @@ class Target:
         sample: NDArray[np.intp],
         rate: float,
     ) -> bool:
-        """Take a step along a network if the stopping set gains. Returns whether to go on."""
+        """Take a step along a network if the stopping set gains. Returns whether much did."""
         residuals = self._about_baselines(self.response - self.fit)
         centred, sample = self._about_baselines(values), sample[self.training[sample]]
         power = _dot(centred[sample], centred[sample])
@@ -87,13 +91,15 @@ class Target:
         held, offered = residuals[self.stopping], centred[self.stopping]
         before, after = _dot(held, held), self._error(self.fit + np.float32(step) * values)
         chance = np.sqrt(before * _dot(offered, offered) / max(len(held), 1))
-        if not (after < before and abs(_dot(held, offered)) > _EVIDENCE * chance):
+        needed = min(_EVIDENCE if self.networks else _FIRST_EVIDENCE, 0.8 * len(held) ** 0.5)
+        if not (after < before and abs(_dot(held, offered)) > needed * chance):
             return False
         self.fit += np.float32(step) * values
         self.first = self.first if self.own else network
         self.networks.append(network)
         self.own.append(step)
-        return _EXACT * self.total < after < before * (1 - TOLERANCE)
+        self.exact = after < _EXACT * self.total
+        return after < before * (1 - TOLERANCE)
 
     def finish_order(self) -> None:
         change = self._about_baselines(self.fit - self.below)[self.stopping]
@@ -106,7 +112,7 @@ class Target:
         self.below += np.float32(share) * (self.fit - self.below)
         self.means.append(float(self.below[self.observed].mean(dtype=float)))
         self.scores.append(1 - self._error(self.below) / self.total if self.total else np.nan)
-        self.fit, self.own = np.zeros_like(self.fit), []
+        self.fit, self.own, self.failures = np.zeros_like(self.fit), [], 0
 
 
 def boost(
@@ -123,28 +129,30 @@ def boost(
         learner = Learner(network, samples, order)
         active = [each for each in targets if each.training.any() and each.total > 0]
         for number in range(settings.max_rounds):
+            active = [t for t in active if not t.exact and t.failures < min(order, 2)]
             if not active:
                 break
             generator = np.random.default_rng([settings.seed, order, number])
             sample = generator.permutation(training)[:count]
-            fresh = network.random(generator)
-            starts = [_grown(each.first, fresh, order, not each.own) for each in active]
+            anew = number % 2 == 1
+            # Powers above 2 vanish at a small start, so a search for them needs a large one.
+            fresh = network.random(generator, 1.0 if anew and order > 2 else _SMALL_START)
+            starts = [_grown(None if anew else t.first, fresh, order, not t.own) for t in active]
             fitted = learner.fit(
                 {name: np.concatenate([each[name] for each in starts]) for name in starts[0]},
                 np.array([each.residuals() for each in active]),
                 np.array([each.observed for each in active]),
                 sample,
                 generator,
-                first_round=number == 0,
+                searching=order > 1 and (anew or number == 0),
             )
-            rows, going = samples.rows_of(sample).ravel(), []
+            rows = samples.rows_of(sample).ravel()
             for index, predicted in enumerate(learner.predict(fitted, samples.segments)):
                 values = np.zeros(len(samples), np.float32)
                 values[everywhere] = predicted
                 own = {name: each[index].copy() for name, each in fitted.items()}
-                if active[index].add(own, values, rows, settings.learning_rate):
-                    going.append(active[index])
-            active = going
+                gained = active[index].add(own, values, rows, settings.learning_rate)
+                active[index].failures = 0 if gained else active[index].failures + 1
         for each in targets:
             each.finish_order()
         done()
