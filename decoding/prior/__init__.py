@@ -1,0 +1,1 @@
+"""Libraries of clips: finding them, indexing their features, and searching them."""
