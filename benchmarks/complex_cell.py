@@ -79,7 +79,7 @@ def main(argv: list[str] | None = None) -> int:
     def boosted(order: int, targets: np.ndarray = y) -> Any:
         return cal.BoostedVolterra(order, device=options.device).fit(X, targets)
 
-    mlp = MLPRegressor((64,), batch_size=512, early_stopping=True, random_state=0)
+    mlp = MLPRegressor(hidden_layer_sizes=64, batch_size=512, early_stopping=True, random_state=0)
     limit = timed(lambda: mlp.fit(X, y))[0]
     report.row("scikit-learn's MLP, 64 units", f"r {r(mlp.predict(X_test)):.3f}, {limit:.1f} s")
     baseline = stc(X, y, X_test)
