@@ -99,15 +99,16 @@ def learn_whitening(
     count = max(4 * rank, min(2**14, 2**28 // width))
     sketched = width > 2 * rank
     basis = _leading(frames, rank, count, generator) if sketched else None
-    scatter, power, seen = 0.0, 0.0, 0
+    scatter: Any = 0.0
+    power, seen = 0.0, 0
     # Variances are taken from other frames than chose the basis, which would overstate them.
     for block in frames.sample(count, 1) if sketched else frames.sample(4 * count):
         parts = device.xp.astype(block if basis is None else block @ basis.T, device.xp.float64)
         scatter = scatter + to_host(parts.T @ parts)
         power += float(np.sum(to_host(device.xp.vecdot(block, block)), dtype=float))
         seen += block.shape[0]
-    variances, rotation = np.linalg.eigh(scatter / max(seen, 1) + np.zeros((1, 1)))
-    variances, mean = np.maximum(variances, 0), power / max(seen, 1) / width or 1.0
+    variances, rotation = np.linalg.eigh(scatter / seen)
+    variances, mean = np.maximum(variances, 0), power / seen / width or 1.0
     # The fewer the samples for each weight, the less a faint direction can be trusted.
     samples, columns = design.shape
     floor = mean * float(np.clip(np.clip(columns / 1000, 1, 25) * columns / samples, 1e-5, 10))
@@ -139,6 +140,7 @@ def _leading(frames: Frames, rank: int, count: int, generator: np.random.Generat
                 sketch[:, first:last] += mix.T @ block[:, first:last]
         basis = None  # its memory is needed
         basis = _orthonormal(sketch, device)
+        rank = basis.shape[0]  # fewer, if the frames span fewer directions
     return basis
 
 

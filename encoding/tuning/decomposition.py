@@ -96,7 +96,8 @@ def _strongest(
 
 
 def _best_values(vectors: Floats, matches: Floats, k: int) -> Floats:
-    return np.linalg.solve((vectors @ vectors.T) ** k + _PENALTY * np.eye(len(vectors)), matches)
+    overlaps = (vectors @ vectors.T) ** k + _PENALTY * np.eye(len(vectors))
+    return np.asarray(np.linalg.solve(overlaps, matches))
 
 
 def _loss(flat: Floats, rows: Floats, gains: Floats, k: int) -> tuple[float, Floats]:

@@ -112,7 +112,7 @@ class PolynomialNetwork:
             return np.zeros((1, 0), np.int32), self.volterra_kernel(0, about).reshape(1)
         count = math.comb(size + k - 1, k)
         _refuse_large(count * k, f"the list of degree-{k} monomials of {size:,} inputs")
-        row = np.dtype((np.int32, (k,)))
+        row: Any = np.dtype((np.int32, (k,)))
         monomials = np.fromiter(combinations_with_replacement(range(size), k), row, count)
         columns = np.ascontiguousarray(np.asarray(self.weights[gains != 0]).T, np.float64)
         values = np.empty(count)

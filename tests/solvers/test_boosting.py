@@ -226,3 +226,10 @@ def test_the_stopping_set_is_whole_groups_if_they_are_given():
 def test_bad_settings_are_named(settings):
     with pytest.raises(cal.InputError, match=next(iter(settings))):
         cal.BoostedVolterra(**settings).fit(*quadratic(50))
+
+
+def test_wide_features_of_low_rank_are_fitted():
+    rng = np.random.default_rng(0)
+    causes = rng.standard_normal((400, 2))
+    X, y = causes @ rng.standard_normal((2, 40)), causes[:, 0] - causes[:, 1]
+    assert small(1, n_components=8).fit(X[:300], y[:300]).score(X[300:], y[300:]) > 0.99
