@@ -5,7 +5,14 @@ from calcarine.jobs import fit_study, plan_study, update_study
 from calcarine.study_models import compare_studies, score_study
 from calcarine.study_results import StudyResult
 from calcarine.watch import watch_study
+from decoding.backward import BackwardModel, Decoded
+from decoding.classification import Classification, TimeCourse, classify, decode_over_time
+from decoding.classifier import Classifier
 from decoding.decoder import Decoder
+from decoding.gaussian import LinearGaussian
+from decoding.identification import Identification
+from decoding.live import LiveDecoder, LiveRun
+from decoding.loading import load_decoder
 from decoding.prior.library import Prior
 from decoding.reconstruction import Reconstruction
 from encoding.cortex.flatmap import flatmap

@@ -1,7 +1,8 @@
 """What a decoder learns from the training runs: which channels to trust, and their noise."""
 
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.base import clone
 from sklearn.multioutput import MultiOutputRegressor
 
 from decoding.noise import autocorrelation, whitener
+from decoding.responses import flags, select
 from encoding.encoder import Encoder
 from encoding.model import Model
 from encoding.solvers.general import Linear
@@ -22,7 +24,6 @@ from streams.errors import InputError
 from streams.progress import Progress
 from streams.records import storable
 from streams.run import Run
-from streams.stream import Stream
 
 _NOISE_LAGS = 16
 # Three refits on two thirds of the samples cost about as much as one fit on them all.
@@ -70,30 +71,28 @@ def calibrate(
         run.response = select(run.response, shortlist)
     folds = _FEW_FOLDS if sum(each.count for each in inputs) > _MANY_SAMPLES else _FOLDS
     folds = min(folds, len(runs)) if len(runs) >= _FEW_FOLDS else folds
-    held = cross_validate(
-        encoder, narrowed, folds=folds, device=device, memory=memory, progress=progress
+    validate = partial(
+        cross_validate, encoder, narrowed, device=device, memory=memory, progress=progress
     )
+    try:
+        held = validate(folds=folds)
+    except InputError:
+        if folds == _FEW_FOLDS:
+            raise
+        held = validate(folds=_FEW_FOLDS)  # a handful of distinct stimuli cannot fill five blocks
     best = _best(held, count)
     residuals = _residuals(held, best)
-    valid = [slice(None) if run.valid is None else run.valid for run in runs]
-    matrix = whitener(np.concatenate([e[rows] for e, rows in zip(residuals, valid, strict=True)]))
-    matrix32 = matrix.astype(np.float32)
+    valid = [errors[flags(run)] for errors, run in zip(residuals, runs, strict=True)]
+    matrix = whitener(np.concatenate(valid)).astype(np.float32)
     counts = [each.count for each in inputs]
     return Calibration(
         shortlist[best],
         held.r[best],
-        matrix32,
+        matrix,
         np.average(held.paired.baselines(0, slice(None)), axis=0, weights=counts)[best],
         all(each.group == SHARED for each in inputs),
-        autocorrelation([each @ matrix32 for each in residuals], _NOISE_LAGS),
+        autocorrelation([each @ matrix for each in residuals], _NOISE_LAGS),
     )
-
-
-def select(response: Stream, channels: NDArray[np.intp]) -> Stream:
-    """Some channels of a response, in memory."""
-    values = np.concatenate([b.reshape(len(b), -1)[:, channels] for b in response.blocks()])
-    narrow = Stream.from_array(values, response.rate, kind=response.kind, name=response.name)
-    return replace(narrow, start=response.start)
 
 
 def _shortlist(model: Model, allowed: NDArray[np.bool_], count: int) -> NDArray[np.intp]:

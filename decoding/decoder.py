@@ -6,14 +6,21 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.calibration import Calibration, calibrate, select
-from decoding.responses import Response, as_run, check_alike, clean, require_finite
+from decoding.calibration import Calibration, calibrate
+from decoding.identification import Distractors, Identification, identify
+from decoding.prior.library import Prior
+from decoding.reconstruction import Reconstruction, reconstruct
+from decoding.reconstruction_choice import Method
+from decoding.responses import Preparation, Response, as_run, channel_flags, clean, fitted
+from decoding.saving import save_decoder
 from encoding.design import as_runs
 from encoding.model import Model
 from encoding.statistics.held_out import check_count
 from streams.clock import Clock, Number
 from streams.devices import Device, resolve_device, to_host
 from streams.errors import InputError
+from streams.files import PathLike
+from streams.frames import Size
 from streams.matrices import Matrix
 from streams.progress import Progress
 from streams.run import Run, Stimuli
@@ -63,11 +70,7 @@ class Decoder:
             )
         self.model, self.n_channels, self.regressor = model, int(n_channels), regressor
         self.device = resolve_device(device)
-        self._allowed = np.full(len(model.channels), among is None)
-        try:
-            self._allowed[[] if among is None else among] = True
-        except IndexError as error:
-            raise InputError(f"`among` must pick from the model's channels: {error}") from None
+        self._allowed = channel_flags(among, len(model.channels))
         self._calibration: Calibration | None = None
 
     def __repr__(self) -> str:
@@ -96,9 +99,7 @@ class Decoder:
 
     @property
     def calibration(self) -> Calibration:
-        if self._calibration is None:
-            raise InputError("the decoder is not fitted; call decoder.fit(training_runs) first")
-        return self._calibration
+        return fitted(self._calibration, self)
 
     @property
     def channels(self) -> NDArray[np.intp]:
@@ -110,11 +111,38 @@ class Decoder:
 
     @property
     def whitener(self) -> NDArray[np.float32]:
-        return self.calibration.whitener
+        return np.asarray(self.calibration.whitener)
 
     @property
     def autocorrelation(self) -> NDArray[np.float64]:
         return self.calibration.autocorrelation
+
+    def reconstruct(
+        self,
+        response: Response,
+        prior: Prior,
+        *,
+        method: Method = "joint",
+        top: int = 100,
+        shown: Stimuli | None = None,
+        exclude_shown: bool = True,
+        size: Size | None = None,
+        progress: Progress | None = None,
+    ) -> Reconstruction:
+        """The stimulus behind one run's `response`, made from the `top` clips of a `prior`.
+
+        Parameters
+        ----------
+        method : {"joint", "average", "map"}
+            "joint" decodes neighbouring samples together and weights the clips. The others decode
+            each sample alone, and take the plain average of the likeliest clips, or the likeliest.
+        shown : Stream
+            The true stimulus, by default a Run's. It is never decoded from: it serves to keep its
+            own clips out (unless `exclude_shown` is false), to score, and to draw.
+        size : int or (int, int)
+            Rows, or (rows, columns), to draw at. By default the stimulus's, up to 128 rows.
+        """
+        return reconstruct(self, response, prior, method, top, shown, exclude_shown, size, progress)
 
     def whiten(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """(..., chosen) values in cleaned response units, times the whitener."""
@@ -127,12 +155,10 @@ class Decoder:
         The result is (samples, chosen), and zero at a Run's invalid samples. A Run's stimulus is
         not looked at. Other channels or another rate than the model's are refused.
         """
-        run, design, known = as_run(response), self.model.design, self.calibration
-        check_alike([run], design.channels, design.rate)
-        values = select(run.response, self.channels).read()
-        require_finite(values, run, self.channels, "the channel with Decoder(model, among=...)")
+        design, known = self.model.design, self.calibration
         level = known.level if known.shared else None
-        return self.whiten(clean(values, run, design.cleaning, level))
+        prepare = Preparation(design.channels, design.rate, design.cleaning, self.channels, level)
+        return self.whiten(prepare(as_run(response)))
 
     def predict(
         self, stimulus: Stimuli | Run, *, duration: Number | None = None
@@ -180,3 +206,34 @@ class Decoder:
         """
         weights = self.model.weights(space, channels=self.channels, device=self.device)
         return self.whiten(weights.values)
+
+    def identify(
+        self,
+        runs: Run | Sequence[Run],
+        tolerance: float = 0.0,
+        *,
+        distractors: Distractors | None = None,
+    ) -> Identification:
+        """Pick, for each sample of held-out `runs`, the stimulus that most likely caused it.
+
+        A candidate is a moment of a stimulus with all that the lags reach. Samples whose lags
+        reach outside their run are left out, and a stimulus that is repeated is one candidate.
+
+        Parameters
+        ----------
+        tolerance : float
+            A choice is right if it was shown within this many seconds of the true moment.
+        distractors : stimulus, or any iterable of them
+            More candidates, besides those shown. They are read in tiles, so any number will do.
+        """
+        return identify(self, as_runs(runs), tolerance, distractors)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write a folder for `load_decoder`, with the model but none of the training responses."""
+        save_decoder(path, self.calibration, overwrite, self.model)
+
+    @classmethod
+    def restored(cls, model: Model, calibration: Calibration) -> Self:
+        decoder = cls(model, len(calibration.channels))
+        decoder._calibration = calibration
+        return decoder

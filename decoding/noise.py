@@ -26,26 +26,36 @@ def whitener(residuals: NDArray[Any]) -> NDArray[np.float64]:
     spread = np.maximum(spread, 1e-6 * spread.max() or 1.0)
     if len(residuals) < _FEWEST_SAMPLES:
         return np.diag(1 / spread)
-    variances, directions = held_out_spectrum(residuals / spread.astype(residuals.dtype))
-    return np.asarray((directions / np.sqrt(variances)) @ directions.T / spread[:, None])
+    samples = residuals / spread
+    variances, directions = _held_out_variances(samples), _principal(samples)
+    # Directions that no sample took all have the last variance.
+    gains = 1 / np.sqrt(variances)
+    matrix = (directions * (gains[: directions.shape[1]] - gains[-1])) @ directions.T
+    matrix[np.diag_indices_from(matrix)] += gains[-1]
+    return np.asarray(matrix / spread[:, None])
 
 
-def held_out_spectrum(samples: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The held-out variance along each principal direction, rising, and those directions."""
+def _principal(samples: NDArray[np.float64]) -> NDArray[np.float64]:
+    """(channels, rank): the directions that the samples take, the largest first."""
+    wide = len(samples) < samples.shape[1]
+    sizes, vectors = np.linalg.eigh(samples @ samples.T if wide else samples.T @ samples)
+    real = np.flatnonzero(sizes > 1e-9 * sizes[-1])[::-1]
+    vectors = vectors[:, real]
+    return np.asarray(samples.T @ (vectors / np.sqrt(sizes[real])) if wide else vectors)
+
+
+def _held_out_variances(samples: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Along the first, the second, … principal direction of the other samples."""
     from scipy.optimize import isotonic_regression
 
-    parts = [(part.T @ part).astype(np.float64) for part in np.array_split(samples, _FOLDS)]
-    total = np.sum(parts, axis=0)
-    variances = np.zeros(len(total))
-    for part in parts:
-        directions = np.linalg.eigh(total - part)[1]
-        variances += np.einsum("ij,ij->j", directions, part @ directions) / len(samples)
-    sizes, directions = np.linalg.eigh(total)
-    variances = isotonic_regression(variances).x
-    unseen = sizes <= 1e-6 * sizes[-1]  # no order among these means anything
-    if unseen.any():
-        variances[unseen] = variances[unseen].mean()
-    return np.maximum(variances, _FLOOR), directions
+    power = np.zeros(samples.shape[1])
+    for rows in np.array_split(np.arange(len(samples)), _FOLDS):
+        held = samples[rows]
+        along = np.sum((held @ _principal(np.delete(samples, rows, axis=0))) ** 2, axis=0)
+        power[: len(along)] += along
+        power[len(along) :] += (np.vdot(held, held) - along.sum()) / max(1, len(power) - len(along))
+    variances = isotonic_regression(power / len(samples), increasing=False).x
+    return np.asarray(np.maximum(variances, _FLOOR))
 
 
 def autocorrelation(runs: list[NDArray[Any]], lags: int) -> NDArray[np.float64]:

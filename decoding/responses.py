@@ -1,21 +1,25 @@
 """Responses as decoders take them: checked against the training channels, and cleaned."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from encoding.design import Design, channels_of
 from streams.channels import Channels
-from streams.cleaning import Cleaned, Cleaning, summarize
+from streams.cleaning import SHARED, Cleaned, Cleaning, summarize
 from streams.devices import Device
 from streams.errors import InputError
+from streams.matrices import as_matrix
+from streams.records import storable
 from streams.run import Run
 from streams.stream import Stream
 
 Response = Stream | Run
+T = TypeVar("T")
 
 
 def as_run(response: Response) -> Run:
@@ -35,9 +39,32 @@ def check_alike(runs: Sequence[Run], channels: Channels, rate: Fraction) -> None
     Design({}, Cleaning(None, "shared", False), rate, channels, {}).inputs(runs, Device())
 
 
-def channel_name(channels: Channels, index: int) -> str:
-    names = channels.describe().get("name")
-    return f"channel {index}" + ("" if names is None else f" ({names[index]})")
+def select(response: Stream, channels: NDArray[np.intp]) -> Stream:
+    """Some channels of a response, in memory."""
+    values = np.concatenate([b.reshape(len(b), -1)[:, channels] for b in response.blocks()])
+    narrow = Stream.from_array(values, response.rate, kind=response.kind, name=response.name)
+    return replace(narrow, start=response.start)
+
+
+def flags(run: Run) -> NDArray[np.bool_]:
+    """Which samples are valid."""
+    return np.ones(len(run.response), bool) if run.valid is None else run.valid
+
+
+def channel_flags(among: Any, count: int) -> NDArray[np.bool_]:
+    """A user's choice of channels, by indices or flags. None means all."""
+    allowed = np.full(count, among is None)
+    try:
+        allowed[[] if among is None else among] = True
+    except IndexError as error:
+        raise InputError(f"`among` must pick from the {count} channels: {error}") from None
+    return allowed
+
+
+def fitted(state: T | None, decoder: object) -> T:
+    if state is None:
+        raise InputError(f"this {type(decoder).__name__} is not fitted; call its `fit` first")
+    return state
 
 
 def clean(
@@ -68,14 +95,64 @@ def clean(
     return cleaned
 
 
-def require_finite(values: NDArray[Any], run: Run, chosen: NDArray[np.intp], advice: str) -> None:
-    """`values` are the `chosen` channels of the run's response."""
-    broken = ~np.isfinite(values)
-    if run.valid is not None:
-        broken[~run.valid] = False
-    for sample, column in np.argwhere(broken)[:1]:
-        raise InputError(
-            f"{run}: {channel_name(channels_of(run.response), chosen[column])} is "
-            f"{values[sample, column]} at sample {sample}; leave the sample out with the Run's "
-            f"`valid`, or {advice}"
-        )
+@storable("preparation")
+@dataclass(frozen=True, eq=False)
+class Preparation:
+    """What a decoder carries to new responses: the `used` channels, and how they are cleaned."""
+
+    channels: Channels
+    rate: Fraction
+    cleaning: Cleaning
+    used: NDArray[np.intp]
+    level: NDArray[np.float64] | None
+    """The baseline of the used channels, if all runs share it."""
+    variance: NDArray[np.float64] | None = None
+    """Their variance in training, which a live decoder starts each run from."""
+
+    @classmethod
+    def learn(cls, runs: Sequence[Run], cleaning: Cleaning | None, among: Any) -> "Preparation":
+        """Use the channels that vary, and are finite in every run."""
+        response = runs[0].response
+        cleaning = cleaning or Cleaning.default_for(response)
+        everything = cls(channels_of(response), response.rate, cleaning, np.arange(0), None)
+        everything.check(runs)
+        summaries = [summarize(as_matrix(run.response), run.valid) for run in runs]
+        variances = np.array([each.variance for each in summaries])
+        usable = np.isfinite(variances).all(axis=0) & (variances > 0).any(axis=0)
+        used = np.flatnonzero(usable & channel_flags(among, response.width))
+        if not len(used):
+            raise InputError(
+                f"{response.name}: no channel to decode from both varies and is finite in every "
+                "run; leave broken samples out with a Run's `valid`"
+            )
+        means = np.array([each.mean[used] for each in summaries])
+        level = np.average(means, axis=0, weights=[each.count for each in summaries])
+        shared = all(cleaning.group(run, index) == SHARED for index, run in enumerate(runs))
+        return replace(everything, used=used, level=level if shared else None)
+
+    def check(self, runs: Sequence[Run]) -> None:
+        check_alike(runs, self.channels, self.rate)
+
+    def read(self, run: Run) -> NDArray[Any]:
+        """The used channels as they were recorded, (samples, used)."""
+        self.check([run])
+        return select(run.response, self.used).read()
+
+    def __call__(self, run: Run) -> NDArray[np.float32]:
+        """The used channels, cleaned and about their baseline."""
+        values = self.read(run)
+        for sample, column in np.argwhere(~np.isfinite(values) & flags(run)[:, None])[:1]:
+            index, names = self.used[column], self.channels.describe().get("name")
+            name = "" if names is None else f" ({names[index]})"
+            raise InputError(
+                f"{run}: channel {index}{name} is {values[sample, column]} at sample {sample}; "
+                "leave the sample out with the Run's `valid`, or fit the decoder without that "
+                "channel, through `among`"
+            )
+        return clean(values, run, self.cleaning, self.level)
+
+    def spread_out(self, values: NDArray[Any]) -> NDArray[Any]:
+        """(..., used) values as (..., channels), with NaN for the others."""
+        full = np.full((*values.shape[:-1], len(self.channels)), np.nan, values.dtype)
+        full[..., self.used] = values
+        return full

@@ -1,0 +1,226 @@
+"""Backward models: continuous features read straight from the responses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from decoding.gaussian import as_frames
+from decoding.regression import Targets, fit_backward, patterns
+from decoding.responses import Preparation, Response, as_run, clean, fitted, flags
+from decoding.saving import save_decoder
+from encoding.design import as_runs
+from encoding.features.base import FeatureSpace
+from encoding.features.function import as_feature_space
+from encoding.features.raw import Raw
+from encoding.lags import Lags
+from encoding.scores import Paired, Scores, score
+from encoding.solvers.job import Resources
+from encoding.solvers.recording import Inputs
+from encoding.solvers.solution import Solution
+from encoding.statistics.splits import make_splits
+from streams.cleaning import SHARED, Cleaning
+from streams.devices import Device, resolve_device
+from streams.files import PathLike
+from streams.memory import memory_budget
+from streams.records import storable
+from streams.run import Run
+from streams.stream import Stream
+
+
+@storable("backward fit")
+@dataclass(frozen=True, eq=False)
+class BackwardFit:
+    preparation: Preparation
+    targets: Targets
+    solution: Solution
+    mean: NDArray[np.float64]
+    """Of the training features. The solution gives what is added to it."""
+
+    def decode(self, responses: NDArray[Any], device: Device) -> NDArray[Any]:
+        """(samples, features) from cleaned responses. A constant feature is that constant."""
+        values = self.solution.predict([responses], 0, len(responses), device)
+        return np.asarray(np.where(self.solution.faults == 0, values, 0) + self.mean)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Decoded(Scores):
+    """Scores with one value a feature, and for each run the `decoded` Stream."""
+
+    decoded: list[Stream]
+
+
+@storable("backward model")
+@dataclass(eq=False)
+class BackwardModel:
+    """Ridge regression from the responses that follow a stimulus to its features.
+
+    Each feature's penalty is chosen with whole runs held out, or blocks of a single run. Exact
+    repeats of a stimulus stay in one fold.
+
+    Parameters
+    ----------
+    features : feature space or function
+        What to decode. By default the stimulus itself.
+    lags : Lags
+        How long after the stimulus the responses are read. By default 2 to 8 s for fMRI, and
+        otherwise at once.
+    cleaning : Cleaning
+        By default what suits the response's `kind`.
+    among : indices or flags
+        The channels to decode from. By default all that vary and are finite.
+    """
+
+    features: FeatureSpace = field(default_factory=Raw)
+    lags: Lags | None = None
+    cleaning: Cleaning | None = field(default=None, kw_only=True)
+    among: Any = field(default=None, kw_only=True, repr=False, metadata={"stored": False})
+    device: str | Device = field(default="auto", kw_only=True, metadata={"stored": False})
+    state: BackwardFit | None = field(default=None, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        self.features = as_feature_space(self.features)
+
+    def _prepare(self, runs: list[Run]) -> Preparation:
+        return Preparation.learn(runs, self.cleaning, self.among)
+
+    def _responses(self, preparation: Preparation, run: Run) -> NDArray[np.float32]:
+        return preparation(run)
+
+    def _wanted(self, preparation: Preparation, run: Run, shown: NDArray[Any]) -> NDArray[Any]:
+        """Features less what cleaning takes from the responses, as no decoder could see that."""
+        if preparation.level is not None:
+            return shown
+        # A censored response says nothing against the stimulus at that time.
+        whole = Run({}, run.response, confounds=run.confounds)
+        level = shown.mean(axis=0, dtype=np.float64)
+        return np.asarray(clean(shown, whole, preparation.cleaning, None, scale=False) + level)
+
+    def _learn(self, runs: list[Run]) -> "_Data":
+        targets = Targets.learn(self.features, self.lags, runs, resolve_device(self.device))
+        return self._read(runs, self._prepare(runs), targets)
+
+    def _read(self, runs: list[Run], preparation: Preparation, targets: Targets) -> "_Data":
+        preparation.check(runs)
+        shown = [targets.of(run, resolve_device(self.device)) for run in runs]
+        return _Data(
+            runs,
+            preparation,
+            targets,
+            [self._responses(preparation, run) for run in runs],
+            shown,
+            [self._wanted(preparation, *pair) for pair in zip(runs, shown, strict=True)],
+            [targets.seen(flags(run)) for run in runs],
+        )
+
+    def fit(self, runs: Run | Sequence[Run], *, memory: str | float | None = None) -> Self:
+        data = self._learn(as_runs(runs))
+        self.state = data.fit(data.seen, Resources.of(self.device, memory))
+        return self
+
+    def predict(self, response: Response) -> Stream:
+        """The decoded features, on the response's clock. A Run's stimulus is not looked at."""
+        state, run = fitted(self.state, self), as_run(response)
+        values = state.decode(self._responses(state.preparation, run), resolve_device(self.device))
+        return as_frames(values, state.targets.columns, run.response)
+
+    def score(self, runs: Run | Sequence[Run]) -> Decoded:
+        """How well each feature of held-out `runs` is decoded."""
+        state, device = fitted(self.state, self), resolve_device(self.device)
+        data = self._read(as_runs(runs), state.preparation, state.targets)
+        return data.score([state.decode(each, device) for each in data.responses])
+
+    def cross_validate(
+        self,
+        runs: Run | Sequence[Run],
+        *,
+        folds: int | None = None,
+        by: str | None = None,
+        memory: str | float | None = None,
+    ) -> Decoded:
+        """Decode each sample by a fit that never saw its stimulus. Folds are `cross_validate`'s."""
+        data, resources = self._learn(as_runs(runs)), Resources.of(self.device, memory)
+        inputs = [Inputs(str(r), [x], x, "") for r, x in zip(data.runs, data.shown, strict=True)]
+        splits = make_splits(data.runs, inputs, [data.targets.forward], folds, by)
+        decoded = [np.empty(each.shape) for each in data.shown]
+        for fold in range(len(splits.names)):
+            training = splits.training(fold) & np.concatenate(data.seen)
+            state = data.fit(np.split(training, splits.starts[1:-1]), resources)
+            for run, labels in enumerate(splits.by_run(splits.fold)):
+                if (held := labels == fold).any():
+                    decoded[run][held] = state.decode(data.responses[run], resources.device)[held]
+        return data.score(decoded)
+
+    def weights(self) -> NDArray[Any]:
+        """(lags, features, channels), earliest lag first. NaN for channels that are not used."""
+        state = fitted(self.state, self)
+        every = np.arange(len(state.mean))
+        values = state.solution.weights(0, every, resolve_device(self.device))
+        return state.preparation.spread_out(np.nan_to_num(values)[::-1].transpose(0, 2, 1))
+
+    def patterns(self, runs: Run | Sequence[Run]) -> NDArray[Any]:
+        """(lags, features, channels): the response that goes with a unit of each decoded feature.
+
+        Unlike the weights, which also cancel noise, these can be read as maps. `runs` are
+        usually the training runs.
+        """
+        state, device = fitted(self.state, self), resolve_device(self.device)
+        band, zero = state.solution.bands[0], np.zeros(len(state.preparation.used))
+        responses = [self._responses(state.preparation, run) for run in as_runs(runs)]
+        decoded = np.concatenate([state.decode(each, device) for each in responses])
+        lagged = [band.terms_of(band.window(y, 0, len(y), zero, zero, y.dtype)) for y in responses]
+        maps = [patterns(np.concatenate(parts), decoded) for parts in zip(*lagged, strict=True)]
+        return state.preparation.spread_out(np.array(maps[::-1]))
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write a folder for `load_decoder`."""
+        fitted(self.state, self)
+        save_decoder(path, self, overwrite)
+
+
+@dataclass(frozen=True, eq=False)
+class _Data:
+    """Runs as matrices. Each list has one entry a run."""
+
+    runs: list[Run]
+    preparation: Preparation
+    targets: Targets
+    responses: list[NDArray[np.float32]]
+    shown: list[NDArray[Any]]
+    wanted: list[NDArray[Any]]
+    seen: list[NDArray[np.bool_]]
+
+    def _level(self, values: NDArray[Any], rows: NDArray[np.bool_]) -> NDArray[np.float64]:
+        return np.asarray(values[rows].mean(axis=0, dtype=np.float64))
+
+    def fit(self, allowed: Sequence[NDArray[np.bool_]], resources: Resources) -> BackwardFit:
+        runs = [run for run, rows in enumerate(allowed) if rows.any()]
+        levels = np.array([self._level(self.wanted[run], allowed[run]) for run in runs])
+        mean = np.average(levels, axis=0, weights=[allowed[run].sum() for run in runs])
+        if self.preparation.level is not None:
+            levels[:] = mean
+        solution = fit_backward(
+            self.targets,
+            [self.responses[run] for run in runs],
+            [self.shown[run] for run in runs],
+            [(self.wanted[r] - at).astype(np.float32) for r, at in zip(runs, levels, strict=True)],
+            [allowed[run] for run in runs],
+            resources,
+        )
+        return BackwardFit(self.preparation, self.targets, solution, mean)
+
+    def score(self, decoded: list[NDArray[Any]]) -> Decoded:
+        shared, columns = self.preparation.level is not None, self.targets.columns
+        inputs = [
+            Inputs(str(run), [], wanted, SHARED if shared else f"run {index}", seen)
+            for index, (run, wanted, seen) in enumerate(
+                zip(self.runs, self.wanted, self.seen, strict=True)
+            )
+        ]
+        paired = Paired(inputs, [decoded], [None] * len(inputs), memory_budget(None, Device()))
+        streams = [
+            as_frames(v, columns, r.response) for v, r in zip(decoded, self.runs, strict=True)
+        ]
+        return Decoded(**vars(score(paired, columns)), decoded=streams)

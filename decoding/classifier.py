@@ -1,0 +1,169 @@
+"""Classifier: which type of event a response follows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from decoding.classification import Classification, classify, folds_within_classes
+from decoding.discriminant import Discriminant, checked_classes, fit_discriminant
+from decoding.regression import patterns
+from decoding.responses import Preparation, Response, as_run, fitted, flags
+from decoding.saving import save_decoder
+from encoding.design import as_runs
+from encoding.features.events import Events
+from streams.channels import Columns
+from streams.cleaning import Cleaning
+from streams.clock import Clock, exact
+from streams.devices import Device
+from streams.errors import InputError
+from streams.events import EventTable
+from streams.files import PathLike
+from streams.records import storable
+from streams.run import Run
+from streams.stream import Stream
+
+_BOLD_DELAY = 4.0
+_FOLDS_IN_ONE_RUN = 3
+
+
+@storable("classifier fit")
+@dataclass(frozen=True, eq=False)
+class ClassifierFit:
+    preparation: Preparation
+    classes: NDArray[Any]
+    delay: float
+    discriminant: Discriminant
+    patterns: NDArray[Any]
+
+
+@storable("classifier")
+@dataclass(eq=False)
+class Classifier:
+    """A linear discriminant on single samples of runs whose stimuli are events.
+
+    A sample's class is the event type that covers most of it, `delay` seconds earlier. Samples
+    that no event covers are left out. How many channels to keep is chosen with runs held out.
+
+    Parameters
+    ----------
+    delay : float
+        From an event to its response, in seconds. By default 4 for fMRI, and otherwise 0.
+    types : sequence of str
+        The event types to tell apart. By default all.
+    cleaning, among
+        As for `BackwardModel`.
+    """
+
+    delay: float | None = None
+    types: Sequence[str] | None = field(default=None, kw_only=True)
+    cleaning: Cleaning | None = field(default=None, kw_only=True)
+    among: Any = field(default=None, kw_only=True, repr=False, metadata={"stored": False})
+    state: ClassifierFit | None = field(default=None, kw_only=True, repr=False)
+
+    def _delay(self, runs: list[Run]) -> float:
+        default = _BOLD_DELAY * (runs[0].response.kind == "bold")
+        return default if self.delay is None else self.delay
+
+    def _samples(
+        self, runs: list[Run], preparation: Preparation, delay: float
+    ) -> tuple[NDArray[np.float32], NDArray[Any], NDArray[np.intp]]:
+        """The labelled samples, their labels and their runs."""
+        preparation.check(runs)
+        tables = [_events(run) for run in runs]
+        space = Events().learn(tables)
+        names = np.array(space.types)
+        wanted = np.ones(len(names), bool) if self.types is None else np.isin(names, self.types)
+        if self.state is None or preparation is not self.state.preparation:
+            Events(self.types).learn(tables)  # refuses a type that no training run has
+        values, labels = [], []
+        for run, table in zip(runs, tables, strict=True):
+            clock = run.response.clock
+            earlier = Clock(clock.rate, clock.start - exact(delay, "`delay`"), clock.length)
+            cover = np.asarray(space.on_clock(table, earlier, Device()))
+            rows = flags(run) & (cover.max(axis=1) > 1e-6) & wanted[cover.argmax(axis=1)]
+            values.append(preparation(run)[rows])
+            labels.append(names[cover.argmax(axis=1)[rows]])
+        run_of = np.repeat(np.arange(len(runs)), [len(each) for each in labels])
+        if not len(run_of):
+            raise InputError(f"no event is followed by a sample {delay:g} s later; check `delay`")
+        return np.concatenate(values), np.concatenate(labels), run_of
+
+    def fit(self, runs: Run | Sequence[Run]) -> Self:
+        runs = as_runs(runs)
+        preparation, delay = Preparation.learn(runs, self.cleaning, self.among), self._delay(runs)
+        values, labels, folds = self._samples(runs, preparation, delay)
+        names, classes = checked_classes(labels)
+        if len(runs) == 1:
+            folds = folds_within_classes(classes, _FOLDS_IN_ONE_RUN)
+        found = fit_discriminant(values, classes, folds, len(names))
+        evidence = found.evidence(values)
+        # Each class on its own: its evidence against the others' is what a map should show.
+        maps = [patterns(values, evidence[:, [k]])[0] for k in range(len(names))]
+        scaled = np.array(maps) * evidence.std(axis=0)[:, None]
+        self.state = ClassifierFit(preparation, names, delay, found, scaled)
+        return self
+
+    @property
+    def classes(self) -> NDArray[Any]:
+        return fitted(self.state, self).classes
+
+    def weights(self) -> NDArray[np.float64]:
+        """(classes, channels). They cancel noise as well as read signal: map `patterns` instead."""
+        state = fitted(self.state, self)
+        weights = np.zeros((len(state.classes), len(state.preparation.used)))
+        weights[:, state.discriminant.channels] = state.discriminant.weights
+        return state.preparation.spread_out(weights)
+
+    def patterns(self) -> NDArray[np.float64]:
+        """(classes, channels): the response that goes with one SD of evidence for each class."""
+        state = fitted(self.state, self)
+        return state.preparation.spread_out(np.asarray(state.patterns))
+
+    def predict_proba(self, response: Response) -> Stream:
+        """(samples, classes), with the times of the events that the samples follow."""
+        state, run = fitted(self.state, self), as_run(response)
+        values = state.discriminant.probabilities(state.preparation(run))
+        start, columns = run.response.start - exact(state.delay), Columns.of(name=state.classes)
+        return Stream.from_array(values, run.response.rate, start=start, channels=columns)
+
+    def predict(self, response: Response) -> NDArray[Any]:
+        """The likeliest class for each sample."""
+        return np.asarray(self.classes[np.asarray(self.predict_proba(response)).argmax(axis=1)])
+
+    def score(self, runs: Run | Sequence[Run]) -> Classification:
+        """How well the labelled samples of held-out `runs` are classified."""
+        state = fitted(self.state, self)
+        values, labels, run_of = self._samples(as_runs(runs), state.preparation, state.delay)
+        for name in np.setdiff1d(labels, state.classes)[:1]:
+            raise InputError(f"no training run had an event of type '{name}'; set `types`")
+        truth = np.searchsorted(state.classes, labels)
+        probabilities = state.discriminant.probabilities(values)
+        return Classification(state.classes, truth, run_of, probabilities)
+
+    def cross_validate(self, runs: Sequence[Run], *, folds: int | None = None) -> Classification:
+        """Classify each run by a fit on the others, or on the others' `folds`."""
+        runs = as_runs(runs)
+        if len(runs) < 2:
+            raise InputError("whole runs are held out, so cross-validation needs two or more")
+        preparation = Preparation.learn(runs, self.cleaning, self.among)
+        values, labels, run_of = self._samples(runs, preparation, self._delay(runs))
+        return classify(values, labels, groups=run_of, folds=folds)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write a folder for `load_decoder`."""
+        fitted(self.state, self)
+        save_decoder(path, self, overwrite)
+
+
+def _events(run: Run) -> EventTable:
+    """A run's events, without their amplitudes."""
+    events = run.stimulus
+    if not isinstance(events, EventTable):
+        raise InputError(
+            f"{run}: a Classifier takes runs whose stimulus is events, such as read_events(path); "
+            "for an array of labels use classify(responses, labels)"
+        )
+    return EventTable(events.onset, events.duration, events.type, name=events.name)
