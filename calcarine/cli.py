@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import calcarine
+from calcarine.cli_decoding import commands as decoding_commands
 from calcarine.cli_display import (
     progress_bars,
     show_figures,
@@ -17,6 +18,7 @@ from calcarine.cli_display import (
     show_scores,
     user_errors,
 )
+from calcarine.cli_options import Device, Memory, Model, Overwrite, Study, device_name
 from streams.errors import InputError
 
 _CONNECT_SECONDS = 15
@@ -29,31 +31,16 @@ app = typer.Typer(
 )
 
 
-class DeviceName(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
-
-
 class Metric(StrEnum):
     r = "r"
     r2 = "r2"
 
 
-Study = Annotated[Path, typer.Argument(help="A study file, in TOML.")]
-Model = Annotated[Path, typer.Argument(help="A fit's output folder, or a saved model.")]
 Out = Annotated[Path | None, typer.Option(help="The output folder, in place of the study's.")]
 Report = Annotated[Path | None, typer.Option(help="A folder for the table and the maps.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output.")]
-Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="A budget such as 4GB.")]
-Device = Annotated[DeviceName | None, typer.Option(help="By default a GPU if there is one.")]
 Scheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Fit on this Dask scheduler's workers.")
 ]
-
-
-def _name(device: DeviceName | None) -> str | None:
-    return None if device is None else device.value
 
 
 def _show_version(asked: bool) -> None:
@@ -109,14 +96,14 @@ def fit(
         from calcarine.jobs import fit_study, plan_study
 
         if dry_run:
-            typer.echo(plan_study(study, device=_name(device), memory=memory))
+            typer.echo(plan_study(study, device=device_name(device), memory=memory))
             return
         with progress_bars() as bars:
             result = fit_study(
                 study,
                 out=out,
                 overwrite=overwrite,
-                device=_name(device),
+                device=device_name(device),
                 memory=memory,
                 progress=bars,
             )
@@ -137,7 +124,7 @@ def update(
 
         with progress_bars() as bars:
             result = update_study(
-                study, out=out, device=_name(device), memory=memory, progress=bars
+                study, out=out, device=device_name(device), memory=memory, progress=bars
             )
         if result.added or result.maps:
             show_result(result)
@@ -170,7 +157,7 @@ def watch(
             study,
             out=out,
             checks=checks,
-            device=_name(device),
+            device=device_name(device),
             memory=memory,
             progress=None,
             **timing,
@@ -204,7 +191,7 @@ def score(
                 study,
                 out=out,
                 overwrite=overwrite,
-                device=_name(device),
+                device=device_name(device),
                 memory=memory,
                 progress=bars,
             )
@@ -232,7 +219,7 @@ def compare(
                 metric=metric.value,
                 out=out,
                 overwrite=overwrite,
-                device=_name(device),
+                device=device_name(device),
                 memory=memory,
                 progress=bars,
             )
@@ -266,7 +253,7 @@ def predict(
                 duration=duration,
                 space=space,
                 overwrite=overwrite,
-                device=_name(device) or "auto",
+                device=device_name(device) or "auto",
             )
         typer.echo("Wrote " + " and ".join(map(str, files)))
 
@@ -302,15 +289,22 @@ def demo(
     overwrite: Overwrite = False,
     device: Device = None,
 ) -> None:
-    """Fit a simulated retinotopy study, and draw its flatmaps."""
+    """Fit a simulated retinotopy study, draw its flatmaps, and reconstruct a movie."""
     with user_errors():
         from calcarine.demo import run_demo
 
         with progress_bars() as bars:
             result = run_demo(
-                out, quick=quick, device=_name(device) or "auto", overwrite=overwrite, progress=bars
+                out,
+                quick=quick,
+                device=device_name(device) or "auto",
+                overwrite=overwrite,
+                progress=bars,
             )
         show_figures(result)
+
+
+app.add_typer(decoding_commands)
 
 
 def main() -> None:

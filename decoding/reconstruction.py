@@ -67,11 +67,10 @@ def reconstruct(
     if left_out is not None and left_out.all():
         raise InputError(f"every clip of {prior!r} also occurs in the shown stimulus; add others")
     evidence = Evidence.of(Projection(decoder, index, progress), run, joint=method == "joint")
-    clips, weights, scores = choose(evidence, 1 if method == "map" else top, left_out, progress)
+    clips, weights = choose(evidence, 1 if method == "map" else top, left_out, progress)
     return Reconstruction(
         clips,
         weights,
-        scores,
         evidence.informed,
         np.flatnonzero(False if left_out is None else left_out),
         seen,
@@ -99,16 +98,14 @@ class Reconstruction:
 
     Attributes
     ----------
-    clips : (samples, top) clip numbers in the prior's `index`, likeliest first; -1 if too few.
+    clips : (samples, top) clip numbers in the prior's `index`, best first, and then -1.
     weights : (samples, top), which sum to one in each row.
-    log_likelihood : (samples, top), up to a constant for each sample.
     informed : Whether each sample's response was recorded. That of a run's last seconds is not.
     excluded : The clips that were kept out because they occur in the shown stimulus.
     """
 
     clips: NDArray[np.intp]
     weights: NDArray[np.float32]
-    log_likelihood: NDArray[np.float32]
     informed: NDArray[np.bool_]
     excluded: NDArray[np.intp]
     shown: Stream | None
@@ -150,7 +147,6 @@ class Reconstruction:
                 "source": [index.items[item].label for item in index.item[clips]],
                 "start": index.position[clips] / float(index.screen.clip_rate),
                 "weight": self.weights[samples, ranks],
-                "log_likelihood": self.log_likelihood[samples, ranks],
             }
         )
 

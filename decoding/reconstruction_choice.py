@@ -11,6 +11,7 @@ from decoding.prior.library import Index
 from decoding.prior.likeness import SAME, unit
 from decoding.prior.projection import Projection
 from decoding.prior.search import Tile, best_clips
+from decoding.responses import flags
 from streams.progress import Progress
 from streams.run import Run
 from streams.sources import spans
@@ -21,14 +22,21 @@ _QUERIES_A_PASS = 4096
 # Near-duplicates are dropped after the search, so it finds this many times more than are wanted.
 _SPARE = 3
 _SAME_SHOT_SECONDS = 3
+_WEIGHED_AT_ONCE = 8192
+# λ, as a share of a clip's ‖z‖². It spreads the weight, so that clips' own details average out.
+_RIDGE = 0.3
 
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """What a run says of the clip at each sample: log p(run | z) = queries · z − penalty(z)."""
+    """What a run says of the clip at each sample.
+
+    If `joint`, each of the `targets` is the posterior mean of z, given the whole run. Otherwise it
+    is the one response that the clip drives most.
+    """
 
     projection: Projection
-    queries: NDArray[np.float32]
+    targets: NDArray[np.float32]
     joint: bool
     informed: NDArray[np.bool_]
     """The samples whose strongest response was recorded."""
@@ -36,8 +44,7 @@ class Evidence:
     @classmethod
     def of(cls, projection: Projection, run: Run, joint: bool) -> "Evidence":
         decoder, axes = projection.decoder, projection.axes
-        dynamics, length = axes.dynamics, len(run.response)
-        valid = np.ones(length, bool) if run.valid is None else run.valid
+        dynamics, length, valid = axes.dynamics, len(run.response), flags(run)
         y, nuisance = decoder.whitened(run), decoder.model.design.cleaning.nuisance(run)
         if decoder.calibration.shared and nuisance is None:
             y = y - axes.steady
@@ -47,10 +54,8 @@ class Evidence:
         later = np.arange(length) + dynamics.first + dynamics.peak
         informed = (later >= 0) & (later < length) & valid[later % length]
         if joint:
-            queries = dynamics.mean(y, valid, nuisance) / dynamics.uncertainty()
-        else:
-            queries = y[later % length] * informed[:, None] * dynamics.profile[dynamics.peak]
-        return cls(projection, queries.astype(np.float32), joint, informed)
+            return cls(projection, dynamics.mean(y, valid, nuisance), joint, informed)
+        return cls(projection, y[later % length] * informed[:, None], joint, informed)
 
     def search(
         self,
@@ -58,11 +63,15 @@ class Evidence:
         left_out: NDArray[np.bool_] | None = None,
         progress: Progress | None = None,
     ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-        """The `count` likeliest clips at each sample, and their log likelihoods."""
+        """The `count` best clips at each sample, and their scores.
+
+        If `joint`, a score is the target's length along the clip's z, since a clip's size is left
+        to its weight. Otherwise it is the log likelihood, up to a constant for each sample.
+        """
         device = self.projection.decoder.device
         passes = [
-            best_clips(self.queries[first:last], self._tiles(left_out, progress), count, device)
-            for first, last in spans(0, len(self.queries), _QUERIES_A_PASS)
+            best_clips(self.targets[first:last], self._tiles(left_out, progress), count, device)
+            for first, last in spans(0, len(self.targets), _QUERIES_A_PASS)
         ]
         clips, scores = zip(*passes, strict=True)
         return np.vstack(clips), np.vstack(scores)
@@ -71,14 +80,18 @@ class Evidence:
         self, left_out: NDArray[np.bool_] | None, progress: Progress | None
     ) -> Iterator[Tile]:
         index, dynamics = self.projection.index, self.projection.axes.dynamics
-        gain = 1 if self.joint else dynamics.profile[dynamics.peak] ** 2
+        gain = float(dynamics.profile[dynamics.peak])
         for done, (shard, clips, rows) in enumerate(index.by_shard(np.arange(len(index))), 1):
             # A shard may also hold clips of files that have since changed or gone.
             numbers = np.full(shard.shape[0], -1)
             numbers[rows] = clips if left_out is None else np.where(left_out[clips], -1, clips)
-            penalties = self.projection.norms(shard)[int(self.joint)] * gain / 2
-            penalties = np.where(numbers < 0, np.inf, penalties).astype(np.float32)
-            yield Tile(numbers, self.projection.packed(shard), penalties)
+            norms = self.projection.norms(shard)
+            if self.joint:
+                gains, penalties = 1 / np.sqrt(np.where(norms > 0, norms, 1)), 0 * norms
+            else:
+                gains, penalties = np.full_like(norms, gain), norms * gain**2 / 2
+            penalties[numbers < 0] = np.inf
+            yield Tile(numbers, self.projection.packed(shard), gains, penalties)
             if progress:
                 progress("Searching", done, len(index.shards))
 
@@ -110,19 +123,31 @@ def distinct(index: Index, ranked: NDArray[np.intp], count: int) -> NDArray[np.i
 
 def choose(
     evidence: Evidence, count: int, left_out: NDArray[np.bool_] | None, progress: Progress | None
-) -> tuple[NDArray[np.intp], NDArray[np.float32], NDArray[np.float32]]:
-    """Clips, weights and log likelihoods, each (samples, count), padded with -1, 0 and -inf."""
-    ranked, ranked_scores = evidence.search(_SPARE * count, left_out, progress)
+) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+    """Clips and their weights, each (samples, count): best first, and padded with -1 and 0."""
+    ranked, _ = evidence.search(_SPARE * count, left_out, progress)
     clips = np.full((len(ranked), count), -1, np.intp)
-    weights, scores = np.zeros(clips.shape, "f"), np.full(clips.shape, -np.inf, "f")
-    for sample, row in enumerate(ranked):
-        places = distinct(evidence.projection.index, row, count)
-        kept = slice(len(places))
-        clips[sample, kept], scores[sample, kept] = row[places], ranked_scores[sample, places]
-        weights[sample, kept] = _weigh(scores[sample, kept]) if evidence.joint else 1 / len(places)
-    return clips, weights, scores
+    for row, candidates in zip(clips, ranked, strict=True):
+        places = distinct(evidence.projection.index, candidates, count)
+        row[: len(places)] = candidates[places]
+    weights = (clips >= 0).astype(np.float32)
+    if evidence.joint:
+        for first, last in spans(0, len(clips), max(1, _WEIGHED_AT_ONCE // count)):
+            vectors = evidence.projection.values(clips[first:last].clip(0).ravel())
+            for sample, z in enumerate(np.split(vectors, last - first), first):
+                used = clips[sample] >= 0
+                weights[sample, used] = mixture(z[used], evidence.targets[sample])
+        order = np.argsort(-weights, axis=1, kind="stable")
+        clips = np.take_along_axis(np.where(weights > 0, clips, -1), order, 1)
+        weights = np.take_along_axis(weights, order, 1)
+    return clips, weights / weights.sum(axis=1, keepdims=True)
 
 
-def _weigh(scores: NDArray[Any]) -> NDArray[Any]:
-    weights = np.exp((scores - scores[0]) / (scores.std() or 1))
-    return np.asarray(weights / weights.sum())
+def mixture(vectors: NDArray[Any], target: NDArray[Any]) -> NDArray[np.float64]:
+    """The w ≥ 0 that minimise ‖w · vectors − target‖² + λ‖w‖². All ones, if none would be used."""
+    from scipy.optimize import nnls
+
+    gram = (vectors @ vectors.T).astype(np.float64)
+    root = np.linalg.cholesky(gram + (_RIDGE * gram.diagonal().mean() or 1) * np.eye(len(gram)))
+    weights = nnls(root.T, np.linalg.solve(root, vectors @ target))[0]
+    return np.asarray(weights / weights.max() if weights.any() else np.ones(len(gram)))

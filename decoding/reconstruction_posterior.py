@@ -1,13 +1,9 @@
 """Decoding neighbouring samples together.
 
 Each whitened response sample mixes several clips: y[t] = Σ_l h[l] · z[t − l] + noise, where z is a
-clip's projection through the model. Take the clips at all other times to be Gaussian, with the
+clip's projection through the model. Take the clips to be Gaussian, with the
 prior's variance s along each of its principal directions and its persistence in time. Then each
-direction is a deconvolution of its own, with a posterior mean m[t] and variance v, and
-
-    log p(whole run | clip z at t) = Σ z · m[t] / v − ½ z² · (1 / v − 1 / s) + constant.
-
-That is one product with the prior, as decoding each sample alone is.
+direction is a deconvolution of its own, whose posterior mean m[t] has a closed form.
 """
 
 from dataclasses import dataclass
@@ -39,20 +35,6 @@ class Dynamics:
     def peak(self) -> int:
         """The place in `profile` of the lag at which a clip shows most."""
         return int(np.argmax(np.abs(self.profile)))
-
-    def uncertainty(self) -> NDArray[np.float64]:
-        """v, away from the ends of a run."""
-        angles = np.pi * (np.arange(256) + 0.5) / 256
-        gain = np.abs(np.exp(1j * np.outer(angles, np.arange(len(self.profile)))) @ self.profile)
-        clips, noise = (
-            (1 - rho**2) / (1 - 2 * rho * np.cos(angles) + rho**2)
-            for rho in (self.persistence, self.noise_persistence)
-        )
-        return np.asarray(np.mean(1 / (1 / np.outer(self.variances, clips) + gain**2 / noise), 1))
-
-    def precision(self) -> NDArray[np.float64]:
-        """1 / v − 1 / s: how much a run says about one clip, along each direction."""
-        return 1 / self.uncertainty() - 1 / self.variances
 
     def mean(
         self, y: NDArray[Any], valid: NDArray[np.bool_], nuisance: NDArray[Any] | None

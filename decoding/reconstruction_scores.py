@@ -50,7 +50,7 @@ class Similarity:
         return f"r {self.r:.3f} (chance {self.chance:.3f}, p {self.p:.2g})"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class ReconstructionScores:
     """Correlations within each sample. Chance is the reconstruction shifted round in time.
 
@@ -65,6 +65,14 @@ class ReconstructionScores:
     features: Similarity
     pixels: Similarity
     times: NDArray[np.float64]
+
+    def __repr__(self) -> str:
+        return f"ReconstructionScores(features: {self.features}; pixels: {self.pixels})"
+
+    def summary(self) -> dict[str, float]:
+        spaces = {"feature": self.features, "pixel": self.pixels}
+        keys = ("r", "chance", "p")
+        return {f"{name}_{k}": getattr(each, k) for name, each in spaces.items() for k in keys}
 
 
 def compare_movies(

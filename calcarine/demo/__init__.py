@@ -10,7 +10,8 @@ from calcarine.demo.anatomy import AREAS, plant_retinotopy
 from calcarine.demo.experiment import Experiment
 from calcarine.demo.movie import DEGREES
 from calcarine.demo.pictures import PICTURES, Results, draw_pictures
-from calcarine.jobs import fit_study
+from calcarine.demo.reconstruction import FILES, reconstruct_movie
+from calcarine.jobs import Job, fit_study
 from encoding.cortex.catalogue import open_surface
 from encoding.cortex.values import place
 from encoding.tuning.fields import receptive_fields
@@ -19,8 +20,10 @@ from streams.files import PathLike, atomic, refuse_existing
 from streams.progress import Progress
 
 _DATA, _STUDY, _FIT = "simulated", "study.toml", "fit"
-_FULL = Experiment(runs=6, held_out=2, seconds=300)
-_QUICK = Experiment(runs=3, held_out=1, seconds=120, reach=80)
+_FULL = Experiment(runs=6, held_out=2, seconds=300, decoded_seconds=120, prior_seconds=3000)
+_QUICK = Experiment(
+    runs=3, held_out=1, seconds=120, decoded_seconds=40, prior_seconds=300, reach=80
+)
 # Vertices are drawn if their r is this many of chance's standard deviations, 1 / √volumes.
 _SHOWN_FROM = 3.5
 
@@ -35,18 +38,19 @@ def run_demo(
 ) -> dict[str, Any]:
     """Simulate an experiment, fit its files as any study is fitted, and draw the results.
 
-    `out` gets the folder `simulated` (movies and BOLD), `study.toml`, the folder `fit`, and three
-    pictures. Anything else in it is left alone. `quick` records less, of occipital cortex only.
+    `out` gets the folder `simulated` (movies and BOLD), `study.toml`, the folder `fit`, three
+    pictures of the maps, and a reconstructed movie with its contact sheet. Anything else in it is
+    left alone. `quick` records less, of occipital cortex only.
 
     Returns
     -------
     A summary of plain data: the mean held-out r in visual cortex (`visual_r`, `r_by_area`) and in
     the rest, which holds only noise (`noise_r`); and, over all of visual cortex, the correlation of
     recovered with planted receptive-field centres (`centre_r`, the lower of x's and y's) and their
-    median distance in degrees (`centre_error`).
+    median distance in degrees (`centre_error`); and the `reconstruction`'s scores.
     """
     folder = Path(out).expanduser().absolute()
-    for name in (_DATA, _STUDY, _FIT, *PICTURES):
+    for name in (_DATA, _STUDY, _FIT, *PICTURES, *FILES):
         refuse_existing(folder / name, overwrite)
     resolve_device(device)  # so that a wrong device does not wait for the simulation
     report = progress or (lambda stage, done, total: None)
@@ -70,12 +74,16 @@ def run_demo(
     report("Mapping", 1, 2)
     draw_pictures(folder, results, dpi=60 if quick else 140)
     report("Mapping", 2, 2)
+    job = Job.of(folder / _STUDY, device=device, progress=progress)
+    decoded = reconstruct_movie(folder, job, fit.model, experiment, truth)
     return {
         "simulated": True,
         "note": "The movie and the brain are simulated; these figures say nothing of real brains.",
         **_figures(results),
+        "reconstruction": decoded,
         "study": str(folder / _STUDY),
         "pictures": [str(folder / name) for name in PICTURES],
+        "reconstructed": [str(folder / name) for name in FILES],
     }
 
 

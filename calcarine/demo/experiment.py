@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from calcarine.demo.anatomy import Retinotopy
 from calcarine.demo.movie import RATE, generate_movie
@@ -39,12 +40,18 @@ class Experiment:
     runs: int
     held_out: int
     seconds: int
+    decoded_seconds: int
+    prior_seconds: int
     reach: float = np.inf
     """The mask keeps cortex within this many flat millimetres of the midline."""
 
     @property
     def held_out_volumes(self) -> int:
         return self.held_out * self.seconds // TR
+
+    def mask(self) -> NDArray[np.bool_]:
+        flat = open_surface("fsaverage5").flat()
+        return np.asarray(flat.used & (np.abs(flat.points[:, 0]) < self.reach))
 
     def study(self, data: str, output: str) -> str:
         """The text of a study file that lies beside the folder `data`."""
@@ -55,9 +62,7 @@ class Experiment:
         """A mask and, for each run, an MP4 movie and a GIFTI time series a hemisphere."""
         rng = np.random.default_rng(0)
         vertices = Vertices(dict.fromkeys(SIDES, np.ones(len(truth.area) // 2, bool)))
-        flat = open_surface("fsaverage5").flat()
-        mask = flat.used & (np.abs(flat.points[:, 0]) < self.reach)
-        write_map(folder / "mask.shape.gii", mask, vertices)
+        write_map(folder / "mask.shape.gii", self.mask(), vertices)
         for run in range(self.runs):
             progress("Simulating", run, self.runs)
             frames = generate_movie(self.seconds, rng)

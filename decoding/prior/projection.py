@@ -31,7 +31,7 @@ from streams.sources import spans
 if TYPE_CHECKING:
     from decoding.decoder import Decoder
 
-_FORMAT = ("calcarine projection", 1)
+_FORMAT = ("calcarine projection", 2)
 _SAMPLED_CLIPS, _PROBED_CLIPS = 6000, 32
 _MOST_PERSISTENT = 0.95
 
@@ -85,9 +85,9 @@ class Projection:
         return Packed.open(self.folder / shard.folder.name, shape)
 
     def norms(self, shard: Shard) -> NDArray[np.float32]:
-        """(2, clips): Σ z², and the same weighted by the dynamics' `precision`."""
+        """Σ z² for each clip."""
         path = self.folder / shard.folder.name / "norms.npy"
-        return read_npy(path, (2, shard.shape[0]), np.float32)
+        return read_npy(path, shard.shape[:1], np.float32)
 
     def values(self, clips: NDArray[Any]) -> NDArray[np.float32]:
         """z, (clips, directions)."""
@@ -183,13 +183,12 @@ class Projection:
     def _write(self, shards: list[Shard], progress: Progress) -> None:
         axes = self.axes
         project, mean = self._projector(axes.rotation), axes.mean @ axes.rotation
-        weights = np.array([np.ones(len(mean)), axes.dynamics.precision()], np.float32)
         for done, shard in enumerate(shards):
             progress("Projecting", done, len(shards))
             z = project(shard.features().values(about=self._centre)) - mean
             with atomic(self.folder / shard.folder.name, overwrite=True) as draft:
                 Packed.of(z).write(draft)
-                write_npy(draft / "norms.npy", weights @ np.square(z).T)
+                write_npy(draft / "norms.npy", np.vecdot(z, z))
         progress("Projecting", len(shards), len(shards))
 
 

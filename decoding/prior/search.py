@@ -13,17 +13,18 @@ from streams.devices import Device, to_host
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """Some clips' numbers, their vectors z, and their penalties: infinite for one left out."""
+    """Some clips' numbers, their vectors z, gains, and penalties: infinite for one left out."""
 
     clips: NDArray[Any]
     vectors: Packed
+    gains: NDArray[np.float32]
     penalties: NDArray[np.float32]
 
 
 def best_clips(
     queries: NDArray[np.float32], tiles: Iterable[Tile], count: int, device: Device
 ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-    """The `count` clips with the highest query · z − penalty, and those scores, best first.
+    """The `count` clips with the highest gain · query · z − penalty, and those scores, best first.
 
     Both are (queries, count). Where too few clips are left, the rest are -1 and -inf.
     """
@@ -33,14 +34,15 @@ def best_clips(
         packed = tile.vectors
         codes = xp.astype(device.put(packed.codes), xp.float32)
         scores = (asked * device.put(packed.scale, np.float32)) @ codes.T
+        scores += asked @ device.put(packed.centre[:, None], np.float32)
+        scores *= device.put(tile.gains)
         scores -= device.put(tile.penalties)
-        offsets = queries @ packed.centre.astype(np.float32)
         # Few scores beat a query's k-th best so far, and only those leave the device.
-        beats = scores > device.put(top.lowest - offsets)[:, None]
+        beats = scores > device.put(top.lowest)[:, None]
         (places,) = xp.nonzero(xp.reshape(beats, (-1,)))
         values = to_host(xp.take(xp.reshape(scores, (-1,)), places))
         rows, columns = np.divmod(to_host(places), len(tile.clips))
-        top.offer(rows, tile.clips[columns], values + offsets[rows])
+        top.offer(rows, tile.clips[columns], values)
     top.merge()
     order = np.lexsort((top.clips, -top.scores))
     return np.take_along_axis(top.clips, order, 1), np.take_along_axis(top.scores, order, 1)

@@ -10,6 +10,7 @@ from calcarine.demo.anatomy import plant_retinotopy
 from calcarine.demo.movie import PIXELS, RATE
 from calcarine.demo.responses import drive
 from encoding.cortex.catalogue import open_surface
+from streams.io.video import read_video
 
 
 def test_the_demo_recovers_what_it_plants_and_nothing_else(tmp_path):
@@ -28,6 +29,8 @@ def test_the_demo_recovers_what_it_plants_and_nothing_else(tmp_path):
     assert summary["r_by_area"]["V1"] > summary["r_by_area"]["V3"] > summary["r_by_area"]["higher"]
     assert abs(summary["noise_r"]) < 0.02
     assert summary["centre_r"] > 0.6
+    assert summary["reconstruction"]["pixel_r"] > summary["reconstruction"]["pixel_chance"] + 0.2
+    assert len(read_video(tmp_path / "reconstruction.mp4")) == 40 * RATE
     assert steps["Simulating"] == (3, 3)
 
     bold = np.array(nib.load(tmp_path / "simulated/run-1_hemi-L.func.gii").agg_data())

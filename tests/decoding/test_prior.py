@@ -149,10 +149,14 @@ def test_packing_keeps_a_small_signal_on_a_large_offset():
 def test_the_search_is_exact_on_every_device(other_device, count):
     rng = np.random.default_rng(0)
     queries, penalties = rng.normal(size=(7, 9)).astype("f"), rng.normal(size=300).astype("f")
+    gains = rng.uniform(0.5, 2, 300).astype("f")
     penalties[::10] = np.inf
     packs = [Packed.of(rng.normal(offset, size=(50, 9))) for offset in np.linspace(-1, 1, 6)]
-    tiles = [Tile(np.arange(50) + 50 * n, p, penalties[50 * n :][:50]) for n, p in enumerate(packs)]
-    scores = queries.astype(float) @ np.vstack([p.values() for p in packs]).T - penalties
+    tiles = [
+        Tile(c, p, gains[c], penalties[c])
+        for c, p in zip(np.arange(300).reshape(6, 50), packs, strict=True)
+    ]
+    scores = queries.astype(float) @ np.vstack([p.values() for p in packs]).T * gains - penalties
     kept = min(count, 270)
     for device in (Device(), other_device):
         clips, found = best_clips(queries, tiles, count, device)

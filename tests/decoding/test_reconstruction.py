@@ -7,6 +7,7 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 import calcarine as cal
+from decoding.reconstruction_choice import mixture
 from decoding.reconstruction_posterior import Dynamics
 
 SIDE, RATE = 16, 5
@@ -36,9 +37,7 @@ def watch(stimulus, seed, profile=(1,)):
 
 
 def fitted(runs, **options):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CALCARINE_CACHE_LIMIT", "1kB")  # nothing is cached outside a test's folder
-        return cal.Decoder(cal.Encoder(cal.Pixels(8), **options).fit(runs)).fit(runs)
+    return cal.Decoder(cal.Encoder(cal.Pixels(8), **options).fit(runs)).fit(runs)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -62,7 +61,7 @@ def of_movies():
     return fitted([watch(film(200, seed), seed, PROFILE) for seed in range(3)], lags=cal.Lags(1, 4))
 
 
-def test_the_joint_likelihood_is_the_exact_gaussian_one():
+def test_the_joint_posterior_is_the_exact_gaussian_one():
     dynamics = Dynamics(np.array([0.3, 0.8, -0.5]), 1, np.array([0.01, 1, 30]), 0.6, 0.3)
     n, rng = 90, np.random.default_rng(0)
     times = np.arange(-3, n)
@@ -81,8 +80,11 @@ def test_the_joint_likelihood_is_the_exact_gaussian_one():
             prior @ a.T @ np.linalg.solve(a @ prior @ a.T + kept @ noise @ kept.T, kept @ y[:, k])
         )
         np.testing.assert_allclose(mean[:, k], exact[3:], atol=1e-3)
-        covariance = np.linalg.inv(np.linalg.inv(prior) + mixing.T @ np.linalg.solve(noise, mixing))
-        assert dynamics.uncertainty()[k] == pytest.approx(covariance[45, 45], rel=1e-4)
+
+
+def test_weights_rebuild_the_target_from_the_clips_that_point_its_way():
+    np.testing.assert_allclose(mixture(np.eye(3), np.array([2, 1, -1])), [1, 0.5, 0], atol=1e-12)
+    np.testing.assert_array_equal(mixture(np.zeros((2, 3)), np.zeros(3)), [1, 1])
 
 
 def test_a_long_run_is_decoded_in_windows_with_no_seam(monkeypatch):

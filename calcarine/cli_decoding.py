@@ -1,0 +1,97 @@
+"""The commands that run a model backwards."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from calcarine.cli_display import progress_bars, show_figures, user_errors
+from calcarine.cli_options import Device, Memory, Model, Overwrite, Study, device_name
+
+commands = typer.Typer()
+
+
+class Method(StrEnum):
+    joint = "joint"
+    average = "average"
+    map = "map"
+
+
+_SOURCE = "A folder, a zip of images, a video or an image."
+Index = Annotated[Path | None, typer.Option(help="A folder for the index, in place of the cache.")]
+Channels = Annotated[int, typer.Option(min=1, help="Decode from at most this many channels.")]
+
+
+@commands.command()
+def prior(
+    model: Model,
+    sources: Annotated[list[Path], typer.Argument(help=_SOURCE)],
+    index: Index = None,
+    device: Device = None,
+) -> None:
+    """Index clips or images with a model's features, to reconstruct from.
+
+    The same command carries on after an interruption, and adds new or changed files.
+    """
+    with user_errors():
+        from calcarine.study_results import open_model
+        from decoding.prior.library import Prior
+
+        library, (loaded, _) = Prior(sources, index=index), open_model(model)
+        with progress_bars() as bars:
+            found = library.index(loaded, device=device_name(device) or "auto", progress=bars)
+        counts = {"clips": len(found), "files": len(found.items), "newly indexed": found.added}
+        show_figures({**counts, "skipped": len(found.skipped), "index": found.folder})
+        for name in found.skipped:
+            typer.echo(f"Skipped {name}")
+
+
+@commands.command()
+def decode(
+    model: Model,
+    study: Study,
+    tolerance: Annotated[float, typer.Option(min=0, help="Seconds off that count as right.")] = 0,
+    channels: Channels = 2000,
+    out: Annotated[Path | None, typer.Option(help="A folder for the table and the plot.")] = None,
+    overwrite: Overwrite = False,
+    memory: Memory = None,
+    device: Device = None,
+) -> None:
+    """Identify which moment of a study's held-out stimuli caused each response."""
+    with user_errors():
+        from calcarine.jobs import Job
+        from calcarine.study_decoding import identify_study
+
+        with progress_bars() as bars:
+            job = Job.of(study, out, device_name(device), memory, bars)
+            figures = identify_study(job, model, channels, tolerance, out is not None, overwrite)
+        show_figures(figures)
+
+
+@commands.command()
+def reconstruct(
+    model: Model,
+    study: Study,
+    prior: Annotated[list[Path], typer.Option(help=f"{_SOURCE} May be repeated.")],
+    out: Annotated[Path, typer.Option(help="The folder to write.")],
+    index: Index = None,
+    method: Annotated[Method, typer.Option(help="How clips are chosen.")] = Method.joint,
+    top: Annotated[int, typer.Option(min=1, help="The most clips to average.")] = 100,
+    channels: Channels = 2000,
+    gif: Annotated[bool, typer.Option("--gif", help="Write GIFs, not MP4s.")] = False,
+    overwrite: Overwrite = False,
+    memory: Memory = None,
+    device: Device = None,
+) -> None:
+    """Reconstruct a study's held-out stimuli from its responses, and score the result."""
+    with user_errors():
+        from calcarine.jobs import Job
+        from calcarine.study_decoding import reconstruct_study
+        from decoding.prior.library import Prior
+
+        settings = {"prior": Prior(prior, index=index), "method": method.value, "top": top}
+        with progress_bars() as bars:
+            job = Job.of(study, out, device_name(device), memory, bars)
+            figures = reconstruct_study(job, model, channels, settings, gif, overwrite)
+        show_figures(figures)

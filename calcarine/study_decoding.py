@@ -1,0 +1,98 @@
+"""Jobs that decode a study's held-out runs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from calcarine import study_results as results
+from calcarine.jobs import Job
+from calcarine.study_history import RunEntry
+from calcarine.study_models import _claim, _test_runs
+from calcarine.study_runs import find_runs, open_runs
+from calcarine.study_statistics import Assessment
+from decoding.decoder import Decoder
+from decoding.prior.screen import Screen
+from encoding.model import Model
+from streams.errors import InputError
+from streams.files import PathLike
+from streams.run import Run
+
+
+def open_held_out(job: Job, path: PathLike) -> tuple[Model, list[Run], list[RunEntry]]:
+    if len({run.held_out for run in find_runs(job.study)}) < 2:
+        raise InputError(
+            f"{job.study.path}: decoding needs runs to decode and others to measure the noise on; "
+            "list some of its runs in `held_out`"
+        )
+    return _test_runs(job, path)
+
+
+def fit_decoder(job: Job, model: Model, channels: int) -> Decoder:
+    """On the study's runs that are not held out."""
+    found = [run for run in find_runs(job.study) if not run.held_out]
+    decoder = Decoder(model, channels, device=job.device)
+    runs = open_runs(job.study, found, model.channels)
+    return decoder.fit(runs, memory=job.memory, progress=job.progress)
+
+
+def identify_study(
+    job: Job, path: PathLike, channels: int, tolerance: float, write: bool, overwrite: bool
+) -> dict[str, Any]:
+    import pandas as pd
+
+    if write:
+        _claim(job, overwrite)
+    model, runs, entries = open_held_out(job, path)
+    decoder = fit_decoder(job, model, channels)
+    with job.stage("Identifying"):
+        found = decoder.identify(runs, tolerance)
+    figures = {
+        "accuracy": found.accuracy,
+        "chance": found.chance,
+        "tolerance": tolerance,
+        "candidates": found.n_candidates,
+        "samples": len(found.rank),
+        "channels": len(decoder.channels),
+    }
+    if not write:
+        return figures
+    with _output(job, overwrite, model, entries, figures) as draft:
+        names = [entries[run].name for run in found.run]
+        table = pd.DataFrame({"run": names, "time": found.time, "rank": found.rank})
+        table.to_csv(draft / "ranks.tsv", sep="\t", index=False)
+        found.plot().savefig(draft / "identification.png")
+    return {**figures, "wrote": job.output.folder}
+
+
+def reconstruct_study(
+    job: Job, path: PathLike, channels: int, settings: Mapping[str, Any], gif: bool, overwrite: bool
+) -> dict[str, Any]:
+    """`settings` are arguments of `Decoder.reconstruct`."""
+    _claim(job, overwrite)
+    model, runs, entries = open_held_out(job, path)
+    Screen.of(model)  # so that a model of events is refused before any wait
+    decoder = fit_decoder(job, model, channels)
+    figures: dict[str, Any] = {}
+    with _output(job, overwrite, model, entries, figures) as draft:
+        for number, (run, entry) in enumerate(zip(runs, entries, strict=True), 1):
+            found = decoder.reconstruct(run, **settings, progress=job.progress)
+            scores, stem = found.score(), draft / f"held-out-{number}"
+            found.save(stem.with_suffix(".gif" if gif else ".mp4"))
+            found.save(stem.with_suffix(".png"), title=entry.name)
+            found.table.to_csv(stem.with_suffix(".tsv"), sep="\t", index=False)
+            figures[stem.name] = {"name": entry.name, **scores.summary()}
+            figures[stem.name]["excluded_clips"] = len(found.excluded)
+    return {**figures, "wrote": job.output.folder}
+
+
+@contextmanager
+def _output(
+    job: Job, overwrite: bool, model: Model, entries: list[RunEntry], figures: Mapping[str, Any]
+) -> Iterator[Path]:
+    """A draft of the output folder, which gets its summary last."""
+    with job.output.locked(), job.output.drafting(_claim(job, overwrite)) as draft:
+        yield draft
+        summary = {"held_out": [asdict(entry) for entry in entries], "decoding": figures}
+        results.write_results(draft, summary, Assessment(), model.channels, None)
