@@ -121,10 +121,10 @@ class BoostedVolterra(StreamingRegressor):
         samples = Samples(design, roles(design, generator))
         # From the data's size alone, so that the budget cannot change the arithmetic.
         together = min(len(design.level), 16, max(1, 2**23 // len(samples)))
-        room = resources.budget - self._working_bytes(samples, together)
+        self._room(samples, together, [])
         frames = [Frames.of(design, index) for index in range(len(design.bands))]
         whitenings = [learn_whitening(each, self.n_components, generator) for each in frames]
-        samples.fill(frames, whitenings, 0.6 * room)
+        samples.fill(frames, whitenings, 0.6 * self._room(samples, together, whitenings))
         network = Network(samples, [each.width for each in whitenings], settings.units)
         groups, finished = list(spans(0, len(design.level), together)), count(1)
 
@@ -139,20 +139,21 @@ class BoostedVolterra(StreamingRegressor):
                 ensembles.append(_folded(targets.pop(0), level, network, frames, whitenings))
         return Boosted(design.bands, ensembles, settings.order)
 
-    def _working_bytes(self, samples: Samples, together: int) -> int:
-        """What the fit needs besides the whitened frames, which must be within the budget."""
+    def _room(self, samples: Samples, together: int, whitenings: list[Whitening]) -> int:
+        """The bytes of the budget that are left for the whitened frames."""
         design = samples.design
         widths, rank = [band.width for band in design.bands], self.n_components
         size = len(samples) * (_BYTES_A_ROW + together * _BYTES_A_RESPONSE)
         size += sum(whitening_bytes(width, rank) for width in widths)
         size += 4 * BATCH * together * self.n_units * (self.order + samples.overhang + 4)
+        size += 12 * min(BATCH, len(samples)) * sum(each.width for each in whitenings)
         if size > design.resources.budget:
             raise OutOfMemoryError(
                 f"boosting {design.shape[0]:,} samples of {sum(widths):,} features needs about "
                 f"{format_size(size)}, but the budget is {format_size(design.resources.budget)}; "
-                "raise `memory`, or lower `n_components` if the features are wide"
+                "raise `memory`, or use fewer features"
             )
-        return int(size)
+        return design.resources.budget - int(size)
 
     @property
     def stopping_r2_(self) -> NDArray[np.float64]:

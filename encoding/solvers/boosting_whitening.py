@@ -93,7 +93,7 @@ def whitening_bytes(width: int, components: int | None) -> int:
 def learn_whitening(
     frames: Frames, components: int | None, generator: np.random.Generator
 ) -> Whitening:
-    """Wide frames keep only `components` directions, if those hold nearly all that they show."""
+    """Wide frames keep only `components` directions, if all the others are much fainter."""
     design, width = frames.design, len(frames.scale)
     device, rank = design.resources.device, components or COMPONENTS
     count = max(4 * rank, min(2**14, 2**28 // width))
@@ -120,8 +120,8 @@ def learn_whitening(
         turned = turned @ basis
         left = max(0.0, mean * width - variances.sum()) / (width - len(variances))
         # White noise has a flat spectrum, in which no direction is less likely to matter.
-        falls = left <= max(0.5 * variances[len(variances) // 8], 1e-6 * mean)
-        if components is None or not falls or variances.sum() < 0.8 * mean * width:
+        fall = 0.5 if variances.sum() > 0.8 * mean * width else 0.1
+        if components is None or left > max(fall * variances[len(variances) // 8], 1e-6 * mean):
             rest = float(unit / np.sqrt(left + floor))
     return Whitening(turned, device.put(unit / np.sqrt(variances + floor), np.float32), rest)
 
