@@ -121,7 +121,9 @@ def learn_whitening(
         left = max(0.0, mean * width - variances.sum()) / (width - len(variances))
         # White noise has a flat spectrum, in which no direction is less likely to matter.
         fall = 0.5 if variances.sum() > 0.8 * mean * width else 0.1
-        if components is None or left > max(fall * variances[len(variances) // 8], 1e-6 * mean):
+        # The basis starts with its faintest rows. A small sample's eigenvalues would be too low.
+        faintest = scatter.diagonal()[: 1 + len(variances) // 4].mean() / seen
+        if components is None or left > max(fall * faintest, 1e-6 * mean):
             rest = float(unit / np.sqrt(left + floor))
     return Whitening(turned, device.put(unit / np.sqrt(variances + floor), np.float32), rest)
 
