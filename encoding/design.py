@@ -76,6 +76,7 @@ class Design:
         lags: Mapping[str, Delays],
         cleaning: Cleaning,
         standardize: bool,
+        repeats_together: bool,
         runs: Sequence[Run],
         device: Device,
     ) -> "Design":
@@ -100,6 +101,8 @@ class Design:
                 lags[name].basis(response.rate),
                 scaling if standardize else "none",
                 space.categorical,
+                repeats_together,
+                3 * float(np.finfo(np.result_type(example.dtype, np.float32)).eps),
             )
             spaces[name] = Space(space, lags[name], channels_of(example), band)
             if isinstance(stimuli[0], Stream):
@@ -124,16 +127,19 @@ class Design:
             matrices.append(CachedFeatures(stream) if space.features.costly else as_matrix(stream))
         return matrices
 
+    def check_rate(self, name: str, response: Stream) -> None:
+        if abs(response.rate / self.rate - 1) > _RATE_TOLERANCE:
+            raise InputError(
+                f"{name} is sampled every {float(1 / response.rate):g} s, but the first "
+                f"training run every {float(1 / self.rate):g} s; resample one of them"
+            )
+
     def inputs(self, runs: Sequence[Run], device: Device, first: int = 0) -> list[Inputs]:
         """Checked runs, numbered from `first`."""
         inputs = []
         for index, run in enumerate(runs, first):
             name, response = f"run {index} ({run})", run.response
-            if abs(response.rate / self.rate - 1) > _RATE_TOLERANCE:
-                raise InputError(
-                    f"{name} is sampled every {float(1 / response.rate):g} s, but the first "
-                    f"training run every {float(1 / self.rate):g} s; resample one of them"
-                )
+            self.check_rate(name, response)
             if difference := self.channels.difference(channels_of(response)):
                 raise InputError(
                     f"{name} has other channels than the first training run: {difference}"

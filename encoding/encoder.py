@@ -38,6 +38,9 @@ class Encoder:
         By default what suits the response's `kind`.
     standardize : bool
         Scale features to unit variance over the training runs. Pixels share one factor.
+    repeats : {"together", "apart"}
+        Whether a repeated stimulus is held out with its first showing, so that penalties suit new
+        stimuli, or stays in its own run, so that they suit the same stimuli shown again.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class Encoder:
         *,
         cleaning: Cleaning | None = None,
         standardize: bool = True,
+        repeats: str = "together",
     ) -> None:
         named = features if isinstance(features, Mapping) else {"features": features}
         self.features = {name: as_feature_space(space) for name, space in named.items()}
@@ -62,10 +66,12 @@ class Encoder:
                 raise TypeError(
                     f"lags must be Lags(first, last) in seconds, or HRF(), not {each!r}"
                 )
+        if repeats not in ("together", "apart"):
+            raise InputError(f'repeats must be "together" or "apart", not {repeats!r}')
         if regressor is None:
             regressor = RidgeCV() if len(self.features) == 1 else BandedRidgeCV()
         self.lags, self.regressor = lags, regressor
-        self.cleaning, self.standardize = cleaning, standardize
+        self.cleaning, self.standardize, self.repeats = cleaning, standardize, repeats
 
     def __repr__(self) -> str:
         return f"Encoder({self.features!r}, lags={self.lags!r}, regressor={self.regressor!r})"
@@ -97,7 +103,7 @@ class Encoder:
         """
         runs = as_runs(runs)
         resources = self._resources(device, memory, checkpoint, progress)
-        design = self._design(runs, resources.device)
+        design = self.design(runs, resources.device)
         inputs = design.inputs(runs, resources.device)
         records = [RunRecord.of(run) for run in runs]
         if not isinstance(self.regressor, RidgeCV):
@@ -119,7 +125,7 @@ class Encoder:
         if not isinstance(self.regressor, RidgeCV):
             raise InputError(f"only ridge fits are planned, not a {type(self.regressor).__name__}")
         runs, resources = as_runs(runs), self._resources(device, memory, False, None)
-        design = self._design(runs, resources.device)
+        design = self.design(runs, resources.device)
         inputs = design.inputs(runs, resources.device)
         return engine.plan_fit(inputs, design.bands, self._penalties(design), resources)
 
@@ -128,13 +134,19 @@ class Encoder:
         memory = getattr(self.regressor, "memory", None) if memory is None else memory
         return Resources.of(device, memory, checkpoint, progress)
 
-    def _design(self, runs: list[Run], device: Device) -> Design:
+    def design(self, runs: list[Run], device: Device) -> Design:
+        """What the feature spaces learn from `runs`, with the defaults that suit their response."""
         response, lags = runs[0].response, self.lags
+        usual = Cleaning.default_for(response, runs[0].valid)
         if lags is None:
-            lags = Lags(2, 8) if response.kind == "bold" else Lags(0, 0)
+            # An array at 1 Hz may as well be trials, unless it is said to be fMRI.
+            bold = response.kind == "bold" or (usual.drift is not None and response.rate != 1)
+            lags = Lags(2, 8) if bold else Lags(0, 0)
         by_space = lags if isinstance(lags, Mapping) else dict.fromkeys(self.features, lags)
-        cleaning = self.cleaning or Cleaning.default_for(response)
-        return Design.learn(self.features, by_space, cleaning, self.standardize, runs, device)
+        cleaning, together = self.cleaning or usual, self.repeats == "together"
+        return Design.learn(
+            self.features, by_space, cleaning, self.standardize, together, runs, device
+        )
 
     def _penalties(self, design: Design) -> Penalties:
         if self.regressor.cv is not None:

@@ -155,10 +155,15 @@ class Model:
         """
         chosen = resolve_device(device)
         if isinstance(stimulus, Run):
+            self.design.check_rate(str(stimulus), stimulus.response)
             clock = stimulus.response.clock
             stimulus = stimulus.stimulus
         else:
             clock = self._clock(stimulus, duration)
+        if not clock.length:
+            raise InputError(
+                f"the stimulus must last a response sample, {1 / self.rate:g} s, or more"
+            )
         features = self.design.features(stimulus, clock, chosen)
         only = None if space is None else [self.space_index(space)]
         name = stimulus_for(next(iter(self.design.spaces)), stimulus).name

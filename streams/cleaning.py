@@ -23,6 +23,7 @@ Baseline = Literal["run", "day", "shared"]
 SHARED = "shared"
 """The group of runs that have no baseline of their own."""
 
+_SHORTEST_RUN = 100
 _LARGEST_BASIS = 20_000_000
 _CACHED_BYTES = 4 * 2**20
 
@@ -54,13 +55,20 @@ class Cleaning:
             raise InputError(f"baseline must be one of {get_args(Baseline)}, not {self.baseline!r}")
 
     @classmethod
-    def default_for(cls, response: Stream) -> "Cleaning":
+    def default_for(cls, response: Stream, valid: NDArray[np.bool_] | None = None) -> "Cleaning":
         """Everything for fMRI. Other responses keep their units, and counts their values too."""
         if response.kind == "bold":
             return cls()
-        if response.kind == "counts":
-            return cls(None, "day", False)
-        return cls(cls.drift if _looks_like_raw_bold(response) else None, "run", False)
+        start = 0 if valid is None else int(valid.argmax())
+        stop, columns = min(len(response), start + 64), math.ceil(response.width / 512)
+        head = response.read(start, stop, slice(None, None, columns)).astype(np.float64)
+        head = head if valid is None else head[valid[start:stop]]
+        head = head[:, np.isfinite(head).all(axis=0)]
+        if response.rate <= 4 and _looks_like_raw_bold(head, response.kind == "counts"):
+            return cls(cls.drift, "run", False)
+        counts = response.kind == "counts" or bool(np.all((head >= 0) & (head % 1 == 0)))
+        # A short run is a trial, whose mean is signal.
+        return cls(None, "day" if counts or len(response) < _SHORTEST_RUN else "run", False)
 
     def group(self, run: Run, index: int) -> str:
         """A name that runs with one baseline have in common."""
@@ -103,15 +111,11 @@ class Cleaning:
         return basis
 
 
-def _looks_like_raw_bold(response: Stream) -> bool:
-    """Slow, and far above zero: scanner units, which always drift."""
-    if response.rate > 4 or len(response) < 20:
-        return False
-    columns = slice(None, None, math.ceil(response.width / 512))
-    head = response.read(0, min(len(response), 64), columns).astype(np.float64)
-    head = head[:, np.isfinite(head).all(axis=0)]
+def _looks_like_raw_bold(head: NDArray[np.float64], integers: bool) -> bool:
+    """Far above zero, and too high for spike counts: scanner units, which always drift."""
     level, spread = head.mean(axis=0), head.std(axis=0)
-    return bool(2 * np.sum((level > 10 * spread) & (spread > 0)) > np.sum(spread > 0))
+    high = (level > 10 * spread) & (level > 300 * integers) & (spread > 0)
+    return len(head) >= 20 and bool(2 * high.sum() > np.sum(spread > 0))
 
 
 @storable("summary")

@@ -29,14 +29,21 @@ def refuse_existing(path: PathLike, overwrite: bool) -> Path:
 
 
 @contextmanager
-def atomic(path: PathLike, *, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a place to write a file or a folder, and move it to `path` once that has worked."""
+def atomic(path: PathLike, *, overwrite: bool = False, durable: bool = True) -> Iterator[Path]:
+    """Yield a place to write a file or a folder, and move it to `path` once that has worked.
+
+    If `durable`, its bytes reach the disk first, so that a power cut cannot leave a hollow file.
+    """
     target = refuse_existing(path, overwrite)
     target.parent.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=target.parent))
     draft, previous = staging / target.name, staging / f"previous-{target.name}"
     try:
         yield draft
+        for written in (draft, *draft.rglob("*")) if durable else ():
+            if written.is_file():
+                with written.open("rb+" if os.name == "nt" else "rb") as file:
+                    os.fsync(file.fileno())
         refuse_existing(path, overwrite)
         if target.exists() and (target.is_dir() or draft.is_dir()):
             target.rename(previous)  # a rename cannot replace a folder

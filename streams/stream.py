@@ -86,6 +86,10 @@ class Stream:
         fMRI, so that its drift is removed.
         """
         source: Source
+        if hasattr(array, "columns") and hasattr(array, "to_numpy"):  # a table
+            channels = [str(column) for column in array.columns] if channels is None else channels
+            values = array.to_numpy()
+            array = values.astype(float) if values.dtype == object else values
         if isinstance(array, np.ma.MaskedArray):
             array = np.where(array.mask, np.float32(np.nan), array.data)
         if MappedSource.accepts(array):

@@ -54,6 +54,8 @@ class Workspace:
     client: Any = None
     progress: Progress | None = None
     keeper: object = None
+    durable: bool = False
+    """Whether the folder is a checkpoint, which must outlast a power cut."""
 
     def map(self, stage: str, function: Callable[..., T], steps: Steps) -> list[T]:
         """`function(*arguments)` for each step, in order.
@@ -64,7 +66,7 @@ class Workspace:
             return self.run(stage, function, list(steps.values()))
         places = [self.folder / f"{function.__name__.strip('_')}-{name}" for name in steps]
         waiting = [
-            (place, function, arguments)
+            (place, function, arguments, self.durable)
             for place, arguments in zip(places, steps.values(), strict=True)
             if not place.exists()
         ]
@@ -142,13 +144,15 @@ def _copy(matrix: LazyMatrix) -> LazyMatrix:
     return matrix  # storing the result makes the copy
 
 
-def _run_and_store(place: Path, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+def _run_and_store(
+    place: Path, function: Callable[..., Any], arguments: tuple[Any, ...], durable: bool
+) -> None:
     if place.exists():
         return
     result = function(*arguments)
     names: list[str] = []
     try:
-        with atomic(place) as draft:
+        with atomic(place, durable=durable) as draft:
             draft.mkdir()
 
             def put_array(array: Any) -> str:

@@ -96,7 +96,8 @@ class Function(FeatureSpace):
         # The middle, because movies tend to begin with a blank screen.
         count = min(len(stream), past + future + min(_PROBE_SAMPLES, 3 * stream.source.block))
         first = (len(stream) - count) // 2
-        call.width = width = call(stream.read(first, first + count)).shape[1]
+        probe = call(stream.read(first, first + count))
+        call.width = width = probe.shape[1]
         names = self.names or [f"{self.name} {column}" for column in range(width)]
         if len(names) != width:
             raise InputError(f"{self.name} returns {width} columns, but has {len(names)} names")
@@ -105,7 +106,7 @@ class Function(FeatureSpace):
             sample_shape=(width,),
             channels=Columns.of(name=names),
             margin=(past, future),
-            recipe=(self, past, future, _traits(self.function)) if self.costly else None,
+            recipe=(self, past, future, _traits(self.function), probe) if self.costly else None,
         )
 
 
@@ -178,15 +179,17 @@ def _traits(value: Any, depth: int = 4) -> Any:
         return repr(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return value
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         parts = list(value)
+    elif isinstance(value, dict):
+        parts = [*value, *value.values()]
     elif isinstance(value, functools.partial):
         parts = [value.func, value.args, tuple(sorted(value.keywords.items()))]
     elif isinstance(value, CodeType):
         parts = [value.co_code.hex(), value.co_names, value.co_consts]
     elif hasattr(value, "__code__"):
         cells = tuple(cell.cell_contents for cell in value.__closure__ or ())
-        parts = [value.__code__, value.__defaults__, cells]
+        parts = [value.__code__, value.__defaults__, value.__kwdefaults__, cells]
     else:
         return type(value).__name__
     return [_traits(part, depth - 1) for part in parts] if depth else None

@@ -13,7 +13,7 @@ from encoding.solvers.job import Resources, workspace
 from encoding.solvers.lagged import Band
 from encoding.solvers.plan import Plan, Shape, make_plan
 from encoding.solvers.priors import band_priors
-from encoding.solvers.problem import Penalties, Problem, feature_statistics
+from encoding.solvers.problem import Penalties, Problem, feature_statistics, has_mixed_units
 from encoding.solvers.reading import default_folds, find_faults, survey_runs, with_copies
 from encoding.solvers.recording import Inputs, Recording
 from encoding.solvers.search import Choice, Indices
@@ -34,7 +34,12 @@ def plan_fit(
     resources: Resources,
     folds: GivenFolds | None = None,
     history: History | None = None,
+    precise: bool = False,
 ) -> Plan:
+    if not penalties.fit_intercept and any(each.nuisance is not None for each in inputs):
+        raise InputError(
+            "removing drift or confounds fits a baseline; leave out fit_intercept=False"
+        )
     earlier = history.recordings if history else []
     counts = np.array([each.count for each in earlier] + [each.count for each in inputs])
     if folds is not None:
@@ -51,6 +56,7 @@ def plan_fit(
         columns=sum(band.size for band in bands),
         targets=inputs[0].response.shape[1],
         folds=sizes,
+        precise=precise,
         longest_projected=max(len(i.response) * (i.nuisance is not None) for i in inputs),
     )
     summed = bool(history and history.cells)
@@ -83,6 +89,8 @@ def fit(
             labels, chosen = [folds[0]], folds[1]
         faults = find_faults(recordings)
         centres, scales, sizes = feature_statistics(bands, recordings, penalties.fit_intercept)
+        if plan.solver == "dual" and has_mixed_units(recordings, scales):
+            plan = plan_fit(inputs, bands, penalties, resources, folds, history, precise=True)
         priors = band_priors(sizes, penalties.candidates)
         problem = Problem(
             bands,
@@ -158,6 +166,14 @@ def _check_enough(problem: Problem) -> None:
     count = sum(each.count for each in problem.recordings)
     if count < 2 or problem.freedom < 1:
         raise InputError(f"cross-validation needs more data than {count} sample{'s' * (count > 1)}")
+    means = np.array([np.concatenate(each.feature_means) for each in problem.recordings])
+    varies = any(s.variance.any() for each in problem.recordings for s in each.feature_summaries)
+    alone = len(set(problem.groups)) == len(means) and problem.penalties.fit_intercept
+    if alone and not varies and np.ptp(means, axis=0).any():
+        raise InputError(
+            "the features change only between runs, so each run's own baseline would absorb their "
+            'effect; pass cleaning=Cleaning(None, "shared", False)'
+        )
 
 
 def _patterns(

@@ -47,7 +47,9 @@ def _check_count(folds: int) -> None:
 
 def one_group_out(groups: Any) -> tuple[NDArray[np.int32], Folds]:
     """Each sample's cell, and the folds."""
-    names, cells = np.unique(np.asarray(groups), return_inverse=True)
+    labels = np.asarray(groups)
+    labels = labels.astype(str) if labels.dtype == object else labels
+    names, cells = np.unique(labels, axis=0 if labels.ndim > 1 else None, return_inverse=True)
     if len(names) < 2:
         raise InputError(
             "`groups` holds one group, so none can be held out; leave it out to hold out "

@@ -69,11 +69,13 @@ def workspace(
         content = Workspace(None, client, progress).run("Checking inputs", _fingerprint, steps)
         key = fingerprint(content, settings, plan.solver, code_fingerprint("streams", "encoding"))
     if key and not isinstance(checkpoint, bool):
-        yield Workspace(Path(checkpoint).expanduser().absolute() / key, client, progress)
+        yield Workspace(
+            Path(checkpoint).expanduser().absolute() / key, client, progress, durable=True
+        )
         return
     scratch = Scratch(key)
     try:
-        yield Workspace(scratch.path, client, progress, keeper=scratch)
+        yield Workspace(scratch.path, client, progress, keeper=scratch, durable=key is not None)
     except BaseException:
         scratch.abandon()
         raise

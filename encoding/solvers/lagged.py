@@ -31,6 +31,10 @@ class Band:
     """Whether features get unit variance: "each", "together" or "none"."""
     categorical: bool = False
     """Whether the features are zero outside a run. Otherwise they rest at their mean."""
+    identifies: bool = True
+    """Whether samples with the same features are repeats, to be held out together."""
+    resolution: float = 3e-7
+    """The smallest spread, relative to the mean, that is more than rounding."""
 
     @property
     def lags(self) -> range:

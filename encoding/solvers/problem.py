@@ -137,10 +137,17 @@ def feature_statistics(
         variance = share @ (within + (means - centre) ** 2)
         scale = {"each": variance, "together": variance.mean(), "none": 1.0}[band.scaling]
         # A feature that varies only by rounding must not be blown up.
-        flat = (scale <= 1e-13 * centre**2) & (band.scaling != "none")
+        flat = (scale <= (band.resolution * centre) ** 2) & (band.scaling != "none")
         scale = np.where(flat, np.inf, np.sqrt(scale))
         centres.append(centre * fit_intercept)
         scales.append(scale)
         lag_power = band.n_lags if band.basis is None else float(np.sum(band.basis**2))
         sizes.append(lag_power * np.sum(variance / scale**2))
     return centres, scales, np.array(sizes)
+
+
+def has_mixed_units(recordings: Sequence[Recording], scales: list[NDArray[np.float64]]) -> bool:
+    """Whether a few columns are so large that a float32 kernel would lose the others."""
+    within = [np.concatenate([s.variance for s in each.feature_summaries]) for each in recordings]
+    variance = np.mean(within, axis=0) / np.concatenate(scales) ** 2
+    return bool(variance.any() and variance.max() > 1e6 * np.median(variance[variance > 0]))

@@ -65,7 +65,7 @@ def for_refitting(
         name: space if space.costly else _Remembered(space, scratch)  # costly ones are cached
         for name, space in encoder.features.items()
     }
-    design = shared._design(runs, device_of(encoder, device))
+    design = shared.design(runs, device_of(encoder, device))
     shared.cleaning = design.cleaning
     return shared, design
 

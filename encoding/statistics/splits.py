@@ -1,7 +1,7 @@
 """The outer folds of a cross-validation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 import numpy as np
@@ -15,6 +15,7 @@ from streams.errors import InputError
 from streams.run import Run
 
 _MOST_BY_DEFAULT = 10
+_MOST_SHARED = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +109,23 @@ def _origins(
             beside = np.minimum(np.searchsorted(earlier, own[rest] - starts[run]), len(earlier) - 1)
             own[rest] = own[earlier[beside]]
     return origin, copied
+
+
+def refuse_shared_stimuli(splits: Splits, inputs: Sequence[Inputs], bands: Sequence[Band]) -> None:
+    """Stimuli that recur in a new order share no lag window, so no fold can keep them apart."""
+    if all(band.n_lags == 1 for band in bands):
+        return
+    frames = _origins(inputs, [replace(band, first=0, last=0) for band in bands], splits.starts)[0]
+    seen = sum(
+        np.isin(frames[splits.fold == fold], frames[splits.training(fold)]).sum()
+        for fold in range(len(splits.names))
+    )
+    if seen > _MOST_SHARED * len(frames):
+        raise InputError(
+            f"{seen / len(frames):.0%} of the held-out stimuli also occur, in another order, among "
+            "the training ones, and the lags mix them. Fit single-trial responses with no lags, or "
+            'pass Encoder(..., repeats="apart") to score stimuli that the model has seen'
+        )
 
 
 def _labels(runs: Sequence[Run], by: str) -> list[str]:

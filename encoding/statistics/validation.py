@@ -13,7 +13,7 @@ from encoding.encoder import Encoder
 from encoding.scores import Paired, ReadAhead, Scores, score
 from encoding.solvers.solution import Solution
 from encoding.statistics.refitting import device_of, for_refitting
-from encoding.statistics.splits import make_splits
+from encoding.statistics.splits import make_splits, refuse_shared_stimuli
 from streams.cleaning import SHARED
 from streams.devices import Device
 from streams.errors import InputError
@@ -67,6 +67,7 @@ def cross_validate(
     encoder, design = for_refitting(encoder, runs, chosen)
     inputs = design.inputs(runs, chosen)
     splits = make_splits(runs, inputs, design.bands, folds, by)
+    refuse_shared_stimuli(splits, inputs, design.bands)
     fold_of_sample, scratch = splits.by_run(splits.fold), Scratch()
     work, budget = Workspace(scratch.path, keeper=scratch), memory_budget(memory, Device())
     pieces: dict[tuple[str | None, int], dict[int, Matrix]] = {}

@@ -27,6 +27,7 @@ def read_fmri(
     *,
     tr: Number | str | None = None,
     start: Number = 0,
+    trials: bool = False,
 ) -> Stream:
     """One run, as a lazy float32 Stream of (time, channels).
 
@@ -41,14 +42,19 @@ def read_fmri(
         Seconds between volumes. By default a BIDS sidecar's, or else the header's.
     start
         When the first volume begins, in seconds on the stimulus's clock.
+    trials
+        Each volume is one trial's estimate, not a time point: the rate is 1, and by default no
+        drift is removed and no lag used.
     """
+    if trials and tr is not None:
+        raise InputError("trials have no repetition time; leave out `tr`")
     scans = [open_scan(file, "fMRI file") for file in _files(path)]
     if len(scans) == 2:
         _check_hemispheres(*scans)
     if scans[0].length == 1:
         raise InputError(f"{scans[0].path} holds a single volume; give the run's time series")
     masks = resolve_masks(mask, scans)
-    steps = [repetition_time(scan, tr) for scan in scans]
+    steps = [repetition_time(scan, 1 if trials else tr) for scan in scans]
     if steps[0] != steps[-1]:
         raise InputError(
             f"{scans[0].path} has a repetition time of {float(steps[0]):g} s, but "
@@ -59,7 +65,8 @@ def read_fmri(
         if len(scans) == 2
         else scans[0].channels(masks[0])
     )
-    return Stream(_Masked(scans, masks), 1 / steps[0], exact(start, "start"), channels, "bold")
+    source, first = _Masked(scans, masks), exact(start, "start")
+    return Stream(source, 1 / steps[0], first, channels, "signal" if trials else "bold")
 
 
 def _files(path: PathLike | Sequence[PathLike]) -> Sequence[PathLike]:

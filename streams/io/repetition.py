@@ -34,7 +34,7 @@ def _from_header(scan: Scan) -> Fraction:
         raise InputError(
             f"{scan.path}: the repetition time is unknown. The header gives {step.value:g}, which "
             "programs write when they do not know it, and no BIDS sidecar gives RepetitionTime. "
-            "Pass tr= in seconds"
+            "Pass tr= in seconds, or trials=True for single-trial estimates"
         )
     # Headers hold single precision. A person typed either a short decimal or a simple fraction.
     single: Any = np.float32(step.value)

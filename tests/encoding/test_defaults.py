@@ -1,0 +1,154 @@
+"""Data as users have them give the right result with no options."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import reference
+
+import calcarine as cal
+from encoding.solvers import plan
+
+stream = cal.Stream.from_array
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("space", [cal.Raw(), cal.MotionEnergy(spatial_frequencies=[0, 2, 4])])
+def test_a_clip_repeated_at_another_time_is_a_repeat(rng, space):
+    clips, evoked = rng.random((4, 600, 12, 12), np.float32), rng.standard_normal((4, 40, 20))
+    runs = [
+        cal.Run(
+            stream(np.concatenate(clips[order]), 15),
+            stream(np.concatenate(evoked[order]) + rng.normal(0, 0.3, (120, 20)), 1),
+        )
+        for order in ([0, 1, 2], [1, 2, 3], [2, 3, 0], [3, 0, 1])
+    ]
+    together, apart = (
+        cal.Encoder(space, cal.Lags(0, 1), repeats=how).fit(runs).cv_r2.mean()
+        for how in ("together", "apart")
+    )
+    assert together < 0.12 and apart > 0.35
+
+
+def test_images_in_a_new_order_under_lags_are_not_scored_as_new(rng):
+    images, evoked = rng.standard_normal((100, 150)), rng.standard_normal((100, 5))
+    orders = [rng.permutation(100) for _ in range(3)]
+    runs = [cal.Run(stream(images[o], 1), stream(evoked[o], 1)) for o in orders]
+    with pytest.raises(cal.InputError, match="in another order"):
+        cal.cross_validate(cal.Encoder(cal.Raw(), cal.Lags(0, 1)), runs)
+    seen = cal.cross_validate(cal.Encoder(cal.Raw(), cal.Lags(0, 1), repeats="apart"), runs)
+    assert seen.r.min() > 0.7
+
+
+@pytest.mark.parametrize("count", [2, 8])
+def test_a_handful_of_stimuli_are_conditions(rng, count):
+    images, tuning = rng.random((count, 8, 8)), rng.standard_normal((count, 10))
+    runs = [
+        cal.Run(stream(images[o], 10), stream(tuning[o] + rng.normal(0, 0.01, (200, 10)), 10))
+        for o in rng.integers(count, size=(3, 200))
+    ]
+    assert np.median(cal.Encoder(cal.Raw()).fit(runs[:2]).score(runs[2]).r2) > 0.99
+
+
+@pytest.mark.parametrize("form", ["float", "int16", "censored"])
+def test_raw_bold_in_an_array_is_recognised(rng, form):
+    runs = []
+    for x in rng.standard_normal((4, 200, 3)):
+        y = 8 * np.roll(x, 2, axis=0) + rng.normal(0, 2, x.shape) + rng.normal(1000, 60, 3)
+        y += np.outer(np.linspace(0, 1, 200), rng.normal(0, 60, 3))
+        valid = np.arange(200) != (3 if form == "censored" else -1)
+        y = np.where(valid[:, None], y, 0).astype("int16" if form == "int16" else float)
+        runs.append(cal.Run(stream(x, 0.5), stream(y, 0.5), valid=valid))
+    assert cal.Encoder(cal.Raw()).fit(runs[:3]).score(runs[3]).r.min() > 0.9
+
+
+@pytest.mark.parametrize("unit", [1, 1.0, 0.37])
+def test_trials_as_short_runs_keep_their_means(rng, unit):
+    shown, weights = rng.standard_normal((60, 4)), np.array([2.0, -1, 0, 1])
+    runs = [
+        cal.Run(
+            stream(x + rng.normal(0, 0.01, (10, 4)), 20),
+            stream(rng.poisson(12 + x @ weights, 10) * unit, 20),
+        )
+        for x in shown
+    ]
+    found = cal.Encoder(cal.Raw()).fit(runs).weights().values.ravel()
+    np.testing.assert_allclose(found / unit, weights, atol=0.5)
+
+
+def test_a_baseline_that_would_absorb_the_features_is_refused(rng):
+    runs = [
+        cal.Run(stream(np.full(200, k), 20), stream(rng.normal(k, 1, 200), 20)) for k in range(4)
+    ]
+    with pytest.raises(cal.InputError, match="only between runs"):
+        cal.Encoder(cal.Raw()).fit(runs)
+
+
+def test_single_trial_estimates_get_no_lags(rng, tmp_path):
+    import nibabel
+
+    shown = rng.standard_normal((120, 8))
+    nibabel.save(nibabel.Nifti1Image(shown.T.reshape(2, 2, 2, 120), np.eye(4)), tmp_path / "b.nii")
+    with pytest.raises(cal.InputError, match="trials=True"):
+        cal.read_fmri(tmp_path / "b.nii")
+    run = cal.Run(stream(shown, 1), cal.read_fmri(tmp_path / "b.nii", trials=True))
+    assert cal.Encoder(cal.Raw()).fit(run).cv_r2.min() > 0.99
+
+
+def test_functions_that_differ_do_not_share_cached_features(rng):
+    class Pick:
+        def __init__(self, column):
+            self.column = column
+
+        def __call__(self, block):
+            return block[:, [self.column]]
+
+    x = rng.standard_normal((200, 2))
+    run = cal.Run(stream(x, 1), stream(x[:, 0], 1))
+    first, second = (cal.Encoder(cal.Function(Pick(k), version=1)).fit(run) for k in (0, 1))
+    assert first.cv_r2[0] > 0.99 and second.cv_r2[0] < 0.1
+
+
+def test_a_tables_columns_keep_their_names(rng):
+    table = pd.DataFrame({"a": rng.standard_normal(200), "b": rng.random(200) > 0.5})
+    model = cal.Encoder(cal.Raw()).fit(cal.Run(stream(table, 10), stream(table["a"], 10)))
+    assert model.weights().features["name"].tolist() == ["a", "b"]
+    with pytest.raises(cal.InputError, match="name b against a"):
+        model.predict(stream(table[["b", "a"]], 10))
+
+
+def test_a_small_signal_on_a_large_offset_survives(rng):
+    x = rng.standard_normal((300, 1))
+    model = cal.Encoder(cal.Raw()).fit(cal.Run(stream(x + 1e8, 10), stream(x, 10)))
+    np.testing.assert_allclose(model.weights().values, 1, atol=1e-3)
+
+
+def test_one_huge_column_does_not_drown_a_wide_fit(rng, monkeypatch):
+    monkeypatch.setattr(plan, "_DOUBLE_BELOW", 0)
+    X, Y = reference.simulate(260, 300, 5, dtype=np.float32, noise=0.3)
+    X[:, -1] *= 1e6
+    model = cal.RidgeCV([1.0]).fit(X[:200], Y[:200])
+    expected = reference.predict(X[:200], Y[:200], np.ones(5), X[200:])
+    np.testing.assert_allclose(model.predict(X[200:]), expected, atol=1e-2)
+
+
+def test_groups_in_any_form(rng):
+    X, Y = reference.simulate(60, 3, 4)
+    run = np.arange(60) // 20
+    expected = cal.RidgeCV().fit(X, Y, groups=run).cv_r2_
+    for groups in (run[:, None], [("day", k) for k in run], [[None, "a", "b"][k] for k in run]):
+        np.testing.assert_allclose(cal.RidgeCV().fit(X, Y, groups=groups).cv_r2_, expected)
+
+
+def test_settings_that_cannot_be_right_are_refused(study, as_runs):
+    runs = as_runs(*study()[:2], "bold")
+    with pytest.raises(cal.InputError, match="fit_intercept"):
+        cal.Encoder(cal.Raw(), regressor=cal.RidgeCV(fit_intercept=False)).fit(runs)
+    model = cal.Encoder(cal.Raw()).fit(runs)
+    with pytest.raises(cal.InputError, match=r"every 0\.25 s"):
+        model.predict(cal.Run(runs[0].stimulus, cal.resample(runs[0].response, 4)))
+    with pytest.raises(cal.InputError, match="must last"):
+        model.predict(runs[0].stimulus, duration=0)
