@@ -121,14 +121,16 @@ def wide(report: Report, folder: Path, device: str) -> None:
 
 
 def both(report: Report, folder: Path, device: str) -> None:
-    size = (40, 50, 4, 4) if report.quick else (1300, 3200, 4, 16)
+    size = (40, 50, 4, 4) if report.quick else (700, 2000, 4, 16)
     study = Study(folder / "both", 12, *size).write()
     (seconds, peak, iterative), (slow, most, exact) = (
         apart(held_out, study, solver, memory, device)
-        for solver, memory in (("iterative", "1GB"), ("exact", "1TB"))
+        for solver, memory in (("iterative", "500MB"), ("exact", "1TB"))
     )
-    name = f"{10 * study.length:,} x ({study.features} x 4) x {study.targets}, iterative under 1 GB"
-    report.row(name, f"{seconds:.1f} s, {peak:.2f} GB, R² {iterative:.4f}", "1.5 GB", peak <= 1.5)
+    name = (
+        f"{10 * study.length:,} x ({study.features} x 4) x {study.targets}, iterative under 0.5 GB"
+    )
+    report.row(name, f"{seconds:.1f} s, {peak:.2f} GB, R² {iterative:.4f}", "1 GB", peak <= 1)
     report.row("  exact", f"{slow:.1f} s, {most:.2f} GB, R² {exact:.4f}")
 
 
@@ -185,7 +187,7 @@ def workers(report: Report, study: Study, device: str, expected: Any) -> None:
 
 def kills(report: Report, folder: Path, device: str) -> None:
     """Each of twenty fits through the command line is killed once, and then run again."""
-    study = Study(folder / "killed", 6, 1000 if report.quick else 60_000, 32, 16, 50).write()
+    study = Study(folder / "killed", 6, 1000 if report.quick else 100_000, 32, 16, 50).write()
     runs = "".join(
         f'[[runs]]\nstimulus = {{ path = "x{day}.npy", rate = 1 }}\n'
         f'response = {{ path = "y{day}.npy", rate = 1 }}\n'

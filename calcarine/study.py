@@ -94,8 +94,9 @@ class Study:
             self.features(),
             self.lags(),
             self.regressor(),
-            cleaning=replace(Cleaning.default_for(response), **chosen),
+            cleaning=replace(Cleaning.default_for(response), **chosen) if chosen else None,
             standardize=self.settings.standardize,
+            repeats=self.settings.repeats,
         )
 
 

@@ -115,6 +115,7 @@ def model_settings(study: Study) -> dict[str, Any]:
         "features": list(settings.features),
         "regressor": type(regressor).__name__,
         "standardize": settings.standardize,
+        "repeats": settings.repeats,
         "censor": sorted(set(settings.censor)),
     }
     tables = {

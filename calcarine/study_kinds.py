@@ -27,6 +27,7 @@ REGRESSORS = {
     "ridge": "RidgeCV",
     "banded_ridge": "BandedRidgeCV",
     "kernel_ridge": "KernelRidgeCV",
+    "boosted_volterra": "BoostedVolterra",
 }
 LAGS = {"lags": "Lags", "hrf": "HRF"}
 READERS = {
@@ -49,7 +50,7 @@ TABLE_READERS = {"events": "events"}
 """A table is an array, unless it is the stimulus of one of these kinds of feature space."""
 
 _TOP_LEVEL = (
-    *("output", "held_out", "lags", "regressor", "standardize", "memory", "device"),
+    *("output", "held_out", "lags", "regressor", "standardize", "repeats", "memory", "device"),
     *("stimulus", "response", "confounds", "censor", "trim"),
 )
 

@@ -183,6 +183,7 @@ class Settings(_Table):
     regressor: KindTable = KindTable()
     cleaning: CleaningTable = CleaningTable()
     standardize: bool = True
+    repeats: Literal["together", "apart"] = "together"
     memory: str | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     output: str | None = Field(None, min_length=1)
