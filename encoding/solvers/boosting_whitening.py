@@ -111,7 +111,7 @@ def learn_whitening(
     variances, mean = np.maximum(variances, 0), power / seen / width or 1.0
     # The fewer the samples for each weight, the less a faint direction can be trusted.
     samples, columns = design.shape
-    floor = mean * float(np.clip(np.clip(columns / 1000, 1, 25) * columns / samples, 1e-5, 10))
+    floor = mean * max(float(np.clip(columns / 1000, 1, 25)) * columns / samples, 1e-5)
     top = max(variances.max(initial=0), mean)
     unit = np.sqrt((top + floor) / top)
     turned = device.put(rotation.T, np.float32)
