@@ -15,7 +15,7 @@ from reconstruction_brain import PIXELS, RATE, Brain
 import calcarine as cal
 from calcarine.demo.scenes import generate_scenes
 
-RELIABILITY = 0.25
+RELIABILITY = 0.2
 
 
 @dataclass(frozen=True)

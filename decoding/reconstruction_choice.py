@@ -113,7 +113,8 @@ def distinct(index: Index, ranked: NDArray[np.intp], count: int) -> NDArray[np.i
             _SAME_SHOT_SECONDS * index.screen.clip_rate
         )
         alike |= near & (item[:, None] == item)
-    free, kept = np.ones(len(ranked), bool), []
+    free = np.ones(len(ranked), bool)
+    kept: list[int] = []
     for place in range(len(ranked)):
         if free[place] and len(kept) < count:
             kept.append(place)

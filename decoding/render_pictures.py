@@ -1,7 +1,7 @@
 """Reconstructions to look at: shown beside reconstructed, and a contact sheet."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ _FASTEST_GIF = 50
 
 
 def side_by_side(
-    panels: dict[str, Iterable[NDArray[np.uint8]]], shape: tuple[int, int], title: str
+    panels: Mapping[str, Iterable[NDArray[np.uint8]]], shape: tuple[int, int], title: str
 ) -> Iterator[NDArray[np.uint8]]:
     """RGB frames with each panel's frame under its name, and `title` below."""
     from matplotlib import font_manager

@@ -25,13 +25,14 @@ from streams.matrices import write_npy
 from streams.sources import BLOCK_BYTES, spans
 from streams.stream import Stream
 
-_VERSION = 1
+_VERSION = 3
 _SHARD_CLIPS = 2048
 _SHARD_VALUES = 2**25
 # An interruption loses about this much work.
 _SAVED_EVERY_SECONDS = 60
 # To a model of movies, each still is shown for so many clips that the middle one sees no other.
 _STILL_CLIPS = 7
+_SIGNATURE_ROWS = 64
 
 
 def index_folder(parent: Path, screen: Screen, device: Device) -> Path:
@@ -174,13 +175,22 @@ class Indexer:
         """The clips' features, and the signatures of their middle frames."""
         middles = ((np.array(clips) + 0.5) * float(self.screen.frames_a_clip)).astype(np.intp)
         marks = np.zeros((len(clips), LENGTH), np.int8)
+        screen, seen = self.screen, np.zeros(len(clips), bool)
+        fewest_rows = min(_SIGNATURE_ROWS, screen.size[0]) if screen.pictures else 0
 
         def watch(numbers: NDArray[np.intp], frames: NDArray[Any]) -> None:
             low, high = np.searchsorted(middles, [numbers[0], numbers[-1] + 1])
-            if high > low:
+            if high > low and (not screen.pictures or frames.shape[1] >= fewest_rows):
+                seen[low:high] = True
                 marks[low:high] = signatures(frames[middles[low:high] - numbers[0]], self.screen)
 
-        return self.screen.features(movie, clips, self.device, watch), marks
+        features = screen.features(movie, clips, self.device, watch)
+        if not seen.all():  # the features were computed from smaller frames
+            shown = screen.show(movie, watch, held=math.ceil(screen.frames_a_clip))
+            first, last = middles[[0, -1]] + math.ceil(screen.frames_a_clip)
+            for span in spans(first, last + 1, shown.block):
+                shown.read(*span)
+        return features, marks
 
     def _keep(self, part: Part, features: NDArray[Any], marks: NDArray[np.int8]) -> None:
         self._pending.append((part, features, marks))

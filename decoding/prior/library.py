@@ -204,4 +204,5 @@ class Index:
         if self.screen.frames_a_clip == 1:
             return found
         follows = self.item[1:] == self.item[:-1]
-        return found | np.r_[False, found[:-1] & follows] | np.r_[found[1:] & follows, False]
+        beside = np.r_[False, found[:-1] & follows] | np.r_[found[1:] & follows, False]
+        return np.asarray(found | beside)

@@ -98,7 +98,7 @@ class Projection:
 
     @cached_property
     def _resting(self) -> NDArray[np.float32]:
-        return self.decoder.predict_features([rest[None] for rest in self._rests])[0]
+        return np.asarray(self.decoder.predict_features([rest[None] for rest in self._rests])[0])
 
     def _pulses(self, clips: NDArray[Any]) -> NDArray[np.float32]:
         """(lags, clips, channels): what each clip, given less the centre, adds at each lag."""

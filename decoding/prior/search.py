@@ -17,7 +17,7 @@ class Tile:
 
     clips: NDArray[Any]
     vectors: Packed
-    gains: NDArray[np.float32]
+    gains: NDArray[Any]
     penalties: NDArray[np.float32]
 
 
@@ -53,8 +53,8 @@ class _Top:
 
     def __init__(self, queries: int, count: int) -> None:
         self.count = count
-        self.clips = np.full((queries, count), -1, np.intp)
-        self.scores = np.full((queries, count), -np.inf, np.float32)
+        self.clips: NDArray[np.intp] = np.full((queries, count), -1, np.intp)
+        self.scores: NDArray[np.float32] = np.full((queries, count), -np.inf, np.float32)
         self.lowest = np.full(queries, -np.inf, np.float32)
         self._waiting: list[tuple[NDArray[Any], ...]] = []
         self._filled = np.full(queries, count)
@@ -75,6 +75,7 @@ class _Top:
         for rows, columns, new_clips, new_scores in self._waiting:
             clips[rows, columns], scores[rows, columns] = new_clips, new_scores
         best = np.argpartition(-scores, self.count - 1, axis=1)[:, : self.count]
-        self.clips, self.scores = (np.take_along_axis(each, best, 1) for each in (clips, scores))
+        self.clips = np.take_along_axis(clips, best, 1)
+        self.scores = np.take_along_axis(scores, best, 1)
         self.lowest = self.scores.min(axis=1)
         self._waiting, self._filled[:] = [], self.count

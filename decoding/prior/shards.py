@@ -50,7 +50,7 @@ class Packed:
 
     def values(self, rows: Any = slice(None), about: Any = 0) -> NDArray[np.float32]:
         """Some rows, less `about`, which is taken off before any precision is lost."""
-        values = self.codes[rows].astype(np.float32)
+        values: NDArray[np.float32] = self.codes[rows].astype(np.float32)
         values *= self.scale.astype(np.float32)
         values += (self.centre - about).astype(np.float32)
         return values

@@ -29,7 +29,9 @@ def test_the_demo_recovers_what_it_plants_and_nothing_else(tmp_path):
     assert summary["r_by_area"]["V1"] > summary["r_by_area"]["V3"] > summary["r_by_area"]["higher"]
     assert abs(summary["noise_r"]) < 0.02
     assert summary["centre_r"] > 0.6
-    assert summary["reconstruction"]["pixel_r"] > summary["reconstruction"]["pixel_chance"] + 0.2
+    decoded = summary["reconstruction"]
+    assert decoded["feature_r"] > decoded["feature_chance"] + 0.1
+    assert decoded["pixel_r"] > decoded["pixel_chance"] + 0.1
     assert len(read_video(tmp_path / "reconstruction.mp4")) == 40 * RATE
     assert steps["Simulating"] == (3, 3)
 

@@ -171,6 +171,22 @@ def test_clips_of_the_shown_movie_are_kept_out_though_scaled_shifted_and_compres
     assert allowed.score().pixels.r > found.score().pixels.r
 
 
+def test_a_stimulus_that_is_not_pictures_is_reconstructed_with_a_shared_baseline(tmp_path):
+    rng = np.random.default_rng(0)
+    values, tuning = rng.normal(50, 1, (900, 3)), rng.normal(size=(3, 20))
+    counts = rng.poisson(np.maximum(100 + 15 * (values - 50) @ tuning, 0))
+    runs = [
+        cal.Run(cal.Stream.from_array(values[a:b], 10), cal.Stream.from_array(counts[a:b], 10))
+        for a, b in ((0, 400), (400, 800), (800, 900))
+    ]
+    decoder = cal.Decoder(cal.Encoder(cal.Raw()).fit(runs[:2])).fit(runs[:2])
+    found = decoder.reconstruct(runs[2], cal.Prior(cal.Stream.from_array(values, 10)), method="map")
+    assert found.excluded.tolist() == list(range(800, 900))
+    assert np.abs(np.asarray(found) - values[800:]).mean() < 0.3
+    with pytest.raises(cal.InputError, match="not pictures"):
+        found.save(tmp_path / "seen.mp4")
+
+
 def test_a_removed_file_leaves_the_cached_projection(of_images, tmp_path):
     run = trials(12, 10)
     for number, picture in enumerate(np.asarray(run.stimulus)):
