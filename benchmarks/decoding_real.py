@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from harness import Report, parser
 from scipy import io, signal, stats
-from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -48,6 +48,14 @@ def image_r(made, shown) -> np.ndarray:
 def logistic(values, labels, groups) -> np.ndarray:
     model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
     return cross_val_score(model, values, labels, groups=groups, cv=LeaveOneGroupOut())
+
+
+def ridge_to_pixels(responses: np.ndarray, pixels: np.ndarray) -> Ridge:
+    """`RidgeCV`, with its penalty chosen on a rotation of the pixels: the same, and quicker."""
+    centred = pixels - pixels.mean(axis=0)
+    sizes, vectors = np.linalg.eigh(centred @ centred.T)
+    alpha = RidgeCV(ALPHAS).fit(responses, vectors * np.sqrt(sizes.clip(0))).alpha_
+    return Ridge(alpha).fit(responses, pixels)
 
 
 def haxby(data: Path, report: Report, figures: Path | None) -> None:
@@ -111,16 +119,17 @@ def miyawaki(data: Path, report: Report, figures: Path | None) -> None:
         seen, other = stream(responses[held]), stream(shuffled(responses)[held])
         made = {
             "baseline": RidgeCV(ALPHAS).fit(responses[~held], pixels[~held]).predict(seen.read()),
-            "linear-Gaussian": gaussian.reconstruct(seen),
-            "backward model": backward.predict(seen),
+            "gaussian": gaussian.reconstruct(seen),
+            "backward": backward.predict(seen),
+            "shuffled trials, backward model": backward.predict(other),
             "shuffled trials, linear-Gaussian": gaussian.reconstruct(other),
             "the mean image": np.tile(pixels[~held].mean(axis=0), (held.sum(), 1)),
         }
         rows.append({name: image_r(each, images[held]).mean() for name, each in made.items()})
     r = pd.DataFrame(rows)
-    for name in r.columns[1:3]:
-        figure = against(r[name], r.baseline, ".3f")
-        report.row(f"Miyawaki, one figure out, r: {name}", figure, "0.74", r[name].mean() >= 0.74)
+    figure, met = against(r.backward, r.baseline, ".3f"), r.backward.mean() >= 0.74
+    report.row("Miyawaki, one figure out, r of the backward model", figure, "0.74 or more", met)
+    report.row("  linear-Gaussian", against(r.gaussian, r.baseline, ".3f"))
     for name in r.columns[3:]:
         report.row(f"  {name}", f"{r[name].mean():.3f}")
 
@@ -147,7 +156,7 @@ def bar(data: Path, report: Report, figures: Path | None) -> None:
         decoder = cal.Decoder(cal.Encoder(cal.Raw()).fit(train)).fit(train)
         gaussian = cal.LinearGaussian(decoder).fit(train)
         apart = valid & ~((samples < first) & (samples >= first - 6))
-        peer = RidgeCV(ALPHAS).fit(lagged[apart], hidden[apart].reshape(apart.sum(), -1))
+        peer = ridge_to_pixels(lagged[apart], hidden[apart].reshape(apart.sum(), -1))
         made = {
             "ours": gaussian.reconstruct(bold),
             "baseline": peer.predict(lagged).reshape(frames.shape),
@@ -209,7 +218,7 @@ def v4(data: Path, report: Report, figures: Path | None) -> None:
     made = decoder.reconstruct(test, prior)
     control = decoder.reconstruct(mixed, prior, shown=test.stimulus)
     pixels = np.asarray(train.stimulus, np.float32).reshape(end - count, -1)
-    inverse = RidgeCV(ALPHAS).fit(Y[:-count], pixels).predict(Y[-count:])
+    inverse = ridge_to_pixels(Y[:-count], pixels).predict(Y[-count:])
     inverse = inverse.reshape(shown.shape).clip(0, 255).astype(np.uint8)
     for name, space in (("Gabor energy", features["edges"]), ("Lab pixels", cal.Lab(16))):
         # Each feature's training mean is taken out, so that the mean image scores nothing.

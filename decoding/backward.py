@@ -57,8 +57,8 @@ class Decoded(Scores):
 class BackwardModel:
     """Ridge regression from the responses that follow a stimulus to its features.
 
-    Each feature's penalty is chosen with whole runs held out, or blocks of a single run. Exact
-    repeats of a stimulus stay in one fold.
+    Each feature's penalty is chosen with whole runs held out, or blocks of a single run. Pixels
+    share one penalty. Exact repeats of a stimulus stay in one fold.
 
     Parameters
     ----------

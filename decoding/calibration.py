@@ -1,8 +1,8 @@
 """What a decoder learns from the training runs: which channels to trust, and their noise."""
 
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,21 +65,15 @@ def calibrate(
         _regressor_like(model) if regressor is None else regressor,
         cleaning=model.design.cleaning,
         standardize=model.design.bands[0].scaling != "none",
+        repeats="together" if model.design.bands[0].identifies else "apart",
     )
     narrowed = [copy(run) for run in runs]
     for run in narrowed:
         run.response = select(run.response, shortlist)
     folds = _FEW_FOLDS if sum(each.count for each in inputs) > _MANY_SAMPLES else _FOLDS
     folds = min(folds, len(runs)) if len(runs) >= _FEW_FOLDS else folds
-    validate = partial(
-        cross_validate, encoder, narrowed, device=device, memory=memory, progress=progress
-    )
-    try:
-        held = validate(folds=folds)
-    except InputError:
-        if folds == _FEW_FOLDS:
-            raise
-        held = validate(folds=_FEW_FOLDS)  # a handful of distinct stimuli cannot fill five blocks
+    options = {"device": device, "memory": memory, "progress": progress}
+    held = _validate(encoder, narrowed, folds, options)
     best = _best(held, count)
     residuals = _residuals(held, best)
     valid = [errors[flags(run)] for errors, run in zip(residuals, runs, strict=True)]
@@ -93,6 +87,21 @@ def calibrate(
         all(each.group == SHARED for each in inputs),
         autocorrelation([each @ matrix for each in residuals], _NOISE_LAGS),
     )
+
+
+def _validate(
+    encoder: Encoder, runs: list[Run], folds: int, options: dict[str, Any]
+) -> CrossValidation:
+    """Hold out stimuli if that can be done, and otherwise only responses.
+
+    A handful of stimuli cannot fill five blocks, and those that recur in a new order cannot be
+    kept apart at all. Either is refused before anything is fitted.
+    """
+    for count in dict.fromkeys([folds, _FEW_FOLDS]):
+        with suppress(InputError):
+            return cross_validate(encoder, runs, folds=count, **options)
+    encoder.repeats = "apart"
+    return cross_validate(encoder, runs, folds=min(folds, _FEW_FOLDS), **options)
 
 
 def _shortlist(model: Model, allowed: NDArray[np.bool_], count: int) -> NDArray[np.intp]:

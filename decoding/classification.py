@@ -1,5 +1,6 @@
 """Held-out classification of samples or trials, at one time or at each time after onset."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -119,12 +120,19 @@ def classify(
         Whole groups are held out. Without them, each class is cut into `folds` parts (5 by
         default), and neighbours with one label stay together, as in a block design.
     """
-    values = _numbers(responses, 2, "(samples, channels)")
-    names, classes, fold = _labelled(len(values), labels, groups, folds)
-    probabilities = np.empty((len(values), len(names)))
+    return classify_versions([_numbers(responses, 2, "(samples, channels)")], labels, groups, folds)
+
+
+def classify_versions(
+    versions: Sequence[NDArray[Any]], labels: ArrayLike, groups: ArrayLike | None, folds: int | None
+) -> Classification:
+    """As `classify`, with each fold choosing among versions of the responses by its own folds."""
+    names, classes, fold = _labelled(len(versions[0]), labels, groups, folds)
+    probabilities = np.empty((len(classes), len(names)))
     for held in (fold == each for each in np.unique(fold)):
-        found = fit_discriminant(values[~held], classes[~held], fold[~held], len(names))
-        probabilities[held] = found.probabilities(values[held])
+        training = [values[~held] for values in versions]
+        found = fit_discriminant(training, classes[~held], fold[~held], len(names))
+        probabilities[held] = found.probabilities(versions[found.version][held])
     return Classification(names, classes, fold, probabilities)
 
 
@@ -162,11 +170,11 @@ def decode_over_time(
     for held in (fold == each for each in np.unique(fold)):
         training, tested = values[~held], values[held]
         for index in bins:
-            found = fit_discriminant(training[:, index], classes[~held], fold[~held], len(names))
+            found = fit_discriminant([training[:, index]], classes[~held], fold[~held], len(names))
             answers = [found.evidence(tested[:, other]).argmax(axis=1) for other in bins]
             correct[index][:, held] = answers == classes[held]
     accuracy = np.apply_along_axis(_balanced, 2, correct, classes)
-    return TimeCourse(edges[:-1] + width / 2, accuracy, 1 / len(names))
+    return TimeCourse(np.asarray(edges[:-1] + width / 2, float), accuracy, 1 / len(names))
 
 
 def _numbers(responses: ArrayLike, ndim: int, shape: str) -> NDArray[np.float64]:

@@ -1,13 +1,13 @@
 """Classifier: which type of event a response follows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.classification import Classification, classify, folds_within_classes
+from decoding.classification import Classification, classify_versions, folds_within_classes
 from decoding.discriminant import Discriminant, checked_classes, fit_discriminant
 from decoding.regression import patterns
 from decoding.responses import Preparation, Response, as_run, fitted, flags
@@ -53,7 +53,10 @@ class Classifier:
         From an event to its response, in seconds. By default 4 for fMRI, and otherwise 0.
     types : sequence of str
         The event types to tell apart. By default all.
-    cleaning, among
+    cleaning : Cleaning
+        By default what suits the response's `kind`. Slow blocks lie in the band of the drift, so
+        held-out runs then also decide whether to remove only a linear trend.
+    among : indices or flags
         As for `BackwardModel`.
     """
 
@@ -67,38 +70,44 @@ class Classifier:
         default = _BOLD_DELAY * (runs[0].response.kind == "bold")
         return default if self.delay is None else self.delay
 
+    def _preparations(self, runs: list[Run]) -> list[Preparation]:
+        Events(self.types).learn([_events(run) for run in runs])  # refuses a type that none has
+        usual = Preparation.learn(runs, self.cleaning, self.among)
+        if self.cleaning is not None or usual.cleaning.drift is None:
+            return [usual]
+        return [usual, replace(usual, cleaning=replace(usual.cleaning, drift=np.inf))]
+
     def _samples(
-        self, runs: list[Run], preparation: Preparation, delay: float
-    ) -> tuple[NDArray[np.float32], NDArray[Any], NDArray[np.intp]]:
-        """The labelled samples, their labels and their runs."""
-        preparation.check(runs)
+        self, runs: list[Run], preparations: list[Preparation], delay: float
+    ) -> tuple[list[NDArray[np.float32]], NDArray[Any], NDArray[np.intp]]:
+        """The labelled samples as each preparation gives them, their labels and their runs."""
+        preparations[0].check(runs)
         tables = [_events(run) for run in runs]
         space = Events().learn(tables)
         names = np.array(space.types)
         wanted = np.ones(len(names), bool) if self.types is None else np.isin(names, self.types)
-        if self.state is None or preparation is not self.state.preparation:
-            Events(self.types).learn(tables)  # refuses a type that no training run has
         values, labels = [], []
         for run, table in zip(runs, tables, strict=True):
             clock = run.response.clock
             earlier = Clock(clock.rate, clock.start - exact(delay, "`delay`"), clock.length)
             cover = np.asarray(space.on_clock(table, earlier, Device()))
             rows = flags(run) & (cover.max(axis=1) > 1e-6) & wanted[cover.argmax(axis=1)]
-            values.append(preparation(run)[rows])
+            values.append([prepare(run)[rows] for prepare in preparations])
             labels.append(names[cover.argmax(axis=1)[rows]])
         run_of = np.repeat(np.arange(len(runs)), [len(each) for each in labels])
         if not len(run_of):
             raise InputError(f"no event is followed by a sample {delay:g} s later; check `delay`")
-        return np.concatenate(values), np.concatenate(labels), run_of
+        return list(np.concatenate(values, axis=1)), np.concatenate(labels), run_of
 
     def fit(self, runs: Run | Sequence[Run]) -> Self:
         runs = as_runs(runs)
-        preparation, delay = Preparation.learn(runs, self.cleaning, self.among), self._delay(runs)
-        values, labels, folds = self._samples(runs, preparation, delay)
+        preparations, delay = self._preparations(runs), self._delay(runs)
+        versions, labels, folds = self._samples(runs, preparations, delay)
         names, classes = checked_classes(labels)
         if len(runs) == 1:
             folds = folds_within_classes(classes, _FOLDS_IN_ONE_RUN)
-        found = fit_discriminant(values, classes, folds, len(names))
+        found = fit_discriminant(versions, classes, folds, len(names))
+        preparation, values = preparations[found.version], versions[found.version]
         evidence = found.evidence(values)
         # Each class on its own: its evidence against the others' is what a map should show.
         maps = [patterns(values, evidence[:, [k]])[0] for k in range(len(names))]
@@ -136,7 +145,7 @@ class Classifier:
     def score(self, runs: Run | Sequence[Run]) -> Classification:
         """How well the labelled samples of held-out `runs` are classified."""
         state = fitted(self.state, self)
-        values, labels, run_of = self._samples(as_runs(runs), state.preparation, state.delay)
+        (values,), labels, run_of = self._samples(as_runs(runs), [state.preparation], state.delay)
         for name in np.setdiff1d(labels, state.classes)[:1]:
             raise InputError(f"no training run had an event of type '{name}'; set `types`")
         truth = np.searchsorted(state.classes, labels)
@@ -148,9 +157,8 @@ class Classifier:
         runs = as_runs(runs)
         if len(runs) < 2:
             raise InputError("whole runs are held out, so cross-validation needs two or more")
-        preparation = Preparation.learn(runs, self.cleaning, self.among)
-        values, labels, run_of = self._samples(runs, preparation, self._delay(runs))
-        return classify(values, labels, groups=run_of, folds=folds)
+        versions, labels, run_of = self._samples(runs, self._preparations(runs), self._delay(runs))
+        return classify_versions(versions, labels, run_of, folds)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a folder for `load_decoder`."""

@@ -1,5 +1,6 @@
 """Linear discriminant analysis for many channels and few samples."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,8 @@ class Discriminant:
     channels: NDArray[np.intp]
     weights: NDArray[np.float64]
     offsets: NDArray[np.float64]
+    version: int = 0
+    """Which version of the responses it reads."""
 
     def evidence(self, responses: NDArray[Any]) -> NDArray[np.float64]:
         """Log probabilities but for a constant, (samples, classes)."""
@@ -33,32 +36,37 @@ class Discriminant:
 
 
 def fit_discriminant(
-    responses: NDArray[Any], classes: NDArray[np.intp], folds: NDArray[np.intp], count: int
+    versions: Sequence[NDArray[Any]], classes: NDArray[np.intp], folds: NDArray[np.intp], count: int
 ) -> Discriminant:
-    """How many channels to keep, and how sure to be, are chosen with whole `folds` held out.
+    """The version, how many channels and how sure to be are chosen with whole `folds` held out.
 
+    `versions` are the same (samples, channels), cleaned in different ways.
     `classes` run from 0 to `count` − 1. A class that does not occur is never chosen.
     """
-    sizes = [min(responses.shape[1], _MOST_CHANNELS)]
+    sizes = [min(versions[0].shape[1], _MOST_CHANNELS)]
     while sizes[-1] // _STEP >= _FEWEST_CHANNELS:
         sizes.append(sizes[-1] // _STEP)
     names, inner = np.unique(folds, return_inverse=True)
     inner = inner * min(_INNER_FOLDS, len(names)) // len(names)
-    evidence, tested = np.zeros((len(sizes), len(classes), count)), np.zeros(len(classes), bool)
+    evidence = np.zeros((len(versions), len(sizes), len(classes), count))
+    tested = np.zeros(len(classes), bool)
     for fold in range(inner.max() + 1):
         held = inner == fold
         known = np.unique(classes[~held])
         if len(known) > 1:
             tested |= held & np.isin(classes, known)
-            fits = _fits(responses[~held], classes[~held], count, sizes)
-            evidence[:, held] = [each.evidence(responses[held]) for each in fits]
-    size, sharpness = sizes[0], 1.0
+            for responses, gathered in zip(versions, evidence, strict=True):
+                fits = _fits(responses[~held], classes[~held], count, sizes)
+                gathered[:, held] = [each.evidence(responses[held]) for each in fits]
+    best, sharpness = 0, 1.0
     if tested.any():
-        trials = [_sharpness(each[tested], classes[tested]) for each in evidence]
+        trials = [_sharpness(each[tested], classes[tested]) for row in evidence for each in row]
         best = int(np.argmin([loss for loss, _ in trials]))
-        size, sharpness = sizes[best], trials[best][1]
-    (found,) = _fits(responses, classes, count, [size])
-    return Discriminant(found.channels, sharpness * found.weights, sharpness * found.offsets)
+        sharpness = trials[best][1]
+    version, size = divmod(best, len(sizes))
+    (found,) = _fits(versions[version], classes, count, [sizes[size]])
+    weights, offsets = sharpness * found.weights, sharpness * found.offsets
+    return Discriminant(found.channels, weights, offsets, version)
 
 
 def _fits(

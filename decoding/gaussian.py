@@ -63,7 +63,7 @@ class GaussianPrior:
                 for each in examples
             ]
             lagged = sum(np.sum(each[1:] * each[:-1], axis=0) for each in scores)
-            persistence = lagged / sum(np.sum(each**2, axis=0) for each in scores)
+            persistence[:] = lagged / sum(np.sum(each**2, axis=0) for each in scores)
         axes = np.sqrt(pca.explained_variance_[real])[:, None] * directions
         return cls(mean, axes, np.clip(persistence, 0, _MOST_PERSISTENCE))
 
@@ -110,7 +110,8 @@ class LinearGaussian:
         decoder, model, gains = self.decoder, self.decoder.model, []
         for (name, space), prior in zip(model.design.spaces.items(), priors, strict=True):
             margins = (space.band.first - self.lags[0], self.lags[-1] - space.band.last)
-            through = np.asarray(prior.axes) @ decoder.filters(name)
+            weights = model.weights(name, channels=decoder.channels, device=decoder.device)
+            through = decoder.whiten(np.asarray(prior.axes) @ weights.values)
             gains.append(np.pad(through, (margins, (0, 0), (0, 0))))
         self._gains = np.concatenate(gains, axis=1)
         length = 2 * max(-self.lags[0], self.lags[-1]) + 1

@@ -67,4 +67,4 @@ def autocorrelation(runs: list[NDArray[Any]], lags: int) -> NDArray[np.float64]:
         ],
         np.float64,
     )
-    return sums / sums[0] if sums[0] > 0 else np.eye(1, lags + 1)[0]
+    return np.asarray(sums / sums[0] if sums[0] > 0 else np.eye(1, lags + 1)[0])

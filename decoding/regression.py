@@ -26,6 +26,7 @@ from streams.run import Run
 from streams.stream import Stream
 
 _NAME = "features"
+_COMMON_PENALTIES = 8
 
 
 @storable("targets")
@@ -37,6 +38,8 @@ class Targets:
     columns: Channels
     first: int
     last: int
+    alike: bool
+    """Whether the features are in one unit, as pixels are, and so share one penalty."""
 
     @classmethod
     def learn(
@@ -52,7 +55,7 @@ class Targets:
         stimuli = [stimulus_for(_NAME, run.stimulus) for run in runs]
         features = features.learn(stimuli)
         columns = channels_of(features.on_clock(stimuli[0], response.clock, device))
-        return cls(features, columns, samples[0], samples[-1])
+        return cls(features, columns, samples[0], samples[-1], features.shares_scale(stimuli[0]))
 
     @property
     def forward(self) -> Band:
@@ -62,7 +65,7 @@ class Targets:
 
     def backward(self, width: int) -> Band:
         """The responses as the features see them. Outside a run they are at baseline."""
-        return Band("the responses", width, -self.last, -self.first, None, "each", True)
+        return Band("the responses", width, -self.last, -self.first, None, "together", True)
 
     def of(self, run: Run, device: Device) -> NDArray[Any]:
         """(samples, features) on the response's clock."""
@@ -116,7 +119,17 @@ def fit_backward(
     inputs = Inputs("The runs", [joined(responses)], joined(wanted), "all", valid)
     given = (cells, Folds(folds.train[:, present], folds.test[:, present]))
     bands = [targets.backward(responses[0].shape[1])]
-    return engine.fit([inputs], bands, Penalties(), resources, folds=given)
+    solution = engine.fit([inputs], bands, Penalties(), resources, folds=given)
+    if not targets.alike or np.isnan(solution.alpha).all():
+        return solution
+    # Pixels that are shrunk by different amounts no longer make one picture.
+    alphas = np.geomspace(np.nanmin(solution.alpha), np.nanmax(solution.alpha), _COMMON_PENALTIES)
+    fits = (
+        engine.fit([inputs], bands, Penalties(np.array([alpha])), resources, folds=given)
+        for alpha in np.unique(alphas)
+    )
+    variance = inputs.response[valid].var(axis=0)
+    return max(fits, key=lambda each: float(np.nansum(each.cv_r2 * variance)))
 
 
 def patterns(responses: NDArray[Any], decoded: NDArray[Any]) -> NDArray[Any]:

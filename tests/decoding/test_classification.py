@@ -102,4 +102,6 @@ def test_haxby_from_its_files(data):
             sorted(folder.glob("events/*.tsv")), sorted(folder.glob("runs/*.nii.gz")), strict=True
         )
     ]
-    assert cal.Classifier().fit(runs[:9]).score(runs[9:]).accuracy > 0.45  # chance is 0.125
+    classifier = cal.Classifier().fit(runs[:9])
+    assert classifier.state.preparation.cleaning.drift == np.inf  # its blocks are slow
+    assert classifier.score(runs[9:]).accuracy > 0.45  # chance is 0.125

@@ -255,6 +255,14 @@ def test_a_handful_of_repeated_images_is_enough_to_fit():
     assert cal.Decoder(cal.Encoder(cal.Raw()).fit(train)).fit(train).identify(test).accuracy > 0.8
 
 
+def test_stimuli_that_recur_in_new_orders_can_be_decoded():
+    brain = Brain()
+    frames = brain.rng.standard_normal((60, 12))
+    runs = [brain.run(brain.rng.permutation(frames)) for _ in range(4)]
+    model = cal.Encoder(cal.Raw(), cal.Lags(1, 2)).fit(runs[:3])
+    assert cal.Decoder(model).fit(runs[:3]).identify(runs[3]).accuracy > 0.8
+
+
 def test_saved_decoders_give_the_same_answers(fitted, tmp_path):
     decoder, run = fitted
     decoder.save(tmp_path / "d")
