@@ -33,6 +33,7 @@ from encoding.scores import Scores
 from encoding.solvers.boosting import BoostedVolterra
 from encoding.solvers.kernel_ridge import KernelRidgeCV
 from encoding.solvers.plan import OutOfMemoryError, Plan
+from encoding.solvers.polynomial import count_coefficients
 from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
 from encoding.statistics.ceilings import NoiseCeiling, noise_ceiling
 from encoding.statistics.intervals import Comparison, Estimate, Intervals, bootstrap, compare
@@ -41,7 +42,6 @@ from encoding.statistics.permutation import Significance, permutation_test
 from encoding.statistics.validation import CrossValidation, cross_validate
 from encoding.tuning.experiments import Tuning, probe
 from encoding.tuning.fields import ReceptiveFields, receptive_fields
-from encoding.tuning.volterra import count_coefficients
 from encoding.tuning.volterra_orders import OrderScores, score_orders
 from encoding.tuning.volterra_series import Components, Volterra, volterra
 from streams.channels import Columns

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from encoding.cortex.figure import CortexFigure
+from encoding.figures import StandaloneFigure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,7 +18,7 @@ _LINE, _MARK = "#1f5fa8", "#ff5a36"
 
 
 def _two_panels() -> tuple[Figure, "Axes", "Axes"]:
-    figure = CortexFigure(figsize=(9.5, 4.2), dpi=130, layout="constrained")
+    figure = StandaloneFigure(figsize=(9.5, 4.2), dpi=130, layout="constrained")
     matrix, curve = figure.subplots(1, 2, width_ratios=(1.1, 1))
     curve.spines[["top", "right"]].set_visible(False)
     curve.set(ylim=(0, 1.02), ylabel="Accuracy")

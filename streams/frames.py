@@ -14,11 +14,11 @@ Size = int | Sequence[int]
 """A number of rows, with the aspect ratio kept, or (rows, columns)."""
 
 # Linear sRGB to CIE XYZ, with each row scaled so that white is (1, 1, 1).
-_XYZ = np.array(
+RGB_TO_XYZ = np.array(
     [[0.412453, 0.357580, 0.180423], [0.212671, 0.715160, 0.072169], [0.019334, 0.119193, 0.950227]]
 )
-_XYZ = (_XYZ / _XYZ.sum(axis=1, keepdims=True)).astype(np.float32)
-_KNEE = 0.008856
+RGB_TO_XYZ = (RGB_TO_XYZ / RGB_TO_XYZ.sum(axis=1, keepdims=True)).astype(np.float32)
+LAB_KNEE = 0.008856
 
 
 class ScalableSource(Source, ABC):
@@ -77,12 +77,12 @@ def luminance(frames: NDArray[Any]) -> NDArray[np.float32]:
     """
     if frames.ndim == 3:
         return _GREY.take(frames) if frames.dtype == np.uint8 else np.asarray(frames, np.float32)
-    return _lightness(_linear(frames) @ _XYZ[1])
+    return _lightness(_linear(frames) @ RGB_TO_XYZ[1])
 
 
 def lab(frames: NDArray[Any]) -> NDArray[np.float32]:
     """CIE L*a*b* (D65) of sRGB frames, on the last axis."""
-    x, y, z = np.moveaxis(_lightness(_linear(frames) @ _XYZ.T), -1, 0)
+    x, y, z = np.moveaxis(_lightness(_linear(frames) @ RGB_TO_XYZ.T), -1, 0)
     return np.stack([y, (x - y) * (500 / 116), (y - z) * (200 / 116)], axis=-1)
 
 
@@ -98,8 +98,8 @@ def _linear(values: NDArray[Any]) -> NDArray[np.float32]:
 def _lightness(light: NDArray[Any]) -> NDArray[np.float32]:
     """116 f(light) - 16, where f is the cube root above a knee and a straight line below it."""
     # NumPy vectorises exp and log on every processor, but not cbrt.
-    root = np.exp(np.log(np.maximum(light, _KNEE)) / 3)
-    return np.asarray(np.where(light > _KNEE, 116 * root - 16, 116 * 7.787 * light))
+    root = np.exp(np.log(np.maximum(light, LAB_KNEE)) / 3)
+    return np.asarray(np.where(light > LAB_KNEE, 116 * root - 16, 116 * 7.787 * light))
 
 
 _LINEAR = _linear(np.arange(256) / 255)

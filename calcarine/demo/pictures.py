@@ -14,9 +14,9 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from calcarine.demo.anatomy import FOVEA_MM, Retinotopy
-from encoding.cortex.figure import CortexFigure
 from encoding.cortex.flatmap import flatmap
 from encoding.cortex.labels import draw_regions
+from encoding.figures import StandaloneFigure
 from streams.files import atomic
 
 PICTURES = ("accuracy.png", "retinotopy.png", "demo.png")
@@ -53,7 +53,7 @@ def draw_pictures(folder: Path, results: Results, dpi: int) -> None:
     ):
         with style.context(["default", _STYLE]), atomic(folder / name, overwrite=True) as draft:
             heights = [_HEADING, *(inches for _, inches in rows)]
-            figure: Any = CortexFigure(figsize=(_WIDTH, sum(heights)), dpi=dpi)
+            figure: Any = StandaloneFigure(figsize=(_WIDTH, sum(heights)), dpi=dpi)
             heading, *panels = figure.subfigures(len(heights), height_ratios=heights)
             heading.text(0.5, 0.45, _TITLE, size=12, ha="center", va="center")
             for panel, (draw, _) in zip(panels, rows, strict=True):

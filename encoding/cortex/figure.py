@@ -1,48 +1,22 @@
 """The Matplotlib side of a flatmap: a figure outside pyplot, the picture, and a colour bar."""
 
-import io
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import rcParams
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
-from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
 from numpy.typing import NDArray
 
 from encoding.cortex.colours import Scale
-from encoding.cortex.labels import PLAIN_TEXT
 from encoding.cortex.pixels import Canvas
+from encoding.figures import PLAIN_TEXT, StandaloneFigure
 
 # In inches. The resolution follows from the height in pixels, so text keeps its proportions.
 _MAP_HEIGHT, _MARGIN, _TITLE_ROOM, _BAR_ROOM = 5.12, 0.08, 0.36, 0.66
-
-
-class CortexFigure(Figure):
-    """A figure that pyplot does not hold on to, and that Jupyter shows all the same."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        FigureCanvasAgg(self)
-
-    def savefig(self, fname: Any, **kwargs: Any) -> None:
-        """As Matplotlib's, but PNG gets the quickest compression unless `pil_kwargs` are given."""
-        suffix = Path(fname).suffix if isinstance(fname, str | os.PathLike) else ""
-        if (kwargs.get("format") or suffix[1:] or rcParams["savefig.format"]).lower() == "png":
-            kwargs.setdefault("pil_kwargs", {"compress_level": 1})
-        super().savefig(fname, **kwargs)
-
-    def _repr_png_(self) -> bytes:
-        buffer = io.BytesIO()
-        self.savefig(buffer, format="png", dpi=100)
-        return buffer.getvalue()
 
 
 class _Picture(AxesImage):
@@ -67,7 +41,7 @@ def new_axes(canvas: Canvas, *, title: bool, colorbar: bool) -> Axes:
     )
     # Matplotlib rounds a figure's size down, so it gets a sliver to spare.
     across, up = width + 2 * side + 1e-6, height + below + above + 1e-6
-    figure = CortexFigure(figsize=(across / dpi, up / dpi), dpi=dpi, layout="none")
+    figure = StandaloneFigure(figsize=(across / dpi, up / dpi), dpi=dpi, layout="none")
     return figure.add_axes((side / across, below / up, width / across, height / up))
 
 

@@ -12,9 +12,7 @@ from matplotlib.patheffects import withStroke
 from matplotlib.text import Text
 
 from encoding.cortex.regions import Region
-
-PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
-"""Settings under which dollar signs and underscores are drawn as they were typed."""
+from encoding.figures import PLAIN_TEXT
 
 _LETTER_HEIGHT_MM = 7.5
 _SMALLEST_POINTS, _LARGEST_POINTS = 4.5, 10.0

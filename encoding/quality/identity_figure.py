@@ -6,8 +6,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from encoding.cortex.figure import CortexFigure
-from encoding.cortex.labels import PLAIN_TEXT
+from encoding.figures import PLAIN_TEXT, StandaloneFigure
 
 if TYPE_CHECKING:
     from encoding.quality.identity import Fingerprints
@@ -19,7 +18,7 @@ def draw(prints: "Fingerprints", unit: int) -> Figure:
     """Days that match are overlaid. Flagged days go beneath, where they hide nothing."""
     days, same = np.arange(len(prints.days)), prints.same[:, unit]
     height = max(3.0 if same.all() else 3.8, 1 + 0.2 * len(days))
-    figure = CortexFigure(figsize=(9, height), dpi=150, layout="constrained")
+    figure = StandaloneFigure(figsize=(9, height), dpi=150, layout="constrained")
     grid = figure.add_gridspec(1 if same.all() or not same.any() else 2, 2, width_ratios=(4, 1))
     top = bottom = figure.add_subplot(grid[0, 0])
     if grid.nrows == 2:

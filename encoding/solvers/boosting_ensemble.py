@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.solvers.factored import FactoredWeights
 from encoding.solvers.lagged import Band, design_rows
-from encoding.tuning.factored import FactoredWeights
-from encoding.tuning.volterra import PolynomialNetwork
+from encoding.solvers.polynomial import PolynomialNetwork
 from streams.devices import Array, Device
 from streams.errors import InputError
 from streams.matrices import Matrix

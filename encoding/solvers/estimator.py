@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from encoding.solvers.arrays import band_matrices, checked_array
 from encoding.solvers.engine import GivenFolds
 from encoding.solvers.folds import one_group_out
 from encoding.solvers.general import Fitted, GeneralSolution
@@ -14,7 +15,6 @@ from encoding.solvers.job import Resources
 from encoding.solvers.lagged import Band
 from encoding.solvers.lazy_design import LazyDesign
 from encoding.solvers.recording import Inputs
-from encoding.solvers.ridge import _numbers, _split
 from encoding.solvers.solution import FAULTS
 from streams.devices import Device, resolve_device, to_host
 from streams.errors import InputError
@@ -38,13 +38,13 @@ class StreamingRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # ty
         name = type(self).__name__
         if y is None:
             raise InputError(f"{name} requires y to be passed, but the target y is None")
-        X, Y = self._features(X, reset=True), _numbers(y, "y", ensure_2d=False)
+        X, Y = self._features(X, reset=True), checked_array(y, "y", ensure_2d=False)
         self._single = len(Y.shape) == 1
         for what, values in (("y", Y), ("groups", groups)):
             if values is not None and np.shape(values)[0] != X.shape[0]:
                 count = np.shape(values)[0]
                 raise InputError(f"X has {X.shape[0]} samples, but {what} has {count}")
-        inputs = Inputs("Input", _split(X, None), _split(Y, None)[0], group="all")
+        inputs = Inputs("Input", band_matrices(X, None), band_matrices(Y, None)[0], group="all")
         resources = Resources.of(self.device, self.memory)
         folds = self._folds(X, Y, None if groups is None else to_host(groups))
         design = LazyDesign.survey([inputs], [Band("X", X.shape[1])], resources, folds)
@@ -56,14 +56,16 @@ class StreamingRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # ty
         return None if groups is None else one_group_out(groups)
 
     def _features(self, X: Any, reset: bool) -> Any:
-        values = _numbers(X, "X", estimator=self)
+        values = checked_array(X, "X", estimator=self)
         named = X if hasattr(X, "columns") else values
         validate_data(self, named, reset=reset, skip_check_array=True)
         return values
 
     def _predict_with(self, solution: GeneralSolution, X: Any) -> Any:
         values, device = self._features(X, reset=False), resolve_device(self.device)
-        predicted = solution.predict(_split(values, None), 0, values.shape[0], device, name="Input")
+        predicted = solution.predict(
+            band_matrices(values, None), 0, values.shape[0], device, name="Input"
+        )
         predicted = predicted[:, 0] if self._single else predicted
         return device.put(predicted) if array_api_compat.is_cupy_array(X) else predicted
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from encoding.solvers.lagged import Band, design_rows
 from encoding.solvers.lazy_design import LazyDesign
-from encoding.tuning.volterra import PolynomialNetwork
+from encoding.solvers.polynomial import PolynomialNetwork
 from streams.devices import Array, Device, to_host
 from streams.errors import InputError
 from streams.matrices import Matrix

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.model_selection import KFold
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from encoding.solvers import engine
+from encoding.solvers.arrays import band_matrices, checked_array
 from encoding.solvers.folds import from_splits, one_group_out
 from encoding.solvers.job import Resources
 from encoding.solvers.lagged import Band
@@ -22,9 +23,7 @@ from encoding.solvers.recording import Inputs
 from encoding.solvers.solution import FAULTS
 from streams.devices import Device, resolve_device, to_host
 from streams.errors import InputError
-from streams.matrices import Flattened, LazyMatrix, Matrix
 from streams.memory import memory_budget
-from streams.stream import Stream
 
 
 class RidgeCV(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -112,7 +111,7 @@ class RidgeCV(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[
             raise InputError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
-        X, Y = self._features(X, reset=True), _numbers(y, "y", ensure_2d=False)
+        X, Y = self._features(X, reset=True), checked_array(y, "y", ensure_2d=False)
         self._single = len(Y.shape) == 1
         self._dtype = np.result_type(X.dtype, Y.dtype, np.float32)
         for name, count in (("y", Y.shape[0]), ("groups", None if groups is None else len(groups))):
@@ -120,7 +119,7 @@ class RidgeCV(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[
                 raise InputError(f"X has {X.shape[0]} samples, but {name} has {count}")
         widths = self._widths(X.shape[1])
         bands = [Band("X" if len(widths) == 1 else f"band {i}", w) for i, w in enumerate(widths)]
-        inputs = Inputs("Input", _split(X, widths), _split(Y, None)[0], group="all")
+        inputs = Inputs("Input", band_matrices(X, widths), band_matrices(Y, None)[0], group="all")
         resources = Resources.of(self.device, self.memory)
         folds = self._folds(X, Y, None if groups is None else to_host(groups))
         solution = engine.fit([inputs], bands, self.penalties(len(bands)), resources, folds=folds)
@@ -148,7 +147,7 @@ class RidgeCV(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[
         return self
 
     def _features(self, X: Any, reset: bool) -> Any:
-        values = _numbers(X, "X", estimator=self)
+        values = checked_array(X, "X", estimator=self)
         validate_data(
             self, X if hasattr(X, "columns") else values, reset=reset, skip_check_array=True
         )
@@ -161,7 +160,7 @@ class RidgeCV(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[
     def _predict(self, X: Any, only: list[int] | None) -> Any:
         check_is_fitted(self)
         solution, values = self.solution_, self._features(X, reset=False)
-        features = _split(values, [band.width for band in solution.bands])
+        features = band_matrices(values, [band.width for band in solution.bands])
         device = resolve_device(self.device)
         predicted = solution.predict(features, 0, values.shape[0], device, only=only, name="Input")
         predicted = self._shaped(predicted.astype(self._dtype, copy=False).T).T
@@ -268,34 +267,3 @@ class BandedRidgeCV(RidgeCV):
 def _reusable(cv: Any) -> Any:
     """A generator of folds would be empty the second time."""
     return list(cv) if isinstance(cv, Iterator) else cv
-
-
-def _numbers(values: Any, name: str, **options: Any) -> Any:
-    """A checked array. One on disk or in Dask stays where it is."""
-    if isinstance(values, np.memmap | Stream) or getattr(values, "chunks", None) is not None:
-        if len(values.shape) not in ((2,) if options.get("ensure_2d", True) else (1, 2)):
-            raise InputError(f"{name} must be (samples, columns), not {values.shape}")
-        return values
-    if array_api_compat.is_cupy_array(values):
-        values = to_host(values)
-    return check_array(values, dtype="numeric", ensure_all_finite=False, input_name=name, **options)
-
-
-class _Columns(LazyMatrix):
-    def __init__(self, matrix: LazyMatrix, columns: range) -> None:
-        self.matrix, self.columns, self.seeks_columns = matrix, columns, matrix.seeks_columns
-        self.shape, self.dtype = (len(matrix), len(columns)), matrix.dtype
-
-    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
-        chosen = self.columns[columns]
-        return self.matrix.read(start, stop, slice(chosen.start, chosen.stop, chosen.step))
-
-
-def _split(values: Any, widths: Sequence[int] | None) -> list[Matrix]:
-    """(samples, columns) matrices, one a band."""
-    if type(values) is np.ndarray:
-        matrix = values.reshape(len(values), -1)
-        return np.split(matrix, np.cumsum(widths or [0])[:-1], axis=1)
-    lazy = Flattened(values if isinstance(values, Stream) else Stream.from_array(values, rate=1))
-    edges = np.cumsum([0, *(widths or lazy.shape[1:])]).tolist()
-    return [_Columns(lazy, range(edges[i], edges[i + 1])) for i in range(len(edges) - 1)]

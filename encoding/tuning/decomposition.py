@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
-from encoding.tuning.factored import FactoredWeights, Floats
+from encoding.solvers.factored import FactoredWeights, Floats
 from streams.sources import spans
 
 # Without a penalty, two terms can grow without bound while they cancel each other.

@@ -10,8 +10,7 @@ from matplotlib.gridspec import SubplotSpec
 from matplotlib.patches import Circle
 from matplotlib.ticker import MaxNLocator
 
-from encoding.cortex.figure import CortexFigure
-from encoding.cortex.labels import PLAIN_TEXT
+from encoding.figures import PLAIN_TEXT, StandaloneFigure
 from encoding.tuning.experiments_form import KINDS
 from encoding.tuning.probes import Picture, Place
 
@@ -40,7 +39,7 @@ def draw(tuning: "Tuning") -> Figure:
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     rows, strip = -(-len(panels) // columns), _STRIP * (tuning.best_frames is not None)
     width, height = _CELL[0] * max(columns, 2), _HEAD + rows * _CELL[1] + strip
-    figure = CortexFigure(figsize=(width, height), dpi=200)
+    figure = StandaloneFigure(figsize=(width, height), dpi=200)
 
     def box(left: float, top: float, across: float, down: float) -> SubplotSpec:
         sides = {"left": left / width, "right": (left + across) / width}

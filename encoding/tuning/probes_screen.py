@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from encoding.design import Layout
 from encoding.tuning.probes import Picture, direction
 from streams.errors import InputError
-from streams.frames import _KNEE, _XYZ, luminance
+from streams.frames import LAB_KNEE, RGB_TO_XYZ, luminance
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,8 @@ class Screen:
         lightness, a, b = np.moveaxis(offsets, -1, 0)
         y = (self.lightness + lightness + 16) / 116
         roots = np.stack([y + a / 500, y, y - b / 200], axis=-1)
-        xyz = np.where(roots**3 > _KNEE, roots**3, (roots - 16 / 116) / 7.787)
-        return np.asarray(xyz @ np.linalg.inv(_XYZ.astype(float)).T)
+        xyz = np.where(roots**3 > LAB_KNEE, roots**3, (roots - 16 / 116) / 7.787)
+        return np.asarray(xyz @ np.linalg.inv(RGB_TO_XYZ.astype(float)).T)
 
     def hues(self, angles: NDArray[Any], saturation: float = 1.0) -> NDArray[np.float64]:
         """Linear RGB around the hue circle, at the background's luminance."""

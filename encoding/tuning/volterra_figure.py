@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from encoding.tuning.factored import Floats
+from encoding.solvers.factored import Floats
 from streams.errors import InputError
 
 if TYPE_CHECKING:

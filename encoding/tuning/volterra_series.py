@@ -11,11 +11,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from encoding.design import Space
 from encoding.model import Model
+from encoding.solvers.factored import FactoredWeights, Floats
 from encoding.solvers.general import GeneralSolution
 from encoding.solvers.lagged import Band, band_slices
+from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.tuning.decomposition import decompose
-from encoding.tuning.factored import FactoredWeights, Floats
-from encoding.tuning.volterra import PolynomialNetwork
 from encoding.tuning.volterra_figure import draw_components
 from streams.errors import InputError
 

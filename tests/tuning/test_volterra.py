@@ -8,9 +8,9 @@ from sklearn.preprocessing import PolynomialFeatures
 
 import calcarine as cal
 from encoding.solvers import boosting_descent
+from encoding.solvers.factored import FactoredWeights
+from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.tuning.decomposition import decompose
-from encoding.tuning.factored import FactoredWeights
-from encoding.tuning.volterra import PolynomialNetwork
 
 
 def series_at(kernels, x):
