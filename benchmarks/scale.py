@@ -1,6 +1,6 @@
 """Simulated recordings that span days: memory, scaling, adding a day, clusters and resuming.
 
-Each fit reads its data from disk, in a process of its own. The data take about 18 GB of space.
+Each fit reads its data from disk, in a process of its own. The data take up to 14 GB of space.
 """
 
 import os
@@ -152,11 +152,14 @@ def adding(report: Report, folder: Path, device: str) -> None:
     figure = f"{seconds:.1f} s of {refit:.1f} s ({seconds / refit:.0%}), differs by {error:.0e}"
     met = seconds <= refit / 4 and error < 1e-3
     report.row(f"adding a tenth day of {study.length:,} samples", figure, "25%", met)
-    workers(report, study, device, study.sample(fresh))
 
 
-def workers(report: Report, study: Study, device: str, expected: Any) -> None:
+def workers(report: Report, folder: Path, device: str) -> None:
     from distributed import Client, LocalCluster
+
+    size = (2000, 16) if report.quick else (200_000, 64)
+    study = Study(folder / "workers", 10, *size, 16, 100).write()
+    expected = fit(study, "2GB", device)[2]
 
     def on_cluster(count: int, kill: bool = False) -> tuple[float, float]:
         options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
@@ -221,7 +224,14 @@ def kills(report: Report, folder: Path, device: str) -> None:
     report.row("kill -9 at random moments", figure, "all", same == len(moments))
 
 
-CASES = {"long": long, "wide": wide, "both": both, "adding": adding, "kills": kills}
+CASES = {
+    "long": long,
+    "wide": wide,
+    "both": both,
+    "adding": adding,
+    "workers": workers,
+    "kills": kills,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
