@@ -164,7 +164,9 @@ def workers(report: Report, folder: Path, device: str) -> None:
     def on_cluster(count: int, kill: bool = False) -> tuple[float, float]:
         options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
         with (
-            LocalCluster(count, 1, memory_limit="4GB", **options) as cluster,
+            LocalCluster(
+                n_workers=count, threads_per_worker=1, memory_limit="4GB", **options
+            ) as cluster,
             Client(cluster) as client,
         ):
             study.encoder.fit(study.runs(1000), device=device)  # the workers import their libraries

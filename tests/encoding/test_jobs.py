@@ -173,7 +173,10 @@ def client(cache):
     from distributed import Client, LocalCluster
 
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-    with LocalCluster(2, 1, processes=True, **options) as cluster, Client(cluster) as connected:
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as cluster,
+        Client(cluster) as connected,
+    ):
         yield connected
 
 
