@@ -142,7 +142,8 @@ def bar(data: Path, report: Report, figures: Path | None) -> None:
     grid = pd.read_csv(folder / "grid_coordinates.tsv", sep="\t")
     places = [grid.x.to_numpy().reshape(80, 45)[:, 0], grid.y.to_numpy().reshape(80, 45)[0]]
     aperture = frames - frames[0]  # without the fixation mark
-    sweeps = np.flatnonzero(np.diff(aperture.any(axis=(1, 2)))).reshape(-1, 2) + 1
+    lit = frames.sum(axis=(1, 2))
+    sweeps = np.flatnonzero(np.diff(lit > lit.max() / 10)).reshape(4, 2) + 1
     plain = np.asarray(bold, float)
     plain = plain[:, np.isfinite(plain).all(axis=0)]
     plain = np.pad(StandardScaler().fit_transform(signal.detrend(plain, 0)), ((0, 6), (0, 0)))
@@ -162,7 +163,7 @@ def bar(data: Path, report: Report, figures: Path | None) -> None:
             "baseline": peer.predict(lagged).reshape(frames.shape),
             "shuffled": gaussian.reconstruct(stream(shuffled(bold, first), rate)),
         }
-        axis = int(aperture[first + 5].any(axis=1).all())
+        axis = int(np.argmax([aperture[first + 5].mean(axis=1 - a).max() for a in (0, 1)]))
         profile, place = aperture[first:last].mean(axis=2 - axis), places[axis]
         truth = profile @ place / profile.sum(axis=1)
         errors = {"chance": np.abs(truth[:, None] - place).mean()}

@@ -30,7 +30,9 @@ from streams.stream import Stream
 
 _MOST_VALUES = 2**27
 _MOST_PERSISTENCE = 0.98
-_TOLERANCE = 1e-5
+# Clean data from many channels make a stiff system, so each stage gets its own budget of steps.
+_TOLERANCES = (1e-3, 1e-4, 1e-5)
+_BANDS = 32
 
 
 @storable("gaussian prior")
@@ -113,7 +115,10 @@ class LinearGaussian:
             weights = model.weights(name, channels=decoder.channels, device=decoder.device)
             through = decoder.whiten(np.asarray(prior.axes) @ weights.values)
             gains.append(np.pad(through, (margins, (0, 0), (0, 0))))
-        self._gains = np.concatenate(gains, axis=1)
+        joined = np.concatenate(gains, axis=1)
+        # The stimulus moves the responses along these directions only.
+        self._span = np.linalg.qr(joined.reshape(-1, joined.shape[2]).T)[0]
+        self._gains = joined @ self._span
         length = 2 * max(-self.lags[0], self.lags[-1]) + 1
         still = [np.broadcast_to(prior.mean, (length, len(prior.mean))) for prior in priors]
         self._offset = decoder.predict_features(still, length // 2, length // 2 + 1)
@@ -128,7 +133,7 @@ class LinearGaussian:
         priors, model = fitted(self.priors, self), self.decoder.model
         run, index = as_run(response), model.space_index(space)
         persistence = np.concatenate([prior.persistence for prior in priors])
-        observed = self.decoder.whitened(run) - self._offset
+        observed = (self.decoder.whitened(run) - self._offset) @ self._span
         system = _System(self._gains, persistence, run, self.decoder)
         # Row i of the solution is the stimulus at sample i − (the last lag).
         latent = system.solve(observed)
@@ -179,9 +184,16 @@ class _System:
         self.persistence = device.put(persistence[None, :])
         noise = np.clip(decoder.autocorrelation[1], 0, _MOST_PERSISTENCE) * (self.n_lags > 1)
         self.noise_persistence = device.put([[noise]], np.float64)
-        block = np.einsum("lkc,ljc->kj", gains, gains, dtype=np.float64, optimize=True)
-        block += np.diag((1 + persistence**2) / (1 - persistence**2))
-        self.inverse_block = device.put(np.linalg.inv(block))
+        self.inverses = device.put(_spectral_inverses(gains, persistence, noise, self.length))
+
+    def _precondition(self, latent: Array) -> Array:
+        """The solution if the run were endless, where each frequency is a system of its own."""
+        xp, bands = self.device.xp, self.inverses.shape[0]
+        each = -(-(latent.shape[0] // 2 + 2) // bands)
+        padded = 2 * (bands * each - 1)
+        spectrum = xp.reshape(xp.fft.rfft(latent, n=padded, axis=0), (bands, each, -1))
+        solved = xp.reshape(spectrum @ self.inverses, (bands * each, -1))
+        return xp.fft.irfft(solved, n=padded, axis=0)[: latent.shape[0], :]
 
     def _clean(self, values: Array) -> Array:
         return self.valid * values - self.nuisance @ (self.nuisance.T @ values)
@@ -206,11 +218,26 @@ class _System:
             return xp.reshape(image, (1, -1))
 
         def precondition(flat: Array) -> Array:
-            return xp.reshape(xp.reshape(flat, right.shape) @ self.inverse_block, (1, -1))
+            return xp.reshape(self._precondition(xp.reshape(flat, right.shape)), (1, -1))
 
-        flat = xp.reshape(right, (1, -1))
-        found = conjugate_gradients(apply, precondition, flat, None, _TOLERANCE, self.device)
+        flat, found = xp.reshape(right, (1, -1)), None
+        for tolerance in _TOLERANCES:
+            found = conjugate_gradients(apply, precondition, flat, found, tolerance, self.device)
         return to_host(xp.reshape(found, right.shape))
+
+
+def _spectral_inverses(
+    gains: NDArray[Any], persistence: NDArray[Any], noise: float, length: int
+) -> NDArray[np.complex128]:
+    """(Hᵀ N H + Q)⁻¹ in each of a few bands of frequency: (bands, components, components)."""
+    count = 1 if len(gains) == 1 else min(_BANDS, length // 2 + 1)
+    inverses = []
+    for turn in np.exp(1j * np.pi * (np.arange(count) + 0.5) / count):
+        through = np.tensordot(turn ** np.arange(len(gains)), gains[::-1], axes=1)
+        block = through @ through.conj().T * abs(1 - noise * turn) ** 2 / (1 - noise**2)
+        block += np.diag(np.abs(1 - persistence * turn) ** 2 / (1 - persistence**2))
+        inverses.append(np.linalg.inv(block))
+    return np.array(inverses)
 
 
 def _precision(series: Array, persistence: Array, device: Device) -> Array:
