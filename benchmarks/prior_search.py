@@ -7,10 +7,10 @@ H.264 files of generated scenes and 6,555 motion-energy filters, and scaled up f
 
 import sys
 import tempfile
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import psutil
 from harness import Report, parser, timed
 
 import calcarine as cal
@@ -42,10 +42,13 @@ def search(report, folder, clips, volumes, voxels, rng, device):
     index = cal.Prior(library, index=folder).index(decoder.model)
     projection = Projection(decoder, index)
     evidence = Evidence.of(projection, cal.Run(stimulus, response), joint=True)
-    tracemalloc.start()
-    seconds, (_, scores) = timed(lambda: evidence.search(100))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    process, resident = psutil.Process(), []
+
+    def watch(*_):
+        resident.append(process.memory_info().rss)
+
+    seconds, (_, scores) = timed(lambda: evidence.search(100, progress=watch))
+    peak = max(resident)
 
     # The bare product has its operand in memory as float32, and keeps nothing.
     put, rows = decoder.device.put, min(clips, 20_000)
@@ -56,7 +59,12 @@ def search(report, folder, clips, volumes, voxels, rng, device):
     )
     name, ratio = f"  against the bare product (from {rows:,} rows), {bare:.1f} s", seconds / bare
     report.row(name, f"{ratio:.2f}x", "1.5x or less", ratio <= 1.5)
-    report.row("  peak of allocated memory", f"{peak / 1e6:.0f} MB", "under 2 GB", peak < 2e9)
+    report.row(
+        "  the whole process's peak memory while searching",
+        f"{peak / 1e6:.0f} MB",
+        "under 2 GB",
+        peak < 2e9,
+    )
     some = evidence.targets[:: volumes // 4]
     blocks = (projection.values(np.arange(*span)) for span in spans(0, clips, 2048))
     plain = np.vstack([z @ some.T / np.sqrt(np.vecdot(z, z))[:, None] for z in blocks])

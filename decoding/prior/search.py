@@ -1,6 +1,7 @@
 """The exact best clips for many queries: one tiled product, and a running top k."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +31,8 @@ def best_clips(
     """
     xp, asked = device.xp, device.put(queries, np.float32)
     top = _Top(len(queries), count)
-    for tile in tiles:
-        packed = tile.vectors
-        codes = xp.astype(device.put(packed.codes), xp.float32)
+    for tile, stored in _read_ahead(tiles, np.float32 if device.is_host else np.int16):
+        packed, codes = tile.vectors, xp.astype(device.put(stored), xp.float32, copy=False)
         scores = (asked * device.put(packed.scale, np.float32)) @ codes.T
         scores += asked @ device.put(packed.centre[:, None], np.float32)
         scores *= device.put(tile.gains)
@@ -46,6 +46,19 @@ def best_clips(
     top.merge()
     order = np.lexsort((top.clips, -top.scores))
     return np.take_along_axis(top.clips, order, 1), np.take_along_axis(top.scores, order, 1)
+
+
+def _read_ahead(tiles: Iterable[Tile], dtype: Any) -> Iterator[tuple[Tile, NDArray[Any]]]:
+    """Each tile with its codes in memory. The next come off the disk while these are multiplied."""
+    with ThreadPoolExecutor(1) as pool:
+        waiting: tuple[Tile, Future[Any]] | None = None
+        for tile in tiles:
+            coming = tile, pool.submit(tile.vectors.codes.astype, dtype)
+            if waiting:
+                yield waiting[0], waiting[1].result()
+            waiting = coming
+        if waiting:
+            yield waiting[0], waiting[1].result()
 
 
 class _Top:
