@@ -1,5 +1,6 @@
 """When the frames of a stimulus were really shown, on the clock of the recording."""
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,6 +36,13 @@ class FrameTimes:
 
         A single number is when the first frame appeared, and the rest follow at the nominal rate.
         """
+        if not isinstance(stimulus, Stream):
+            raise InputError(
+                f"the stimulus must be a Stream, not a {type(stimulus).__name__}; open it with "
+                "read_video, or wrap an array with Stream.from_array(array, rate=...)"
+            )
+        if isinstance(times, str | os.PathLike):
+            raise InputError(f"frame times are numbers, not a path; load {times} first")
         count, period = len(stimulus), float(1 / stimulus.rate)
         given = np.array(times, np.float64)
         if given.ndim == 0:

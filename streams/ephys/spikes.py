@@ -30,6 +30,8 @@ SETTLE = 0.3
 
 # No neuron's median interval is outside these, in seconds, but one in milliseconds or minutes is.
 _PLAUSIBLE_INTERVALS = (4e-4, 4.0)
+# A fast unit's milliseconds look like a slow one's seconds, but for lasting over a day.
+_DOUBTFUL_INTERVAL, _DAY = 0.5, 86_400
 # Where the recording's span is not known, a silence at its end is believed up to the longer of:
 _QUIET_SECONDS, _QUIET_SPIKES = 5.0, 20
 
@@ -93,6 +95,8 @@ class Spikes:
             keys = list(distinct)
             coded: Any = ArraySource(codes.astype(np.int32))
         else:
+            if isinstance(times, np.ndarray) and times.dtype == object:  # a MATLAB cell array
+                times = list(np.atleast_1d(times.squeeze()))
             if not isinstance(times, Mapping):
                 several = isinstance(times, list | tuple) and any(np.ndim(t) for t in times[:1])
                 times = dict(enumerate(times if several else [times]))
@@ -111,17 +115,23 @@ class Spikes:
     def checked_for_seconds(self) -> "Spikes":
         """These spikes, unless their intervals show that the times are in some other unit."""
         interval = self.store.usual_interval
-        if interval < _PLAUSIBLE_INTERVALS[0] or interval > _PLAUSIBLE_INTERVALS[1]:
+        length = np.ptp(self.store.zones) if len(self.store.zones) else 0
+        longest = _DOUBTFUL_INTERVAL if length > _DAY else _PLAUSIBLE_INTERVALS[1]
+        if interval < _PLAUSIBLE_INTERVALS[0] or interval > longest:
             raise InputError(
-                f"{self.name}: a unit's spikes are typically {interval:.3g} s apart, so the times "
-                "do not look like seconds. Pass sample_rate=1000 for milliseconds, the sampling "
-                "rate in Hz for samples, or sample_rate=1 if they are seconds after all"
+                f"{self.name}: a unit's spikes are typically {interval:.3g} s apart, over "
+                f"{length:.3g} s, so the times do not look like seconds. Pass sample_rate=1000 for "
+                "milliseconds, the sampling rate in Hz for samples, or sample_rate=1 if they are "
+                "seconds after all"
             )
         return self
 
     def __repr__(self) -> str:
         silent = f", {len(self.silent)} silent" if self.silent else ""
         return f"Spikes({self.name!r}, {self.totals.sum():,} of {len(self.names)} units{silent})"
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
 
     def __getitem__(self, unit: str | int) -> NDArray[np.float64]:
         """One unit's times, in order. A number is a name too, and never a position."""

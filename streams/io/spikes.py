@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streams.clock import exact_rate
 from streams.ephys.spikes import Span, Spikes
@@ -21,6 +22,7 @@ from streams.io.tables import Table, listed, read_table
 _TABLES = (".tsv", ".csv", ".txt")
 _SECONDS = ("time", "times", "time_s", "spike_time", "spike_times", "timestamp", "seconds")
 _MILLISECONDS = ("time_ms", "times_ms", "spike_time_ms", "spike_times_ms")
+_TRIALS = ("trial", "trials", "trial_id", "trial_number", "sweep")
 _UNITS = (
     "unit",
     "units",
@@ -116,7 +118,23 @@ def _from_table(table: Table, rate: float | None) -> Spikes:
         for row in np.flatnonzero(names == "")[:1]:
             raise InputError(f"{table.where(row, unit)} is empty; give the spike a unit")
         names = as_labels(names)
+    _require_one_clock(table, times)
     return Spikes.from_times(times, names, sample_rate=rate, name=str(table.path))
+
+
+def _require_one_clock(table: Table, times: NDArray[np.float64]) -> None:
+    """Times that start again with each trial would pile every trial onto the first."""
+    if (at := _first_column(table, _TRIALS)) is None:
+        return
+    trials, which = np.unique(table.texts(at), return_inverse=True)
+    starts, stops = np.full(len(trials), np.inf), np.full(len(trials), -np.inf)
+    np.minimum.at(starts, which, times)
+    np.maximum.at(stops, which, times)
+    if len(trials) > 1 and np.sum(stops - starts) > 1.5 * np.ptp(times):
+        raise InputError(
+            f"{table.path}: its trials overlap in time, so the times seem to count from each "
+            "trial's start; add each trial's onset to them, or delete the column of trials"
+        )
 
 
 def _from_arrays(path: Path, rate: float | None, units: Sequence[str | int] | None) -> Spikes:
@@ -133,13 +151,21 @@ def _from_arrays(path: Path, rate: float | None, units: Sequence[str | int] | No
     trains = {}
     with parsing(path):
         keys = container.keys()
-        if len(keys) > 1 and units is None and any(k.lower() in _SECONDS + _UNITS for k in keys):
-            raise InputError(
-                f"{path} holds {listed(keys)}, which do not look like one array a unit; load "
-                "them, and pass them to Spikes.from_times(times, units)"
-            )
         wanted = [key for key in keys if units is not None and key in map(str, units)]
         for key in wanted or keys:
             with container.open(key) as array:
                 trains[key or path.stem] = array if isinstance(array, np.ndarray) else array[...]
+    if not trains:
+        raise InputError(
+            f"{path} holds no arrays of numbers; load its cell array or struct yourself, and pass "
+            "the times to Spikes.from_times"
+        )
+    paired = len(keys) > 1 and any(key.lower() in _SECONDS + _UNITS for key in keys)
+    # One number under a name such as `fs` is a setting, and not a unit that fired once.
+    settings = any(a.size == 1 and not any(map(str.isdigit, key)) for key, a in trains.items())
+    if units is None and (paired or settings):
+        raise InputError(
+            f"{path} holds {listed(keys)}, which do not look like one array a unit; name those "
+            "that are with units=, or load them and pass them to Spikes.from_times(times, units)"
+        )
     return Spikes.from_times(trains, sample_rate=rate, name=str(path))

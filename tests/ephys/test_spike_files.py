@@ -74,6 +74,28 @@ def test_tables_arrays_and_saved_spikes_agree(tmp_path):
         cal.read_spikes(tmp_path / "b.npz")
 
 
+def test_a_setting_is_not_taken_for_a_unit(tmp_path):
+    savemat(tmp_path / "a.mat", {"u1": [0.1, 0.2], "u2": 0.3, "fs": 30_000.0})
+    with pytest.raises(cal.InputError, match="units="):
+        cal.read_spikes(tmp_path / "a.mat")
+    assert cal.read_spikes(tmp_path / "a.mat", units=["u1", "u2"]).totals.tolist() == [2, 1]
+    savemat(tmp_path / "b.mat", {"spikes": np.array([[0.1, 0.2], [0.3]], object)})
+    with pytest.raises(cal.InputError, match="cell array"):
+        cal.read_spikes(tmp_path / "b.mat")
+
+
+@pytest.mark.parametrize("count", [2, 30])
+def test_times_that_start_again_with_each_trial_are_refused(tmp_path, count):
+    def read(spacing):
+        rows = [f"{k},0,{spacing * k + t}\n" for k in range(count) for t in (0.1, 0.2, 0.9)]
+        (tmp_path / "a.csv").write_text("trial,unit,time\n" + "".join(rows))
+        return cal.read_spikes(tmp_path / "a.csv")
+
+    assert read(1).totals == 3 * count
+    with pytest.raises(cal.InputError, match="each trial's onset"):
+        read(0)
+
+
 def test_nwb_units_trials_and_unobserved_time(tmp_path):
     pynwb = pytest.importorskip("pynwb")
     nwb = pynwb.NWBFile("a test", "id", datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC))

@@ -169,6 +169,28 @@ def test_spike_times_in_other_units_are_refused_until_told(ticks):
     np.testing.assert_allclose(cal.Spikes.from_times(scaled, sample_rate=ticks)["u5"], times["u5"])
 
 
+def test_a_fast_units_milliseconds_are_refused_too():
+    times = np.random.default_rng(0).exponential(4, 30_000).cumsum()
+    with pytest.raises(cal.InputError, match="do not look like seconds"):
+        cal.Spikes.from_times(times)
+    assert np.mean(cal.Spikes.from_times(times, sample_rate=1000).bin(1, 0, 100)) > 240
+
+
+def test_a_cell_array_is_a_list_of_units():
+    cells = np.empty((1, 2), object)
+    cells[0] = [np.array([[0.5], [0.1]]), np.array([[0.2]])]
+    spikes = cal.Spikes.from_times(cells)
+    assert {name: spikes[name].tolist() for name in spikes} == {"0": [0.1, 0.5], "1": [0.2]}
+
+
+def test_a_bare_array_or_a_path_is_explained():
+    spikes = cal.Spikes.from_times(trains())
+    with pytest.raises(cal.InputError, match="from_array"):
+        spikes.run(np.zeros((100, 2)), 1.0)
+    with pytest.raises(cal.InputError, match=r"load frames\.txt"):
+        spikes.run(movie(100), "frames.txt")
+
+
 @pytest.mark.parametrize(
     ("times", "message"),
     [
