@@ -35,9 +35,8 @@ def roles(design: LazyDesign, generator: np.random.Generator) -> list[NDArray[np
     role = np.zeros(len(cells), np.int8)
     if design.identities is None:
         order = generator.permutation(cells.max() + 1)
-        held = np.cumsum(np.bincount(cells)[order])[:-1]
-        count = 1 + int(np.abs(held - share * len(cells)).argmin())
-        role[:] = np.where(np.isin(cells, order[:count]), STOP, TRAIN)
+        held = order[_nearest(np.bincount(cells)[order], share * len(cells))]
+        role[:] = np.where(np.isin(cells, held), STOP, TRAIN)
         return [role]
     starts, repeats = np.cumsum([0, *lengths]), find_repeats(design.identities, lengths)
     again = np.concatenate([start + own for start, (own, _) in zip(starts, repeats, strict=False)])
@@ -50,6 +49,16 @@ def roles(design: LazyDesign, generator: np.random.Generator) -> list[NDArray[np
     role[again] = role[first]
     role[cells < 0] = UNUSED
     return np.split(role, starts[1:-1])
+
+
+def _nearest(sizes: NDArray[np.intp], wanted: float) -> list[int]:
+    """Groups that add up to about `wanted` samples. One that is far too large is passed over."""
+    chosen = []
+    for index, size in enumerate(sizes.tolist()):
+        if size < 2 * wanted:
+            chosen.append(index)
+            wanted -= size
+    return chosen or [int(sizes.argmin())]
 
 
 def _blocks(length: int, share: float, runs: int, reach: int) -> NDArray[np.int8]:

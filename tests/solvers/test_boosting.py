@@ -212,6 +212,14 @@ def test_the_stopping_set_is_blocks_with_gaps_and_keeps_repeats_together():
     assert np.abs(held[:, None] - trained).min() > 3
 
 
+@pytest.mark.parametrize("sizes", [[450, 50], [400, 50, 50]])
+def test_the_largest_of_uneven_groups_is_kept_for_training(sizes):
+    rng, groups = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
+    design = design_of([[rng.standard_normal((500, 2))]], [Band("X", 2)], groups)
+    for _ in range(8):
+        np.testing.assert_array_equal(roles(design, rng)[0] == STOP, groups > 0)
+
+
 def test_the_stopping_set_is_whole_groups_if_they_are_given():
     rng, groups = np.random.default_rng(0), np.arange(500) % 10
     (role,) = roles(design_of([[rng.standard_normal((500, 2))]], [Band("X", 2)], groups), rng)
