@@ -56,7 +56,7 @@ class Tuning:
     blank: float
     delay: float
     peak_lag: float
-    """In seconds: the lag at which a frame matters most."""
+    """In seconds: the lag at which a frame matters most. NaN if the prediction is constant."""
     field: FieldMap
     colour: ColourTuning | None = None
     constancy: Constancy | None = None
@@ -68,7 +68,8 @@ class Tuning:
     def summary(self) -> dict[str, Any]:
         """The main numbers, as a row for a table. A preference is NaN or None if there is none."""
         row: dict[str, Any] = {"channel": self.name, "peak_lag": self.peak_lag, "blank": self.blank}
-        row |= {key: getattr(self.field, key) for key in ("row", "column", "radius")}
+        for key in ("row", "column", "radius"):
+            row[key] = np.nan if np.isnan(self.peak_lag) else getattr(self.field, key)
         if self.colour:
             row |= {"hue": self.colour.hue, "colour_strength": self.colour.strength}
         if self.constancy:
@@ -171,7 +172,7 @@ def _places(model: Model, names: list[str], channels: Any) -> list[int]:
 
 def _run(rig: Rig, name: str, wanted: set[str], seed: np.random.SeedSequence) -> Tuning:
     screen, field = rig.screen, map_field(rig)
-    delay, lag = rig.delay / rig.model.rate, rig.peak_lag / rig.model.rate
+    delay, lag = rig.delay / rig.model.rate, rig.peak_lag / rig.model.rate if rig.driven else np.nan
     result = Tuning(rig.channel, name, screen, float(rig.blank), delay, lag, field)
     if not wanted:
         return result

@@ -105,6 +105,7 @@ def _field(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axes, 
     ax.imshow(tuning.field.sensitivity, cmap="magma", vmin=0, interpolation="nearest")
     _outline(ax, tuning, tuning.screen.size)
     lag = f": peak lag {1000 * tuning.peak_lag:.0f} ms" if tuning.peak_lag else ""
+    lag = ": none" if np.isnan(tuning.peak_lag) else lag
     return _titled(figure, place), f"Field{lag}"
 
 

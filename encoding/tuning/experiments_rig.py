@@ -70,6 +70,8 @@ class Rig:
     blank: float = 0.0
     floor: float = 0.0
     """The smallest difference in response that counts."""
+    driven: bool = True
+    """False if no picture changes the prediction, so that it has neither a lag nor a field."""
 
     @classmethod
     def of(
@@ -98,9 +100,8 @@ class Rig:
         delay = int(np.argmax(power >= 0.9 * power.max())) if power.any() else count - 1
         blank, peak = steps[0, 0], int(brief.argmax()) if brief.any() else delay
         floor = _NEGLIGIBLE * np.sqrt(power[delay]) + 1e-5 * abs(blank)
-        return replace(
-            rig, delay=rig.lags[delay], peak_lag=rig.lags[peak], blank=blank, floor=floor
-        )
+        rig = replace(rig, delay=rig.lags[delay], peak_lag=rig.lags[peak], driven=bool(power.any()))
+        return replace(rig, blank=blank, floor=floor)
 
     def respond(self, pictures: Iterable[Picture]) -> Responses:
         """The response to each picture. They are drawn a prediction's worth at a time."""

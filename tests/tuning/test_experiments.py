@@ -197,6 +197,13 @@ def test_a_slow_response_to_a_fast_movie_beside_events(cache):
     assert set(cache.rglob("*.npy")) == before
 
 
+def test_a_constant_prediction_has_no_lag_or_field():
+    noise = cal.Stream.from_array(np.random.default_rng(0).normal(size=(200, 1)), RATE)
+    encoder = cal.Encoder(cal.Raw(), cal.Lags(0, 0.05), cal.BoostedVolterra(order=1))
+    tuning = cal.probe(encoder.fit(cal.Run(movie(size=6), noise)), 0, experiments=[])
+    assert np.isnan([tuning.summary()[key] for key in ("peak_lag", "row", "radius")]).all()
+
+
 def test_a_kernel_model_of_an_energy_cell():
     noise = np.random.default_rng(0).normal(size=(1200, 8, 8))
     frames = ndimage.gaussian_filter(noise, (0, 0.6, 0.6), mode="wrap")
