@@ -63,4 +63,10 @@ def _factor_kernel(
     if columns is not None:
         to_weights = device.put(factor.vectors) @ device.put(columns, problem.dtype)
         factor = replace(factor, to_weights=to_host(to_weights))
+    elif kernel.origin.any():
+        # Far from the origin the kernel's row means are huge, and would multiply whatever trace
+        # of a baseline the eigenvectors keep.
+        vectors, first = device.put(factor.vectors), int(np.isinf(factor.values).sum())
+        vectors[first:, :] = by_samples.project(problem, vectors[first:, :].T).T
+        factor = replace(factor, vectors=to_host(vectors))
     return factor, means

@@ -135,6 +135,16 @@ def test_finds_what_is_planted_and_nothing_in_shuffled_data(kernel, solver):
     assert abs(model.fit(X, shuffled, groups=groups).score(X_new, Y_new)) < 0.08
 
 
+@pytest.mark.parametrize("degree", [2, 3])
+def test_a_given_gamma_survives_features_far_from_zero(degree, other_device):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((900, 4))
+    y = X[:, 0] * X[:, 1] + X[:, 2] + 0.3 * rng.standard_normal(900)
+    for device in ("cpu", other_device):
+        model = KernelRidgeCV("polynomial", degree=degree, gamma=1, device=device)
+        assert model.fit(X[:600] + 100, y[:600]).score(X[600:] + 100, y[600:]) > 0.9
+
+
 @each_solver
 def test_default_grid_recovers_a_noiseless_polynomial(solver):
     X = problem(width=2)[0]
