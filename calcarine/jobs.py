@@ -18,6 +18,7 @@ from calcarine.study_runs import RunFiles, find_runs, split
 from calcarine.study_statistics import Assessment, Assessor
 from encoding.design import channels_of
 from encoding.model import Model
+from encoding.solvers.kernel_function import KernelFit
 from encoding.solvers.plan import Plan
 from encoding.solvers.solution import Solution
 from streams.devices import Device
@@ -166,6 +167,8 @@ class Job:
     ) -> StudyResult:
         if isinstance(model.solution, Solution):
             scored.maps["cv_r2"] = model.cv_r2
+        elif isinstance(model.regressor, KernelFit):
+            scored.maps["cv_r2"] = model.regressor.cv_r2
         record = {
             "calcarine": calcarine.__version__,
             "study": self.study.path.name,

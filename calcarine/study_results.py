@@ -26,6 +26,7 @@ from streams.geometry import Geometry
 from streams.io.maps import map_suffix, write_map
 
 MODEL, SUMMARY, TABLE, FLATMAP = "model.zarr", "summary.json", "scores.tsv", "flatmap.png"
+ORDERS = "orders.png"
 _FORMAT = {"format": "calcarine results", "version": 1}
 
 
@@ -84,7 +85,7 @@ def write_results(
     channels: Channels,
     picture: Mapping[str, Any] | None,
 ) -> dict[str, Any]:
-    """Add the table, the maps, the flatmap and, last, the summary, which is returned."""
+    """Add the table, the maps, the pictures and, last, the summary, which is returned."""
     maps = found.maps
     if maps:
         write_map(folder / TABLE, np.array(list(maps.values())), channels, names=list(maps))
@@ -95,6 +96,8 @@ def write_results(
     elif picture and "cv_r2" in maps:
         options = {"label": "R² within the training runs", "vmin": 0, **picture}
         flatmap(maps["cv_r2"], channels=channels, **options).savefig(folder / FLATMAP)
+    if found.orders is not None:
+        found.orders.plot().savefig(folder / ORDERS, dpi=150)
     files = sorted([SUMMARY, *(path.name for path in folder.iterdir())])
     record = {**_FORMAT, **outcome(found), **summary, "files": files}
     text = json.dumps(record, indent=2, ensure_ascii=False, default=str)

@@ -11,11 +11,13 @@ from calcarine.study import Study
 from calcarine.study_kinds import SettingError
 from encoding.model import Model
 from encoding.scores import Scores
+from encoding.solvers.boosting_ensemble import Boosted
 from encoding.statistics.ceilings import noise_ceiling
 from encoding.statistics.intervals import bootstrap, compare
 from encoding.statistics.partition import MOST_SPACES, partition_variance
 from encoding.statistics.permutation import permutation_test
 from encoding.statistics.validation import CrossValidation, cross_validate
+from encoding.tuning.volterra_orders import OrderScores, score_orders
 from streams.errors import InputError
 from streams.progress import Progress
 from streams.run import Run
@@ -33,6 +35,7 @@ class Assessment:
     scores: Scores | None = None
     maps: Maps = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)
+    orders: OrderScores | None = None
 
     def add(self, result: Any) -> None:
         """The columns of a result's table that do not describe its channels."""
@@ -88,6 +91,14 @@ class Assessor:
         else:
             return Assessment()
         found.add(found.scores)
+        if isinstance(model, Model) and isinstance(getattr(model, "regressor", None), Boosted):
+            found.orders = score_orders(model, test, **self.resources)
+            found.add(found.orders)
+            if count := sum(not each.outputs.any() for each in model.regressor.ensembles):
+                found.findings.append(
+                    f"Nothing better than a constant was found for {count:,} of "
+                    f"{len(model.channels):,} channels. More data or fewer features may help."
+                )
         table, runs = self.study.settings.statistics, list(test) or None
         if table is None:
             return found

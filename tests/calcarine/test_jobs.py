@@ -229,6 +229,26 @@ def test_another_regressor_is_fitted_and_saved(lab):
     result = cal.fit_study(lab.study("regressor = { kind = 'kernel_ridge', kernel = 'rbf' }"))
     assert result.scores.r[:6].min() > 0.6
     np.testing.assert_allclose(result.model.score(lab.runs(10)).r, result.scores.r, atol=1e-5)
+    assert result.maps["cv_r2"][:6].min() > 0.3 > result.maps["cv_r2"][6:].max()
+
+
+def test_a_boosted_study_reports_prediction_by_order(lab):
+    for run in (1, 2):
+        shown = np.random.default_rng(run).standard_normal((600, 2))
+        np.save(lab.folder / f"shown{run}.npy", shown)
+        noise = np.random.default_rng(10 + run).standard_normal(600)
+        np.save(lab.folder / f"cell{run}.npy", np.c_[shown[:, 0] + 3 * shown[:, 1] ** 2, noise])
+    text = """
+    held_out = 2
+    stimulus = { path = "shown{run}.npy", rate = 60 }
+    response = { path = "cell{run}.npy", rate = 60 }
+    regressor = { kind = "boosted_volterra", max_rounds = 1 }
+    features.raw = {}
+    """
+    result = cal.fit_study(lab.study(text=text))
+    assert result.maps["r_1"][0] < 0.5 and result.maps["r_2"][0] == result.scores.r[0] > 0.95
+    assert "a constant was found for 1 of 2 channels" in result.summary["findings"][0]
+    assert "orders.png" in result.summary["files"] and "r2_1" in result.summary["scores"]
 
 
 def test_surfaces_give_two_maps_and_a_flatmap(lab):
