@@ -157,7 +157,7 @@ def adding(report: Report, folder: Path, device: str) -> None:
 def workers(report: Report, folder: Path, device: str) -> None:
     from distributed import Client, LocalCluster
 
-    size = (2000, 16) if report.quick else (200_000, 64)
+    size = (2000, 16) if report.quick else (500_000, 64)
     study = Study(folder / "workers", 10, *size, 16, 100).write()
     expected = fit(study, "2GB", device)[2]
 

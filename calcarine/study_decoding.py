@@ -9,7 +9,7 @@ from typing import Any
 from calcarine import study_results as results
 from calcarine.jobs import Job
 from calcarine.study_history import RunEntry
-from calcarine.study_models import _claim, _test_runs
+from calcarine.study_models import claim_output, runs_to_score
 from calcarine.study_runs import find_runs, open_runs
 from calcarine.study_statistics import Assessment
 from decoding.decoder import Decoder
@@ -26,7 +26,7 @@ def open_held_out(job: Job, path: PathLike) -> tuple[Model, list[Run], list[RunE
             f"{job.study.path}: decoding needs runs to decode and others to measure the noise on; "
             "list some of its runs in `held_out`"
         )
-    return _test_runs(job, path)
+    return runs_to_score(job, path)
 
 
 def fit_decoder(job: Job, model: Model, channels: int) -> Decoder:
@@ -43,7 +43,7 @@ def identify_study(
     import pandas as pd
 
     if write:
-        _claim(job, overwrite)
+        claim_output(job, overwrite)
     model, runs, entries = open_held_out(job, path)
     decoder = fit_decoder(job, model, channels)
     with job.stage("Identifying"):
@@ -70,7 +70,7 @@ def reconstruct_study(
     job: Job, path: PathLike, channels: int, settings: Mapping[str, Any], gif: bool, overwrite: bool
 ) -> dict[str, Any]:
     """`settings` are arguments of `Decoder.reconstruct`."""
-    _claim(job, overwrite)
+    claim_output(job, overwrite)
     model, runs, entries = open_held_out(job, path)
     Screen.of(model)  # so that a model of events is refused before any wait
     decoder = fit_decoder(job, model, channels)
@@ -92,7 +92,7 @@ def _output(
     job: Job, overwrite: bool, model: Model, entries: list[RunEntry], figures: Mapping[str, Any]
 ) -> Iterator[Path]:
     """A draft of the output folder, which gets its summary last."""
-    with job.output.locked(), job.output.drafting(_claim(job, overwrite)) as draft:
+    with job.output.locked(), job.output.drafting(claim_output(job, overwrite)) as draft:
         yield draft
         summary = {"held_out": [asdict(entry) for entry in entries], "decoding": figures}
         results.write_results(draft, summary, Assessment(), model.channels, None)

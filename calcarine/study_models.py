@@ -41,8 +41,8 @@ def score_study(
     """
     job = Job.of(study, out, device, memory, progress)
     if out is not None:
-        _claim(job, overwrite)
-    loaded, runs, opened = _test_runs(job, model)
+        claim_output(job, overwrite)
+    loaded, runs, opened = runs_to_score(job, model)
     picture = results.flatmap_settings(job.study, loaded.channels) if out else None
     with job.stage("Scoring"):
         found = job.assessor.assess(loaded, runs)
@@ -70,7 +70,7 @@ def compare_studies(
     jobs = [Job.of(study, None, device, memory, progress) for study in (a, b)]
     report = Job.of(a, out, device, memory, progress)
     if out is not None:
-        _claim(report, overwrite)
+        claim_output(report, overwrite)
     names = " and ".join(str(job.study.path) for job in jobs)
     crossed = {job.study.settings.cross_validated for job in jobs}
     if len(crossed) > 1:
@@ -88,7 +88,7 @@ def compare_studies(
         for job in jobs:
             job.previous()
         (model, runs, held_out), (other, its_runs, its_held_out) = (
-            _test_runs(job, job.output.folder) for job in jobs
+            runs_to_score(job, job.output.folder) for job in jobs
         )
         _require_same(names, held_out, its_held_out)
         if model.design.cleaning != other.design.cleaning:
@@ -110,7 +110,7 @@ def _require_same(names: str, first: Sequence[RunEntry], second: Sequence[RunEnt
         )
 
 
-def _test_runs(job: Job, path: PathLike) -> tuple[Model, list[Run], list[RunEntry]]:
+def runs_to_score(job: Job, path: PathLike) -> tuple[Model, list[Run], list[RunEntry]]:
     model, summary = results.open_model(path)
     found = find_runs(job.study)
     test = [run for run in found if run.held_out] or found
@@ -123,7 +123,7 @@ def _test_runs(job: Job, path: PathLike) -> tuple[Model, list[Run], list[RunEntr
     return model, runs, opened
 
 
-def _claim(job: Job, overwrite: bool) -> list[str]:
+def claim_output(job: Job, overwrite: bool) -> list[str]:
     if (job.output.folder / results.MODEL).exists():
         raise FileExistsError(f"{job.output.folder} holds a model; write the scores elsewhere")
     return job.claim(overwrite)
@@ -137,7 +137,7 @@ def _write(
     channels: Channels,
     picture: Mapping[str, Any] | None,
 ) -> StudyResult:
-    with job.output.locked(), job.output.drafting(_claim(job, overwrite)) as draft:
+    with job.output.locked(), job.output.drafting(claim_output(job, overwrite)) as draft:
         written = results.write_results(draft, summary, found, channels, picture)
     return StudyResult(job.output.folder, written, found.scores, found.maps)
 

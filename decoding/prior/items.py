@@ -13,8 +13,7 @@ from streams.clock import Number
 from streams.errors import InputError
 from streams.fingerprints import fingerprint_file
 from streams.io.binary import parsing
-from streams.io.images import _ENDINGS as IMAGE_ENDINGS
-from streams.io.images import _Images, _natural
+from streams.io.images import IMAGE_ENDINGS, Images, by_name
 from streams.io.video import read_video
 from streams.stream import Stream
 
@@ -54,7 +53,7 @@ class Item:
 
 def read_stills(items: Sequence[Item], size: tuple[int, int], rate: Number) -> Stream:
     """Images that are all files, or all in one zip."""
-    source = _Images(items[0].label, items[0].archive, [i.name for i in items], size, _BACKGROUND)
+    source = Images(items[0].label, items[0].archive, [i.name for i in items], size, _BACKGROUND)
     return Stream.from_array(source.read(0, len(items)), rate, name=source.name)
 
 
@@ -89,14 +88,14 @@ def _files(folder: Path, skipped: dict[str, str]) -> Iterator[Path]:
             continue
         seen.add(real)
         folders[:] = sorted(filter(_visible, folders))
-        yield from (Path(parent, name) for name in sorted(filter(_visible, names), key=_natural))
+        yield from (Path(parent, name) for name in sorted(filter(_visible, names), key=by_name))
 
 
 def _members(path: Path) -> list[Item]:
     with parsing(path), zipfile.ZipFile(path) as archive:
         return [
             Item("image", member.filename, f"{member.file_size} {member.CRC}", path)
-            for member in sorted(archive.infolist(), key=lambda member: _natural(member.filename))
+            for member in sorted(archive.infolist(), key=lambda member: by_name(member.filename))
             if member.filename.lower().endswith(IMAGE_ENDINGS)
             and all(map(_visible, PurePosixPath(member.filename).parts))
         ]

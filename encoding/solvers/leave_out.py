@@ -20,6 +20,8 @@ from streams.records import storable
 from streams.threads import run_jobs
 
 _SHORTEST_THREADED = 100
+# Beyond this share of rounding error in G_bb⁻¹, a held-out error could come out far too small.
+_MOST_ERROR = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +52,7 @@ class SampleFactor:
     """(directions, columns), or None where the coefficients are dual."""
     alphas: NDArray[np.float64]
     corrections: list[Matrix]
-    """For each penalty, every fold's G_bb⁻¹ − I, one under the other."""
+    """For each penalty, every fold's G_bb⁻¹ − I, one under the other. Empty if unresolved."""
     smoothness: NDArray[np.float64]
     """Each direction's correlation with itself one sample later."""
 
@@ -101,6 +103,7 @@ def prepare_folds(
     widest = max((fold.tested for fold in folds), default=0)
     corrections = [np.zeros((sizes[-1], widest), dtype) for _ in alphas]
     filters = [_filter(values, alpha, n_samples, dtype) for alpha in alphas]
+    unresolved: set[int] = set()
 
     def prepare(fold: HeldOut, start: int) -> None:
         own = xp.asarray(fold.of(vectors, device), copy=True)
@@ -114,9 +117,13 @@ def prepare_folds(
             weighted *= device.put(np.sqrt(np.abs(weights))[:, None], dtype)
             product = xp.astype(weighted.T @ weighted, xp.float64)
             block = anchor + (identity - product if shift else product)
-            with device.checked():
-                inverse = _inverse(block + 1e-15 * identity, xp)[:, : fold.tested]
-            correction = to_host(inverse - identity[:, : fold.tested])
+            with device.checked(), np.errstate(all="ignore"):
+                inverse = _inverse(block + 1e-15 * identity, xp)
+                size = float(xp.linalg.matrix_norm(inverse) * xp.max(xp.abs(product)))
+            if not size * np.finfo(dtype).eps < _MOST_ERROR:
+                unresolved.add(penalty)
+                continue
+            correction = to_host((inverse - identity)[:, : fold.tested])
             corrections[penalty][start : start + len(correction), : fold.tested] = correction
 
     jobs = [partial(prepare, fold, start) for fold, start in zip(folds, sizes, strict=False)]
@@ -125,6 +132,8 @@ def prepare_folds(
             job()
     else:
         run_jobs([jobs], device)
+    for penalty in unresolved:
+        corrections[penalty] = np.zeros((0, 0), dtype)
     return corrections, _lag_products(vectors, device)
 
 
@@ -169,6 +178,8 @@ class SampleCandidate:
         return generalised_loss(squares, explained, to_host(noise @ fitted) / total)
 
     def loss(self, penalty: int, targets: Indices) -> NDArray[np.float64]:
+        if not len(self.factor.corrections[penalty]):
+            return np.full(len(targets), np.inf)
         device, xp = self.device, self.device.xp
         responses = rows_of(self.responses, targets, device)
         shift, weights = _filter(

@@ -62,14 +62,14 @@ def choose(
         estimates = [candidate(prior, everyone).estimate().min(axis=1) for prior in range(n_priors)]
         tried = np.argsort(estimates, axis=0, kind="stable").argsort(axis=0) < _SHORTLIST
     alpha, chosen = np.zeros(n_targets), np.zeros(n_targets, np.intp)
-    best = np.full(n_targets, np.inf)
+    best = np.full(n_targets, np.nan)
     coefficients = None
     for prior in np.flatnonzero(tried.any(axis=1)).tolist():
         targets = everyone[tried[prior]]
         each = candidate(prior, targets)
         losses = _losses(each, len(targets), screened)
         penalty = _last_minimum(losses)
-        better = np.flatnonzero(losses.min(axis=1) < best[targets])
+        better = np.flatnonzero(~(losses.min(axis=1) >= best[targets]))
         if not len(better):
             continue
         winners = targets[better]
@@ -79,7 +79,7 @@ def choose(
         coefficients[winners], chosen[winners] = fitted, prior
         alpha[winners], best[winners] = each.alphas[penalty[better]], losses[better].min(axis=1)
     assert coefficients is not None
-    return alpha, chosen, best, coefficients
+    return alpha, chosen, np.where(np.isfinite(best), best, np.nan), coefficients
 
 
 def _last_minimum(losses: NDArray[np.float64]) -> Indices:

@@ -19,7 +19,7 @@ from streams.io.binary import parsing
 from streams.sources import Source
 from streams.stream import Stream
 
-_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".ppm", ".pgm")
+IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".ppm", ".pgm")
 
 
 def read_images(
@@ -48,7 +48,7 @@ def read_images(
     if background not in range(256):
         raise InputError(f"background must be a grey level from 0 to 255, not {background!r}")
     sides = sides and (int(sides[0]), int(sides[1]))
-    source = _Images(*_listing(path), sides, int(background))
+    source = Images(*_listing(path), sides, int(background))
     return Stream(source, exact_rate(rate), exact(start, "start"))
 
 
@@ -63,7 +63,7 @@ def _listing(path: PathLike | Sequence[PathLike]) -> tuple[str, Path | None, lis
     if found.is_dir():
         names = [file.relative_to(found).as_posix() for file in found.rglob("*")]
         return str(found), None, [str(found / name) for name in _in_order(found, names)]
-    if found.suffix.lower() in _ENDINGS:
+    if found.suffix.lower() in IMAGE_ENDINGS:
         return str(found), None, [str(found)]
     if found.suffix.lower() != ".zip" and not zipfile.is_zipfile(found):
         raise InputError(f"{found} is not a folder, a zip or an image; unpack it first")
@@ -75,23 +75,25 @@ def _in_order(path: Path, names: list[str]) -> list[str]:
     images = [
         name
         for name in names
-        if name.lower().endswith(_ENDINGS)
+        if name.lower().endswith(IMAGE_ENDINGS)
         and not any(part.startswith((".", "__MACOSX")) for part in PurePosixPath(name).parts)
     ]
     if not images:
-        raise InputError(f"{path} holds no images: no name in it ends in {', '.join(_ENDINGS)}")
+        raise InputError(
+            f"{path} holds no images: no name in it ends in {', '.join(IMAGE_ENDINGS)}"
+        )
     depth = min(name.count("/") for name in images)
-    return sorted((name for name in images if name.count("/") == depth), key=_natural)
+    return sorted((name for name in images if name.count("/") == depth), key=by_name)
 
 
-def _natural(name: str) -> tuple[Any, ...]:
+def by_name(name: str) -> tuple[Any, ...]:
     def pieces(part: str) -> list[int | str]:
         return [int(p) if at % 2 else p for at, p in enumerate(re.split(r"(\d+)", part))]
 
     return [pieces(part) for part in name.casefold().rpartition(".")[0].split("/")], name
 
 
-class _Images(Source):
+class Images(Source):
     def __init__(
         self,
         name: str,

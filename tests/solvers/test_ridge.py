@@ -284,3 +284,16 @@ def test_one_sample_at_a_time_equals_scikit_learn():
     ours = RidgeCV(ALPHAS).fit(X, Y, groups=np.arange(150))
     theirs = Theirs(ALPHAS, alpha_per_target=True).fit(X, Y)
     np.testing.assert_allclose(ours.coef_, theirs.coef_, atol=1e-9)
+
+
+@pytest.mark.parametrize("features", [200, 400])
+def test_rounding_never_makes_a_tiny_penalty_look_good(features, as_if_large):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((300, features)).cumsum(axis=0).cumsum(axis=0).astype(np.float32)
+    Y = (X[:, :20] / X[:, :20].std(axis=0) + rng.normal(0, 0.1, (300, 20))).astype(np.float32)
+    alphas, groups = np.logspace(-4, 10, 15), np.arange(300) // 30
+    model = RidgeCV(alphas, solver="exact").fit(X, Y, groups=groups)
+    losses = reference.held_out_losses(X, Y, alphas, reference.group_splits(groups))
+    chosen = losses[np.searchsorted(alphas, model.alpha_), np.arange(20)]
+    np.testing.assert_allclose(1 - model.cv_r2_, chosen / (300 * Y.var(axis=0)), rtol=0.2)
+    assert np.isfinite(RidgeCV([1e-6]).fit(X, Y, groups=groups).predict(X)).all()
