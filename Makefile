@@ -4,7 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO ?= demo-output
-BENCHMARKS ?= ridge motion_energy flatmap scale statistics_speed
+BENCHMARKS ?= ridge motion_energy flatmap scale statistics_speed kernel_ridge complex_cell v4_cell \
+	spike_detection decoding_real live reconstruction prior_search
 
 .PHONY: demo test test-gpu lint benchmark
 

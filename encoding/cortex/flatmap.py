@@ -11,6 +11,7 @@ from encoding.cortex.pixels import canvas_of, vertex_sampler, voxel_sampler
 from encoding.cortex.regions import regions_of
 from encoding.cortex.surface import Surface
 from encoding.cortex.values import Placed, Scored, place
+from encoding.figures import PLAIN_TEXT
 from streams.channels import Channels
 from streams.errors import InputError
 from streams.files import PathLike
@@ -114,7 +115,7 @@ def flatmap(
     if colorbar:
         figure.draw_colorbar(ax, scale, label)
     if title:
-        ax.set_title(title, y=1.0, **labels.PLAIN_TEXT)
+        ax.set_title(title, y=1.0, **PLAIN_TEXT)
     return ax.figure.figure
 
 

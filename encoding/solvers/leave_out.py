@@ -170,7 +170,7 @@ class SampleCandidate:
         memory = np.clip(_lag_products(self.responses, device) / squares, -0.9, 0.9)[:, None]
         smoothness = device.put(self.factor.smoothness, dtype)
         noise = 1 / (device.put(1 + memory**2, dtype) - device.put(2 * memory, dtype) * smoothness)
-        outside = max(self.freedom - np.count_nonzero(values), 0)
+        outside = max(self.freedom - int(np.count_nonzero(values)), 0)
         kept = device.put(values > 0, dtype)
         total = to_host(noise @ kept)[:, None] + outside / (1 + memory**2)
         fitted = device.put(values / (values + self.alphas[:, None]), dtype).T

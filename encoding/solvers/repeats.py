@@ -61,7 +61,7 @@ def _signature(
 
     def rounded(block: NDArray[Any]) -> NDArray[Any]:
         sums = (block @ mixing.astype(np.result_type(block, np.float32))).astype(np.float32)
-        return (sums.view(np.uint32) + (1 << _DROPPED_BITS - 1)) >> _DROPPED_BITS
+        return np.asarray((sums.view(np.uint32) + 2 ** (_DROPPED_BITS - 1)) >> _DROPPED_BITS)
 
     count = min(len(matrix), max(16, min(_PAIRS, 2**22 // width)))
     starts = np.linspace(0, len(matrix) - max(1, count // 4), 4).astype(int)
