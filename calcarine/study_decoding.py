@@ -72,7 +72,11 @@ def reconstruct_study(
     """`settings` are arguments of `Decoder.reconstruct`."""
     claim_output(job, overwrite)
     model, runs, entries = open_held_out(job, path)
-    Screen.of(model)  # so that a model of events is refused before any wait
+    if not Screen.of(model).pictures:  # refused before any wait, as a model of events is
+        raise InputError(
+            f"{path} was not fitted on pictures, so there is no movie to write; use `calcarine "
+            "decode`, or `Decoder.reconstruct` with a prior of Streams"
+        )
     decoder = fit_decoder(job, model, channels)
     figures: dict[str, Any] = {}
     with _output(job, overwrite, model, entries, figures) as draft:

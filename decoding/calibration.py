@@ -112,8 +112,7 @@ def _shortlist(model: Model, allowed: NDArray[np.bool_], count: int) -> NDArray[
     if isinstance(model.solution, Solution):
         merit = model.cv_r2
     else:
-        merit = np.zeros(len(allowed))
-        merit[model.solution.faults == 0] = getattr(model.regressor, "cv_r2", np.nan)
+        merit = np.full(len(allowed), getattr(model.regressor, "cv_r2", np.nan))
     if np.isnan(merit[usable]).all():
         return usable
     return np.sort(usable[np.argsort(-merit[usable], kind="stable")[: 2 * count]])
@@ -132,7 +131,7 @@ def _regressor_like(model: Model) -> Any:
     if model.solution.solver == "KernelRidgeCV":
         from encoding.solvers.kernel_ridge import KernelRidgeCV
 
-        kernel = fitted.kernel
+        kernel, alphas = fitted.kernel, np.unique(fitted.alpha[fitted.fitted])
         return KernelRidgeCV(
             kernel.name,
             degree=kernel.degree,
@@ -140,11 +139,14 @@ def _regressor_like(model: Model) -> Any:
             coef0=kernel.coef0,
             center=not kernel.origin.any(),
             n_centers=None if fitted.solver == "exact" else len(fitted.centres),
+            alphas=alphas,
+            fit_intercept=bool(np.any(fitted.intercept[fitted.fitted])),
+            solver="auto" if fitted.solver == "exact" else fitted.solver,
         )
     if model.solution.solver == "BoostedVolterra":
         from encoding.solvers.boosting import BoostedVolterra
 
-        return BoostedVolterra(order=fitted.order)
+        return BoostedVolterra(fitted.order, n_units=fitted.ensembles[0].outputs.shape[-1])
     if isinstance(fitted, Linear):
         return RidgeCV()  # only its weights were kept
     if not hasattr(fitted, "get_params"):

@@ -97,7 +97,7 @@ class LinearGaussian:
         decoder, design = self.decoder, self.decoder.model.design
         examples = [
             design.features(each, decoder.clock(each), decoder.device)
-            for each in each_stimulus(stimuli)
+            for each in each_stimulus(stimuli, decoder.model)
         ]
         if not examples:
             raise InputError("no stimuli were given to learn the prior from")

@@ -11,7 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import gammaln
 
 from decoding.moments import Distinct, Signatures, complete
+from decoding.prior.screen import Screen
 from decoding.responses import flags
+from encoding.model import Model
 from streams.devices import Array, Device, to_host
 from streams.errors import InputError
 from streams.events import EventTable
@@ -215,17 +217,22 @@ def _tiles(
 
 
 def _features_of(decoder: "Decoder", stimuli: Distractors | None) -> Iterator[list[Matrix]]:
-    for stimulus in each_stimulus(() if stimuli is None else stimuli):
+    for stimulus in each_stimulus(() if stimuli is None else stimuli, decoder.model):
         yield decoder.model.design.features(stimulus, decoder.clock(stimulus), decoder.device)
 
 
-def each_stimulus(stimuli: Distractors) -> Iterator[Stimuli]:
+def each_stimulus(stimuli: Distractors, model: Model) -> Iterator[Stimuli]:
     """One stimulus or many, one at a time. A Run stands for its stimulus."""
-    if isinstance(stimuli, str | np.ndarray):
-        raise TypeError(
-            f"expected stimuli as Streams, not a {type(stimuli).__name__}; use a reader such as "
-            "read_images(path), or Stream.from_array(array, rate=...)"
-        )
-    single = isinstance(stimuli, Stream | EventTable | Mapping | Run)
+    kinds = (Stream, EventTable, Mapping, Run)
+    single = isinstance(stimuli, (*kinds, str, np.ndarray)) or not isinstance(stimuli, Iterable)
     listed: Any = [stimuli] if single else stimuli
-    return (each.stimulus if isinstance(each, Run) else each for each in listed)
+    for each in listed:
+        if not isinstance(each, kinds):
+            raise TypeError(
+                f"expected stimuli as Streams, not a {type(each).__name__}; use a reader such as "
+                "read_images(path) or read_video(path), or Stream.from_array(array, rate=...)"
+            )
+        if isinstance(each, Stream) and model.design.stimuli:
+            yield Screen.of(model).paced(each)
+        else:
+            yield each.stimulus if isinstance(each, Run) else each

@@ -54,8 +54,14 @@ def flags(run: Run) -> NDArray[np.bool_]:
 def channel_flags(among: Any, count: int) -> NDArray[np.bool_]:
     """A user's choice of channels, by indices or flags. None means all."""
     allowed = np.full(count, among is None)
+    picked = among if isinstance(among, slice) else np.asarray(() if among is None else among)
+    if isinstance(picked, np.ndarray):
+        # A region that was read from a file has its flags as the numbers 0 and 1.
+        if count > 2 and picked.shape == (count,) and np.isin(picked, (0, 1)).all():
+            picked = picked.astype(bool)
+        picked = picked if picked.size else slice(0)
     try:
-        allowed[[] if among is None else among] = True
+        allowed[picked] = True
     except IndexError as error:
         raise InputError(f"`among` must pick from the {count} channels: {error}") from None
     return allowed

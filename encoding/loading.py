@@ -15,17 +15,21 @@ from streams.errors import InputError
 from streams.files import PathLike
 
 
+def import_stored_classes() -> None:
+    """Importing a class is what lets it be read back."""
+    import_module("streams.geometry")
+    for package in (encoding.features, encoding.solvers):
+        for module in pkgutil.iter_modules(package.__path__):
+            import_module(f"{package.__name__}.{module.name}")
+
+
 def load(path: PathLike, *, features: Mapping[str, Callable[..., Any]] | None = None) -> Model:
     """Open a model that `Model.save` wrote. No code from it is run.
 
     Code is never stored, so a feature space made from a function needs that function again:
     `features={name: function}`. Large arrays stay on disk, so leave the folder in place.
     """
-    # Importing a class is what lets it be read back.
-    import_module("streams.geometry")
-    for package in (encoding.features, encoding.solvers):
-        for module in pkgutil.iter_modules(package.__path__):
-            import_module(f"{package.__name__}.{module.name}")
+    import_stored_classes()
     model: Model = load_archive(path, *FORMAT)
     spaces = dict(model.design.spaces)
     for name, function in (features or {}).items():

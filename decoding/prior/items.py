@@ -17,7 +17,24 @@ from streams.io.images import IMAGE_ENDINGS, Images, by_name
 from streams.io.video import read_video
 from streams.stream import Stream
 
-_VIDEO_ENDINGS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".flv")
+_VIDEO_ENDINGS = (
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".mkv",
+    ".webm",
+    ".avi",
+    ".mpg",
+    ".mpeg",
+    ".ts",
+    ".flv",
+    ".wmv",
+    ".ogv",
+    ".mts",
+    ".m2ts",
+    ".3gp",
+    ".y4m",
+)
 _BACKGROUND = 128
 
 

@@ -73,7 +73,8 @@ class Prior:
         root.mkdir(parents=True, exist_ok=True, mode=0o700 if self.folder is None else 0o777)
         parent = index_folder(root, screen, chosen)
         skipped: dict[str, str] = {}
-        listings = [list_items(source, skipped) for source in self.sources]
+        sources = [screen.paced(s) if isinstance(s, Stream) else s for s in self.sources]
+        listings = [list_items(source, skipped) for source in sources]
         total, done, added = sum(map(len, listings)), 0, 0
 
         def advance(count: int) -> None:
@@ -83,7 +84,7 @@ class Prior:
                 progress("Indexing", done, total)
 
         found: dict[str, tuple[Item, list[tuple[Shard, int, Part]]]] = {}
-        for source, items in zip(self.sources, listings, strict=True):
+        for source, items in zip(sources, listings, strict=True):
             name = str(source) if isinstance(source, Path) else (source.name, items[0].stamp)
             folder = parent / f"source-{fingerprint(name)}"
             with filelock.FileLock(f"{folder}.lock"):

@@ -16,6 +16,7 @@ from streams.clock import Clock
 from streams.devices import Device
 from streams.errors import InputError
 from streams.frames import ScalableSource, luminance, resize, scaled_at_source
+from streams.io.images import Images
 from streams.sources import Source, gather
 from streams.stream import Stream
 
@@ -75,6 +76,11 @@ class Screen:
 
     def at_rate(self, rate: Fraction) -> "Screen":
         return replace(self, layout=replace(self.layout, rate=rate))
+
+    def paced(self, stimulus: Stream) -> Stream:
+        """Image files at the rate of the training images, so that none is blended or repeated."""
+        stills = isinstance(stimulus.source, Images) and self.frames_a_clip == 1
+        return replace(stimulus, rate=self.layout.rate) if stills else stimulus
 
     def clips_in(self, movie: Stream) -> int:
         # Durations are rounded in files: 29.97 frames/s must not cost a one-second clip its place.

@@ -116,3 +116,11 @@ def test_another_device_decodes_the_same(other_device):
         for device in ("cpu", other_device)
     ]
     np.testing.assert_allclose(*decoded, atol=1e-3)
+
+
+def test_a_saved_backward_model_gets_its_function_back(tmp_path):
+    runs = simulate()
+    model = cal.BackwardModel(np.negative, cal.Lags(2, 2)).fit(runs[:3])
+    model.save(tmp_path / "backward")
+    again = cal.load_decoder(tmp_path / "backward", features={"features": np.negative})
+    np.testing.assert_allclose(again.score(runs[3]).r, model.score(runs[3]).r, atol=1e-6)

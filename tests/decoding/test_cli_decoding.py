@@ -61,3 +61,18 @@ def test_prior_decode_and_reconstruct(tmp_path):
     assert "--overwrite" in command("reconstruct", model, study, *priors, "--out", out, code=1)
     study.write_text(STUDY.format(held_out=[]))
     assert "list some of its runs in `held_out`" in command("decode", model, study, code=1)
+
+
+def test_a_model_that_saw_no_pictures_is_refused_before_indexing(tmp_path):
+    rng, study = np.random.default_rng(0), tmp_path / "study.toml"
+    for run in (1, 2, 3):
+        np.save(tmp_path / f"sound-{run}.npy", x := rng.normal(size=(40, 3)))
+        np.save(tmp_path / f"response-{run}.npy", x + rng.normal(size=x.shape))
+    study.write_text(
+        'held_out = [3]\nstimulus = {path = "sound-{run}.npy", rate = 1}\n'
+        'response = {path = "response-{run}.npy", rate = 1}\nfeatures.sound.kind = "raw"\n'
+    )
+    command("fit", study, "--out", tmp_path / "fit")
+    options = ("--prior", tmp_path / "sound-1.npy", "--out", tmp_path / "seen")
+    output = command("reconstruct", tmp_path / "fit", study, *options, code=1)
+    assert "no movie to write" in " ".join(output.split())

@@ -4,11 +4,13 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+from PIL import Image
 from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
 
 import calcarine as cal
 from decoding import identification
+from decoding.calibration import _regressor_like
 from decoding.noise import whitener
 
 SHARED = cal.Cleaning(None, "shared", False)
@@ -289,3 +291,59 @@ def test_another_device_gives_the_same_answers(other_device):
         results.append((found.rank, cal.LinearGaussian(decoder).fit(run).reconstruct(run)))
     np.testing.assert_array_equal(results[0][0], results[1][0])
     np.testing.assert_allclose(results[0][1], results[1][1], atol=1e-3)
+
+
+def test_a_kernel_model_with_a_dead_channel_is_decoded():
+    brain = Brain()
+    runs = [brain.run(length=60) for _ in range(3)]
+    runs = [cal.Run(r.stimulus, stream(np.asarray(r.response) * (np.arange(60) > 0))) for r in runs]
+    model = cal.Encoder(cal.Raw(), cal.Lags(1, 2), cal.KernelRidgeCV("linear")).fit(runs)
+    channels = cal.Decoder(model, 10).fit(runs).channels
+    assert len(channels) == 10 and 0 < channels.min() < channels.max() < 40
+
+
+def test_the_noise_is_measured_with_the_models_own_settings():
+    rng = np.random.default_rng(0)
+    runs = [cal.Run(stream(x), stream(x + x**2)) for x in rng.standard_normal((3, 100, 2))]
+    kernel = {"kernel": "polynomial", "degree": 2, "gamma": 0.5, "alphas": [1e3]}
+    for kind, settings in [
+        (cal.BoostedVolterra, {"order": 2, "n_units": 4}),
+        (cal.KernelRidgeCV, {**kernel, "fit_intercept": False}),
+        (cal.KernelRidgeCV, {"n_centers": 10, "solver": "direct", "fit_intercept": True}),
+    ]:
+        model = cal.Encoder(cal.Raw(), regressor=kind(**settings)).fit(runs)
+        found = _regressor_like(model).get_params()
+        assert {name: found[name] for name in settings} == settings
+
+
+def test_a_region_of_zeros_and_ones_is_flags_and_not_two_indices(fitted):
+    model, runs = fitted[0].model, [Brain().run(), fitted[1]]
+    region = (np.arange(60) // 10 == 2).astype(np.uint8)
+    for among in (region, region.astype(float), tuple(range(20, 30)), slice(20, 30)):
+        assert cal.Decoder(model, among=among).fit(runs).channels.tolist() == list(range(20, 30))
+
+
+@pytest.mark.parametrize("rate", [0.25, 5])
+def test_each_image_file_is_one_stimulus_at_any_rate_of_trials(rate, tmp_path):
+    rng = np.random.default_rng(0)
+    images, fields = rng.integers(0, 256, (160, 4, 4, 3), np.uint8), rng.normal(size=(48, 20))
+    y = images.reshape(160, -1) @ fields + rng.normal(0, 50, (160, 20))
+    train, test = (
+        cal.Run(cal.Stream.from_array(images[rows], rate), cal.Stream.from_array(y[rows], rate))
+        for rows in (slice(100), slice(100, 120))
+    )
+    (folder := tmp_path / "photographs").mkdir()
+    for number, image in enumerate(images[120:]):
+        Image.fromarray(image).save(folder / f"{number}.png")
+    decoder = cal.Decoder(cal.Encoder(cal.Raw(), cleaning=SHARED).fit(train)).fit(train)
+    others = cal.read_images(folder)
+    assert decoder.identify(test, distractors=others).n_distractors == 40
+    assert len(cal.Prior(others, index=tmp_path / "index").index(decoder.model)) == 40
+    (prior,) = cal.LinearGaussian(decoder).fit(others).priors
+    assert np.sum(prior.axes**2) == pytest.approx(images[120:].var(axis=0, ddof=1).sum(), 1e-3)
+    (folder / "broken.wmv").write_text("no video")
+    index = cal.Prior(folder, index=tmp_path / "index").index(decoder.model)
+    assert list(index.skipped) == [str(folder / "broken.wmv")]
+    for wrong in (folder, [str(folder)], cal.Prior(folder)):
+        with pytest.raises(TypeError, match="use a reader"):
+            decoder.identify(test, distractors=wrong)
