@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import encoding.features
@@ -30,7 +31,8 @@ def load(path: PathLike, *, features: Mapping[str, Callable[..., Any]] | None = 
     `features={name: function}`. Large arrays stay on disk, so leave the folder in place.
     """
     import_stored_classes()
-    model: Model = load_archive(path, *FORMAT)
+    inside = Path(path) / "model.zarr"  # as in the folder that `calcarine fit` writes
+    model: Model = load_archive(inside if inside.is_dir() else path, *FORMAT)
     spaces = dict(model.design.spaces)
     for name, function in (features or {}).items():
         stored = spaces[name].features if name in spaces else None

@@ -63,6 +63,11 @@ def test_a_model_saved_without_history_holds_no_copy_of_the_responses(study, as_
         cal.load(tmp_path / "m").update(runs[0])
 
 
+def test_a_fits_output_folder_opens_as_its_model(study, as_runs, tmp_path):
+    ENCODER.fit(as_runs(*study()[:2])).save(tmp_path / "model.zarr")
+    assert len(cal.load(tmp_path).runs) == 4
+
+
 def test_a_function_is_not_stored_but_can_be_given_back(study, as_runs, tmp_path):
     runs = as_runs(*study()[:2])
     model = cal.Encoder({"squashed": np.tanh}).fit(runs)
