@@ -192,6 +192,10 @@ def solve(
     alpha, prior, loss, coefficients = choose(
         candidate, len(priors), len(targets), problem.screened
     )
+    if found.design is None and any(r.response.nuisance is not None for r in problem.present):
+        # Rounding mixes drift into the kernel's weakest directions, and weights are made from
+        # features that still have theirs.
+        coefficients = to_host(project(problem, device.put(coefficients).T).T)
     by_band = coefficients @ np.asarray(found.means, problem.dtype).T
     mean_prediction = (by_band * (priors[prior] if found.design is None else 1)).sum(axis=1)
     intercept = (counts @ levels / counts.sum() - mean_prediction) * problem.penalties.fit_intercept

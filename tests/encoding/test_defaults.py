@@ -152,3 +152,15 @@ def test_settings_that_cannot_be_right_are_refused(study, as_runs):
         model.predict(cal.Run(runs[0].stimulus, cal.resample(runs[0].response, 4)))
     with pytest.raises(cal.InputError, match="must last"):
         model.predict(runs[0].stimulus, duration=0)
+
+
+def test_drift_stays_out_of_the_weights_of_a_sparse_design_in_float32(data, monkeypatch):
+    folder, rate = data / "prf_szinte2024", 1 / 1.317025
+    bold = np.asarray(cal.read_array(folder / "mask-v1_bold.tsv.gz", rate))[:, :50]
+    bars = cal.read_array(folder / "dm_gazecenter.npz", rate)
+    run, weights = cal.Run(bars, stream(bold, rate, kind="bold")), []
+    for limit in (0, np.inf):
+        monkeypatch.setattr(plan, "_DOUBLE_BELOW", limit)
+        model = cal.Encoder(cal.Raw(), regressor=cal.RidgeCV([500.0])).fit(run)
+        weights.append(np.nan_to_num(model.weights().values))
+    assert np.linalg.norm(weights[0] - weights[1]) < 0.01 * np.linalg.norm(weights[1])
