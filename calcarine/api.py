@@ -1,12 +1,12 @@
 """The public names. Type checkers import this file; `calcarine` only reads it, and loads lazily."""
 
 from calcarine.datasets import fetch_dataset
-from calcarine.jobs import fit_study, plan_study, update_study
+from calcarine.jobs.fitting import fit_study, plan_study, update_study
+from calcarine.jobs.report_update import update_report
+from calcarine.jobs.results import StudyResult
+from calcarine.jobs.scoring import compare_studies, score_study
+from calcarine.jobs.watch import watch_study
 from calcarine.reports.writing import report
-from calcarine.study_models import compare_studies, score_study
-from calcarine.study_report_update import update_report
-from calcarine.study_results import StudyResult
-from calcarine.watch import watch_study
 from decoding.backward import BackwardModel, Decoded
 from decoding.categories import CategoryDecoder, decode_categories
 from decoding.categories_scores import DecodedCategories

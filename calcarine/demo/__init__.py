@@ -11,8 +11,8 @@ from calcarine.demo.experiment import Experiment
 from calcarine.demo.movie import DEGREES
 from calcarine.demo.pictures import PICTURES, Results, draw_pictures
 from calcarine.demo.reconstruction import FILES, reconstruct_movie
-from calcarine.jobs import Job, fit_study
-from calcarine.study_report_update import update_report
+from calcarine.jobs.fitting import Job, fit_study
+from calcarine.jobs.report_update import update_report
 from encoding.cortex.catalogue import open_surface
 from encoding.cortex.values import place
 from encoding.tuning.fields import receptive_fields

@@ -9,8 +9,8 @@ from calcarine.demo.experiment import Experiment
 from calcarine.demo.movie import PIXELS, RATE
 from calcarine.demo.responses import TR, drive, record
 from calcarine.demo.scenes import generate_scenes
-from calcarine.jobs import Job
-from calcarine.study_decoding import fit_decoder
+from calcarine.jobs.decoding import fit_decoder
+from calcarine.jobs.fitting import Job
 from decoding.prior.library import Prior
 from encoding.model import Model
 from streams.scratch import Scratch

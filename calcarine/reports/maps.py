@@ -12,7 +12,7 @@ from encoding.model import Model
 from encoding.solvers.kernel_function import KernelFit
 from encoding.solvers.solution import Solution
 from streams.channels import Channels
-from streams.io.tables import MISSING
+from streams.io.cells import MISSING
 
 Maps = dict[str, NDArray[Any]]
 

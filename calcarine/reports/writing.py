@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from calcarine.jobs.assessment import Assessment
 from calcarine.reports.content import Fit, content_of
 from calcarine.reports.page import write_page
 from calcarine.reports.paths import without_folders
 from calcarine.reports.sections import sections_of
 from calcarine.reports.traces import Traces
-from calcarine.study_statistics import Assessment
 from encoding.cortex.catalogue import open_surface
 from encoding.cortex.registration import Registration
 from encoding.cortex.surface import Surface

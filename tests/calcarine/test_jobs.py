@@ -12,8 +12,8 @@ import pandas as pd
 import pytest
 
 import calcarine as cal
-from calcarine.study_flatmap import placed_as_fitted
-from calcarine.study_output import Output
+from calcarine.jobs.output import Output
+from calcarine.jobs.placement import placed_as_fitted
 
 
 def test_a_study_gives_what_python_gives(lab):
@@ -109,7 +109,7 @@ def test_an_interrupted_fit_carries_on(lab, command, monkeypatch, fault, code):
         raise fault
 
     with monkeypatch.context() as patch:
-        patch.setattr("calcarine.study_results.write_map", fail)
+        patch.setattr("calcarine.jobs.results.write_map", fail)
         assert "same command carries on" in command("fit", lab.study(), code=code)
     assert lab.leftovers() == ["study-results.checkpoint"]
     assert carries_on(lab)

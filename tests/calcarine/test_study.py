@@ -5,9 +5,9 @@ import pytest
 
 import calcarine as cal
 from calcarine import study_kinds
-from calcarine.study import read_study
-from calcarine.study_patterns import Pattern
-from calcarine.study_runs import find_runs, open_runs
+from calcarine.study.file import read_study
+from calcarine.study.patterns import Pattern
+from calcarine.study.runs import find_runs, open_runs
 
 
 def opened(path):

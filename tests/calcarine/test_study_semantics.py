@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import calcarine as cal
-from calcarine.study import read_study
+from calcarine.study.file import read_study
 
 TOP = """
 held_out = [3]

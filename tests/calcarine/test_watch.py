@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import calcarine as cal
-from calcarine.study_output import Output
-from calcarine.watch import Skipped
+from calcarine.jobs.output import Output
+from calcarine.jobs.watch import Skipped
 
 
 @pytest.fixture
@@ -12,7 +12,9 @@ def watch(lab, monkeypatch):
 
     def run(*steps, settle=0):
         waiting = iter(steps)
-        monkeypatch.setattr("calcarine.watch.sleep", lambda _: (next(waiting) or (lambda: None))())
+        monkeypatch.setattr(
+            "calcarine.jobs.watch.sleep", lambda _: (next(waiting) or (lambda: None))()
+        )
         events = cal.watch_study(lab.study(), settle=settle, checks=len(steps) + 1)
         return [(e.name, e.reason) if isinstance(e, Skipped) else e.added for e in events]
 

@@ -5,7 +5,7 @@ from docs.pages import PAGES, ROOT, blocks
 from typer.main import get_command
 
 from calcarine.cli import app
-from calcarine.study import read_study
+from calcarine.study.file import read_study
 
 STUDIES = {f"{name}:{b.line}": b.text for name in PAGES for b in blocks(name, "toml")}
 STUDIES |= {path.name: path.read_text("utf-8") for path in sorted(ROOT.glob("examples/*.toml"))}

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from calcarine.cli_display import user_errors
-from calcarine.cli_options import Overwrite
+from calcarine.cli.display import user_errors
+from calcarine.cli.options import Overwrite
 
 commands = typer.Typer()
 
@@ -26,7 +26,7 @@ def report(
 ) -> None:
     """Write a fit's report again, with decoding and semantic results."""
     with user_errors():
-        from calcarine.study_report_update import update_report
+        from calcarine.jobs.report_update import update_report
 
         written = update_report(
             folder, results or [], keep=keep, study=study, out=out, overwrite=overwrite

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from calcarine import study_results as results
-from calcarine.jobs import Job
-from calcarine.study_history import RunEntry
-from calcarine.study_models import claim_output, runs_to_score
-from calcarine.study_runs import find_runs, open_runs
-from calcarine.study_statistics import Assessment
+from calcarine.jobs import results
+from calcarine.jobs.assessment import Assessment
+from calcarine.jobs.fitting import Job
+from calcarine.jobs.scoring import claim_output, runs_to_score
+from calcarine.study.history import RunEntry
+from calcarine.study.runs import find_runs, open_runs
 from decoding.decoder import Decoder
 from decoding.identification import Identification
 from decoding.prior.screen import Screen
@@ -19,7 +19,7 @@ from encoding.model import Model
 from streams.channels import Channels
 from streams.errors import InputError
 from streams.files import PathLike
-from streams.io.tables import write_table
+from streams.io.table_writer import write_table
 from streams.run import Run
 
 

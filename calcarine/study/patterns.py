@@ -8,7 +8,8 @@ from pathlib import Path
 
 from streams.errors import InputError
 from streams.files import composed, spellings
-from streams.io.bids import Label, label_of, natural_order
+from streams.io.bids_files import Label, label_of
+from streams.ordering import natural_order
 
 _FIELD = re.compile(r"\{([A-Za-z_]\w*)\}")
 _WILD = re.compile(r"(\{[A-Za-z_]\w*\}|\*)")

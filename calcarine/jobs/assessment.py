@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calcarine.reports.traces import Traces
-from calcarine.study import Study
-from calcarine.study_kinds import SettingError
+from calcarine.study.file import Study
+from calcarine.study.kinds import SettingError
 from encoding.model import Model
 from encoding.scores import Scores
 from encoding.solvers.boosting_ensemble import Boosted

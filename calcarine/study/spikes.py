@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from calcarine.study_files import Input
-from calcarine.study_kinds import SettingError, arguments
+from calcarine.study.inputs import Input
+from calcarine.study.kinds import SettingError, arguments
 from streams.ephys.spikes import SETTLE, Spikes
 from streams.errors import InputError
 from streams.io.tables import read_table

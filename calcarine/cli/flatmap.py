@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from calcarine.cli_display import progress_bars, user_errors
-from calcarine.cli_options import Overwrite
+from calcarine.cli.display import progress_bars, user_errors
+from calcarine.cli.options import Overwrite
 from streams.errors import InputError
 
 commands = typer.Typer()
@@ -57,8 +57,8 @@ def flatmap(
 ) -> None:
     """Draw a map, or a fit's scores, on flat or inflated cortex."""
     with user_errors():
-        from calcarine.flatmap_files import draw_files, film_files, one_or_both
-        from calcarine.study_flatmap import placed_as_fitted
+        from calcarine.jobs.flatmaps import draw_files, film_files, one_or_both
+        from calcarine.jobs.placement import placed_as_fitted
         from encoding.cortex.catalogue import read_surface
         from encoding.cortex.colours import is_cyclic
         from streams.files import refuse_existing

@@ -5,12 +5,12 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
-from calcarine.jobs import Job
-from calcarine.study_decoding import decoding_output, require_held_out, write_identification
-from calcarine.study_history import RunEntry
-from calcarine.study_kinds import WORD_SPACES
-from calcarine.study_models import claim_output
-from calcarine.study_runs import find_runs
+from calcarine.jobs.decoding import decoding_output, require_held_out, write_identification
+from calcarine.jobs.fitting import Job
+from calcarine.jobs.scoring import claim_output
+from calcarine.study.history import RunEntry
+from calcarine.study.kinds import WORD_SPACES
+from calcarine.study.runs import find_runs
 from decoding.backward import BackwardModel
 from decoding.categories import decode_categories
 from decoding.retrieval import retrieve_passages
@@ -18,7 +18,7 @@ from decoding.retrieval_words import retrieve_words
 from encoding.design import channels_of
 from encoding.lags import Lags
 from streams.errors import InputError
-from streams.io.tables import write_frame
+from streams.io.table_writer import write_frame
 from streams.run import Run
 
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from calcarine.cli_display import progress_bars, show_figures, user_errors
-from calcarine.cli_options import Device, Memory, Overwrite, Space, device_name
+from calcarine.cli.display import progress_bars, show_figures, user_errors
+from calcarine.cli.options import Device, Memory, Overwrite, Space, device_name
 
 commands = typer.Typer()
 
@@ -41,7 +41,7 @@ def semantics(
 ) -> None:
     """Find the axes of tuning that subjects share, test them, and draw them."""
     with user_errors():
-        from calcarine.semantics_output import write_semantics
+        from calcarine.jobs.semantics import write_semantics
 
         settings = {
             "space": features,

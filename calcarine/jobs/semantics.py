@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from calcarine.study_flatmap import placed_as_fitted
-from calcarine.study_output import Output
-from calcarine.study_results import MODEL, open_model
+from calcarine.jobs.output import Output
+from calcarine.jobs.placement import placed_as_fitted
+from calcarine.jobs.results import MODEL, open_model
 from encoding.cortex.catalogue import open_surface
 from encoding.cortex.values import place
 from encoding.features.categories import Categories
@@ -18,7 +18,7 @@ from encoding.model import Model
 from encoding.semantics.space import SemanticSpace, colour_numbers
 from streams.errors import InputError
 from streams.io.maps import map_suffix, write_map
-from streams.io.tables import write_frame
+from streams.io.table_writer import write_frame
 from streams.progress import Progress
 
 SUMMARY = "semantics.json"

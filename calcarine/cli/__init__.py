@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 import calcarine
-from calcarine import cli_align, cli_cortex, cli_decoding, cli_flatten, cli_report, cli_semantics
-from calcarine.cli_display import (
+from calcarine.cli import align, decoding, flatmap, flatten, report, semantics
+from calcarine.cli.display import (
     progress_bars,
     show_figures,
     show_pairs,
@@ -18,7 +18,7 @@ from calcarine.cli_display import (
     show_scores,
     user_errors,
 )
-from calcarine.cli_options import Device, Memory, Model, Overwrite, Study, device_name
+from calcarine.cli.options import Device, Memory, Model, Overwrite, Study, device_name
 from streams.errors import InputError
 
 _CONNECT_SECONDS = 15
@@ -93,7 +93,7 @@ def fit(
     After any interruption, the same command carries on.
     """
     with user_errors(), _cluster(scheduler):
-        from calcarine.jobs import fit_study, plan_study
+        from calcarine.jobs.fitting import fit_study, plan_study
 
         if dry_run:
             typer.echo(plan_study(study, device=device_name(device), memory=memory))
@@ -120,7 +120,7 @@ def update(
 ) -> None:
     """Add the study's runs that its model lacks."""
     with user_errors(), _cluster(scheduler):
-        from calcarine.jobs import update_study
+        from calcarine.jobs.fitting import update_study
 
         with progress_bars() as bars:
             result = update_study(
@@ -149,7 +149,7 @@ def watch(
 ) -> None:
     """Fit the study's runs, and add each new one when it is finished."""
     with user_errors(), _cluster(scheduler):
-        from calcarine.watch import Skipped, watch_study
+        from calcarine.jobs.watch import Skipped, watch_study
 
         typer.echo(f"Watching for the runs of {study}. Ctrl-C stops.", err=True)
         timing = {"interval": interval, "settle": settle}
@@ -183,7 +183,7 @@ def score(
     refused.
     """
     with user_errors():
-        from calcarine.study_models import score_study
+        from calcarine.jobs.scoring import score_study
 
         with progress_bars() as bars:
             result = score_study(
@@ -210,7 +210,7 @@ def compare(
 ) -> None:
     """Test which of two studies predicts their held-out runs better."""
     with user_errors():
-        from calcarine.study_models import compare_studies
+        from calcarine.jobs.scoring import compare_studies
 
         with progress_bars() as bars:
             result = compare_studies(
@@ -240,7 +240,7 @@ def predict(
 ) -> None:
     """Write the response that a model predicts for a stimulus."""
     with user_errors():
-        from calcarine.study_models import predict_files
+        from calcarine.jobs.scoring import predict_files
 
         options = {name: value for name, value in (("rate", rate), ("key", key)) if value}
         with progress_bars() as bars:
@@ -262,7 +262,7 @@ def predict(
 def info(model: Model) -> None:
     """Describe a model, with the scores of its fit."""
     with user_errors():
-        from calcarine.study_results import open_model
+        from calcarine.jobs.results import open_model
 
         loaded, summary = open_model(model)
         show_pairs(loaded.info())
@@ -304,7 +304,7 @@ def demo(
         show_figures(result)
 
 
-for _module in (cli_report, cli_decoding, cli_semantics, cli_cortex, cli_flatten, cli_align):
+for _module in (report, decoding, semantics, flatmap, flatten, align):
     app.add_typer(_module.commands)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from calcarine.study import Study
-from calcarine.study_kinds import SettingError, arguments
-from calcarine.study_results import read_summary
+from calcarine.jobs.results import read_summary
+from calcarine.study.file import Study
+from calcarine.study.kinds import SettingError, arguments
 from encoding.cortex.catalogue import read_surface
 from encoding.cortex.flatmap import flatmap
 from streams.channels import Channels

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from calcarine.study import Study
-from calcarine.study_files import Input
-from calcarine.study_kinds import TIME_FILES, SettingError, advice
-from calcarine.study_patterns import Pattern, fill
-from calcarine.study_schema import ConfoundsTable, FileTable, RunTable
-from calcarine.study_spikes import Counted, read_counts
+from calcarine.study.file import Study
+from calcarine.study.inputs import Input
+from calcarine.study.kinds import TIME_FILES, SettingError, advice
+from calcarine.study.patterns import Pattern, fill
+from calcarine.study.schema import ConfoundsTable, FileTable, RunTable
+from calcarine.study.spikes import Counted, read_counts
 from streams.channels import Channels
 from streams.geometry import Voxels
 from streams.io import bids
-from streams.io.bids import Label, NoRunsError, label_of
+from streams.io.bids_files import BidsRun, Label, NoRunsError, find_bids, label_of
 from streams.run import Run, Stimulus
 from streams.stream import Stream
 
@@ -194,7 +194,7 @@ class _Finder:
         labels: dict[str, Label],
         table: RunTable,
         key: str,
-        known: bids.BidsRun | None = None,
+        known: BidsRun | None = None,
     ) -> RunFiles:
         """`key` is the place of the run's own `table`, which is empty for one that was found."""
         settings, stimuli = self.settings, {}
@@ -260,7 +260,7 @@ class _Finder:
     def from_bids(self, partial: bool) -> Iterator[RunFiles]:
         table = self.settings.bids
         assert table is not None
-        for known in bids.find_bids(
+        for known in find_bids(
             self.study.resolve(table.fmriprep),
             table.subject,
             table.task,

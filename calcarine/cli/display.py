@@ -11,7 +11,7 @@ from streams.errors import InputError
 from streams.progress import Progress
 
 if TYPE_CHECKING:
-    from calcarine.study_results import StudyResult
+    from calcarine.jobs.results import StudyResult
 
 _MEANINGS = {"cv_r2": "within the training runs; a little optimistic"}
 

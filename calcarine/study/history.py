@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from calcarine.study import Study
-from calcarine.study_kinds import PATHS, TIME_FILES
-from calcarine.study_runs import RunFiles, open_runs
+from calcarine.study.file import Study
+from calcarine.study.kinds import PATHS, TIME_FILES
+from calcarine.study.runs import RunFiles, open_runs
 from streams.channels import Channels
 from streams.errors import InputError
 from streams.fingerprints import fingerprint

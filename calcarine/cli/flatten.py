@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from calcarine.cli_display import progress_bars, show_figures, user_errors
-from calcarine.cli_options import Overwrite
+from calcarine.cli.display import progress_bars, show_figures, user_errors
+from calcarine.cli.options import Overwrite
 from streams.errors import InputError
 from streams.files import atomic, refuse_existing
 

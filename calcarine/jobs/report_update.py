@@ -3,25 +3,25 @@
 from pathlib import Path
 from typing import Any
 
-from calcarine import study_history as history
-from calcarine.jobs import Job
-from calcarine.reports.content import content_of
-from calcarine.reports.page import read_page, write_page
-from calcarine.reports.sections import sections_of
-from calcarine.reports.traces import Traces
-from calcarine.study import Study
-from calcarine.study_flatmap import flatmap_settings
-from calcarine.study_models import runs_to_score
-from calcarine.study_output import Output
-from calcarine.study_report import fit_of, report_name, study_settings
-from calcarine.study_results import (
+from calcarine.jobs.assessment import Assessment
+from calcarine.jobs.fitting import Job
+from calcarine.jobs.output import Output
+from calcarine.jobs.placement import flatmap_settings
+from calcarine.jobs.report import fit_of, report_name, study_settings
+from calcarine.jobs.results import (
     MODEL,
     TABLE,
     entries,
     read_summary,
     write_summary,
 )
-from calcarine.study_statistics import Assessment
+from calcarine.jobs.scoring import runs_to_score
+from calcarine.reports.content import content_of
+from calcarine.reports.page import read_page, write_page
+from calcarine.reports.sections import sections_of
+from calcarine.reports.traces import Traces
+from calcarine.study import history
+from calcarine.study.file import Study
 from encoding.loading import load
 from streams.errors import InputError
 from streams.files import PathLike, existing, refuse_existing

@@ -5,17 +5,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
-from calcarine import study_history as history
-from calcarine import study_results as results
-from calcarine.jobs import Job
-from calcarine.study import Study
-from calcarine.study_files import Input
-from calcarine.study_flatmap import flatmap_settings
-from calcarine.study_history import RunEntry
-from calcarine.study_kinds import FEATURES, SettingError
-from calcarine.study_results import StudyResult
-from calcarine.study_runs import find_runs
-from calcarine.study_statistics import Assessment
+from calcarine.jobs import results
+from calcarine.jobs.assessment import Assessment
+from calcarine.jobs.fitting import Job
+from calcarine.jobs.placement import flatmap_settings
+from calcarine.jobs.results import StudyResult
+from calcarine.study import history
+from calcarine.study.file import Study
+from calcarine.study.history import RunEntry
+from calcarine.study.inputs import Input
+from calcarine.study.kinds import FEATURES, SettingError
+from calcarine.study.runs import find_runs
 from encoding.model import Model
 from streams.channels import Channels
 from streams.devices import Device

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from calcarine.jobs.assessment import Assessment, left_out
+from calcarine.jobs.results import MODEL, write_summary
 from calcarine.reports.content import Fit, content_of
 from calcarine.reports.page import write_page
 from calcarine.reports.sections import sections_of
-from calcarine.study import Study
-from calcarine.study_results import MODEL, write_summary
-from calcarine.study_statistics import Assessment, left_out
+from calcarine.study.file import Study
 from encoding.loading import load
 from encoding.model import Model
 

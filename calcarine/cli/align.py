@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from calcarine.cli_display import progress_bars, show_figures, user_errors
-from calcarine.cli_options import Device, Overwrite, device_name
+from calcarine.cli.display import progress_bars, show_figures, user_errors
+from calcarine.cli.options import Device, Overwrite, device_name
 from streams.errors import InputError
 
 commands = typer.Typer()
@@ -103,10 +103,11 @@ def _setting(text: str) -> tuple[str, Any]:
 
 
 def _read(images: Path, responses: Path, labels: Path | None, transpose: bool) -> tuple[Any, ...]:
-    from calcarine.study_kinds import ENDINGS
+    from calcarine.study.kinds import ENDINGS
     from streams.io.arrays import read_array
+    from streams.io.cells import MISSING
     from streams.io.images import read_images
-    from streams.io.tables import MISSING, read_table
+    from streams.io.tables import read_table
 
     stored = images.suffix.lower() in ENDINGS["array"]
     frames = read_array(images, 1) if stored else read_images(images)

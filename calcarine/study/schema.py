@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from calcarine.study_kinds import (
+from calcarine.study.kinds import (
     SettingError,
     unknown_key,
 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from calcarine.study_kinds import (
+from calcarine.study.kinds import (
     ENDINGS,
     READERS,
     TABLE_READERS,

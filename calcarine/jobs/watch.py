@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from time import monotonic, sleep
 
-from calcarine import study_history as history
-from calcarine.jobs import Job
-from calcarine.study import Study
-from calcarine.study_output import BusyError
-from calcarine.study_results import StudyResult, entries
-from calcarine.study_runs import RunFiles, find_runs, open_runs
+from calcarine.jobs.fitting import Job
+from calcarine.jobs.output import BusyError
+from calcarine.jobs.results import StudyResult, entries
+from calcarine.study import history
+from calcarine.study.file import Study
+from calcarine.study.runs import RunFiles, find_runs, open_runs
 from streams.devices import Device
 from streams.errors import InputError
 from streams.files import PathLike

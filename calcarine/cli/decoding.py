@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from calcarine.cli_display import progress_bars, show_figures, user_errors
-from calcarine.cli_options import Device, Memory, Model, Overwrite, Space, Study, device_name
+from calcarine.cli.display import progress_bars, show_figures, user_errors
+from calcarine.cli.options import Device, Memory, Model, Overwrite, Space, Study, device_name
 
 commands = typer.Typer()
 
@@ -36,7 +36,7 @@ def prior(
     The same command carries on after an interruption, and adds new or changed files.
     """
     with user_errors():
-        from calcarine.study_results import open_model
+        from calcarine.jobs.results import open_model
         from decoding.prior.library import Prior
 
         library, (loaded, _) = Prior(sources, index=index), open_model(model)
@@ -61,8 +61,8 @@ def decode(
 ) -> None:
     """Identify which moment of a study's held-out stimuli caused each response."""
     with user_errors():
-        from calcarine.jobs import Job
-        from calcarine.study_decoding import identify_study
+        from calcarine.jobs.decoding import identify_study
+        from calcarine.jobs.fitting import Job
 
         with progress_bars() as bars:
             job = Job.of(study, out, device_name(device), memory, bars)
@@ -87,8 +87,8 @@ def reconstruct(
 ) -> None:
     """Reconstruct a study's held-out stimuli from its responses, and score the result."""
     with user_errors():
-        from calcarine.jobs import Job
-        from calcarine.study_decoding import reconstruct_study
+        from calcarine.jobs.decoding import reconstruct_study
+        from calcarine.jobs.fitting import Job
         from decoding.prior.library import Prior
 
         settings = {"prior": Prior(prior, index=index), "method": method.value, "top": top}
@@ -111,8 +111,8 @@ def decode_categories(
 ) -> None:
     """Decode which categories were present in a study's held-out runs."""
     with user_errors():
-        from calcarine.jobs import Job
-        from calcarine.study_semantics import decode_study_categories
+        from calcarine.jobs.fitting import Job
+        from calcarine.jobs.meaning import decode_study_categories
 
         with progress_bars() as bars:
             job = Job.of(study, out, device_name(device), memory, bars)
@@ -134,8 +134,8 @@ def retrieve(
 ) -> None:
     """Decode embeddings from a study's held-out runs, and retrieve their passages and words."""
     with user_errors():
-        from calcarine.jobs import Job
-        from calcarine.study_semantics import retrieve_study
+        from calcarine.jobs.fitting import Job
+        from calcarine.jobs.meaning import retrieve_study
 
         with progress_bars() as bars:
             job = Job.of(study, out, device_name(device), memory, bars)

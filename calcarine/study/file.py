@@ -12,7 +12,7 @@ from pydantic import (
     ValidationError,
 )
 
-from calcarine.study_kinds import (
+from calcarine.study.kinds import (
     FEATURES,
     LAGS,
     LEARNT,
@@ -23,7 +23,7 @@ from calcarine.study_kinds import (
     make,
     requirement,
 )
-from calcarine.study_schema import FeatureTable, Settings
+from calcarine.study.schema import FeatureTable, Settings
 from encoding.encoder import Encoder
 from encoding.features.base import FeatureSpace
 from encoding.features.categories import FLAT, WORDNET

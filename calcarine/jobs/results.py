@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from calcarine.study_history import RunEntry
-from calcarine.study_statistics import Assessment, Maps
+from calcarine.jobs.assessment import Assessment, Maps
+from calcarine.study.history import RunEntry
 from encoding.cortex.flatmap import flatmap
 from encoding.loading import load
 from encoding.model import Model

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import calcarine
-from calcarine import study_history as history
-from calcarine import study_results as results
+from calcarine.jobs import results
+from calcarine.jobs.assessment import Assessment, Assessor
+from calcarine.jobs.output import Output
+from calcarine.jobs.placement import flatmap_settings, placement
+from calcarine.jobs.report import report_fit, report_name
+from calcarine.jobs.results import MODEL, StudyResult, entries, read_summary
 from calcarine.reports.maps import training_scores
-from calcarine.study import Study, read_study
-from calcarine.study_flatmap import flatmap_settings, placement
-from calcarine.study_history import RunEntry
-from calcarine.study_output import Output
-from calcarine.study_report import report_fit, report_name
-from calcarine.study_results import MODEL, StudyResult, entries, read_summary
-from calcarine.study_runs import RunFiles, find_runs, split
-from calcarine.study_statistics import Assessment, Assessor
+from calcarine.study import history
+from calcarine.study.file import Study, read_study
+from calcarine.study.history import RunEntry
+from calcarine.study.runs import RunFiles, find_runs, split
 from encoding.design import channels_of
 from encoding.model import Model
 from encoding.solvers.plan import Plan

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from calcarine.study_results import read_summary
+from calcarine.jobs.results import read_summary
 from encoding.cortex.flatmap import flatmap
 from encoding.cortex.movie import flatmap_movie
 from encoding.cortex.panels import flatmap_panels
@@ -15,7 +15,7 @@ from streams.errors import InputError
 from streams.files import atomic, existing
 from streams.io.fmri import read_fmri
 from streams.io.scans import side_in_name
-from streams.io.tables import write_table
+from streams.io.table_writer import write_table
 
 _ENDINGS = (".dscalar.nii", ".nii.gz", "_hemi-L.func.gii", "_hemi-R.func.gii", ".func.gii")
 _LABELS = {"r": "held-out r", "r2": "held-out R²", "cv_r2": "R² within the training runs"}
