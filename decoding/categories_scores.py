@@ -15,7 +15,7 @@ from encoding.features.taxonomy import Taxonomy
 from encoding.statistics.held_out import q_values
 from streams.errors import InputError
 from streams.files import PathLike, atomic
-from streams.io.tables import write_frame
+from streams.io.table_writer import write_frame
 from streams.stream import Stream
 
 if TYPE_CHECKING:

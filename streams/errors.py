@@ -1,5 +1,6 @@
 """The errors that users are meant to read."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from numbers import Integral
 from types import ModuleType
@@ -7,6 +8,11 @@ from types import ModuleType
 
 class InputError(ValueError):
     """Data or settings that cannot be used. The message says what, where, and what to do."""
+
+
+def listed(names: Sequence[str], most: int = 20) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
 
 
 def check_count(name: str, count: int, least: int) -> None:

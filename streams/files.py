@@ -1,7 +1,6 @@
 """Finding input files, and writing output whole or not at all."""
 
 import os
-import re
 import shutil
 import tempfile
 import unicodedata
@@ -39,12 +38,6 @@ def existing(path: PathLike, what: str) -> Path:
             raise FileNotFoundError(f"{path}: the {what} is a link whose target is missing")
         raise FileNotFoundError(f"{path}: no such {what}")
     return found
-
-
-def natural_key(text: str) -> list[int | str]:
-    """A sorting key that puts 2 before 10, and pre2 before Pre10."""
-    pieces = re.split(r"([0-9]+)", text.casefold())
-    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)]
 
 
 def refuse_existing(path: PathLike, overwrite: bool) -> Path:

@@ -11,8 +11,7 @@ from scipy.special import ndtri
 
 from encoding.alignment.choices import Choices, Texts, as_texts, read_choices
 from encoding.alignment.patterns import Values, as_numbers
-from streams.errors import InputError
-from streams.io.tables import listed
+from streams.errors import InputError, listed
 
 _LARGEST_D_PRIME = 5
 _SHUFFLES = 20

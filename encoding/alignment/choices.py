@@ -13,9 +13,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from encoding.alignment.patterns import detached
-from streams.errors import InputError
+from streams.errors import InputError, listed
 from streams.files import PathLike
-from streams.io.tables import MISSING, Table, listed, plain, read_table
+from streams.io.cells import MISSING, plain
+from streams.io.tables import Table, read_table
 
 Texts = NDArray[np.str_]
 

@@ -26,10 +26,10 @@ from encoding.alignment.rsa import compare_rdms, rdm
 from encoding.alignment.similarity import animal_similarity
 from encoding.alignment.similarity_trials import FEWEST_IMAGES
 from streams.devices import Device
-from streams.errors import InputError
+from streams.errors import InputError, listed
 from streams.files import PathLike, atomic
 from streams.frames import Size
-from streams.io.tables import listed, write_table
+from streams.io.table_writer import write_table
 
 KEYS = ["measure", "image_set", "categories", "animal", "attack"]
 COLUMNS = [*KEYS, "value", "ceiling", "chance", "images"]

@@ -14,10 +14,9 @@ from encoding.alignment.inference import as_levels, check_range, image_hashes, i
 from encoding.alignment.probe import checked_labels
 from encoding.alignment.rsa import as_matrix_of_pairs
 from encoding.alignment.similarity_trials import checked_trials
-from streams.errors import InputError
+from streams.errors import InputError, listed
 from streams.fingerprints import fingerprint
 from streams.frames import Size, resize, shape_at
-from streams.io.tables import listed
 
 __all__ = ["ImageSet", "as_image_sets", "image_hashes"]
 

@@ -14,8 +14,7 @@ from encoding.alignment.inference import activations, image_hashes, image_stream
 from encoding.alignment.layers import LayerReader, main_layers
 from encoding.alignment.patterns import detached
 from streams.devices import Device
-from streams.errors import InputError
-from streams.io.tables import listed
+from streams.errors import InputError, listed
 
 BRAIN_SCORE_C = 0.001
 

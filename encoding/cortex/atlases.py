@@ -15,10 +15,9 @@ from encoding.cortex.registration import Registration
 from encoding.cortex.surface import SIDES, Surface, Transform
 from encoding.cortex.values import Placed, is_path, place, place_beside
 from streams.channels import Channels
-from streams.errors import InputError
+from streams.errors import InputError, listed
 from streams.files import existing
 from streams.io.formats import open_scan
-from streams.io.tables import listed
 
 Chosen = bool | Sequence[str] | Mapping[str, Any]
 """All regions, none, those of these names, or masks by name."""

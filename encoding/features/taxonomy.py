@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from encoding.features.wordnet import open_wordnet
 from streams.errors import InputError
 from streams.files import PathLike
-from streams.io.labels import read_parents
+from streams.io.taxonomies import read_parents
 from streams.records import storable
 
 if TYPE_CHECKING:

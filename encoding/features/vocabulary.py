@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 
 from encoding.features.words import Words, WordSpace, as_words, without_capitals
 from streams.devices import Device
-from streams.errors import InputError
+from streams.errors import InputError, listed
 from streams.events import EventTable
-from streams.io.tables import listed
 from streams.matrices import LazyMatrix, Matrix
 
 # Fewer known words than this, in a transcript this long, means another language or a wrong file.

@@ -12,9 +12,8 @@ from encoding.features.base import Stimulus
 from encoding.features.vocabulary import VocabularySpace
 from encoding.features.words import numbered_columns, require_words
 from streams.channels import Columns
-from streams.errors import InputError
+from streams.errors import InputError, listed
 from streams.files import PathLike
-from streams.io.tables import listed
 from streams.io.vectors import VectorFile, open_vectors
 from streams.records import storable
 

@@ -11,8 +11,7 @@ from scipy import ndimage, stats
 from encoding.quality.sites import Names, Values, checked_repeats, site_names
 from streams.clock import Number, exact_rate
 from streams.ephys.trials import mean_of_repeats
-from streams.errors import InputError
-from streams.io.tables import listed
+from streams.errors import InputError, listed
 
 if TYPE_CHECKING:
     import pandas as pd

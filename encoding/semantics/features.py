@@ -157,7 +157,7 @@ def _joined_taxonomy(subjects: Sequence[Subject]) -> Taxonomy | None:
 
 
 def _refuse(unknown: NDArray[np.str_], what: str) -> None:
-    from streams.io.tables import listed
+    from streams.errors import listed
 
     if len(unknown):
         raise InputError(

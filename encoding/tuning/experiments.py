@@ -33,8 +33,7 @@ from encoding.tuning.experiments_rig import Rig, pictured_spaces
 from encoding.tuning.probes import texture
 from encoding.tuning.probes_screen import Screen
 from streams.devices import Device, resolve_device
-from streams.errors import InputError
-from streams.io.tables import listed
+from streams.errors import InputError, listed
 from streams.run import Run, Stimuli
 
 if TYPE_CHECKING:

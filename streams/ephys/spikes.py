@@ -15,11 +15,10 @@ from streams.ephys.bins import ROUNDING, Bins, CountSource, EvenBins
 from streams.ephys.frames import FrameTimes
 from streams.ephys.store import Batch, RaggedCodes, SpikeStore
 from streams.ephys.trials import Trials
-from streams.errors import InputError
+from streams.errors import InputError, listed
 from streams.events import EventTable
 from streams.files import PathLike
 from streams.io.frame_times import read_frame_times
-from streams.io.tables import listed
 from streams.run import Run
 from streams.sources import ArraySource, MappedSource
 from streams.stream import Stream

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from streams.channels import Columns
 from streams.clock import Number, exact, exact_rate
-from streams.errors import InputError
+from streams.errors import InputError, listed
 from streams.files import PathLike, existing
 from streams.fingerprints import fingerprint, fingerprint_file
 from streams.io.binary import mapped_block, parsing
 from streams.io.containers import Container, open_container
-from streams.io.tables import Table, is_table, listed, read_table
+from streams.io.tables import Table, is_table, read_table
 from streams.sources import MappedSource, Source
 from streams.stream import Kind, Stream
 

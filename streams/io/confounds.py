@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from streams.errors import InputError
 from streams.files import PathLike
-from streams.io.tables import Table, plain, read_table
+from streams.io.cells import plain
+from streams.io.tables import Table, read_table
 
 # fMRIPrep's names today, and before its version 1.2.
 _MOTION = (

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from streams.errors import InputError
 from streams.files import PathLike, existing
 from streams.io.arrays import read_array
-from streams.io.tables import Table, is_table, plain, read_table
+from streams.io.cells import plain
+from streams.io.tables import Table, is_table, read_table
 
 _TIMES = re.compile(r"((frame|flip)_)?(time|timestamp|onset|second)s?(_m?s|_sec)?")
 _FRAMES = ("frame", "frames", "frame_number", "frame_index")

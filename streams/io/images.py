@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from streams.clock import Number, exact, exact_rate
 from streams.errors import InputError
-from streams.files import PathLike, existing, natural_key
+from streams.files import PathLike, existing
 from streams.fingerprints import fingerprint, fingerprint_file
 from streams.io.binary import parsing
+from streams.ordering import by_name
 from streams.sources import Source
 from streams.stream import Stream
 
@@ -83,10 +84,6 @@ def _in_order(path: Path, names: list[str]) -> list[str]:
         )
     depth = min(name.count("/") for name in images)
     return sorted((name for name in images if name.count("/") == depth), key=by_name)
-
-
-def by_name(name: str) -> tuple[Any, ...]:
-    return [natural_key(part) for part in name.rpartition(".")[0].split("/")], name
 
 
 class Images(Source):

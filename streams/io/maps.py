@@ -16,7 +16,7 @@ from streams.files import PathLike, atomic
 from streams.geometry import Grayordinates, Vertices, Voxels
 from streams.io.brain_writers import Layers, write_cifti, write_gifti, write_mgh, write_nifti
 from streams.io.scans import side_in_name
-from streams.io.tables import write_table
+from streams.io.table_writer import write_table
 from streams.sources import spans
 from streams.stream import Stream
 

@@ -11,14 +11,15 @@ from numpy.typing import NDArray
 from streams.clock import exact_rate
 from streams.ephys.spikes import Span, Spikes
 from streams.ephys.trials import as_labels
-from streams.errors import InputError
+from streams.errors import InputError, listed
 from streams.files import PathLike, existing
 from streams.io.binary import parsing
+from streams.io.cells import MISSING
 from streams.io.containers import Hdf5, open_container
 from streams.io.spikes_nwb import read_nwb
 from streams.io.spikes_phy import read_phy
 from streams.io.spikes_saved import MARK, read_saved
-from streams.io.tables import MISSING, Table, is_table, listed, read_table
+from streams.io.tables import Table, is_table, read_table
 
 _SECONDS = ("time", "times", "time_s", "spike_time", "spike_times", "timestamp", "seconds")
 _MILLISECONDS = ("time_ms", "times_ms", "spike_time_ms", "spike_times_ms")

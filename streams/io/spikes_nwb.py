@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 from streams.ephys.bins import merged
 from streams.ephys.spikes import Spikes, unit_name
 from streams.ephys.store import RaggedCodes, SpikeStore
-from streams.errors import InputError, import_extra
+from streams.errors import InputError, import_extra, listed
 from streams.events import EventTable
 from streams.files import PathLike, existing
 from streams.io.arrays import read_array
 from streams.io.binary import damaged, parsing
-from streams.io.tables import listed
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from streams.errors import InputError
 from streams.io.binary import parsing
-from streams.io.tables import text_lines
+from streams.io.text import text_lines
 from streams.io.times import TIME, seconds
 
 Phrase = tuple[float, float, str]

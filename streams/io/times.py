@@ -7,8 +7,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.errors import InputError
-from streams.io.tables import MISSING, Table, listed, plain
+from streams.errors import InputError, listed
+from streams.io.cells import MISSING, plain
+from streams.io.tables import Table
 
 TIME = r"(?:\d+:)?\d+:\d{1,2}(?:[.,]\d+)?"
 # The plainest names come first.

@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from streams.channels import Columns
 from streams.clock import Number, exact, exact_rate
-from streams.errors import InputError, import_extra
+from streams.errors import InputError, import_extra, listed
 from streams.files import PathLike, existing
 from streams.io.binary import parsing
-from streams.io.tables import listed
 from streams.sources import Source
 from streams.stream import Stream
 

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from streams.errors import InputError
+from streams.errors import InputError, listed
 from streams.events import EventTable
 from streams.files import PathLike, existing
+from streams.io.cells import plain
 from streams.io.subtitles import Phrase, read_subtitles
-from streams.io.tables import Table, listed, plain, read_table
+from streams.io.tables import Table, read_table
 from streams.io.textgrid import read_tiers
 from streams.io.times import (
     DURATIONS,

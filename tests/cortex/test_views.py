@@ -8,9 +8,9 @@ import pytest
 from matplotlib import colormaps
 from typer.testing import CliRunner
 
-from calcarine.cli_cortex import commands
-from calcarine.study_results import write_results
-from calcarine.study_statistics import Assessment
+from calcarine.cli.flatmap import commands
+from calcarine.jobs.assessment import Assessment
+from calcarine.jobs.results import write_results
 from encoding.cortex.atlases import Atlas
 from encoding.cortex.catalogue import open_surface
 from encoding.cortex.composites import RGB

@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import calcarine as cal
-from calcarine.cli_flatten import commands
+from calcarine.cli.flatten import commands
 from encoding.cortex.flattening.cuts import patch_without
 from encoding.cortex.flattening.sources import find_files, marked_vertices
 from encoding.cortex.flattening.topology import Topology

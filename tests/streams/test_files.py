@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import calcarine as cal
-from calcarine.study import read_study
-from calcarine.study_runs import find_runs, open_runs
+from calcarine.study.file import read_study
+from calcarine.study.runs import find_runs, open_runs
 
 
 def test_overwriting_never_puts_a_file_in_place_of_a_folder(tmp_path):
