@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -22,6 +22,8 @@ class Device:
     """An array namespace, and the way into and out of its memory. This one is the CPU."""
 
     name: str = "cpu"
+    automatic: bool = field(default=False, compare=False, repr=False, kw_only=True)
+    """Whether "auto" fell back to the CPU, so that torch, which needs no CuPy, may use a GPU."""
 
     @property
     def xp(self) -> Any:
@@ -98,7 +100,7 @@ def resolve_device(device: "str | Device") -> Device:
         return Cuda()
     if device == "cuda":
         raise InputError(f'device="cuda" was asked for, but {obstacle}. device="cpu" needs no GPU')
-    return Device()
+    return Device(automatic=True)
 
 
 def to_host(values: Any) -> NDArray[Any]:

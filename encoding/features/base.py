@@ -7,7 +7,7 @@ from typing import Self
 from streams.clock import Clock
 from streams.devices import Device
 from streams.resampling import resample
-from streams.run import Stimulus
+from streams.run import Run, Stimulus
 from streams.stream import Stream
 
 __all__ = ["FeatureSpace", "Stimulus"]
@@ -31,6 +31,10 @@ class FeatureSpace(ABC):
     def on_clock(self, stimulus: Stimulus, clock: Clock, device: Device) -> Stream:
         """The features on a response's clock."""
         return resample(self(stimulus, device=device), clock)
+
+    def refuse_seen(self, stimulus: Stimulus, run: Run) -> None:
+        """Refuse to score `run` if this space was trained on its `stimulus` before any fit."""
+        return None
 
     @property
     def costly(self) -> bool:
