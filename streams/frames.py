@@ -1,5 +1,6 @@
 """Frames of movies and images: their size and their colour."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -77,7 +78,32 @@ def luminance(frames: NDArray[Any]) -> NDArray[np.float32]:
     """
     if frames.ndim == 3:
         return _GREY.take(frames) if frames.dtype == np.uint8 else np.asarray(frames, np.float32)
+    if frames.dtype == np.uint8:
+        return _remembered_luminance(frames)
     return _lightness(_linear(frames) @ RGB_TO_XYZ[1])
+
+
+def _remembered_luminance(frames: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """Movies use few of the 2²⁴ colours, over and over, so each is worked out once."""
+    colours = frames[..., 0].astype(np.int32, order="C")
+    for plane in (1, 2):
+        colours <<= 8
+        colours |= frames[..., plane]
+    known = _negated_luminances()
+    values: NDArray[np.float32] = known.take(colours)
+    if not values.view(np.int32).all():
+        new = values.view(np.int32) == 0
+        light = sum(
+            share * _LINEAR.take(frames[..., i][new]) for i, share in enumerate(RGB_TO_XYZ[1])
+        )
+        known[colours[new]] = values[new] = -_lightness(light)
+    return np.negative(values, out=values)
+
+
+@functools.cache
+def _negated_luminances() -> NDArray[np.float32]:
+    """Black is -0.0, so that 0.0 can mark the unknown, whose pages take no memory."""
+    return np.zeros(2**24, np.float32)
 
 
 def lab(frames: NDArray[Any]) -> NDArray[np.float32]:
@@ -95,7 +121,7 @@ def _linear(values: NDArray[Any]) -> NDArray[np.float32]:
     return np.asarray(light, np.float32)
 
 
-def _lightness(light: NDArray[Any]) -> NDArray[np.float32]:
+def _lightness(light: Any) -> NDArray[np.float32]:
     """116 f(light) - 16, where f is the cube root above a knee and a straight line below it."""
     # NumPy vectorises exp and log on every processor, but not cbrt.
     root = np.exp(np.log(np.maximum(light, LAB_KNEE)) / 3)

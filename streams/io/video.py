@@ -1,8 +1,10 @@
 """Video files as streams of RGB frames."""
 
 import itertools
+import math
 from collections.abc import Iterable
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,10 @@ from streams.frames import ScalableSource, Size, shape_at
 from streams.io.video_decoder import SHELF
 from streams.io.video_index import VideoIndex, index_video
 from streams.stream import Stream
+from streams.threads import core_count, side_by_side
+
+# Opening a file again costs as much as decoding some twenty small frames.
+_SHORTEST_SHARE = 100
 
 
 def read_video(
@@ -60,17 +66,37 @@ class _Video(ScalableSource):
             return self
         return _Video(self.index, self.shown, shape)
 
-    @property
-    def block(self) -> int:
-        return min(super().block, 256)  # so that one block is filtered while the next is decoded
-
     def read(self, start: int, stop: int) -> NDArray[Any]:
         frames = np.empty((stop - start, *self.shape[1:]), self.dtype)
-        numbers = self.shown[start:stop].tolist()
-        with SHELF.borrow(self.index, self.size, numbers[0]) as decoder:
-            for at, number in enumerate(numbers):
-                frames[at] = decoder.frame(number)
+        numbers, cores = self.shown[start:stop], core_count()
+        parts = list(itertools.pairwise(self._cuts(numbers, cores)))
+        threads = 0 if len(parts) == 1 else math.ceil(cores / len(parts))
+
+        def decode(first: int, last: int) -> None:
+            near, is_last = int(numbers[first]), last == len(numbers)
+            with SHELF.borrow(self.index, self.size, near, threads, keep=is_last) as decoder:
+                for at, number in enumerate(numbers[first:last].tolist(), first):
+                    frames[at] = decoder.frame(number)
+
+        list(side_by_side([partial(decode, *part) for part in parts]))
         return frames
+
+    def _cuts(self, numbers: NDArray[Any], cores: int) -> list[int]:
+        """Where to share `numbers` out between cores: at key frames, and about evenly.
+
+        That keeps them busier than FFmpeg's threads do, and spreads the scaling too.
+        """
+        count, keys = len(numbers), self.index.keys
+        shares = min(cores, count // _SHORTEST_SHARE)
+        if shares < 2 or keys is None or not len(keys):
+            return [0, count]
+        possible = np.unique(numbers.searchsorted(keys))
+        cuts = {0, count}
+        for even in np.linspace(0, count, shares + 1)[1:-1]:
+            nearest = int(possible[np.abs(possible - even).argmin()])
+            if abs(nearest - even) < count / shares / 3:
+                cuts.add(nearest)
+        return sorted(cuts)
 
     def fingerprint(self) -> str:
         self.index.check_unchanged()

@@ -23,15 +23,15 @@ _RECENT_BYTES = 64 * 2**20
 class Decoder:
     """A position in a video, for one thread at a time."""
 
-    def __init__(self, index: VideoIndex, shape: tuple[int, int]) -> None:
+    def __init__(self, index: VideoIndex, shape: tuple[int, int], threads: int) -> None:
         from av.video.reformatter import VideoReformatter
 
-        self.index, self.shape = index, shape
+        self.index, self.shape, self.threads = index, shape, threads
         self.key = (index.path, index.version, shape)
         self.position = 0
         """The number of the next frame."""
         self._frames: Generator[tuple[int, Any]] | None = None
-        self._scaler, self._converter = VideoReformatter(), VideoReformatter()
+        self._converter = VideoReformatter()
         room = min(_RECENT_FRAMES, _RECENT_BYTES // (3 * shape[0] * shape[1]))
         self._recent: deque[tuple[int, NDArray[Any]]] = deque(maxlen=max(1, room))
 
@@ -41,10 +41,11 @@ class Decoder:
             for remembered, pixels in self._recent:
                 if remembered == number:
                     return pixels
-        if self._frames is None or not self._key_before(number) <= self.position <= number:
+        if not self._is_on_the_way_to(number):
             self.close()
             self._recent.clear()
             self._frames = self._decode_from(number)
+        assert self._frames is not None
         found, frame = next((item for item in self._frames if item[0] >= number), (None, None))
         if found != number or frame is None or frame.is_corrupt:
             raise damaged(self.index.path, f"frame {number} cannot be decoded")
@@ -53,6 +54,14 @@ class Decoder:
         if self.position == len(self.index.stamps):
             self.close()
         return self._recent[-1][1]
+
+    def is_near(self, number: int) -> bool:
+        """Whether it has that frame sooner than a new decoder would."""
+        remembers = bool(self._recent) and self._recent[0][0] <= number <= self._recent[-1][0]
+        return remembers or self._is_on_the_way_to(number)
+
+    def _is_on_the_way_to(self, number: int) -> bool:
+        return self._frames is not None and self._key_before(number) <= self.position <= number
 
     def close(self) -> None:
         """Let go of the file."""
@@ -72,7 +81,7 @@ class Decoder:
         key = self._key_before(number)
         while True:
             with opened(self.index.path) as (container, track):
-                track.thread_type = "AUTO"
+                track.thread_type, track.thread_count = "AUTO", self.threads
                 frames = self._numbered(container, track, key)
                 first = list(itertools.islice(frames, 1))
                 if key == 0 or (first and first[0][0] <= number):
@@ -106,25 +115,21 @@ class Decoder:
 
         transposed, down, across = self.index.turn
         rows, columns = self.shape[::-1] if transposed else self.shape
-        # At full size, FFmpeg's default gives the very pixels that other programs show.
-        scaling = (rows, columns) != (frame.height, frame.width)
-        method = Interpolation.LANCZOS | Interpolation.FULL_CHR_H_INT if scaling else None
-        if scaling and frame.format.name == "yuv420p":
-            # FFmpeg vectorises each of these two steps, but not both at once.
-            frame = self._scaler.reformat(
-                frame,
-                columns,
-                rows,
-                "yuv444p",
-                interpolation=Interpolation.LANCZOS,
-                src_color_range=frame.color_range,
-                dst_color_range=frame.color_range,
-                threads=1,
+        pixels: NDArray[Any]
+        if (rows, columns) == (frame.height, frame.width):
+            # FFmpeg's default gives the very pixels that other programs show.
+            pixels = self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        else:
+            # FFmpeg vectorises scaling to separate planes, but not to interleaved colours.
+            method = Interpolation.LANCZOS | Interpolation.FULL_CHR_H_INT
+            scaled = self._converter.reformat(
+                frame, columns, rows, "gbrp", interpolation=method, threads=1
             )
-        rgb = self._converter.reformat(
-            frame, columns, rows, "rgb24", interpolation=method, threads=1
-        )
-        pixels: NDArray[Any] = rgb.to_ndarray()
+            pixels = np.empty((rows, columns, 3), np.uint8)
+            for colour, plane in zip((1, 2, 0), scaled.planes, strict=True):
+                pixels[..., colour] = np.ndarray(
+                    (rows, columns), np.uint8, plane, strides=(plane.line_size, 1)
+                )
         return (np.swapaxes(pixels, 0, 1) if transposed else pixels)[::down, ::across]
 
 
@@ -143,20 +148,28 @@ class _Shelf:
         return self._by_process.setdefault(os.getpid(), (threading.Lock(), []))
 
     @contextmanager
-    def borrow(self, index: VideoIndex, shape: tuple[int, int], near: int) -> Iterator[Decoder]:
-        """A decoder that no other thread is using, as close to frame `near` as can be had."""
+    def borrow(
+        self, index: VideoIndex, shape: tuple[int, int], near: int, threads: int, keep: bool
+    ) -> Iterator[Decoder]:
+        """A decoder that no other thread is using, as close to frame `near` as can be had.
+
+        A new one gets `threads` of its own, where 0 leaves their number to FFmpeg.
+        """
         lock, idle = self._mine()
         with lock:
-            fitting = [one for one in idle if one.key == (index.path, index.version, shape)]
+            key = (index.path, index.version, shape)
+            fitting = [one for one in idle if one.key == key and one.is_near(near)]
             decoder = min(fitting, key=lambda one: abs(one.position - near), default=None)
             if decoder is not None:
                 idle.remove(decoder)
-        decoder = decoder or Decoder(index, shape)
+        decoder = decoder or Decoder(index, shape, threads)
         try:
             yield decoder
         except BaseException:
             decoder.close()
             raise
+        if not keep:
+            return decoder.close()
         with lock:
             idle.append(decoder)
         self.trim(_IDLE_DECODERS)

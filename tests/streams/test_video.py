@@ -280,3 +280,17 @@ def test_real_clips(data):
         assert (len(video), video.rate) == (count, rate)
         late = video.read(100, 110)
         np.testing.assert_array_equal(video.read()[100:110], late)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("a.mp4", {}), ("open-gop.mkv", {"x264": "open-gop=1"}), ("a.h264", {})]
+)
+def test_cores_that_share_a_read_give_the_same_frames(tmp_path, monkeypatch, name, settings):
+    path = encode(tmp_path / name, numbered(60), **settings)
+    expected = read_video(path, size=16).read()
+    monkeypatch.setattr("streams.io.video._SHORTEST_SHARE", 10)
+    monkeypatch.setattr("streams.io.video.core_count", lambda: 3)
+    video = read_video(path, size=16)
+    assert len(video.source._cuts(np.arange(60), 3)) == (2 if name == "a.h264" else 4)
+    for first, last in [(0, 60), (5, 41), (38, 60), (3, 59)]:
+        np.testing.assert_array_equal(video.read(first, last), expected[first:last])
