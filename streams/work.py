@@ -11,6 +11,7 @@ import pickle
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from streams.files import atomic
 from streams.matrices import LazyMatrix, NpyFile, copy_to_memory, write_npy
 from streams.progress import Progress
 from streams.records import decode, encode
+from streams.threads import side_by_side
 
 T = TypeVar("T")
 Steps = Mapping[str, tuple[Any, ...]]
@@ -57,24 +59,31 @@ class Workspace:
     durable: bool = False
     """Whether the folder is a checkpoint, which must outlast a power cut."""
 
-    def map(self, stage: str, function: Callable[..., T], steps: Steps) -> list[T]:
-        """`function(*arguments)` for each step, in order.
+    def map(
+        self, stage: str, function: Callable[..., T], steps: Steps, at_once: int = 1
+    ) -> list[T]:
+        """`function(*arguments)` for each step, in order. This process runs `at_once` at a time.
 
         Results must be storable. From a folder, arrays of two or more dimensions come back lazy.
         """
         if self.folder is None:
-            return self.run(stage, function, list(steps.values()))
+            return self.run(stage, function, list(steps.values()), at_once=at_once)
         places = [self.folder / f"{function.__name__.strip('_')}-{name}" for name in steps]
         waiting = [
             (place, function, arguments, self.durable)
             for place, arguments in zip(places, steps.values(), strict=True)
             if not place.exists()
         ]
-        self.run(stage, _run_and_store, waiting, done=len(steps) - len(waiting))
+        self.run(stage, _run_and_store, waiting, len(steps) - len(waiting), at_once)
         return [self._load(place) for place in places]
 
     def run(
-        self, stage: str, function: Callable[..., T], steps: list[tuple[Any, ...]], done: int = 0
+        self,
+        stage: str,
+        function: Callable[..., T],
+        steps: list[tuple[Any, ...]],
+        done: int = 0,
+        at_once: int = 1,
     ) -> list[T]:
         """As `map`, for small results that are not worth keeping."""
         total = done + len(steps)
@@ -82,8 +91,8 @@ class Workspace:
         report(stage, done, total)
         if self.client is None:
             results = []
-            for arguments in steps:
-                results.append(function(*arguments))
+            for result in side_by_side([partial(function, *each) for each in steps], at_once):
+                results.append(result)
                 report(stage, done + len(results), total)
             return results
         from distributed import as_completed
@@ -98,10 +107,11 @@ class Workspace:
         finally:
             self.client.cancel(futures)
 
-    def copy(self, stage: str, matrices: Mapping[str, Any]) -> list[Any]:
+    def copy(self, stage: str, matrices: Mapping[str, Any], at_once: int = 1) -> list[Any]:
         """Private copies of matrices, each read once and in order, whose columns read quickly."""
         function = copy_to_memory if self.folder is None else _copy
-        return self.map(stage, function, {name: (matrix,) for name, matrix in matrices.items()})
+        steps = {name: (matrix,) for name, matrix in matrices.items()}
+        return self.map(stage, function, steps, at_once)
 
     def _load(self, place: Path) -> Any:
         def get_array(name: str) -> Any:

@@ -80,7 +80,8 @@ def fit(
     with workspace(resources, plan, inputs, settings) as work:
         earlier = history or History([], [], [], "")
         kept = updatable and plan.solver in ("dual", "primal")
-        inputs = with_copies(work, inputs, plan.rereads, kept or plan.solver == "dual", kept)
+        features = kept or plan.solver == "dual"
+        inputs = with_copies(work, inputs, plan.rereads, features, kept, plan.readers)
         added, found = survey_runs(work, inputs, bands, find_repeats=folds is None)
         recordings, identities = earlier.recordings + added, earlier.identities + found
         if folds is None:

@@ -17,6 +17,7 @@ from encoding.solvers.problem import Penalties
 from streams.devices import Device, to_host
 from streams.errors import InputError
 from streams.memory import format_size
+from streams.sources import BLOCK_BYTES
 
 EXACT_LIMIT = 12_000
 """With more samples and more columns than this, the default solver is iterative."""
@@ -105,6 +106,11 @@ class Plan:
         shape = self.shape
         small = 8 * shape.new_samples * (shape.features + shape.targets) < self.budget - self.memory
         return small or self.solver != "moments" or self.block < shape.targets
+
+    @property
+    def readers(self) -> int:
+        """How many runs may be read at once, each with a few blocks in hand."""
+        return 1 + (self.budget - self.memory) // (8 * BLOCK_BYTES)
 
     @cached_property
     def seconds(self) -> float:

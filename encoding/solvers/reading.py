@@ -17,21 +17,32 @@ from streams.work import Workspace
 
 
 def with_copies(
-    work: Workspace, inputs: Sequence[Inputs], slow: bool, features: bool, responses: bool
+    work: Workspace,
+    inputs: Sequence[Inputs],
+    slow: bool,
+    features: bool,
+    responses: bool,
+    readers: int = 1,
 ) -> list[Inputs]:
-    """The runs, with private copies of what is `slow` to read again, or of all that is named."""
+    """The runs, with private copies of what is `slow` to read again, or of all that is named.
 
-    def copied(stage: str, matrices: dict[str, Matrix], always: bool) -> dict[str, Matrix]:
+    So many `readers` copy responses at once.
+    """
+
+    def copied(
+        stage: str, matrices: dict[str, Matrix], always: bool, at_once: int
+    ) -> dict[str, Matrix]:
         wanted = {
             name: matrix
             for name, matrix in matrices.items()
             if always or (slow and not getattr(matrix, "seeks_columns", True))
         }
-        return matrices | dict(zip(wanted, work.copy(stage, wanted), strict=True))
+        return matrices | dict(zip(wanted, work.copy(stage, wanted, at_once), strict=True))
 
     x = {f"x{r}-{b}": m for r, each in enumerate(inputs) for b, m in enumerate(each.features)}
-    x = copied("Computing features", x, features)
-    y = copied("Reading responses", {f"y{r}": i.response for r, i in enumerate(inputs)}, responses)
+    x = copied("Computing features", x, features, 1)  # each spreads over the cores by itself
+    y = {f"y{r}": each.response for r, each in enumerate(inputs)}
+    y = copied("Reading responses", y, responses, readers)
     return [
         replace(
             each, features=[x[f"x{r}-{b}"] for b in range(len(each.features))], response=y[f"y{r}"]

@@ -1,7 +1,6 @@
 """Ranges of bytes from plain or gzipped files, with no file held open between reads."""
 
 import threading
-import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 from streams.errors import InputError
 from streams.sources import MappedSource
@@ -50,7 +50,7 @@ class _Place:
 
     position: int = 0
     consumed: int = 0
-    inflater: Any = field(default_factory=lambda: zlib.decompressobj(31))
+    inflater: Any = field(default_factory=lambda: zlib_ng.decompressobj(31))
 
     def copy(self) -> "_Place":
         return replace(self, inflater=self.inflater.copy())
@@ -63,7 +63,7 @@ class _Place:
             if self.inflater.eof:
                 if not data.startswith(_GZIP):
                     return b""
-                self.inflater = zlib.decompressobj(31)  # parallel compressors join many streams
+                self.inflater = zlib_ng.decompressobj(31)  # parallel compressors join many streams
             output: bytes = self.inflater.decompress(data, most)
             left = self.inflater.unused_data if self.inflater.eof else self.inflater.unconsumed_tail
             self.consumed += len(data) - len(left)
