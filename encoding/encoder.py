@@ -9,12 +9,11 @@ from encoding.features.function import as_feature_space
 from encoding.lags import HRF, Delays, Lags
 from encoding.model import Model, RunRecord
 from encoding.solvers import engine
-from encoding.solvers.estimator import StreamingRegressor
 from encoding.solvers.general import fit_general
 from encoding.solvers.job import Resources
 from encoding.solvers.plan import Plan
+from encoding.solvers.priors import default_candidates
 from encoding.solvers.problem import Penalties
-from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
 from streams.cleaning import Cleaning
 from streams.devices import Device
 from streams.errors import InputError
@@ -69,10 +68,33 @@ class Encoder:
                 )
         if repeats not in ("together", "apart"):
             raise InputError(f'repeats must be "together" or "apart", not {repeats!r}')
-        if regressor is None:
-            regressor = RidgeCV() if len(self.features) == 1 else BandedRidgeCV()
-        self.lags, self.regressor = lags, regressor
+        self.lags, self._regressor = lags, regressor
         self.cleaning, self.standardize, self.repeats = cleaning, standardize, repeats
+
+    @property
+    def regressor(self) -> Any:
+        # The default is made only if asked for, as scikit-learn takes a second to import.
+        if self._regressor is None:
+            from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
+
+            self._regressor = RidgeCV() if len(self.features) == 1 else BandedRidgeCV()
+        return self._regressor
+
+    @regressor.setter
+    def regressor(self, regressor: Any) -> None:
+        self._regressor = regressor
+
+    @property
+    def fits_ridge(self) -> bool:
+        if self._regressor is None:
+            return True
+        from encoding.solvers.ridge import RidgeCV
+
+        return isinstance(self._regressor, RidgeCV)
+
+    def setting(self, name: str) -> Any:
+        """One of the regressor's settings, or None if it has none or is the default."""
+        return getattr(self._regressor, name, None)
 
     def __repr__(self) -> str:
         return f"Encoder({self.features!r}, lags={self.lags!r}, regressor={self.regressor!r})"
@@ -104,12 +126,12 @@ class Encoder:
         """
         runs = as_runs(runs)
         resources = self._resources(device, memory, checkpoint, progress)
-        if isinstance(self.regressor, StreamingRegressor):
+        if hasattr(self._regressor, "check_settings"):
             self.regressor.check_settings(sum(len(run.response) for run in runs))
         design = self.design(runs, resources.device)
         inputs = design.inputs(runs, resources.device)
         records = [RunRecord.of(run) for run in runs]
-        if not isinstance(self.regressor, RidgeCV):
+        if not self.fits_ridge:
             return Model(
                 design, fit_general(self.regressor, inputs, design.bands, resources), records
             )
@@ -125,7 +147,7 @@ class Encoder:
         memory: str | float | None = None,
     ) -> Plan:
         """How `fit` would go about it, with its memory and a time estimate. Nothing is fitted."""
-        if not isinstance(self.regressor, RidgeCV):
+        if not self.fits_ridge:
             raise InputError(f"only ridge fits are planned, not a {type(self.regressor).__name__}")
         runs, resources = as_runs(runs), self._resources(device, memory, False, None)
         design = self.design(runs, resources.device)
@@ -133,8 +155,8 @@ class Encoder:
         return engine.plan_fit(inputs, design.bands, self._penalties(design), resources)
 
     def _resources(self, device: Any, memory: Any, checkpoint: Any, progress: Any) -> Resources:
-        device = device or getattr(self.regressor, "device", None) or "auto"
-        memory = getattr(self.regressor, "memory", None) if memory is None else memory
+        device = device or self.setting("device") or "auto"
+        memory = self.setting("memory") if memory is None else memory
         return Resources.of(device, memory, checkpoint, progress)
 
     def design(self, runs: list[Run], device: Device) -> Design:
@@ -152,9 +174,11 @@ class Encoder:
         )
 
     def _penalties(self, design: Design) -> Penalties:
+        if self._regressor is None:
+            return Penalties(candidates=default_candidates(len(design.bands)))
         if self.regressor.cv is not None:
             raise InputError("an Encoder holds out whole runs; leave out the regressor's `cv`")
-        given = getattr(self.regressor, "bands", None)
+        given = self.setting("bands")
         choices = [[band.width for band in design.bands], [band.size for band in design.bands]]
         if given is not None and list(given) not in choices:
             raise InputError(

@@ -6,11 +6,6 @@ from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.base import clone
-from sklearn.linear_model._base import LinearModel
-from sklearn.multioutput import MultiOutputRegressor
-from sklearn.utils import get_tags
-from sklearn.utils.validation import has_fit_parameter
 
 from encoding.solvers.job import Resources
 from encoding.solvers.lagged import Band, band_slices, design_rows
@@ -189,6 +184,12 @@ def fit_general(
 
 def _fit_whole(regressor: Any, design: LazyDesign) -> Any:
     """Fit a copy of `regressor` on the whole design, with folds as `groups` if it takes them."""
+    from sklearn.base import clone
+    from sklearn.linear_model._base import LinearModel
+    from sklearn.multioutput import MultiOutputRegressor
+    from sklearn.utils import get_tags
+    from sklearn.utils.validation import has_fit_parameter
+
     problem, dtype = design.problem, np.dtype(np.float32)
     factors = problem.column_factors(np.ones(len(design.bands))).astype(dtype)
     X, Y = [], []

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 from numpy.typing import NDArray
 
 from streams.devices import Array, Device, to_host
@@ -14,6 +13,8 @@ _STEP = 10**0.5
 def eigh(matrix: Array, device: Device) -> tuple[NDArray[np.float64], Array]:
     """Ascending eigenvalues, on the host, and eigenvectors as rows. May overwrite `matrix`."""
     if device.is_host and (matrix.dtype == np.float32 or len(matrix) > 2048):
+        import scipy.linalg
+
         # NumPy would work in float64 whatever it is given, and on copies.
         values, vectors = scipy.linalg.eigh(
             matrix.T, overwrite_a=True, check_finite=False, driver="evd"
