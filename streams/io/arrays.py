@@ -83,7 +83,7 @@ def _choose(container: Container, key: str | None) -> str:
 
 def _check_times(table: Table, rate: Fraction) -> None:
     """A column of times is not used, but it can show that rows are missing or the rate is wrong."""
-    if not table.index_columns or len(table.rows) < 3:
+    if not table.index_columns or len(table) < 3:
         return
     at = table.index_columns[-1]
     try:

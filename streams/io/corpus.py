@@ -8,14 +8,11 @@ from typing import Any
 
 from streams.errors import InputError
 from streams.io.binary import parsing
+from streams.io.text import format_of
 from streams.io.words import read_words
 
 _TRANSCRIPTS = (".textgrid", ".srt", ".vtt", ".tsv", ".csv")
 _DASH = re.compile(r"—|–|--|…|\.\.\.")
-
-
-def _kind(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def corpus_files(path: Path) -> list[Path]:
@@ -26,7 +23,7 @@ def corpus_files(path: Path) -> list[Path]:
         file
         for file in path.rglob("*")
         if file.is_file()
-        and _kind(file) in (".txt", *_TRANSCRIPTS)
+        and format_of(file) in (".txt", *_TRANSCRIPTS)
         and not any(part.startswith(".") for part in file.relative_to(path).parts)
     )
     if not files:
@@ -36,7 +33,7 @@ def corpus_files(path: Path) -> list[Path]:
 
 def corpus_words(path: Path) -> Iterator[str]:
     """The words of a transcript, or of UTF-8 text that may be gzipped."""
-    if _kind(path) in _TRANSCRIPTS:
+    if format_of(path) in _TRANSCRIPTS:
         yield from read_words(path).type.tolist()
         return
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open

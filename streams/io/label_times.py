@@ -7,15 +7,9 @@ from numpy.typing import NDArray
 
 from streams.clock import Number, exact_rate
 from streams.errors import InputError, listed
+from streams.io.cells import named_unit, time_name
 from streams.io.tables import Table
-from streams.io.times import (
-    DURATIONS,
-    OFFSETS,
-    ONSETS,
-    column_seconds,
-    named_unit,
-    time_name,
-)
+from streams.io.times import DURATIONS, OFFSETS, ONSETS, column_seconds
 
 Seconds = NDArray[np.float64]
 ONSET, OFFSET = time_name(ONSETS), time_name(OFFSETS)
@@ -41,7 +35,7 @@ def row_times(
         _refuse_unclear_units(table, start, ending, step)
     if start is not None and first is not None:
         raise InputError(
-            f"{table.where(0, start) if table.rows else table.path} holds times, which first= does "
+            f"{table.where(0, start) if len(table) else table.path} holds times, which first= does "
             "not shift; leave it out, or name the column `second` or `frame` if it is a count"
         )
     if start is not None:
@@ -63,7 +57,8 @@ def row_times(
                 f"{table.where(0, column)} may hold times; if so, name it `onset`, `offset` or "
                 "`frame`. If each row is one sample, delete it"
             )
-        onset = np.arange(len(table.series([])), dtype=np.float64) * step
+        table.require_every_row()
+        onset = np.arange(len(table), dtype=np.float64) * step
     if lasts is not None:
         duration, column = np.nan_to_num(column_seconds(table, lasts), posinf=-np.inf), lasts
     elif end is not None:

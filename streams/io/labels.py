@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streams.clock import Number
 from streams.errors import InputError
@@ -16,6 +17,8 @@ from streams.io.tables import Table, read_table
 from streams.io.times import (
     refuse_several_runs,
 )
+
+Marks = NDArray[np.bool_]
 
 _ASIDE = re.compile(r"|unnamed_0|index|(note|comment|remark)s?")
 _LABEL = re.compile(r"(labels?|category|categories|synsets?|tags?|trial_type)_?\d*")
@@ -55,27 +58,28 @@ def read_labels(
     table = read_table(path, "labels file")
     if table.names is None:
         raise InputError(f"{table.path} has no header row; add one, such as onset,duration,label")
-    indicators = _indicator_columns(table) if label_column is None else []
-    columns = indicators or _label_columns(table, label_column)
+    indicators = _indicator_columns(table) if label_column is None else {}
+    columns = list(indicators) or _label_columns(table, label_column)
     # A category may be called "stop" or "frame" without being a time.
     names = [f"{name} (labels)" if at in columns else name for at, name in enumerate(table.names)]
     spare = [at for at in _other_columns(table) if at not in columns]
     onset, duration = row_times(replace(table, names=names), rate, first, spare)
-    if not table.rows:
+    if not len(table):
         return EventTable([], name=str(table.path))
     refuse_several_runs(table, [at for at in table.like(_RUN) if at in spare], onset)
     present = _presence(table, spare)
     found: list[tuple[int, str, bool]] = []
     for column in columns:
         if indicators:
-            marks = _marks(table, column) or []
+            marks = indicators[column]
             # A category that is never marked stays known, as an event of no amplitude.
             marked = np.flatnonzero(marks).tolist() or [0]
             found += [(row, table.names[column], marks[row]) for row in marked]
         else:
-            cells = [split_labels(cell, separators) for cell in table.texts(column)]
+            texts, which = table.distinct(column)
+            named = [split_labels(text, separators) for text in texts]
             found += [
-                (row, label, present[row]) for row, cell in enumerate(cells) for label in cell
+                (row, label, present[row]) for row, at in enumerate(which) for label in named[at]
             ]
     rows = [row for row, _, _ in found]
     labels, amplitudes = [label for _, label, _ in found], [mark for _, _, mark in found]
@@ -89,14 +93,19 @@ def _other_columns(table: Table) -> list[int]:
     return [at for at in range(table.width) if at not in named]
 
 
-def _indicator_columns(table: Table) -> list[int]:
+def _indicator_columns(table: Table) -> dict[int, Marks]:
     """The categories of a table that has a column of 0 and 1 for each. Otherwise none."""
     others = _other_columns(table)
-    if set(others) <= set(table.like(_LABEL)) or any(_marks(table, at) is None for at in others):
-        return []
+    if set(others) <= set(table.like(_LABEL)):
+        return {}
     timelike = [at for like in (ONSET, OFFSET, SECOND, COUNTER) for at in table.like(like)]
-    marked = [at for at in timelike if len(table.rows) > 2 and _marks(table, at) is not None]
-    return sorted(others + marked)
+    found = {}
+    for column in sorted(others + timelike * (len(table) > 2)):
+        if (marks := _marks(table, column)) is not None:
+            found[column] = marks
+        elif column in others:
+            return {}
+    return found
 
 
 def _label_columns(table: Table, named: str | Sequence[str] | None) -> list[int]:
@@ -111,21 +120,21 @@ def _label_columns(table: Table, named: str | Sequence[str] | None) -> list[int]
     cause = ""
     for column in texts[:1]:
         row = next(row for row, cell in enumerate(table.texts(column)) if _mark(cell) is None)
-        cause = f"; {table.where(row, column)} has {table.rows[row][column]!r}"
+        cause = f"; {table.where(row, column)} has {table.cells[row, column]!r}"
     raise InputError(
         f"{table.path}: it is unclear which columns hold the labels, as {table.contents}. Name "
         f"them with label_column=, or give each category a column of 0 and 1{cause}"
     )
 
 
-def _presence(table: Table, spare: list[int]) -> list[bool]:
+def _presence(table: Table, spare: list[int]) -> Marks:
     """A long table has a row for every time and category, and a column that says which apply."""
     for column in (at for at in table.like(_PRESENT) if at in spare):
         # Beside `trial_type`, BIDS keeps trigger codes in `value`.
         codes = column == table.find("value") and table.find("trial_type") is not None
-        if not codes and any(table.texts(column)) and (marks := _marks(table, column)):
+        if not codes and any(table.texts(column)) and (marks := _marks(table, column)) is not None:
             return marks
-    return [True] * len(table.rows)
+    return np.ones(len(table), bool)
 
 
 def _mark(cell: str) -> bool | None:
@@ -137,11 +146,11 @@ def _mark(cell: str) -> bool | None:
         return None
 
 
-def _marks(table: Table, column: int) -> list[bool] | None:
+def _marks(table: Table, column: int) -> Marks | None:
     """A column of 0 and 1, or None if it holds anything else."""
-    cells = table.texts(column)
-    meanings = {cell: _mark(cell) for cell in set(cells)}
-    return None if None in meanings.values() else [bool(meanings[cell]) for cell in cells]
+    texts, which = table.distinct(column)
+    meanings = list(map(_mark, texts))
+    return None if None in meanings else np.array(meanings, bool)[which]
 
 
 def split_labels(cell: str, separators: str) -> list[str]:

@@ -14,15 +14,14 @@ from streams.ephys.trials import as_labels
 from streams.errors import InputError, listed
 from streams.files import PathLike, existing
 from streams.io.binary import parsing
-from streams.io.cells import MISSING
+from streams.io.cells import MISSING, TIME_NAMES, named_unit, plain, time_name
 from streams.io.containers import Hdf5, open_container
 from streams.io.spikes_nwb import read_nwb
 from streams.io.spikes_phy import read_phy
 from streams.io.spikes_saved import MARK, read_saved
 from streams.io.tables import Table, is_table, read_table
 
-_SECONDS = ("time", "times", "time_s", "spike_time", "spike_times", "timestamp", "seconds")
-_MILLISECONDS = ("time_ms", "times_ms", "spike_time_ms", "spike_times_ms")
+_TIMES = time_name(f"(?:spike_?)?{name}" for name in TIME_NAMES)
 _TRIALS = ("trial", "trials", "trial_id", "trial_number", "sweep")
 _UNITS = (
     "unit",
@@ -108,26 +107,32 @@ def _first_column(table: Table, names: Sequence[str]) -> int | None:
     return next((at for at in map(table.find, names) if at is not None), None)
 
 
+def _time_column(table: Table) -> int | None:
+    """Of several, the one in seconds."""
+    names = table.names or []
+    return min(table.like(_TIMES), key=lambda at: named_unit(names[at]) == "ms", default=None)
+
+
 def _from_table(table: Table, rate: float | None) -> Spikes:
-    time, unit = _first_column(table, _SECONDS), _first_column(table, _UNITS)
-    if time is None and (time := _first_column(table, _MILLISECONDS)) is not None:
-        rate = rate or 1000.0
+    time, unit = _time_column(table), _first_column(table, _UNITS)
     if table.width == 1 and unit is None:
         time = 0
     elif time is None or unit is None:
         raise InputError(
             f"{table.path} needs the columns `time` and `unit`, or times alone: {table.contents}"
         )
+    if table.names and named_unit(table.names[time]) == "ms":
+        rate = rate or 1000.0
     times = table.numbers(time)
     table.require_finite(times, time, "give the spike a time, or delete its row")
     names = None
     if unit is not None:
-        names = np.array(table.texts(unit))
-        for row in np.flatnonzero([name.casefold() in MISSING for name in table.texts(unit)])[:1]:
+        texts, which = table.distinct(unit)
+        for row in np.flatnonzero(np.array([t.casefold() in MISSING for t in texts])[which])[:1]:
             raise InputError(
                 f"{table.where(row, unit)} is empty or n/a; give the spike a unit, or delete it"
             )
-        names = as_labels(names)
+        names = as_labels(np.array(texts))[which]
     _require_one_clock(table, times)
     return Spikes.from_times(times, names, sample_rate=rate, name=str(table.path))
 
@@ -136,7 +141,7 @@ def _require_one_clock(table: Table, times: NDArray[np.float64]) -> None:
     """Times that start again with each trial would pile every trial onto the first."""
     if (at := _first_column(table, _TRIALS)) is None:
         return
-    trials, which = np.unique(table.texts(at), return_inverse=True)
+    trials, which = table.distinct(at)
     starts, stops = np.full(len(trials), np.inf), np.full(len(trials), -np.inf)
     np.minimum.at(starts, which, times)
     np.maximum.at(stops, which, times)
@@ -170,7 +175,9 @@ def _from_arrays(path: Path, rate: float | None, units: Sequence[str | int] | No
             f"{path} holds no arrays of numbers; load its cell array or struct yourself, and pass "
             "the times to Spikes.from_times"
         )
-    paired = len(keys) > 1 and any(key.lower() in _SECONDS + _UNITS for key in keys)
+    paired = len(keys) > 1 and any(
+        _TIMES.fullmatch(plain(key)) or plain(key) in _UNITS for key in keys
+    )
     # One number under a name such as `fs` is a setting, and not a unit that fired once.
     settings = any(a.size == 1 and not any(map(str.isdigit, key)) for key, a in trains.items())
     if units is None and (paired or settings):

@@ -67,6 +67,6 @@ def _labels(path: Path) -> dict[int, str]:
     clusters = table.numbers(at)
     table.require_finite(clusters, at, "give the cluster's number")
     # Kilosort writes its own labels as cluster_group.tsv too, under their own heading.
-    named = "KSLabel" if table.find("group") is None and table.find("KSLabel") else "group"
+    named = next((name for name in ("group", "KSLabel") if table.find(name) is not None), "group")
     labels = zip(clusters, table.texts(table.column(named)), strict=True)
     return {int(cluster): label.casefold() for cluster, label in labels if label}

@@ -8,8 +8,7 @@ from itertools import groupby, pairwise
 from pathlib import Path
 
 from streams.errors import InputError
-from streams.io.binary import parsing
-from streams.io.text import text_lines
+from streams.io.text import read_text
 from streams.io.times import TIME, seconds
 
 Phrase = tuple[float, float, str]
@@ -38,8 +37,7 @@ class _Cue:
 
 def read_subtitles(path: Path) -> list[Phrase]:
     """Each cue, cut at the time stamps inside it."""
-    with parsing(path):
-        cues = _cues(path, [line.rstrip("\n") for line in text_lines(path)])
+    cues = _cues(path, read_text(path).split("\n"))
     _keep_highlights(cues)
     for cue in cues:
         text = html.unescape(_TAG.sub("", _BREAK.sub("\n", "\n".join(cue.lines))))

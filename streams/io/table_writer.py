@@ -10,12 +10,13 @@ from streams.io.cells import (
     FORMULA,
     is_number,
 )
+from streams.io.text import format_of
 
 
 def write_table(path: Path, names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
     """Write a .csv, or else a tab-separated file, which spreadsheets and `read_table` both read."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    separator = "," if path.name.lower().removesuffix(".gz").endswith(".csv") else "\t"
+    separator = "," if format_of(path) == ".csv" else "\t"
     with opener(path, "wt", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter=separator, lineterminator="\n")
         writer.writerow(map(_cell, names))

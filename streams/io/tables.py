@@ -1,17 +1,17 @@
-"""Text tables, as people and spreadsheets save them. Every reader of text starts here."""
+"""Text tables, as people and spreadsheets save them."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streams.errors import InputError, listed
 from streams.files import PathLike, existing
-from streams.io.binary import parsing
 from streams.io.cells import (
     MISSING,
     TIME_COLUMN,
@@ -19,8 +19,9 @@ from streams.io.cells import (
     plain,
     unguarded,
 )
-from streams.io.table_layout import _check_widths, _extent, _has_header, _split, _without_titles
-from streams.io.text import text_lines
+from streams.io.table_layout import checked_width, has_header, without_titles
+from streams.io.table_rows import split_rows
+from streams.io.text import format_of, read_text
 
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
@@ -28,7 +29,7 @@ _INDEX = {"", "unnamed_0", "index"}
 _INDEX_IF_RISING = {"t", "tr", "frame", "sample", "volume", "scan"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Table:
     """Cells as text, with the line that each row came from."""
 
@@ -36,10 +37,22 @@ class Table:
     names: list[str] | None
     """The header, if there is one."""
     width: int
-    rows: list[list[str]]
-    lines: list[int]
+    cells: Any
+    """(rows, width) texts. Lists of them are made an array."""
+    lines: Any
     gaps: list[int]
     """Lines left out that could be either spacing or rows of missing values."""
+
+    def __post_init__(self) -> None:
+        cells = np.asarray(self.cells, object).reshape(len(self.lines), self.width)
+        object.__setattr__(self, "cells", cells)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @cached_property
+    def rows(self) -> list[list[str]]:
+        return list(self.cells.tolist())
 
     def find(self, name: str) -> int | None:
         """The column of that name, whatever its letter case and its spaces."""
@@ -69,10 +82,9 @@ class Table:
             )
         return found[0] if found else None
 
-    def select(self, rows: Sequence[int]) -> "Table":
-        return replace(
-            self, rows=[self.rows[row] for row in rows], lines=[self.lines[row] for row in rows]
-        )
+    def select(self, rows: Sequence[int] | NDArray[np.intp]) -> "Table":
+        kept = np.asarray(rows, np.intp)
+        return replace(self, cells=self.cells[kept], lines=np.asarray(self.lines)[kept])
 
     @property
     def contents(self) -> str:
@@ -85,33 +97,44 @@ class Table:
         return f"{self.path}, line {self.lines[row]}, column {label}"
 
     def texts(self, column: int) -> list[str]:
-        return [row[column] for row in self.rows]
+        return list(self.cells[:, column].tolist())
+
+    def distinct(self, column: int) -> tuple[list[str], NDArray[np.intp]]:
+        """A column's texts in the order that they first appear, and which of them each row has."""
+        texts = self.texts(column)
+        places = {text: at for at, text in enumerate(dict.fromkeys(texts))}
+        return list(places), np.fromiter(map(places.__getitem__, texts), np.intp, len(texts))
 
     def numbers(self, column: int) -> NDArray[np.float64]:
         """A column, with NaN for what is missing."""
         try:
-            return np.array(self.texts(column), np.float64)
+            return np.array(self.cells[:, column], np.float64)
         except ValueError:
-            return np.array([self._number(row, column) for row in range(len(self.rows))])
+            cells = enumerate(self.texts(column))
+            return np.array([self._number(cell, row, column) for row, cell in cells])
 
     def require_finite(self, values: NDArray[np.float64], column: int, advice: str) -> None:
         for row in np.flatnonzero(~np.isfinite(values))[:1]:
-            found = self.rows[row][column]
+            found = self.cells[row, column]
             raise InputError(f"{self.where(row, column)}: {found!r} is not a value; {advice}")
 
-    def series(self, columns: Sequence[int]) -> NDArray[np.float64]:
-        """Columns as (rows, columns), where a row is a sample and so none may go missing."""
-        if not self.rows:
+    def require_every_row(self) -> None:
+        """Where a row is a sample, none may go missing."""
+        if not len(self):
             raise InputError(f"{self.path} has a header but no rows")
         if self.gaps:
             raise InputError(
                 f"{self.path}, line {self.gaps[0]} is empty, and may or may not stand for a "
                 "sample; delete it, or fill it with n/a"
             )
-        values = np.empty((len(self.rows), len(columns)))
-        for at, column in enumerate(columns):
-            values[:, at] = self.numbers(column)
-        return values
+
+    def series(self, columns: Sequence[int]) -> NDArray[np.float64]:
+        """Columns as (samples, columns)."""
+        self.require_every_row()
+        try:
+            return np.array(self.cells.take(list(columns), axis=1), np.float64)
+        except ValueError:
+            return np.column_stack([self.numbers(column) for column in columns])
 
     @cached_property
     def index_columns(self) -> list[int]:
@@ -132,11 +155,11 @@ class Table:
             return bool((np.diff(self.numbers(column)) > 0).all())
         return name in _INDEX
 
-    def _number(self, row: int, column: int) -> float:
-        cell = self.rows[row][column].replace("\N{MINUS SIGN}", "-")
+    def _number(self, cell: str, row: int, column: int) -> float:
+        cell = cell.replace("\N{MINUS SIGN}", "-")
         if cell.casefold() in MISSING:
             return np.nan
-        if _DECIMAL_COMMA.fullmatch(cell):
+        if "," in cell and _DECIMAL_COMMA.fullmatch(cell):
             if not self._has_decimal_commas:
                 raise InputError(
                     f"{self.where(row, column)}: the comma in {cell!r} could mark decimals or "
@@ -152,39 +175,32 @@ class Table:
 
     @cached_property
     def _has_decimal_commas(self) -> bool:
-        cells = [cell for row in self.rows for cell in row]
+        cells = self.cells.ravel()
         sure = any(_DECIMAL_COMMA.fullmatch(c) and not _THOUSANDS.fullmatch(c) for c in cells)
         return sure and not any("." in cell and is_number(cell) for cell in cells)
 
 
 def is_table(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith((".tsv", ".csv", ".txt", ".1d"))
+    return format_of(path) in (".tsv", ".csv", ".txt", ".1d")
 
 
 def read_table(path: PathLike, what: str = "table", *, header: bool | None = None) -> Table:
-    """A UTF-8 table, plain or gzipped, separated by tabs, semicolons, commas, bars or spaces.
+    """A table, plain or gzipped, separated by tabs, semicolons, commas, bars or spaces.
 
     Blank lines, leading `#` comments and titles above the header are left out. Unless `header`
     says, the first row is a header if it names its columns. So is a last comment that names a
     column of times, which is how `numpy.savetxt` writes a header.
     """
     found = existing(path, what)
-    with parsing(found):
-        rows, separator = _split(text_lines(found))
-    filled = [(line, cells) for line, cells in rows if any(cells)]
-    if not filled:
+    rows, separator = split_rows(found, read_text(found, 'save it as "CSV UTF-8", or as UTF-8 TSV'))
+    if not rows.extents.any():
         raise InputError(f"{found} is empty")
-    filled = _without_titles(filled)
+    filled = without_titles(rows[rows.extents > 0])
     if header is None:
-        header = _has_header(found, filled)
-    width = max(_extent(cells) for _, cells in filled)
-    _check_widths(found, filled, width, header, separator)
+        header = has_header(found, filled)
+    width = checked_width(found, filled, header, separator)
     body = filled[1:] if header else filled
-    names = [unguarded(name) for name in filled[0][1][:width]] if header else None
-    gaps = [
-        line
-        for line, cells in rows
-        if body and body[0][0] < line < body[-1][0] and not any(cells) and len(cells) >= width
-    ]
-    lines = [line for line, _ in body]
-    return Table(found, names, width, [cells[:width] for _, cells in body], lines, gaps)
+    names = [unguarded(name) for name in filled.row(0)[:width]] if header else None
+    blank = rows.lines[(rows.extents == 0) & (rows.counts >= width)]
+    gaps = blank[(body.lines[0] < blank) & (blank < body.lines[-1])].tolist() if len(body) else []
+    return Table(found, names, width, body.matrix(width), body.lines, gaps)

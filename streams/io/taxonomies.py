@@ -18,7 +18,7 @@ def read_parents(path: PathLike) -> dict[str, list[str]]:
     columns = table.like(_PARENT)
     if child is None or not columns:
         raise InputError(f"{table.path} needs the columns `child` and `parent`: {table.contents}")
-    if not table.rows:
+    if not len(table):
         raise InputError(f"{table.path} has a header but no categories")
     names = set(table.texts(child))
     # A parent typed as "Animal" is the category "animal", unless that too has a row of its own.

@@ -1,22 +1,33 @@
 """From a file's bytes to its text."""
 
 import gzip
-import io
 from pathlib import Path
+
+import webencodings
 
 from streams.errors import InputError
 from streams.files import composed
+from streams.io.binary import parsing
 
 
-def text_lines(path: Path) -> list[str]:
+def format_of(path: Path) -> str:
+    """The ending of a name, in lower case and without ".gz"."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_text(path: Path, advice: str = "save it as UTF-8") -> str:
+    """UTF-8, or the UTF-16 that Praat and Excel mark as such. Every line ends in a line feed."""
     if path.is_dir():
-        raise InputError(f"{path} is a folder; give the table in it")
-    data = path.read_bytes()
+        raise InputError(f"{path} is a folder; give the file in it")
+    with parsing(path):
+        data = path.read_bytes()
+        data = gzip.decompress(data) if path.suffix.lower() == ".gz" else data
+    refusal = InputError(f"{path} is not UTF-8 text; {advice}")
     try:
-        text = (gzip.decompress(data) if path.suffix.lower() == ".gz" else data).decode("utf-8-sig")
+        text, _ = webencodings.decode(data, "utf-8", "strict")
     except UnicodeDecodeError:
-        text = "\0"
+        raise refusal from None
     if "\0" in text:
-        raise InputError(f'{path} is not UTF-8 text; save it as "CSV UTF-8", or as UTF-8 TSV')
+        raise refusal
     # An accent can be spelt in two ways, which would make two event types of one.
-    return io.StringIO(composed(text), newline=None).readlines()
+    return composed(text).replace("\r\n", "\n").replace("\r", "\n")

@@ -3,19 +3,15 @@
 All three are a sequence of numbers and quoted texts. Whatever else they hold is for people.
 """
 
-import gzip
 import re
-import unicodedata
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import webencodings
-
 from streams.errors import InputError
-from streams.io.binary import parsing
 from streams.io.subtitles import Phrase
+from streams.io.text import read_text
 
 _TOKEN = re.compile(
     r'"(?P<text>[^"]*+(?:""[^"]*+)*+)"|![^\r\n]*|\[\s*\d*\s*\]'
@@ -74,24 +70,14 @@ class _Values:
     """The file's numbers and texts that are `left` to be read, each with its place."""
 
     def __init__(self, path: Path) -> None:
-        if path.is_dir():
-            raise InputError(f"{path} is a folder; give a TextGrid in it")
-        with parsing(path):
-            data = path.read_bytes()
-            data = gzip.decompress(data) if path.suffix.lower() == ".gz" else data
-        try:
-            # Praat writes UTF-16 with a byte-order mark for any text beyond ASCII.
-            self.path, (self.text, _) = path, webencodings.decode(data, "utf-8", "strict")
-        except UnicodeDecodeError:
-            raise InputError(f"{path} is not UTF-8 or UTF-16 text; {_ADVICE}") from None
+        self.path, self.text = path, read_text(path, _ADVICE)
         self.left: deque[tuple[Any, int]] = deque()
         for token in _TOKEN.finditer(self.text):
             if token["number"]:
                 self.left.append((float(token["number"]), token.start()))
             elif token["text"] is not None:
-                text = unicodedata.normalize("NFC", token["text"].replace('""', '"'))
-                self.left.append((text, token.start()))
-        if not self.next_is(str) or data.startswith(b"ooBinary"):
+                self.left.append((token["text"].replace('""', '"'), token.start()))
+        if not self.next_is(str):
             raise InputError(f"{path} cannot be read as a TextGrid; {_ADVICE}")
 
     def next_is(self, kind: type) -> bool:

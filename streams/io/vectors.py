@@ -6,7 +6,6 @@ import mmap
 import re
 import shutil
 import tempfile
-import unicodedata
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -17,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.errors import InputError
-from streams.files import PathLike, cache_folder, existing
+from streams.files import PathLike, cache_folder, composed, existing
 from streams.fingerprints import fingerprint_file
 from streams.io.binary import damaged, parsing
 
@@ -64,7 +63,7 @@ class VectorFile:
         count = 0
         for word, place in self._binary_rows(start) if self.binary else self._text_rows(start):
             # word2vec cuts long words by bytes, even in the middle of a letter.
-            text = unicodedata.normalize("NFC", word.decode("utf-8", "replace"))
+            text = composed(word.decode("utf-8", "replace"))
             self.index.setdefault(text, place)
             count += 1
         if not count or (header and count != int(header[1])):

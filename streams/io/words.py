@@ -1,8 +1,9 @@
 """Timed words from Praat TextGrids, subtitles and tables."""
 
+import functools
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +11,12 @@ import numpy as np
 from streams.errors import InputError, listed
 from streams.events import EventTable
 from streams.files import PathLike, existing
-from streams.io.cells import plain
+from streams.io.cells import plain, time_name
 from streams.io.subtitles import Phrase, read_subtitles
 from streams.io.tables import Table, read_table
+from streams.io.text import format_of
 from streams.io.textgrid import read_tiers
-from streams.io.times import (
-    DURATIONS,
-    OFFSETS,
-    ONSETS,
-    UNITS,
-    column_seconds,
-    refuse_several_runs,
-    time_name,
-)
+from streams.io.times import DURATIONS, OFFSETS, ONSETS, UNITS, column_seconds, refuse_several_runs
 
 # What aligners and subtitlers write for silence, noise and sounds: sp, {BR}, <eps>, [music].
 _BRACKETED = re.compile(r"\{[^{}]*\}|<[^<>]*>|\[[^\[\]]*\]|\([^()]*\)")
@@ -66,7 +60,7 @@ def read_words(
         When the transcript's time zero was, in seconds on the response's clock.
     """
     file = existing(path, "transcript")
-    kind = Path(file.name.lower().removesuffix(".gz")).suffix
+    kind = format_of(file)
     if unit not in UNITS:
         raise InputError(f'unit must be "s" or "ms", not {unit!r}')
     if tier is not None and kind in (".srt", ".vtt"):
@@ -82,21 +76,29 @@ def read_words(
         phrases = read_subtitles(file)
     else:
         phrases = _from_table(_rows_of_tier(read_table(file, "transcript"), tier), column, unit)
-    timed = [word for phrase in phrases for word in _spread(*phrase)]
-    if not timed:
+    words = _spread(phrases, start, str(file))
+    if not len(words):
         raise InputError(
             f"{file} is an empty transcript: it holds no words, or only marks of silence and "
             "noise. Check the file, and the `tier` or `column`"
         )
-    onset, duration, words = zip(*timed, strict=True)
-    return EventTable(np.add(onset, start), duration, words, name=str(file))
+    return words
 
 
-def _spread(begin: float, end: float, text: str) -> list[tuple[float, float, str]]:
+@functools.lru_cache(maxsize=2**14)
+def _words_in(text: str) -> tuple[str, ...]:
     pieces = _BRACKETED.sub(" ", text).split()
-    words = [w for w in pieces if w.casefold() not in _MARKS and any(map(str.isalnum, w))]
-    step = (end - begin) / max(1, len(words))
-    return [(begin + at * step, step, word) for at, word in enumerate(words)]
+    return tuple(w for w in pieces if w.casefold() not in _MARKS and any(map(str.isalnum, w)))
+
+
+def _spread(phrases: Sequence[Phrase], start: float, name: str) -> EventTable:
+    """Each phrase's words, evenly over its time."""
+    words = [_words_in(text) for _, _, text in phrases]
+    counts = np.fromiter(map(len, words), np.intp, len(words))
+    begin, end = (np.repeat([phrase[at] for phrase in phrases], counts) for at in (0, 1))
+    place = np.arange(len(begin)) - np.repeat(np.cumsum(counts) - counts, counts)
+    step = (end - begin) / np.repeat(counts, counts)
+    return EventTable(begin + place * step + start, step, list(chain(*words)), name=name)
 
 
 def _chosen_tier(path: Path, names: Sequence[str], wanted: str | None) -> int:
@@ -113,12 +115,6 @@ def _chosen_tier(path: Path, names: Sequence[str], wanted: str | None) -> int:
     return names.index(found[0])
 
 
-def _with_rows(table: Table, rows: Sequence[int]) -> Table:
-    return replace(
-        table, rows=[table.rows[row] for row in rows], lines=[table.lines[row] for row in rows]
-    )
-
-
 def _rows_of_tier(table: Table, tier: str | None) -> Table:
     """Praat and aligners list words and phones together, with a column that says which is which."""
     for column in (at for name in _TIER_COLUMNS if (at := table.find(name)) is not None):
@@ -130,7 +126,7 @@ def _rows_of_tier(table: Table, tier: str | None) -> Table:
         named = tier is not None and plain(tier) in map(plain, names)
         if names and (declared or named or (of_words and _word_columns(table) != [column])):
             chosen = names[_chosen_tier(table.path, names, tier)]
-            return _with_rows(table, [row for row, cell in enumerate(cells) if cell == chosen])
+            return table.select([row for row, cell in enumerate(cells) if cell == chosen])
     if tier is not None:
         raise InputError(f"{table.path} has no tier {tier!r} in a column `tier` or `type`")
     return table
@@ -141,7 +137,7 @@ def _word_columns(table: Table) -> list[int]:
 
     def varied(column: int) -> bool:
         texts = {cell for cell in table.texts(column) if any(map(str.isalpha, cell))}
-        return len(texts) > 2 or len(table.rows) < _LONG_ENOUGH
+        return len(texts) > 2 or len(table) < _LONG_ENOUGH
 
     named = ((name, table.find(name)) for name in (*_WORDS, *_PERHAPS_WORDS))
     return [at for name, at in named if at is not None and (name in _WORDS or varied(at))]
@@ -159,13 +155,10 @@ def _from_table(table: Table, column: str | None, unit: str) -> list[Phrase]:
     if (first := columns[0]) is None:
         raise InputError(f"{table.path} has no column 'onset' or 'start': {table.contents}")
     table = _spoken_rows(table, words, first, unit)
-    onset, last = (
-        column_seconds(table, first, unit),
-        columns[1] if columns[2] is None else columns[2],
-    )
+    onset = column_seconds(table, first, unit)
+    last = columns[1] if columns[2] is None else columns[2]
     table.require_finite(onset, first, "give the word a time, or delete its row")
-    parts = [at for at, name in enumerate(table.names or []) if _RUN.fullmatch(plain(name))]
-    refuse_several_runs(table, parts, onset)
+    refuse_several_runs(table, table.like(_RUN), onset)
     duration = np.zeros(len(onset))
     if last is not None:
         duration = column_seconds(table, last, unit) - (onset if columns[2] is None else 0)
@@ -173,7 +166,7 @@ def _from_table(table: Table, column: str | None, unit: str) -> list[Phrase]:
         for row in np.flatnonzero((duration < 0) | np.isinf(duration))[:1]:
             raise InputError(f"{table.where(row, last)}: a word cannot last {duration[row]:g} s")
     texts = table.texts(words)
-    counts = np.array([len(_spread(0, 0, text)) for text in texts], int)
+    counts = np.array([len(_words_in(text)) for text in texts], int)
     # Without ends, the time to the next word shows the unit.
     pace = duration / counts if duration.any() else np.diff(onset) / counts[:-1]
     if (duration.any() or len(pace) >= _LONG_ENOUGH) and np.median(pace) > _SLOWEST_SPEECH:
@@ -186,24 +179,22 @@ def _from_table(table: Table, column: str | None, unit: str) -> list[Phrase]:
 
 def _spoken_rows(table: Table, words: int, first: int, unit: str) -> Table:
     """Without the rows of silence, and a spreadsheet's row of totals."""
-    rows = [row for row, text in enumerate(table.texts(words)) if _spread(0, 0, text)]
-    last = len(table.rows) - 1
-    if last > 1 and any(_SUMMARY.fullmatch(plain(cell)) for cell in table.rows[last]):
-        times = column_seconds(_with_rows(table, range(last)), first, unit)
-        named = _SUMMARY.fullmatch(plain(table.rows[last][first]))
-        time = np.nan if named else column_seconds(_with_rows(table, [last]), first, unit)[0]
+    rows = [row for row, text in enumerate(table.texts(words)) if _words_in(text)]
+    last = len(table) - 1
+    if last > 1 and any(_SUMMARY.fullmatch(plain(cell)) for cell in table.cells[last]):
+        times = column_seconds(table.select(range(last)), first, unit)
+        named = _SUMMARY.fullmatch(plain(table.cells[last, first]))
+        time = np.nan if named else column_seconds(table.select([last]), first, unit)[0]
         # A story may end in the word "total", but not at the sum of all its other times.
         summaries = np.nansum(times), np.nansum(times) / max(1, np.isfinite(times).sum())
         if np.isnan(time) or np.isclose(time, summaries, rtol=1e-3, atol=0.005).any():
             rows = [row for row in rows if row != last]
-    return _with_rows(table, rows)
+    return table.select(rows)
 
 
 def _time_column(table: Table, names: Sequence[str]) -> int | None:
     """A column such as `start`, `Word onset` or `End time (ms)`."""
     for name in names:
-        for at, header in enumerate(table.names or []):
-            if time_name([f"(?:word_?)?{name}"]).fullmatch(plain(header)):
-                table.find(header)  # refuses two columns of one name
-                return at
+        for at in table.like(time_name([f"(?:word_?)?{name}"])):
+            return table.find((table.names or [])[at])  # refuses two columns of one name
     return None

@@ -39,6 +39,8 @@ def saved(tmp_path):
         "Subject 1, day 2\n\n" + EVENTS,
         "Run 1\t\t\n" + EVENTS,
         "# exported\n" + EVENTS,
+        EVENTS.encode("utf-16"),
+        EVENTS.replace("007", '"007\n"'),
         EVENTS.replace("é", "e\N{COMBINING ACUTE ACCENT}"),
     ],
 )
@@ -54,7 +56,8 @@ def test_events_as_people_save_them(saved, text):
     [
         ("", "is empty"),
         (EVENTS.encode("cp1252"), "not UTF-8"),
-        (EVENTS.encode("utf-16"), "not UTF-8"),
+        (EVENTS.encode("utf-16-le"), "not UTF-8"),
+        (EVENTS.replace("café", '"café').replace("007", '007"'), "line 2.*takes in the rows"),
         (EVENTS.replace("onset", "start"), "no column 'onset': its columns are 'start'"),
         (EVENTS.replace("trial_type", "condition"), "'condition'.*type_column="),
         (EVENTS.replace("trial_type", "onset"), "2 columns named"),
@@ -119,6 +122,7 @@ def test_fmriprep_confounds(saved):
         ("Time (s),a,b\n0,1.5,2\n0.5,3,\n1,5,6\n", ["a", "b"]),
         ("time\t0\t1\n0\t1.5\t2\n1\t3\tNaN\n2\t5\t6\n", ["0", "1"]),
         (",0,1\n0,1.5,2\n1,3,\n2,5,6\n", ["0", "1"]),
+        ("Timestamps (seconds),a,b\n0,1.5,2\n0.5,3,\n1,5,6\n", ["a", "b"]),
         ("a,b,time\n1.5,2,0\n3,,0.5\n5,6,1\n", ["a", "b"]),
         ("0,1\n1.5,2\n3,\n5,6\n", ["0", "1"]),
         ("1.5 2\n3 nan\n5 6\n", None),
@@ -166,6 +170,8 @@ def test_a_first_value_that_a_spreadsheet_lacks_is_no_comment(saved):
         "Frame;Time (s)\n1;1,5\n2;\n3;2,5\n",
         "flip_time_ms,frame,image\n1500,0,a.png\nn/a,1,b.png\n2500,2,c.png\n",
         ",0\n0,1.5\n1,\n2,2.5\n",
+        "frameN,Flip time (msec)\n0,1500\n1,\n2,2500\n",
+        "time\n00:00:01.5\nn/a\n00:00:02.5\n",
     ],
 )
 def test_frame_times_as_people_log_them(saved, text):
