@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import gammaln, xlogy
 
 from streams.clock import exact
 from streams.errors import InputError
@@ -114,6 +113,8 @@ class HRF:
 
 def _response(times: NDArray[Any], delay: float, width: float) -> NDArray[np.float64]:
     """A gamma density of mean `delay`, less a sixth of one of mean 16 s."""
+
+    from scipy.special import gammaln, xlogy
 
     def density(mean: float, scale: float) -> Any:
         x, shape = np.maximum(times, 0) / scale, mean / scale

@@ -22,6 +22,16 @@ _CHECKPOINT_ABOVE = 6e12
 
 
 @dataclass(frozen=True)
+class IfNeeded:
+    """A checkpoint folder, which a short fit that stays in this process's memory does without."""
+
+    folder: Path
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+@dataclass(frozen=True)
 class Resources:
     device: Device
     budget: int
@@ -58,9 +68,11 @@ def workspace(
 ) -> Iterator[Workspace]:
     """A workspace for the fit. A checkpoint is named by all that its results depend on."""
     client, progress, checkpoint = resources.client, resources.progress, resources.checkpoint
+    long = plan.operations > _CHECKPOINT_ABOVE
     if checkpoint is None:
-        checkpoint = plan.operations > _CHECKPOINT_ABOVE
-    if checkpoint is False and not plan.spills and client is None:
+        checkpoint = long
+    needless = checkpoint is False or (isinstance(checkpoint, IfNeeded) and not long)
+    if needless and not plan.spills and client is None:
         yield Workspace(progress=progress)
         return
     key = None
