@@ -84,8 +84,8 @@ def align(
             tuned = align_network(start, layer, recordings[:kept], preset=preset, **settings)
         save_network(tuned, out, overwrite=overwrite)
         figures = _training_figures(tuned.alignment)
-        for path, recording in zip(responses[kept:], held, strict=True):
-            scores = _held_out(recording, recordings[:kept], start, tuned, where)
+        for path, recording, read in zip(responses[kept:], held, recordings[kept:], strict=True):
+            scores = _held_out(recording, read[0], start, tuned, where)
             figures[f"held-out CKA, {path}"] = scores
         show_figures(figures)
         typer.echo(f"Wrote {out}")
@@ -144,24 +144,18 @@ def _training_figures(record: Any) -> dict[str, Any]:
     return figures
 
 
-def _held_out(held: Any, trained: list[Any], start: Any, tuned: Any, device: str) -> Any:
-    """Debiased CKA before and after, on the images that no training recording has."""
-    import numpy as np
-
+def _held_out(held: Any, images: Any, start: Any, tuned: Any, device: str) -> Any:
+    """Debiased CKA before and after, on those of `images` that the network has not seen."""
     from encoding.alignment.cka_streamed import cka
-    from encoding.alignment.image_sets import image_hashes
     from encoding.alignment.inference import activations
-    from encoding.alignment.training_data import checked_images
+    from encoding.alignment.seen import SeenImages
 
-    size, layer = held.images.shape[1:3], tuned.alignment["layer"]
-    seen = {
-        key for each in trained for key in image_hashes(checked_images(each[0], size, "images"))
-    }
-    new = np.array([key not in seen for key in image_hashes(held.images)])[held.rows]
+    new = ~SeenImages(tuned).among(images)[held.rows]
     if new.sum() < 8:
         return "not scored, as its images were trained on"
     frames, responses = held.images[held.rows[new]], held.responses[new]
     before, after = (
-        cka(activations(each, layer, frames, device=device), responses) for each in (start, tuned)
+        cka(activations(each, tuned.alignment["layer"], frames, device=device), responses)
+        for each in (start, tuned)
     )
     return {"before": before, "after": after, "new images": len(frames)}

@@ -18,7 +18,7 @@ else:
     torch = import_extra("torch", "torch", "Working with networks")
     Tensor, nn = torch.Tensor, torch.nn
 
-__all__ = ["Normalise", "Tensor", "as_input", "copied", "evaluating", "nn", "torch", "torch_device"]
+__all__ = ["Tensor", "nn", "torch"]
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 USUAL_ROWS = 224
@@ -27,14 +27,29 @@ USUAL_ROWS = 224
 
 def torch_device(device: str | Device) -> "torch.device":
     """The device that "auto", "cpu" or "cuda" stands for. torch needs no CuPy to reach a GPU."""
-    name = device.name if isinstance(device, Device) else device
-    if not isinstance(device, Device) and name not in ("auto", "cpu", "cuda"):
+    if isinstance(device, Device):
+        device = "auto" if device.automatic or device.name == "cuda" else "cpu"
+    if device not in ("auto", "cpu", "cuda"):
         raise InputError(f'device must be "auto", "cpu" or "cuda", not {device!r}')
     if device == "cuda" and not torch.cuda.is_available():
         raise InputError(
             'device="cuda" was asked for, but torch finds no GPU. device="cpu" needs none'
         )
-    return torch.device("cuda" if name in ("auto", "cuda") and torch.cuda.is_available() else "cpu")
+    return torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def release(device: "torch.device") -> None:
+    """Hand back the GPU memory that torch keeps for reuse, as CuPy cannot take it."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def require_module(network: Any) -> None:
+    if not isinstance(network, nn.Module):
+        raise InputError(
+            f"expected a torch module, not a {type(network).__name__}; "
+            "open a named network with load_network"
+        )
 
 
 def as_input(frames: NDArray[Any], device: "torch.device | str" = "cpu") -> Tensor:

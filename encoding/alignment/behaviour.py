@@ -9,7 +9,8 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import ndtri
 
-from encoding.alignment.choices import Choices, Texts, as_texts, read_choices
+from encoding.alignment.choices import Choices, read_choices
+from encoding.alignment.labels import Texts, as_texts
 from encoding.alignment.patterns import Values, as_numbers
 from streams.errors import InputError, listed
 

@@ -1,9 +1,7 @@
 """Two-choice trials: an image is shown, and its object is offered beside a distractor."""
 
 import os
-import re
-import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +10,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from encoding.alignment.patterns import detached
+from encoding.alignment.labels import Texts, as_texts
 from streams.errors import InputError, listed
 from streams.files import PathLike
 from streams.io.cells import MISSING, plain
 from streams.io.tables import Table, read_table
-
-Texts = NDArray[np.str_]
 
 _USUAL_NAMES = {
     "image": "image image_id image_name stimulus_id stimulus stim filename",
@@ -60,14 +56,6 @@ class Choices:
             f"{len(set(self.target))} objects, {self.correct.sum():,} correct, "
             f"{self.unanswered:,} more unanswered)"
         )
-
-
-def as_texts(values: Iterable[Any]) -> Texts:
-    """Names and labels in one spelling, so that 3, 3.0 and "3" are the same."""
-    # HDF5 files give their text as bytes.
-    given = (v.decode(errors="replace") if isinstance(v, bytes) else v for v in detached(values))
-    texts = (unicodedata.normalize("NFC", " ".join(str(value).split())) for value in given)
-    return np.array([re.sub(r"^(-?\d+)\.0+$", r"\1", text) for text in texts], np.str_)
 
 
 def read_choices(
@@ -114,7 +102,7 @@ def read_choices(
         bool(row[image_column] and row[target_column]) and not given
         for row, given in zip(found.rows, answered, strict=True)
     )
-    found = replace(found, rows=[found.rows[i] for i in kept], lines=[found.lines[i] for i in kept])
+    found = found.select(kept.tolist())
     images, targets = _filled(found, image_column), _filled(found, target_column)
     offered = _offered_columns(found, distractor)
     distractors = _distractors(found, offered, targets)

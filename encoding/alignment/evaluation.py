@@ -8,21 +8,17 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from encoding.alignment.attacks import (
-    PAPER_ATTACK,
-    PGD,
-    adversarial_accuracy,
-    as_attacks,
-    commonest_share,
-)
-from encoding.alignment.backend import nn
+from encoding.alignment.attacks import adversarial_accuracy
+from encoding.alignment.backend import nn, require_module
 from encoding.alignment.behaviour import i2n
-from encoding.alignment.choices import as_texts
 from encoding.alignment.image_sets import ImageSet, as_image_sets
 from encoding.alignment.inference import activations, running
+from encoding.alignment.labels import as_texts, commonest_share
 from encoding.alignment.patterns import Patterns
+from encoding.alignment.pgd import PAPER_ATTACK, PGD, as_attacks
 from encoding.alignment.probe import BRAIN_SCORE_C, Probe, final_pooling
 from encoding.alignment.rsa import compare_rdms, rdm
+from encoding.alignment.seen import require_unseen
 from encoding.alignment.similarity import animal_similarity
 from encoding.alignment.similarity_trials import FEWEST_IMAGES
 from streams.devices import Device
@@ -86,6 +82,7 @@ def evaluate_network(
     C: float = BRAIN_SCORE_C,
     debiased: bool = True,
     size: Size | None = None,
+    shared_images: bool = False,
     device: str | Device = "auto",
     batch_size: int | None = None,
 ) -> Evaluation:
@@ -100,13 +97,19 @@ def evaluate_network(
         As `layer` and `C` of `fit_probe`.
     size
         The rows, or (rows, columns), to scale the images to first.
+    shared_images
+        Allow test images that the network was aligned on.
     """
-    sets = [each.resized(size) for each in as_image_sets(image_sets)]
+    require_module(network)
+    sets = as_image_sets(image_sets)
+    for each in () if shared_images else sets:
+        require_unseen(network, each.images, f"the set {each.name!r}")
+    sets = [each.resized(size) for each in sets]
     listed_attacks = as_attacks(attacks)
     inside = _checked_categories(aligned_categories, sets)
     if probe_layer is None and any(each.labels is not None for each in sets):
         probe_layer = final_pooling(network)
-    options: dict[str, Any] = {"device": device, "batch_size": batch_size}
+    options: dict[str, Any] = {"shared_images": True, "device": device, "batch_size": batch_size}
     # torch reaches a GPU without CuPy, which the similarities would need.
     place = "auto" if device == "cuda" else device
     rows, outcomes = [], []

@@ -9,16 +9,14 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.model_selection import StratifiedGroupKFold
 
 from encoding.alignment.behaviour import locate
-from encoding.alignment.choices import Choices, as_texts, read_choices
-from encoding.alignment.inference import as_levels, check_range, image_hashes, image_stream
-from encoding.alignment.probe import checked_labels
+from encoding.alignment.choices import Choices, read_choices
+from encoding.alignment.images import check_range, image_hashes, image_stream
+from encoding.alignment.labels import as_texts, checked_labels
 from encoding.alignment.rsa import as_matrix_of_pairs
 from encoding.alignment.similarity_trials import checked_trials
 from streams.errors import InputError, listed
 from streams.fingerprints import fingerprint
 from streams.frames import Size, resize, shape_at
-
-__all__ = ["ImageSet", "as_image_sets", "image_hashes"]
 
 _FOLDS = 5
 
@@ -67,7 +65,8 @@ class ImageSet:
         self.name = name
         self.images = np.asarray(image_stream(images, f"the images of {name!r}"))
         count = len(self.images)
-        self.hashes = image_hashes(image_stream(self.images, f"the images of {name!r}"))
+        check_range(self.images, f"the images of {name!r}")
+        self.hashes = image_hashes(self.images)
         self.recordings = {
             animal: checked_trials(trials, count, animal)
             for animal, trials in self._by_animal(recordings, "recordings").items()
@@ -153,7 +152,7 @@ class ImageSet:
         """The numbers of this set's images that are among `images`, either scaled to the other."""
         shared: set[int] = set()
         for shape in {self.images.shape[1:3], images.shape[1:3]}:
-            own, given = (image_hashes(resize(as_levels(x), shape)) for x in (self.images, images))
+            own, given = (image_hashes(x, shape) for x in (self.images, images))
             shared.update(np.flatnonzero(np.isin(own, given)).tolist())
         return sorted(shared)
 

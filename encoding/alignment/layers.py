@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from encoding.alignment.backend import Tensor, evaluating, nn, torch
+from encoding.alignment.backend import Tensor, evaluating, nn, require_module, torch
 from streams.errors import InputError
 
 OUTPUT = "output"
@@ -28,11 +28,7 @@ class LayerReader:
     """
 
     def __init__(self, network: nn.Module, layers: str | Sequence[str]) -> None:
-        if not isinstance(network, nn.Module):
-            raise InputError(
-                f"expected a torch module, not a {type(network).__name__}; "
-                "open a named network with load_network"
-            )
+        require_module(network)
         if isinstance(network, torch.jit.ScriptModule):
             raise InputError(
                 "the layers of a TorchScript module cannot be read; give the module that it was "
@@ -128,6 +124,12 @@ def find_layer(network: nn.Module, layer: str) -> tuple[nn.Module, int | None]:
         )
     module = modules[matches[0]]
     return (getattr(module, "each_step", module), int(step)) if at else (module, None)
+
+
+def preset_layer(network: nn.Module, layer: str, preset: str | None) -> str:
+    """The paper's preset takes a recurrent area at its first time step, unless one is named."""
+    recurrent = hasattr(find_layer(network, layer)[0], "each_step")
+    return f"{layer}@0" if preset and recurrent and "@" not in layer else layer
 
 
 def main_layers(network: nn.Module) -> list[str]:

@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from encoding.alignment.backend import Tensor, copied, nn, torch
+from encoding.alignment.backend import Tensor, copied, nn, require_module, torch
 from encoding.alignment.cornet import CORnetS, fill
 from encoding.alignment.hub import HubNetwork, open_hub_network
+from encoding.alignment.seen import SeenImages, alignment_of
 from streams.errors import InputError, import_extra
 from streams.files import PathLike, atomic, cache_folder, refuse_existing
 from streams.fingerprints import fingerprint, fingerprint_blocks
@@ -52,8 +53,7 @@ def load_network(name: PathLike, *, like: nn.Module | None = None) -> nn.Module:
 
 def save_network(network: nn.Module, path: PathLike, *, overwrite: bool = False) -> None:
     """Write a folder of safetensors and JSON, which `load_network` opens."""
-    if not isinstance(network, nn.Module):
-        raise InputError(f"save_network takes a torch module, not a {type(network).__name__}")
+    require_module(network)
     target = check_destination(path, overwrite)
     description: dict[str, Any] = {"format": _FORMAT, "class": type(network).__name__}
     with atomic(target, overwrite=overwrite) as draft:
@@ -65,7 +65,10 @@ def save_network(network: nn.Module, path: PathLike, *, overwrite: bool = False)
         else:
             write_tensors(network.state_dict(), draft / WEIGHTS)
             description["kind"] = "cornet-s" if type(network) is CORnetS else "module"
-        description |= {"hash": network_hash(network), "alignment": alignment_of(network)}
+        alignment = alignment_of(network)
+        if seen := SeenImages(network):  # also those of an aligned network inside this one
+            alignment = alignment | {"seen": seen.as_record()}
+        description |= {"hash": network_hash(network), "alignment": alignment}
         (draft / DESCRIPTION).write_text(json.dumps(description), encoding="utf-8")
     vars(network)["origin"] = str(target)
 
@@ -82,12 +85,6 @@ def origin_of(network: nn.Module) -> str | None:
     """The name or folder that a network was last opened from or saved to."""
     origin = vars(network).get("origin")
     return origin if isinstance(origin, str) else None
-
-
-def alignment_of(network: nn.Module) -> dict[str, Any]:
-    """What `align_network` recorded, which is nothing for a network that it has not tuned."""
-    record = vars(network).get("alignment")
-    return record if isinstance(record, dict) else {}
 
 
 def network_hash(network: nn.Module) -> str:

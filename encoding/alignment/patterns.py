@@ -12,7 +12,7 @@ from streams.devices import Array, Device, to_host
 from streams.errors import InputError
 from streams.matrices import Flattened
 from streams.memory import format_size
-from streams.sources import BLOCK_BYTES, spans
+from streams.sources import BLOCK_BYTES, DerivedSource, SlicedSource, Source, spans
 from streams.stream import Stream
 
 Values = NDArray[np.float64]
@@ -93,6 +93,8 @@ class Patterns:
             if listed or hasattr(values, "iloc") or hasattr(values, "toarray"):
                 values = as_numbers(values, name)
             parts = [Stream.from_array(values, rate=1, name=name)]
+        for part in parts:
+            _require_held_out(part.source)
         if len(widths := sorted({part.width for part in parts})) > 1:
             raise InputError(f"the streams of {name} differ in their number of columns: {widths}")
         return cls(parts, name)
@@ -137,6 +139,19 @@ class Patterns:
                 block = Flattened(part)[int(wanted[0]) : int(wanted[-1]) + 1]
                 yield block if len(block) == len(wanted) else block[wanted - wanted[0]]
             rows = rows - len(part)
+
+
+def _require_held_out(source: Source) -> None:
+    """Let the source of a network's features refuse the frames that it was aligned on."""
+    first, last = 0, source.shape[0]
+    while isinstance(source, DerivedSource):
+        if hasattr(source, "refuse_seen"):
+            source.refuse_seen(first, last)
+        if isinstance(source, SlicedSource):
+            first, last = first + source.first, last + source.first
+        elif source.parent.shape[0] != source.shape[0]:  # resampled, so any frame may count
+            first, last = 0, source.parent.shape[0]
+        source = source.parent
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from encoding.alignment.backend import Tensor, nn, torch
-from encoding.alignment.choices import Texts, as_texts
-from encoding.alignment.inference import activations, image_hashes, image_stream
+from encoding.alignment.backend import Tensor, nn, require_module, torch
+from encoding.alignment.images import image_hashes, image_stream
+from encoding.alignment.inference import activations
+from encoding.alignment.labels import as_texts, checked_labels
 from encoding.alignment.layers import LayerReader, main_layers
-from encoding.alignment.patterns import detached
 from streams.devices import Device
 from streams.errors import InputError, listed
 
@@ -85,7 +85,7 @@ class Probe(nn.Module):
         return np.asarray(softmax(logits.astype(np.float64), axis=1))
 
     def predict_proba(self, images: Any, **options: Any) -> NDArray[np.float64]:
-        """(images, classes). `options` are `device` and `batch_size`."""
+        """(images, classes). `options` are those of `activations`."""
         return self.proba_of_features(activations(self.network, self.layer, images, **options))
 
     def predict(self, images: Any, **options: Any) -> NDArray[Any]:
@@ -118,26 +118,15 @@ def fit_probe(
     """
     stream, layer = image_stream(images), layer or final_pooling(network)
     checked_labels(labels, len(stream))
-    features = activations(network, layer, stream, device=device, batch_size=batch_size)
-    probe = Probe(network, layer, features, labels, C)
+    options: dict[str, Any] = {"shared_images": True, "device": device, "batch_size": batch_size}
+    probe = Probe(network, layer, activations(network, layer, stream, **options), labels, C)
     probe.fitted_on = frozenset(image_hashes(stream))
     return probe
 
 
-def checked_labels(labels: Any, count: int) -> NDArray[Any]:
-    """One label an image, none of them missing."""
-    values = np.asarray(detached(labels))
-    if values.shape != (count,):
-        raise InputError(f"{count} images need one label each, not an array of {values.shape}")
-    texts: Texts = as_texts(values)
-    for at in np.flatnonzero(np.isin(texts, ["", "nan", "None", "<NA>"]))[:1]:
-        raise InputError(f"image {at} has no label; give it one, or drop it")
-    return texts if values.dtype.kind in "OS" else values
-
-
 def final_pooling(network: nn.Module) -> str:
     """The name of the average pooling that no convolution follows."""
-    LayerReader(network, ())  # refuses what is not a module
+    require_module(network)
     for name, module in reversed(list(network.named_modules())):
         if isinstance(module, nn.AdaptiveAvgPool2d | nn.AdaptiveAvgPool1d | nn.AvgPool2d):
             return str(name)

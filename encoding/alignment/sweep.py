@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
-from encoding.alignment.attacks import PAPER_ATTACK, PGD, as_attacks
 from encoding.alignment.backend import nn
-from encoding.alignment.choices import as_texts
 from encoding.alignment.evaluation import COLUMNS, evaluate_network, save_table
 from encoding.alignment.image_sets import ImageSet, as_image_sets
-from encoding.alignment.inference import preset_layer
-from encoding.alignment.layers import LayerReader
+from encoding.alignment.labels import as_texts
+from encoding.alignment.layers import LayerReader, preset_layer
 from encoding.alignment.networks import network_hash, save_network
+from encoding.alignment.pgd import PAPER_ATTACK, PGD, as_attacks
 from encoding.alignment.probe import BRAIN_SCORE_C
+from encoding.alignment.seen import require_unseen
 from encoding.alignment.sweep_points import NETWORK, sweep_points
 from encoding.alignment.training import align_network
 from encoding.alignment.training_base import BaseTask
@@ -124,7 +124,7 @@ def sweep_alignment(
     checked = checked_recordings(recordings, replace(training, responses="raw"))
     sets = as_image_sets(image_sets)
     if not shared_images:
-        _refuse_shared_images(sets, checked)
+        _refuse_shared_images(network, sets, checked)
     sets = [each.resized(training.size or max(r.images.shape[1] for r in checked)) for each in sets]
     if aligned_categories is None:
         aligned_categories = _trained_categories(checked, sets)
@@ -133,6 +133,8 @@ def sweep_alignment(
     scoring: dict[str, Any] = {"aligned_categories": aligned_categories, "C": C}
     scoring |= {"probe_layer": probe_layer, "debiased": debiased_scores}
     attacks = as_attacks(attacks)
+    testing: dict[str, Any] = {"attacks": attacks, "shared_images": True}
+    testing |= {"device": device, "batch_size": batch_size}
     key = fingerprint(
         [network_hash(network), repr(network), layer, asdict(training)],
         [scoring, list(map(asdict, attacks))],
@@ -155,9 +157,7 @@ def sweep_alignment(
                 options: dict[str, Any] = {"device": device, "workers": workers, "base": base}
                 options |= {"preset": preset, "progress": progress, **settings, **cell}
                 tuned = align_network(network, layer, recordings, **options)
-            found = evaluate_network(
-                tuned, layer, sets, attacks=attacks, device=device, batch_size=batch_size, **scoring
-            )
+            found = evaluate_network(tuned, layer, sets, **scoring, **testing)
             # Claimed only now, so that a mistake in the arguments leaves the folder free.
             _check_folder(place, key)
             _write(place / _KEY_FILE, {"key": key})
@@ -194,8 +194,12 @@ def _cells(ratios: Any, seeds: Any, controls: Any) -> list[dict[str, Any]]:
     ]
 
 
-def _refuse_shared_images(sets: list[ImageSet], recordings: list[Recording]) -> None:
+def _refuse_shared_images(
+    network: nn.Module, sets: list[ImageSet], recordings: list[Recording]
+) -> None:
+    """Before any training, and not when the first aligned network is evaluated."""
     for each in sets:
+        require_unseen(network, each.images, f"the set {each.name!r}")
         for index, recording in enumerate(recordings):
             if shared := each.shared_with(recording.images[recording.rows]):
                 raise InputError(

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from encoding.alignment.backend import Tensor, nn, torch, torch_device
-from encoding.alignment.inference import preset_layer
-from encoding.alignment.layers import LayerReader
+from encoding.alignment.backend import Tensor, nn, release, torch, torch_device
+from encoding.alignment.layers import LayerReader, preset_layer
 from encoding.alignment.networks import network_hash, origin_of
+from encoding.alignment.seen import SeenImages
 from encoding.alignment.training_base import BaseTask
 from encoding.alignment.training_data import checked_recordings
 from encoding.alignment.training_losses import Losses
@@ -74,7 +74,8 @@ def align_network(
     Returns
     -------
     The copy, in evaluation mode and on the device that `network` is on. Its `alignment` is a
-    dict of the layer, the settings, the added classes and each step's losses.
+    dict of the layer, the settings, the added classes and each step's losses. It also has a hash
+    of each image, by which later scores on those images are refused.
     """
     training = Training.of(preset, settings if steps is None else {**settings, "steps": steps})
     where = torch_device(device)
@@ -90,12 +91,16 @@ def align_network(
         torch.random.fork_rng(devices=[where] if where.type == "cuda" else []),
         torch.enable_grad(),
     ):
-        torch.manual_seed(training.seed)
+        _seed(training.seed, where)
         losses = Losses(network, layer, checked, training, where, distils)
         task.check(losses.outputs)
         history = _train(losses, task, workers, checkpoint, key, progress)
     tuned = losses.network.eval().to(next(network.parameters()).device)
     tuned.zero_grad()
+    release(where)
+    seen = SeenImages(network)  # from any earlier alignment
+    for each in checked:
+        seen.remember(each.images, each.rows)
     for new, old in zip(tuned.parameters(), network.parameters(), strict=True):
         new.requires_grad_(old.requires_grad)
     vars(tuned).pop("origin", None)
@@ -107,6 +112,7 @@ def align_network(
         "classes": losses.classes.tolist() if losses.head is None else [],
         "settings": asdict(training),
         "history": history,
+        "seen": seen.as_record(),
     }
     return tuned
 
@@ -147,7 +153,7 @@ def _train(
         if progress:
             progress("Aligning", step, training.steps)
         batch = next(batches) if training.base_weight else None
-        torch.manual_seed(hash((training.seed, step)) % 2**63)  # for dropout
+        _seed(hash((training.seed, step)) % 2**63, device)  # for dropout
         optimiser.zero_grad()
         # One batch's activations are freed before the other's are made.
         figures = descend(step, losses.recorded(step, precision))
@@ -165,6 +171,13 @@ def _train(
     if progress:
         progress("Aligning", training.steps, training.steps)
     return history
+
+
+def _seed(seed: int, device: "torch.device") -> None:
+    """torch.manual_seed would also reseed the other GPUs, whose states are not put back."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
 
 
 def _optimiser(weights: list[nn.Parameter], training: Training) -> "torch.optim.Optimizer":

@@ -10,12 +10,8 @@ import numpy as np
 
 from encoding.alignment.augmentation import crop_and_mirror
 from encoding.alignment.backend import USUAL_ROWS, Tensor, as_input, torch
-from encoding.alignment.training_data import (
-    Recording,
-    batch_at,
-    checked_images,
-    checked_labels,
-)
+from encoding.alignment.labels import checked_labels
+from encoding.alignment.training_data import Recording, batch_at, checked_images
 from encoding.alignment.training_settings import Training
 from streams.errors import InputError
 from streams.files import existing

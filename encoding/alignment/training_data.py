@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.alignment.backend import USUAL_ROWS
+from encoding.alignment.labels import checked_labels
 from encoding.alignment.training_settings import Training
 from streams.errors import InputError
 from streams.fingerprints import fingerprint
@@ -55,6 +56,7 @@ def checked_recordings(recordings: Any, training: Training) -> list[Recording]:
         labels = None
         if len(given) == 3 and given[2] is not None:
             labels = checked_labels(given[2], len(images), name)[rows]
+            labels = labels if labels.dtype.kind in "iub" else labels.astype(str)
         rng = np.random.default_rng([training.seed, 0, index])
         if training.control == "shuffled":
             responses = rng.permutation(responses)
@@ -99,15 +101,6 @@ def checked_images(images: Any, size: Size | None, name: str) -> NDArray[np.uint
     if isinstance(images, np.ndarray) and wanted == shape[1:3]:
         return images
     return gather(lambda a, b: resize(source.read(a, b), wanted), 0, shape[0], source.block)
-
-
-def checked_labels(labels: Any, images: int, name: str) -> NDArray[Any]:
-    values = np.asarray(labels)
-    if values.shape != (images,):
-        raise InputError(f"{name} has {images} images, but labels of shape {values.shape}")
-    if any(label is None or label != label for label in values.tolist()):
-        raise InputError(f"{name}: a label is missing; give those images a recording of their own")
-    return values if values.dtype.kind in "iub" else values.astype(str)
 
 
 def _unmasked(responses: Any) -> NDArray[Any]:

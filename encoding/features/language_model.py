@@ -1,10 +1,8 @@
 """Words in their context, from any layer of a Hugging Face language model."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from os import utime
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.features.base import Stimulus
-from encoding.features.cache import CachedFeatures
 from encoding.features.language_network import LanguageNetwork, open_network
-from encoding.features.vocabulary import letters
+from encoding.features.language_states import States
 from encoding.features.words import (
     Words,
     WordSpace,
@@ -26,11 +23,9 @@ from encoding.features.words import (
 from streams.channels import Columns
 from streams.devices import Device
 from streams.errors import InputError
-from streams.files import PathLike, cache_folder
-from streams.fingerprints import fingerprint
-from streams.matrices import LazyMatrix, Matrix, NpyFile, row_blocks
+from streams.files import PathLike
+from streams.matrices import Matrix, row_blocks
 from streams.records import storable
-from streams.stream import Stream
 
 _CAUSAL_CONTEXT, _BIDIRECTIONAL_CONTEXT = 256, 16
 _USUAL_COMPONENTS = 256
@@ -190,53 +185,14 @@ class LanguageModel(WordSpace):
     def embed(self, words: Words, *, device: str | Device = "auto") -> NDArray[np.float32]:
         distinct, which = np.unique(np.array(as_words(words), str), return_inverse=True)
         alone = replace(self, context=0, stride=1)
-        return np.asarray(_States(alone, distinct.tolist(), device))[which]
+        return np.asarray(alone._states(distinct.tolist(), device))[which]
 
     def in_context(self, words: Words, *, device: str | Device = "auto") -> Matrix:
-        return _States(self, without_capitals(as_words(words)), device)
+        return self._states(without_capitals(as_words(words)), device)
 
-
-class _States(LazyMatrix):
-    """(words, features), computed at the first read and then read from the cache."""
-
-    def __init__(self, space: LanguageModel, words: list[str], device: str | Device) -> None:
-        self.space, self.device = space, device
-        network = space._network()
-        self.layers, context, stride = space._settings(network)
-        self.shape, self.dtype = (len(words), len(space.columns())), np.dtype(np.float32)
-        self.projection = space._projection()
-        self.texts, self.picks = _passages(network, words, context, stride)
-        # All that the network is given, so that no other change of ours repeats hours of work.
-        sizes = np.array([list(map(len, self.texts)), list(map(len, self.picks))])
-        given = np.concatenate([sizes.ravel(), *self.texts, *self.picks])
-        key, folder = (network.digest, network.before, network.after, given), cache_folder()
-        self.paths = {k: folder / "features" / f"{fingerprint(key, k)}.npy" for k in self.layers}
-        self.uncached: dict[int, NDArray[np.float32]] = {}
-
-    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
-        parts = {layer: values[start:stop] for layer, values in self.uncached.items()}
-        for layer in set(self.layers) - set(parts):
-            with suppress(OSError, ValueError, EOFError):  # not there yet, pruned, or cut short
-                parts[layer] = NpyFile(self.paths[layer])[start:stop]
-                utime(self.paths[layer])
-        if missing := [layer for layer in self.layers if layer not in parts]:
-            found = self.space._network().states(self.texts, self.picks, missing, self.device)
-            for layer, values in zip(missing, found, strict=True):
-                parts[layer] = values[start:stop]
-                if not _Entry(Stream.from_array(values, 1)).store(self.paths[layer]):
-                    self.uncached[layer] = values
-        states = np.hstack([parts[layer] for layer in self.layers])
-        if self.projection is None:
-            return states[:, columns]
-        return np.asarray(states @ self.projection[:-1, columns] + self.projection[-1, columns])
-
-
-class _Entry(CachedFeatures):
-    def store(self, path: Path) -> bool:
-        """Write to the cache, within its limit. False if the values alone are larger than that."""
-        if self.size <= self.limit:
-            self._compute(path)
-        return self.size <= self.limit
+    def _states(self, words: list[str], device: str | Device) -> States:
+        settings = self._settings(self._network())
+        return States(self._network, words, settings, self._projection(), device)
 
 
 def _principal_axes(transcripts: Iterable[Matrix], count: int) -> NDArray[np.float32]:
@@ -260,41 +216,3 @@ def _principal_axes(transcripts: Iterable[Matrix], count: int) -> NDArray[np.flo
     axes = np.linalg.eigh(covariance / np.outer(spread, spread))[1][:, : -count - 1 : -1]
     axes = axes * np.sign(axes[np.abs(axes).argmax(axis=0), np.arange(count)]) / spread[:, None]
     return np.vstack([axes, -(origin + total / words) @ axes]).astype(np.float32)
-
-
-def _passages(
-    network: LanguageNetwork, words: list[str], context: int, stride: int
-) -> tuple[list[NDArray[np.int64]], list[NDArray[np.int64]]]:
-    """The tokens of each pass through the network, and which of them stand for its new words.
-
-    Where a passage begins depends on earlier words alone, so later ones change nothing.
-    """
-    tokens, edges, last = _tokens(network, words)
-    texts, picks, first = [], [], 0
-    while first < len(words):
-        room = network.room if stride == 1 else network.room * 3 // 4
-        fitting = int(np.searchsorted(edges, edges[first + 1] - room))
-        begin = min(first, max(0, first - (context + 1 - stride), fitting))
-        fitting = int(np.searchsorted(edges, edges[begin] + network.room, "right")) - 1
-        end = max(first + 1, min(begin + context + 1, fitting)) if stride > 1 else first + 1
-        # Punctuation after a word is not yet heard, and tells what comes next.
-        stop = last[end - 1] + 1
-        start = max(edges[begin], stop - network.room)
-        texts.append(tokens[start:stop])
-        picks.append(last[first:end] - start)
-        first = end
-    return texts, picks
-
-
-def _tokens(
-    network: LanguageNetwork, words: list[str]
-) -> tuple[NDArray[np.int64], NDArray[np.intp], NDArray[np.intp]]:
-    """All the tokens; where each word's begin; and the one that holds each word's last letter."""
-    tokens, places = network.tokenize("".join(f" {word}" for word in words))
-    starts = np.cumsum([0, *(len(word) + 1 for word in words)])
-    edges = np.searchsorted(np.maximum(places[:, 1], places[:, 0] + 1), starts, "right")
-    ends = [letters(word).stop or len(word) for word in words]
-    last = np.searchsorted(places[:, 0], starts[:-1] + 1 + np.array(ends, int)) - 1
-    for at in np.flatnonzero(np.diff(edges) == 0)[:1]:
-        raise InputError(f"{network.name} has no token for word {at + 1}, {words[at]!r}; remove it")
-    return tokens, edges, np.clip(last, edges[:-1], edges[1:] - 1)

@@ -144,7 +144,7 @@ class LanguageNetwork:
         device: str | Device,
     ) -> list[NDArray[np.float32]]:
         """For each layer, (picks, width): its state at the picked tokens of each text in turn."""
-        from encoding.alignment.backend import torch_device
+        from encoding.alignment.backend import release, torch_device
 
         place = torch_device(device)
         starts = np.cumsum([0, *map(len, picks)])
@@ -165,6 +165,7 @@ class LanguageNetwork:
                 found = self._layers(given, self.torch.ones_like(given), layers)
                 for result, layer in zip(results, layers, strict=True):
                     result[words] = found[layer][rows, places].cpu().numpy()
+        release(place)
         return results
 
     def _layers(self, ids: Any, mask: Any, layers: Sequence[int]) -> Any:

@@ -6,25 +6,30 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.alignment.seen import refuse_aligned
 from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.cache import CachedFeatures
 from encoding.features.checks import distinct_names
 from encoding.features.framewise import require_frames, working_shape
 from encoding.features.network_pooling import Pooling
-from encoding.features.network_source import NetworkSource, Opened, open_named
+from encoding.features.network_source import UNLESS_SHARED, NetworkSource
 from streams.clock import Clock
 from streams.devices import Device
 from streams.errors import InputError
 from streams.frames import Size, checked_size
 from streams.matrices import Matrix
 from streams.records import storable
+from streams.run import Run
 from streams.sources import DerivedSource, Source
 from streams.stream import Stream
+
+if TYPE_CHECKING:
+    from encoding.alignment.opened import Opened
 
 
 @storable("network")
@@ -53,6 +58,8 @@ class Network(FeatureSpace):
         The most columns a layer. One with more after pooling is projected at random to this many.
     field : (x, y, width), optional
         Weigh the cells by a Gaussian receptive field, in frame heights from the top left corner.
+    shared_images : bool
+        Allow scores on images that the network was aligned on. Fitting on them is always allowed.
     """
 
     network: Any
@@ -63,16 +70,17 @@ class Network(FeatureSpace):
     grid: int | None = None
     width: int = 5000
     field: Sequence[float] | None = None
+    shared_images: bool = False
     band: str | None = None
     """Of `layers`, the only one to return: see `bands`."""
     digest: str | None = None
-    module: Opened | None = dataclasses.field(
-        default=None, compare=False, metadata={"stored": False}
-    )
+    module: Any = dataclasses.field(default=None, compare=False, metadata={"stored": False})
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {}
         if not isinstance(self.network, str | os.PathLike):
+            from encoding.alignment.opened import Opened
+
             opened = Opened.copy_of(self.network)
             checked |= {"module": opened, "network": opened.name, "digest": opened.digest}
         elif self.network:
@@ -98,7 +106,7 @@ class Network(FeatureSpace):
             object.__setattr__(self, key, value)
 
     def __repr__(self) -> str:
-        optional = ("layers", "step", "size", "grid", "width", "field", "band")
+        optional = ("layers", "step", "size", "grid", "width", "field", "shared_images", "band")
         given = [f"{k}={v!r}" for k in optional if (v := getattr(self, k)) != getattr(Network, k)]
         return f"Network({', '.join([repr(self.network or self.digest), *given])})"
 
@@ -127,6 +135,7 @@ class Network(FeatureSpace):
     def moved_to(self, other: "Network") -> Self:
         """A copy that finds the same network where `other` does."""
         moved = replace(self, network=other.network, module=other.module)
+        moved = replace(moved, shared_images=self.shared_images or other.shared_images)
         moved._opened()
         return moved
 
@@ -134,7 +143,9 @@ class Network(FeatureSpace):
         stream, opened = require_frames(stimulus, self), self._opened()
         layers = self._layers() if self.band is None else (self.band,)
         pooling = Pooling(self.grid, self.width, self.field)
-        source = NetworkSource(stream, self._shape(stream), opened, layers, pooling, device)
+        source = NetworkSource(
+            stream, self._shape(stream), opened, layers, pooling, device, self.shared_images
+        )
         return Stream(source, stream.rate, stream.start, source.columns, chunk=stream.chunk)
 
     def on_clock(self, stimulus: Stimulus, clock: Clock, device: Device) -> Stream:
@@ -146,7 +157,16 @@ class Network(FeatureSpace):
         source = _Band(whole.source, CachedFeatures(whole), int(own[0]), len(own))
         return replace(whole, source=source, channels=self(stimulus, device=device).channels)
 
-    def _opened(self) -> Opened:
+    def refuse_seen(self, stimulus: Stimulus, run: Run) -> None:
+        if not self.shared_images:
+            frames = require_frames(stimulus, self)
+            seen = self._opened().seen_in(frames) & _scored(frames, run)
+            remedy = f"score other runs, leave those samples out with Run(valid=), {UNLESS_SHARED}"
+            refuse_aligned(seen, f"{frames.name}, shown in {run}", remedy)
+
+    def _opened(self) -> "Opened":
+        from encoding.alignment.opened import open_named
+
         again = "cal.load(path, features={name: cal.Network(network)})"
         if self.module is None and not self.network:
             raise InputError(
@@ -174,6 +194,17 @@ class Network(FeatureSpace):
     def _shape(self, stream: Stream) -> tuple[int, int]:
         aligned, most = self._opened().usual_size()
         return working_shape(stream, self.size or aligned, most)
+
+
+def _scored(frames: Stream, run: Run) -> NDArray[np.bool_]:
+    """Which frames were shown during a valid sample of the response."""
+    clock = run.response.clock
+    valid = np.ones(clock.length, bool) if run.valid is None else run.valid
+    before = np.concatenate([[0], np.cumsum(valid)])
+    times = float(frames.start - clock.start) + np.arange(len(frames) + 1) / float(frames.rate)
+    edges = (times * float(clock.rate)).round(6).clip(0, clock.length)
+    first, last = np.floor(edges[:-1]).astype(int), np.ceil(edges[1:]).astype(int)
+    return np.asarray(before[last] > before[first])
 
 
 def _checked_field(field: Any) -> tuple[float, ...]:

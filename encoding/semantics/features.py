@@ -1,20 +1,22 @@
 """The features that a space is built on, and where each subject's model has them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.features.categories import Categories
 from encoding.features.language_model import LanguageModel
 from encoding.features.network import Network
 from encoding.features.taxonomy import Taxonomy
 from encoding.features.vocabulary import VocabularySpace
+from encoding.features.wordnet import spelling
 from encoding.features.words import WordSpace
 from encoding.semantics.subjects import Indices, Subject, Values
 from streams.channels import Channels, Columns
-from streams.errors import InputError
+from streams.errors import InputError, listed
 from streams.records import storable
 
 _PROBE_WORDS = 100
@@ -35,6 +37,9 @@ class SharedFeatures:
     embedding: WordSpace | None = None
     network: str | None = None
     """The hash of a vision network's weights, as other weights give units of the same names."""
+    wordnet: str | None = None
+    senses: dict[str, str] = field(default_factory=dict)
+    """As the subjects' `Categories` had them, for placing labels that are not features."""
 
     @classmethod
     def of(cls, subjects: Sequence[Subject]) -> Self:
@@ -46,6 +51,12 @@ class SharedFeatures:
             columns = columns if list(union) == names[0] else Columns.of(name=list(union))
         network = first.features.digest if isinstance(first.features, Network) else None
         found = cls(columns, np.ones(len(columns)), _joined_taxonomy(subjects), embedding, network)
+        labelled = [s.space.features for s in subjects if isinstance(s.space.features, Categories)]
+        found = replace(
+            found,
+            wordnet=next((str(each.wordnet) for each in labelled if each.wordnet), None),
+            senses={spelling(k): v for each in labelled for k, v in (each.senses or {}).items()},
+        )
         places = [found.places(each) for each in subjects]
         scales = np.array([each.scale[at] for each, at in zip(subjects, places, strict=True)])
         known = (np.array(places) >= 0) & np.isfinite(scales)
@@ -84,24 +95,22 @@ class SharedFeatures:
             return self.embedding.embed(items)
         column = {name: at for at, name in enumerate(self.names)}
         vectors = np.zeros((len(items), len(self)), np.float32)
-        for row, lineage in zip(vectors, self._lineages(items), strict=True):
-            row[[column[name] for name in lineage if name in column]] = 1
+        for row, item in zip(vectors, items, strict=True):
+            row[[column[name] for name in self._lineage(item) if name in column]] = 1
         what = "a feature of the space" + ", or a kind of one" * (self.taxonomy is not None)
         _refuse(np.array(items, str)[~vectors.any(axis=1)], what)
         return vectors
 
-    def _lineages(self, items: Sequence[str]) -> list[Sequence[str]]:
-        taxonomy = self.taxonomy
-        if taxonomy is None:
-            return [[item] for item in items]
-        in_wordnet = all(taxonomy.glosses) and all(n[-2:].isdigit() for n in taxonomy.names)
-        lineages: list[Sequence[str]] = []
-        for item in items:
-            if item in taxonomy:
-                lineages.append([item, *taxonomy.ancestors(item)])
-            else:
-                lineages.append(Taxonomy.from_wordnet([item]).names if in_wordnet else [item])
-        return lineages
+    def _lineage(self, item: str) -> Sequence[str]:
+        if self.taxonomy is None:
+            return [item]
+        name = item if item in self.taxonomy else self.senses.get(spelling(item), item)
+        if name in self.taxonomy:
+            return [name, *self.taxonomy.ancestors(name)]
+        numbered = all(each[-2:].isdigit() for each in self.taxonomy.names)
+        if numbered and (self.wordnet or all(self.taxonomy.glosses)):
+            return Taxonomy.from_wordnet([name], wordnet=self.wordnet).names
+        return [name]
 
 
 def _names(columns: Channels) -> list[str] | None:
@@ -157,8 +166,6 @@ def _joined_taxonomy(subjects: Sequence[Subject]) -> Taxonomy | None:
 
 
 def _refuse(unknown: NDArray[np.str_], what: str) -> None:
-    from streams.errors import listed
-
     if len(unknown):
         raise InputError(
             f"cannot place {listed(unknown.tolist(), 8)}: each must be {what}. `items` lists those "

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,8 @@ def _words_of(text: Any) -> list[str]:
         return without_capitals(as_words(text))
     # Path.is_file would raise for a text that is too long to be a name.
     if isinstance(text, str) and not ("." in text and os.path.isfile(text)):  # noqa: PTH113
-        return text.split()
+        # A mistyped file's name would otherwise be placed as a word.
+        return text.split() if not text.lower().endswith(".txt") else _words_of(Path(text))
     if not isinstance(text, str | os.PathLike):
         raise InputError(
             f"words= takes words, transcripts and text files, not a {type(text).__name__}"

@@ -1,7 +1,7 @@
 """SemanticSpace: the principal components of well-predicted channels' weights."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
@@ -11,8 +11,8 @@ from encoding.features.words import as_words
 from encoding.lags import Lags
 from encoding.loading import import_stored_classes
 from encoding.model import Model
-from encoding.semantics.components import Scatter, group_components
 from encoding.semantics.features import SharedFeatures
+from encoding.semantics.fitted import Fitted, places_of
 from encoding.semantics.group import Group, Models, by_subject
 from encoding.semantics.items import Texts, item_names
 from encoding.semantics.maps import ComponentMaps, component_names
@@ -22,35 +22,12 @@ from streams.archive import load_archive, save_archive
 from streams.devices import Device, resolve_device
 from streams.errors import InputError, check_count
 from streams.files import PathLike
-from streams.records import storable
-from streams.sources import spans
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
 FORMAT = ("calcarine semantic space", 1)
-_WORDS_A_BLOCK = 2048
-
-
-@storable("semantic space")
-@dataclass(frozen=True, eq=False)
-class _Fitted:
-    features: SharedFeatures
-    space: str | None
-    lags: Lags | None
-    min_r2: float
-    chosen: dict[str, NDArray[np.intp]]
-    axes: Values
-    common: NDArray[np.intp]
-    mean: Values
-    variance: Values
-    total: float
-    tuning: Values
-    sharpened: bool
-    items: list[str]
-    places: Values
-    """(items, components), before they are standardised."""
 
 
 class SemanticSpace:
@@ -108,30 +85,7 @@ class SemanticSpace:
         features = SharedFeatures.of(subjects)
         items = item_names(features, words)
         group = Group.of(subjects, features, n_channels, min_r2, channels, runs, device, memory)
-        scatters = [Scatter.of(each, group.resources.device) for each in group.tunings]
-        present = group.present(scatters)
-        axes, variance, total = group_components(scatters, present, n_components)
-        common = np.flatnonzero(present.all(axis=0))
-        means = np.array([each.mean for each in scatters])
-        mean = (means * present).sum(axis=0) / np.maximum(present.sum(axis=0), 1)
-        sharp = group.sharpened(axes, common, scatters) if sharpen and lags is None else None
-        tuning = (axes if sharp is None else sharp) / features.scale[:, None]
-        self._fitted = _Fitted(
-            features=features,
-            space=space,
-            lags=lags,
-            min_r2=float(min_r2),
-            chosen=dict(zip((each.name for each in subjects), group.chosen, strict=True)),
-            axes=axes,
-            common=common,
-            mean=mean,
-            variance=variance,
-            total=total,
-            tuning=tuning,
-            sharpened=sharp is not None,
-            items=items,
-            places=_places(features, tuning, items),
-        )
+        self._fitted = Fitted.of(group, items, n_components, sharpen, space, lags, min_r2)
         self._group: Group | None = group
 
     def __repr__(self) -> str:
@@ -190,36 +144,26 @@ class SemanticSpace:
     @overload
     def project(self, what: Model, *, channels: Any = ..., device: Any = ...) -> ComponentMaps: ...
     @overload
-    def project(self, what: str | Iterable[str]) -> "pd.DataFrame": ...
-    def project(self, what: Any, *, channels: Any = None, device: Any = "auto") -> Any:
+    def project(self, what: str | Iterable[str], *, wordnet: Any = ...) -> "pd.DataFrame": ...
+    def project(
+        self,
+        what: Any,
+        *,
+        channels: Any = None,
+        device: Any = "auto",
+        wordnet: PathLike | None = None,
+    ) -> Any:
         """Place words or categories, as `items` does, or the channels of any subject's model.
 
-        A category that no subject saw lies where its hypernyms put it. Of a model, the channels
-        above the space's `min_r2` are placed, unless `channels` picks others.
+        A category that no subject saw lies where its hypernyms put it, in the models' WordNet;
+        `wordnet` names its folder if that has moved. Of a model, the channels above the space's
+        `min_r2` are placed, unless `channels` picks others.
         """
-        fitted = self._fitted
-        if not isinstance(what, Model):
-            names = [what] if isinstance(what, str) else as_words(what)
-            return self._table(names, _places(fitted.features, fitted.tuning, names))
-        subject = Subject.of("the model", what, fitted.space, fitted.lags)
-        places = fitted.features.places(subject)
-        used = np.intersect1d(fitted.common, np.flatnonzero(places >= 0))
-        # Least squares, for a new subject may lack some of the features.
-        readout = np.zeros_like(fitted.axes)
-        readout[used], kept = np.linalg.pinv(fitted.axes[used]).T, (fitted.axes[used] ** 2).sum(0)
-        if kept.min() < 0.1:
-            raise InputError(
-                f"the model has only {len(used):,} of the {len(fitted.common):,} features that the "
-                "space's subjects share, and too few to place it; build the space with it"
-            )
-        picked = subject.best(None, fitted.min_r2, None)
-        picked = picked if channels is None else subject.among(channels)
-        values = np.full((self.n_components, len(what.channels)), np.nan)
-        if len(picked):
-            tunings = subject.tunings(picked, places, fitted.features.scale, resolve_device(device))
-            scores = tunings.along(readout) - fitted.mean @ readout
-            values[:, picked] = (scores / np.sqrt(fitted.variance)).T
-        return ComponentMaps(values, subject.merit, what.channels)
+        if isinstance(what, Model):
+            return self._fitted.maps(what, channels, resolve_device(device))
+        names, features = [what] if isinstance(what, str) else as_words(what), self._fitted.features
+        features = replace(features, wordnet=str(wordnet)) if wordnet else features
+        return self._table(names, places_of(names, features, self._fitted.tuning))
 
     def ends(self, n: int = 10) -> "pd.DataFrame":
         """The `n` words or categories at each end of each component, the most extreme first."""
@@ -332,9 +276,3 @@ def colour_numbers(components: Sequence[int] | None, count: int) -> list[int]:
             f"{components!r}"
         )
     return [int(number) for number in numbers]
-
-
-def _places(features: SharedFeatures, tuning: Values, items: list[str]) -> Values:
-    """What each item would add to the response of a channel that is tuned to each component."""
-    blocks = (items[slice(*span)] for span in spans(0, len(items), _WORDS_A_BLOCK))
-    return np.concatenate([tuning[:0], *(features.vectors(block) @ tuning for block in blocks)])

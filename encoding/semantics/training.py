@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.design import as_runs
+from encoding.model import RunRecord
 from encoding.semantics.subjects import Indices, Subject, Values, stored_rows
 from encoding.solvers import engine
 from encoding.solvers.job import Resources
@@ -21,6 +22,7 @@ from streams.channels import Columns
 from streams.devices import Array, Device, to_host
 from streams.errors import InputError
 from streams.run import Run
+from streams.seen import first_seen
 from streams.sources import BLOCK_BYTES, spans
 from streams.work import Workspace
 
@@ -50,14 +52,15 @@ class Training:
 
     @classmethod
     def of(cls, subject: Subject, runs: Run | Sequence[Run], device: Device) -> Self:
-        inputs = subject.model.design.inputs(as_runs(runs), device)
-        surveyed, _ = survey_runs(Workspace(), inputs, subject.solution.bands, find_repeats=False)
-        if [each.length for each in surveyed] != [run.samples for run in subject.model.runs]:
+        runs, records = as_runs(runs), subject.model.runs
+        if len(runs) != len(records) or not all(map(_is_run, records, runs)):
             raise InputError(
                 f"`runs` are not those that {subject.name} was fitted on, which were "
-                f"{len(subject.model.runs)} with {sum(r.samples for r in subject.model.runs):,} "
+                f"{len(records)} with {sum(each.samples for each in records):,} "
                 "samples; pass its training runs, in the same order"
             )
+        inputs = subject.model.design.inputs(runs, device)
+        surveyed, _ = survey_runs(Workspace(), inputs, subject.solution.bands, find_repeats=False)
         return cls(subject, surveyed, [])
 
     def spread(self) -> Values:
@@ -200,6 +203,12 @@ class Training:
 def times(term: Array, values: Values, device: Device) -> Array:
     """The product of a term on the device and values on the host, for a `Mixing`."""
     return term @ device.xp.astype(device.put(values), term.dtype)
+
+
+def _is_run(record: RunRecord, run: Run) -> bool:
+    """Test runs, and other subjects' runs, are often of the same length."""
+    same = not record.stretches or first_seen([run], record.stretches) is not None
+    return same and record.samples == len(run.response)
 
 
 def _cleaned(recording: Recording, channels: Indices) -> NDArray[np.float32]:

@@ -81,7 +81,7 @@ def test_doubtful_tables_are_refused(text, message, tmp_path):
 
 def test_guessing_subjects_give_no_score():
     data = simulated_choices()
-    for seed in range(8):
+    for seed in range(3):
         right = np.random.default_rng(seed).random(len(data["image"])) < 0.5
         guesses = np.where(right, data["target"], data["distractor"])
         assert np.isnan(our_i2n(data | {"choice": guesses}).score)

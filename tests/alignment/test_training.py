@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 from typer.testing import CliRunner
 
 import calcarine as cal
-from calcarine.cli_align import commands
+from calcarine.cli.align import commands
 from encoding.alignment import training_state
 from encoding.alignment.augmentation import jitter
 from encoding.alignment.training_data import batch_at, checked_recordings

@@ -99,7 +99,7 @@ def test_bands_share_one_cached_pass_and_each_unit_finds_its_layer(monkeypatch):
     data = run(units / units.std(axis=0) + 0.05 * rng.normal(size=units.shape))
     bands = cal.Network(convnet(), ["early", "last"], grid=2).bands()
     model = cal.Encoder(bands).fit(data)
-    assert model.score(data).r.min() > 0.99 and sum(frames) == 300
+    assert model.score(data, allow_fitted=True).r.min() > 0.99 and sum(frames) == 300
     sizes = np.array([np.abs(model.weights(name).values).mean(axis=(0, 1)) for name in bands])
     assert sizes.argmax(axis=0).tolist() == [0, 1]
 

@@ -10,7 +10,7 @@ import typer
 from typer.testing import CliRunner
 
 import calcarine as cal
-from calcarine.cli_semantics import commands
+from calcarine.cli.semantics import commands
 from encoding.semantics.figures import colours
 
 PARENTS = {f"{kind} {at}": kind for kind in ("animal", "$tool$", "=place") for at in range(8)}
@@ -51,6 +51,27 @@ def test_ends_are_the_planted_kinds(space):
     )
     with pytest.raises(cal.InputError, match="unicorn"):
         space.project(["animal", "unicorn"])
+
+
+def test_unseen_senses_are_looked_up_in_the_models_own_wordnet(tmp_path):
+    kinds, shown = ["zorb", "quib", "flim"], [f"made{at}" for at in range(24)]
+    parents = dict.fromkeys(kinds) | {name: at // 8 for at, name in enumerate(shown)}
+    entries = list(enumerate((parents | {"unmade": 1}).items()))
+    links = {None: "000"} | {at: f"001 @ {at:08} n 0000" for at in range(3)}
+    files = dict.fromkeys(["index.verb", "data.verb", "noun.exc", "verb.exc"], ()) | {
+        "index.noun": [f"{name} n 1 0 1 0 {at:08}\n" for at, (name, _) in entries],
+        "data.noun": [f"{at:08} 03 n 01 {name} 0 {links[up]} | a\n" for at, (name, up) in entries],
+    }
+    (folder := tmp_path / "wordnet").mkdir()
+    for name, lines in files.items():
+        (folder / name).write_text("".join(lines))
+    model = fit(0, cal.Categories(wordnet=folder, senses={"Novelty": "unmade.n.01"}), shown)
+    cal.SemanticSpace(model, n_components=2).save(tmp_path / "space.zarr")
+    space = cal.SemanticSpace.load(tmp_path / "space.zarr")
+    parent = space.items.loc[["quib.n.01"] * 2].to_numpy()
+    assert space.project(["unmade.n.01", "novelty"]).to_numpy() == pytest.approx(parent)
+    moved = folder.rename(tmp_path / "moved")
+    assert space.project("unmade", wordnet=moved).to_numpy() == pytest.approx(parent[:1])
 
 
 def test_names_on_the_graph_stay_text_and_never_collide(space):
@@ -117,6 +138,8 @@ def test_words_are_placed_by_their_vectors(tmp_path):
             "word3",
             "WORD2",
         ]
+    with pytest.raises(FileNotFoundError, match="stroy"):
+        cal.SemanticSpace(model, words=[text, "stroy.txt"])
     with pytest.raises(cal.InputError, match="not a Model"):
         cal.SemanticSpace(model, words=[model])
     with pytest.raises(cal.InputError, match="nonsense"):

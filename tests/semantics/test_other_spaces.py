@@ -58,12 +58,12 @@ def test_products_with_other_spaces_are_the_same_from_samples_and_from_moments()
     features = {
         name: random.standard_normal((200, n)) for name, n in (("a", 9), ("b", 5), ("c", 2))
     }
-    model = fit(features, random.standard_normal((200, 10)), (0, 0))
+    model = fit(features, response := random.standard_normal((200, 10)), (0, 0))
     subject = Subject.of("s", model, "b", None)
     runs = [
         cal.Run(
             {name: cal.Stream.from_array(x[at : at + 50], 1) for name, x in features.items()},
-            cal.Stream.from_array(random.standard_normal((50, 10)), 1),
+            cal.Stream.from_array(response[at : at + 50], 1),
         )
         for at in range(0, 200, 50)
     ]

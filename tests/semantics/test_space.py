@@ -226,8 +226,9 @@ def test_a_model_without_its_training_data_takes_the_runs(models, tmp_path):
     assert not cal.SemanticSpace(bare).sharpened
     with pytest.raises(cal.InputError, match="runs="):
         cal.SemanticSpace(bare).test()
-    with pytest.raises(cal.InputError, match="not those"):
-        cal.SemanticSpace(bare, runs=runs[:2])
+    for others in (runs[:2], runs[::-1]):
+        with pytest.raises(cal.InputError, match="not those"):
+            cal.SemanticSpace(bare, runs=others)
     given, kept = cal.SemanticSpace(bare, runs=runs), cal.SemanticSpace(models[0])
     assert given.tuning[:2] == pytest.approx(kept.tuning[:2], abs=1e-3 * np.abs(kept.tuning).max())
     assert given.test().significant[0]
