@@ -19,7 +19,7 @@ import numpy as np
 
 from encoding.cortex.meshfiles import MeshFiles, Pair
 from encoding.cortex.overlay import page_aspect
-from encoding.cortex.surface import OWN_FLAT_NAME, Mesh, Transform, side_by_side
+from encoding.cortex.surface import OWN_FLAT_NAME, Mesh, Transform, laid_out
 from streams.errors import InputError
 from streams.fingerprints import fingerprint
 
@@ -88,7 +88,7 @@ class Subject(MeshFiles):
     folder: Path = field(compare=False)
 
     def flat(self) -> Mesh:
-        return side_by_side(*self.meshes("flat")) if self.own_flat else super().flat()
+        return laid_out(*self.meshes("flat")) if self.own_flat else super().flat()
 
     def transforms(self) -> list[str]:
         return sorted(path.parent.name for path in self.folder.glob("transforms/*/matrices.xfm"))

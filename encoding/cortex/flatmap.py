@@ -16,7 +16,6 @@ from encoding.cortex.registration import Registration
 from encoding.cortex.surface import Surface
 from encoding.cortex.values import Placed, Scored, place
 from encoding.cortex.views import FLAT, View
-from encoding.figures import PLAIN_TEXT
 from streams.channels import Channels
 from streams.errors import InputError
 from streams.files import PathLike
@@ -111,6 +110,7 @@ def flatmap(
     """
     from encoding.cortex import figure, labels, legends, palettes
     from encoding.cortex.painter import Painter
+    from encoding.figures import PLAIN_TEXT
 
     if not isinstance(height, int | np.integer) or height not in _HEIGHTS:
         raise InputError(f"height must be {_HEIGHTS[0]} to {_HEIGHTS[-1]} pixels, not {height!r}")

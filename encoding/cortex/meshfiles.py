@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from encoding.cortex.curvature import smooth, smooth_curvature
 from encoding.cortex.freesurfer import is_patch, read_patch, read_vertex_values, to_scanner
-from encoding.cortex.surface import GAP_MM, SIDES, Mesh, Surface, side_by_side
+from encoding.cortex.surface import GAP_MM, SIDES, Mesh, Surface, laid_out
 from streams.errors import InputError
 from streams.fingerprints import fingerprint, fingerprint_file
 
@@ -65,7 +65,7 @@ class MeshFiles(Surface):
 
     def flat(self) -> Mesh:
         left, right = map(_centred, self.meshes("flat"))
-        return side_by_side(left, right, GAP_MM)
+        return laid_out(left, right, GAP_MM)
 
     def curvature(self) -> NDArray[np.float32]:
         folded = any(kind in self.files for kind in _FOLDED)

@@ -13,7 +13,6 @@ from encoding.cortex.composites import RGB, Bivariate, for_each_part
 from encoding.cortex.flatmap import flatmap, place_parts
 from encoding.cortex.surface import Surface
 from encoding.cortex.values import Placed, Scored
-from encoding.figures import PLAIN_TEXT
 from streams.errors import InputError
 from streams.files import PathLike
 
@@ -51,6 +50,7 @@ def flatmap_panels(
         Those of `flatmap`, for every panel.
     """
     from encoding.cortex import figure, legends
+    from encoding.figures import PLAIN_TEXT
 
     if hasattr(maps, "columns"):  # a table, with a column for each map
         maps = dict(maps.items())

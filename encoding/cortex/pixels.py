@@ -14,9 +14,10 @@ from encoding.cortex.values import Placed
 from encoding.cortex.views import FLAT, Projection, View, project
 from streams.errors import InputError
 from streams.sources import spans
+from streams.threads import side_by_side
 
 _DEPTHS = 32
-_PIXELS_A_STEP = 2048
+_PIXELS_A_STEP = 4096
 # With more vertices than this, each is only a few pixels across and needs no blending.
 _COARSE_VERTICES = 100_000
 
@@ -115,7 +116,9 @@ def sampler_for(
 @functools.lru_cache(maxsize=4)
 def _canvas(surface: Surface, height: int, view: View) -> Canvas:
     def build() -> Arrays:
-        seen, curvature = _projection(surface, height, view), surface.curvature()
+        surface.counts()  # which both jobs need, and would each read the files for
+        jobs: list[Any] = [lambda: _projection(surface, height, view), surface.curvature]
+        seen, curvature = side_by_side(jobs)
         # Two tones, with a border soft enough not to look jagged.
         softness = 0.25 * np.median(np.abs(curvature)) + np.float32(1e-12)
         sulcus = 127.5 + 127.5 * seen.raster.blend(curvature) / softness
@@ -177,10 +180,8 @@ def ribbon_sampler(surface: Surface, transform: Transform) -> Sampler:
 
 
 def _lines_through(ends: NDArray[np.float32], shape: tuple[int, ...]) -> Arrays:
-    pieces = [
-        _voxels_crossed(ends[first:last], shape)
-        for first, last in spans(0, len(ends), _PIXELS_A_STEP)
-    ]
+    steps = (ends[first:last] for first, last in spans(0, len(ends), _PIXELS_A_STEP))
+    pieces = side_by_side([functools.partial(_voxels_crossed, step, shape) for step in steps])
     counts, voxels, weights = map(np.concatenate, zip(*pieces, strict=True))
     starts = np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
     return {"weights": weights, "columns": voxels, "starts": starts}
@@ -193,24 +194,19 @@ def _voxels_crossed(ends: NDArray[np.float32], shape: tuple[int, ...]) -> tuple[
     needs no sort.
     """
     depths = np.linspace(0, 1, _DEPTHS + 2, dtype=np.float32)[1:-1]
-    blend = np.stack([1 - depths, depths])
-    voxel = np.zeros((len(ends), _DEPTHS), np.int32)
-    outside = np.zeros(voxel.shape, bool)
-    for axis, size in enumerate(shape):
-        index = np.rint(np.ascontiguousarray(ends[:, axis::3]) @ blend).astype(np.int32)
-        outside |= index.view(np.uint32) >= size  # negative numbers wrap round to huge ones
-        voxel *= size
-        voxel += index
-    voxel[outside] = -1
-    samples = voxel.ravel()
-    changes = np.empty(len(samples), bool)
-    np.not_equal(samples[1:], samples[:-1], out=changes[1:])
+    by_axis = np.ascontiguousarray(ends.reshape(-1, 2, 3).transpose(2, 0, 1))
+    samples = (by_axis @ np.stack([1 - depths, depths])).reshape(3, -1)
+    np.rint(samples, out=samples)
+    changes = np.empty(samples.shape[1], bool)
+    np.any(samples[:, 1:] != samples[:, :-1], axis=0, out=changes[1:])
     changes[::_DEPTHS] = True
     starts = np.flatnonzero(changes)
-    shares = np.diff(starts, append=len(samples)).astype(np.float32) / _DEPTHS
-    inside = samples[starts] >= 0
-    starts = starts[inside]
-    return np.bincount(starts // _DEPTHS, minlength=len(ends)), samples[starts], shares[inside]
+    shares = np.diff(starts, append=len(changes)).astype(np.float32) / _DEPTHS
+    i, j, k = samples.take(starts, axis=1).astype(np.int32).view(np.uint32)
+    inside = (i < shape[0]) & (j < shape[1]) & (k < shape[2])  # negative ones wrap round
+    voxels = ((i * shape[1] + j) * shape[2] + k).view(np.int32)
+    counts = np.bincount(starts[inside] // _DEPTHS, minlength=len(ends))
+    return counts, voxels[inside], shares[inside]
 
 
 @functools.lru_cache(maxsize=1)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from streams.errors import InputError
 from streams.io.binary import parsing
+from streams.io.gifti import read_mesh
 from streams.io.scans import side_in_name
 
 SIDES = ("left", "right")
@@ -70,6 +71,8 @@ class Mesh:
                     points, faces = archive["pts"], archive["polys"]
             elif starts_with(path, FREESURFER_MESH):
                 points, faces = read_geometry(path)[:2]
+            elif path.suffix == ".gii":
+                points, faces = read_mesh(path)
             else:
                 image: Any = nib.load(path)
                 points, faces = (
@@ -96,7 +99,9 @@ class Mesh:
     @property
     def used(self) -> NDArray[np.bool_]:
         """Which vertices belong to a face. On a flat surface, the others were cut away."""
-        return np.bincount(self.faces.ravel(), minlength=len(self.points)) > 0
+        used = np.zeros(len(self.points), bool)
+        used[self.faces] = True
+        return used
 
     @property
     def winding(self) -> float:
@@ -125,7 +130,7 @@ class Mesh:
         return Mesh(np.concatenate([self.points, other.points]), faces)
 
 
-def side_by_side(left: Mesh, right: Mesh, gap: float = 0.0) -> Mesh:
+def laid_out(left: Mesh, right: Mesh, gap: float = 0.0) -> Mesh:
     """Two flat hemispheres as one 2-D mesh, on either side of x = 0."""
     xs = [mesh.points[:, 0] if len(mesh.points) else np.zeros(1) for mesh in (left, right)]
     shifts = (-xs[0].max() - gap / 2, gap / 2 - xs[1].min())

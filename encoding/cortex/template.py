@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from encoding.cortex.freesurfer import MNI305_TO_MNI152
 from encoding.cortex.meshfiles import MeshFiles, Pair
-from encoding.cortex.surface import GAP_MM, Mesh, side_by_side
+from encoding.cortex.surface import GAP_MM, Mesh, laid_out
 
 _NAMES = {"flat": "flat", "white": "white", "pial": "pial", "inflated": "infl"}
 
@@ -38,7 +38,7 @@ class Template(MeshFiles):
         return 10242, 10242
 
     def flat(self) -> Mesh:
-        return side_by_side(*self.meshes("flat"), GAP_MM) if self.own_flat else super().flat()
+        return laid_out(*self.meshes("flat"), GAP_MM) if self.own_flat else super().flat()
 
     def curvature(self) -> NDArray[np.float32]:
         import nibabel as nib

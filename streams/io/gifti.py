@@ -19,6 +19,7 @@ from streams.io.binary import damaged, parsing
 from streams.io.scans import SIGNATURE, Scan, TimeStep, real_dtype, side_in_name
 
 STRUCTURES = {"left": "CortexLeft", "right": "CortexRight"}
+_MESH = ("NIFTI_INTENT_POINTSET", "NIFTI_INTENT_TRIANGLE")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +37,7 @@ class _DataArray:
         from nibabel.nifti1 import data_type_codes
 
         fields = element.attrib
-        order: Literal["<", ">"] = ">" if fields.get("Endian") == "BigEndian" else "<"
+        order: Literal["<", ">"] = ">" if "big" in fields.get("Endian", "").lower() else "<"
         stored: Any = data_type_codes.dtype[fields["DataType"]]
         dtype = real_dtype(path, stored).newbyteorder(order)
         shape = tuple(int(fields[f"Dim{axis}"]) for axis in range(int(fields["Dimensionality"])))
@@ -59,7 +60,7 @@ class _DataArray:
             if "GZip" in self.encoding:
                 data = zlib.decompress(data, wbits=47)  # either of zlib's and gzip's headers
             if self.encoding == "ASCII":
-                values = np.array(data.split(), np.float64)
+                values = np.loadtxt(data.splitlines())  # a line is a row, whatever the order
             else:
                 values = np.frombuffer(data, self.dtype)
             values = values.reshape(self.shape, order="F" if self.column_major else "C")
@@ -73,7 +74,7 @@ class Gifti(Scan):
         root = _outline(path)
         elements = root.findall("DataArray")
         intents = {element.get("Intent", "") for element in elements}
-        if not elements or intents & {"NIFTI_INTENT_POINTSET", "NIFTI_INTENT_TRIANGLE"}:
+        if not elements or intents & set(_MESH):
             raise InputError(f"{path} holds a surface or nothing; give the file of values on it")
         if "NIFTI_INTENT_NODE_INDEX" in intents:
             raise InputError(f"{path} lists only some vertices; save it with a value for each")
@@ -117,6 +118,15 @@ class Gifti(Scan):
         for row, array in zip(values, self.arrays[start:stop], strict=True):
             row[:] = array.load()[:, 0][mask]
         return values
+
+
+def read_mesh(path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The points and the faces of a surface, twice as fast as nibabel reads them."""
+    elements = {each.get("Intent"): each for each in _outline(path).findall("DataArray")[::-1]}
+    if not elements.keys() >= set(_MESH):
+        raise ValueError("it does not hold both points and triangles")
+    points, faces = (_DataArray.of(path, elements[intent]).load() for intent in _MESH)
+    return points, faces
 
 
 def _outline(path: Path) -> ElementTree.Element:
