@@ -116,7 +116,17 @@ def copy_to_memory(matrix: Matrix) -> NDArray[Any]:
     return values
 
 
-def write_npy(path: Path, matrix: Matrix) -> None:
+def transposed(matrix: NDArray[Any]) -> NDArray[Any]:
+    """A copy of `matrix.T`, made in tiles that fit the processor's cache."""
+    result = np.empty(matrix.shape[::-1], matrix.dtype)
+    step = max(16, 2**16 // max(1, min(matrix.shape)))
+    for top, bottom in spans(0, matrix.shape[0], step):
+        for left, right in spans(0, matrix.shape[1], step):
+            result[left:right, top:bottom] = matrix[top:bottom, left:right].T
+    return result
+
+
+def write_npy(path: Path, matrix: Matrix | Stream) -> None:
     """Write by blocks, and not through a memory map, so that a full disk is an ordinary error."""
     header = {
         "descr": np.lib.format.dtype_to_descr(matrix.dtype),
@@ -125,5 +135,5 @@ def write_npy(path: Path, matrix: Matrix) -> None:
     }
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
-        for block in row_blocks(matrix):
+        for block in matrix.blocks() if isinstance(matrix, Stream) else row_blocks(matrix):
             file.write(np.ascontiguousarray(block, matrix.dtype).reshape(-1).view(np.uint8).data)

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,9 +13,11 @@ from streams.ephys.spikes import Spikes
 from streams.ephys.store import Batch, SpikeStore
 from streams.errors import InputError
 from streams.files import PathLike, refuse_existing
+from streams.matrices import transposed
 from streams.progress import Progress
 from streams.sources import ArraySource, spans
 from streams.stream import Stream
+from streams.threads import side_by_side
 
 SPIKE_BAND = (300.0, 6000.0)
 
@@ -72,7 +73,7 @@ class _ZeroPhase:
 
         columns = block.reshape(len(block), -1)
         _require_finite(columns, self.name)
-        traces, padding = _transposed(columns), min(self.margin, len(block) - 1)
+        traces, padding = transposed(columns), min(self.margin, len(block) - 1)
         filtered = np.empty(traces.shape, np.float32)
 
         def filter_some(rows: tuple[int, int]) -> None:
@@ -81,27 +82,8 @@ class _ZeroPhase:
             filtered[slice(*rows)] = sosfiltfilt(self.sections, some, padlen=padding)
 
         groups = spans(0, len(traces), max(1, _CACHED_VALUES // len(block)))
-        with ThreadPoolExecutor(_threads()) as pool:
-            list(pool.map(filter_some, groups))
-        return _transposed(filtered).reshape(block.shape)
-
-
-@functools.cache
-def _threads() -> int:
-    """As many as BLAS has, which respects OMP_NUM_THREADS and is one on a cluster's workers."""
-    from threadpoolctl import threadpool_info
-
-    return int(max((library["num_threads"] for library in threadpool_info()), default=1))
-
-
-def _transposed(matrix: NDArray[Any]) -> NDArray[Any]:
-    """A copy, made in tiles that fit the processor's cache."""
-    result = np.empty(matrix.shape[::-1], matrix.dtype)
-    step = max(16, _CACHED_VALUES // (2 * min(matrix.shape)))
-    for top, bottom in spans(0, matrix.shape[0], step):
-        for left, right in spans(0, matrix.shape[1], step):
-            result[left:right, top:bottom] = matrix[top:bottom, left:right].T
-    return result
+        list(side_by_side([functools.partial(filter_some, rows) for rows in groups]))
+        return transposed(filtered).reshape(block.shape)
 
 
 def _require_finite(columns: NDArray[Any], name: str) -> None:

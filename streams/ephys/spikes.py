@@ -1,6 +1,7 @@
 """Spikes: the spike times of named units, and the streams and runs that are made of them."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,29 +13,23 @@ from numpy.typing import ArrayLike, NDArray
 from streams.channels import Columns
 from streams.clock import Clock, Number, exact, exact_rate
 from streams.ephys.bins import ROUNDING, Bins, CountSource, EvenBins
+from streams.ephys.coverage import Coverage, Span
 from streams.ephys.frames import FrameTimes
-from streams.ephys.store import Batch, RaggedCodes, SpikeStore
+from streams.ephys.repeats import Repeats
+from streams.ephys.store import Batch, SpikeStore
+from streams.ephys.trains import store_trains, unit_name
 from streams.ephys.trials import Trials
 from streams.errors import InputError, listed
 from streams.events import EventTable
 from streams.files import PathLike
 from streams.io.frame_times import read_frame_times
 from streams.run import Run
-from streams.sources import ArraySource, MappedSource
 from streams.stream import Stream
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Span = tuple[float, float]
 SETTLE = 0.3
-
-# No neuron's median interval is outside these, in seconds, but one in milliseconds or minutes is.
-_PLAUSIBLE_INTERVALS = (4e-4, 4.0)
-# A fast unit's milliseconds look like a slow one's seconds, but for lasting over a day.
-_DOUBTFUL_INTERVAL, _DAY = 0.5, 86_400
-# Where the recording's span is not known, a silence at its end is believed up to the longer of:
-_QUIET_SECONDS, _QUIET_SPIKES = 5.0, 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +53,7 @@ class Spikes:
     def __post_init__(self) -> None:
         if not self.names:
             raise InputError(f"{self.name} has no units")
-        for name in [name for name in set(self.names) if self.names.count(name) > 1][:1]:
+        for name in [name for name, count in Counter(self.names).items() if count > 1][:1]:
             raise InputError(f"{self.name} has several units named {name!r}; rename them")
         if self.span is not None and not self.span[0] < self.span[1]:
             raise InputError(f"span must be (start, stop) in seconds, not {self.span!r}")
@@ -86,46 +81,8 @@ class Spikes:
         span : (float, float)
             When the recording started and stopped. By default the spikes themselves show it.
         """
-        if units is not None:
-            flat, labels = _flat_times(times, name), np.asarray(units).ravel()
-            if len(labels) != len(flat):
-                raise InputError(f"{name} has {len(flat)} times, but {len(labels)} units for them")
-            if (labels != labels).any():
-                raise InputError(f"{name}: some spikes have NaN for a unit; remove them")
-            distinct, codes = np.unique(labels, return_inverse=True)
-            keys = list(distinct)
-            coded: Any = ArraySource(codes.astype(np.int32))
-        else:
-            if isinstance(times, np.ndarray) and times.dtype == object:  # a MATLAB cell array
-                times = list(np.atleast_1d(times.squeeze()))
-            if not isinstance(times, Mapping):
-                several = isinstance(times, list | tuple) and any(np.ndim(t) for t in times[:1])
-                times = dict(enumerate(times if several else [times]))
-            trains = [_flat_times(train, f"{name}, unit {key}") for key, train in times.items()]
-            if not trains:
-                raise InputError(f"{name} has no units")
-            keys, flat = list(times), trains[0] if len(trains) == 1 else np.concatenate(trains)
-            coded = RaggedCodes(np.cumsum([len(train) for train in trains]))
-        source = (MappedSource if MappedSource.accepts(flat) else ArraySource)(flat, name)
-        store = SpikeStore.scan(
-            source, coded, float(exact_rate(1 if sample_rate is None else sample_rate))
-        )
-        spikes = cls(store, np.arange(len(keys)), tuple(map(unit_name, keys)), name, span)
-        return spikes if sample_rate else spikes.checked_for_seconds()
-
-    def checked_for_seconds(self) -> "Spikes":
-        """These spikes, unless their intervals show that the times are in some other unit."""
-        interval = self.store.usual_interval
-        length = np.ptp(self.store.zones) if len(self.store.zones) else 0
-        longest = _DOUBTFUL_INTERVAL if length > _DAY else _PLAUSIBLE_INTERVALS[1]
-        if interval < _PLAUSIBLE_INTERVALS[0] or interval > longest:
-            raise InputError(
-                f"{self.name}: a unit's spikes are typically {interval:.3g} s apart, over "
-                f"{length:.3g} s, so the times do not look like seconds. Pass sample_rate=1000 for "
-                "milliseconds, the sampling rate in Hz for samples, or sample_rate=1 if they are "
-                "seconds after all"
-            )
-        return self
+        store, names = store_trains(times, units, sample_rate, name)
+        return cls(store, np.arange(len(names)), names, name, span)
 
     def __repr__(self) -> str:
         silent = f", {len(self.silent)} silent" if self.silent else ""
@@ -220,14 +177,15 @@ class Spikes:
         self, rate: Number | str, start: Number | None = None, stop: Number | None = None
     ) -> Stream:
         """Counts in even bins, `rate` a second. By default they cover the whole recording."""
-        hertz, (first, last) = exact_rate(rate), self._extent()
+        hertz, coverage = exact_rate(rate), self._coverage
+        first, last = coverage.first, coverage.last
         begin = exact(start, "start") if start is not None else exact(first) * hertz // 1 / hertz
         if stop is not None:
             length = (exact(stop, "stop") - begin) * hertz // 1
         else:
             # A last bin that the recording stopped in would count too few.
             length = (exact(last) - begin) * hertz // 1
-            length += self.span is None and not self._held
+            length += coverage.is_guessed
         if length < 1:
             raise InputError(
                 f"{self.name}: no bin of {float(1 / hertz):g} s fits from {float(begin):g} to "
@@ -238,8 +196,7 @@ class Spikes:
 
     def bin_frames(self, stimulus: Stream, frame_times: ArrayLike | PathLike) -> Stream:
         """Counts with one bin for each frame, on the stimulus's clock. See `run`."""
-        bins = FrameTimes.of(stimulus, frame_times).bins
-        return self.count(bins, stimulus.clock, f"the frames of {stimulus.name}")
+        return self._by_frame(stimulus, FrameTimes.of(stimulus, frame_times))
 
     def run(
         self,
@@ -264,14 +221,15 @@ class Spikes:
             response still remembers it. It should be no less than the longest lag.
         """
         shown = next(iter(stimulus.values())) if isinstance(stimulus, Mapping) else stimulus
-        counts = self.bin_frames(shown, frame_times)
+        frames = FrameTimes.of(shown, frame_times)
+        counts = self._by_frame(shown, frames)
         assert isinstance(counts.source, CountSource)
-        valid = FrameTimes.of(shown, frame_times).valid(settle) & counts.source.observed()
+        valid = frames.valid(settle) & counts.source.observed()
         return Run(stimulus, counts, labels, valid=valid)
 
     def repeats(
         self, clip: Stream, frame_times: Sequence[ArrayLike | PathLike], *, settle: float = SETTLE
-    ) -> NDArray[np.float32]:
+    ) -> Repeats:
         """(repeats, frames, units) counts for a clip, given the frame times of each showing.
 
         Gaps are NaN: what `run` would mark invalid, and the rest of a showing that was cut short.
@@ -280,9 +238,12 @@ class Spikes:
         for repeat, given in zip(counts, frame_times, strict=True):
             times = read_frame_times(given) if isinstance(given, str | os.PathLike) else given
             shown = clip[: np.size(times)] if np.ndim(times) else clip
-            valid = FrameTimes.of(shown, times).valid(settle)
-            repeat[: len(shown)][valid] = self.bin_frames(shown, times).read()[valid]
-        return counts
+            frames = FrameTimes.of(shown, times)
+            valid = frames.valid(settle)
+            repeat[: len(shown)][valid] = self._by_frame(shown, frames).read()[valid]
+        repeats = counts.view(Repeats)
+        repeats.rate, repeats.names = clip.rate, self.names
+        return repeats
 
     def trials(self, onsets: ArrayLike | EventTable, stimuli: ArrayLike | None = None) -> Trials:
         """Trials that begin at `onsets`, in seconds, each showing one of `stimuli`."""
@@ -299,55 +260,12 @@ class Spikes:
 
     def count(self, bins: Bins | EvenBins, clock: Clock, what: str) -> Stream:
         """Counts in any bins, which the recording must cover, as the samples of `clock`."""
-        self._require_covered(bins, what)
+        self._coverage.require(bins, self.name, what)
         return Stream(CountSource(self, bins), clock.rate, clock.start, self.units, "counts")
 
+    def _by_frame(self, stimulus: Stream, frames: FrameTimes) -> Stream:
+        return self.count(frames.bins, stimulus.clock, f"the frames of {stimulus.name}")
+
     @property
-    def _held(self) -> list[NDArray[np.float64]]:
-        return [each for each in self.observed if each is not None and len(each)]
-
-    def _extent(self) -> Span:
-        if self.span is not None:
-            return self.span
-        if held := self._held:
-            return min(each[0, 0] for each in held), max(each[-1, 1] for each in held)
-        if not len(self.store.zones):
-            raise InputError(
-                f"{self.name} holds no spikes, so nothing shows when it was recorded; pass "
-                "span=(start, stop) if the units really were silent"
-            )
-        return float(self.store.zones.min()), float(self.store.zones.max())
-
-    def _require_covered(self, bins: Bins | EvenBins, what: str) -> None:
-        """Time that was not recorded must not pass for silence."""
-        (start, stop), (first, last) = bins.extent, self._extent()
-        starts, stops = bins.edges(0, 1)
-        if self.span is not None:
-            slack, known, advice = 1e-6, "was recorded", "leave out what was not recorded"
-        elif self._held:  # bins beyond a unit's intervals are NaN
-            slack, known, advice = np.inf, "was observed", "leave out what was not recorded"
-        else:
-            quiet = _QUIET_SPIKES * (last - first) / max(1, self.store.totals.sum())
-            slack, known = max(_QUIET_SECONDS, quiet, stops[0] - starts[0]), "has spikes"
-            advice = "leave out what was not recorded, or pass span= if the units were silent"
-        if start < first - slack or stop > last + slack or start > last or stop <= first:
-            raise InputError(
-                f"{self.name} {known} from {first:.7g} to {last:.7g} s, but {what} run from "
-                f"{start:.7g} to {stop:.7g} s. Check that both are in seconds and on one clock; "
-                + advice
-            )
-
-
-def unit_name(key: Any) -> str:
-    """Unit 7 has one name, whether it was stored as 7, 7.0 or "7"."""
-    return str(int(key) if isinstance(key, float | np.floating) and key.is_integer() else key)
-
-
-def _flat_times(times: Any, where: str) -> NDArray[Any]:
-    array = np.asanyarray(times.compressed() if np.ma.isMaskedArray(times) else times)
-    if array.dtype.kind not in "iuf" or sum(side > 1 for side in array.shape) > 1:
-        raise InputError(
-            f"{where} must be a vector of times, not {array.dtype} of shape {array.shape}; give "
-            "one vector a unit, or `times` and `units` apart. Counts go in Stream.from_array"
-        )
-    return array.reshape(-1)
+    def _coverage(self) -> Coverage:
+        return Coverage.of(self.name, self.store, self.span, self.observed)

@@ -16,6 +16,10 @@ Batch = tuple[NDArray[np.float64], NDArray[np.intp]]
 ZONE = 2**12
 BATCH = 2**19
 _EARLIEST = 2**16
+# No neuron's median interval is outside these, in seconds, but one in milliseconds or minutes is.
+_PLAUSIBLE_INTERVALS = (4e-4, 4.0)
+# A fast unit's milliseconds look like a slow one's seconds, but for lasting over a day.
+_DOUBTFUL_INTERVAL, _DAY = 0.5, 86_400
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +67,19 @@ class SpikeStore:
         known, counts = np.array(sorted(totals.items()), np.int64).reshape(-1, 2).T
         interval = _usual_interval(early_times, early_codes)
         return cls(times, codes, ticks, known, counts, np.concatenate(zones), interval)
+
+    def require_seconds(self, name: str) -> None:
+        """Refuse times whose intervals show them to be in some other unit."""
+        interval = self.usual_interval
+        length = np.ptp(self.zones) if len(self.zones) else 0
+        longest = _DOUBTFUL_INTERVAL if length > _DAY else _PLAUSIBLE_INTERVALS[1]
+        if interval < _PLAUSIBLE_INTERVALS[0] or interval > longest:
+            raise InputError(
+                f"{name}: a unit's spikes are typically {interval:.3g} s apart, over "
+                f"{length:.3g} s, so the times do not look like seconds. Pass sample_rate=1000 for "
+                "milliseconds, the sampling rate in Hz for samples, or sample_rate=1 if they are "
+                "seconds after all"
+            )
 
     def between(self, start: float, stop: float, columns: NDArray[np.intp]) -> Iterator[Batch]:
         """The spikes in [start, stop), in no order.

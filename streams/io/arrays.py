@@ -18,6 +18,7 @@ from streams.fingerprints import fingerprint, fingerprint_file
 from streams.io.binary import mapped_block, parsing
 from streams.io.containers import Container, open_container
 from streams.io.tables import Table, is_table, read_table
+from streams.matrices import transposed
 from streams.sources import MappedSource, Source
 from streams.stream import Kind, Stream
 
@@ -183,7 +184,7 @@ class _Stored(Source):
             else:
                 wanted = dict(zip(self.axes, (rows, columns), strict=False))
                 index = tuple(wanted.get(axis, slice(None)) for axis in range(len(self.axes)))
-                values = np.asarray(array[index]).transpose(self.axes)
+                values = _arranged(np.asarray(array[index]), self.axes)
             return np.ascontiguousarray(values, self.dtype)
 
     def fingerprint(self) -> str | None:
@@ -193,9 +194,15 @@ class _Stored(Source):
         return fingerprint("array", fingerprint_file(path), self.key, self.axes)
 
 
+def _arranged(stored: NDArray[Any], axes: list[int]) -> NDArray[Any]:
+    values = stored if axes == sorted(axes) else stored.transpose(axes)
+    by_columns = values.ndim == 2 and values.strides[0] < values.strides[1]
+    return transposed(values.T) if by_columns else values
+
+
 def _read_mapped(array: NDArray[Any], rows: slice, columns: slice) -> NDArray[Any]:
     if array.ndim != 2:
         return MappedSource(array).read(rows.start, rows.stop)
     if array.flags.c_contiguous:
         return mapped_block(array, range(rows.start, rows.stop), columns)
-    return mapped_block(array.T, range(array.shape[1])[columns], rows).T
+    return transposed(mapped_block(array.T, range(array.shape[1])[columns], rows))

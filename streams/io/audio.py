@@ -158,7 +158,9 @@ class _Sound(Source):
                 if position + frame.samples <= start:
                     parts, reached = [recent[:0]], position + frame.samples
                     continue
-                part = _samples(frame).mean(axis=1) if self.mono else _samples(frame)
+                part = _samples(frame)
+                if self.mono:  # several times faster than `mean` along so short an axis
+                    part = sum(part.T[1:], part[:, 0]) / np.float32(self.width)
                 place(position, part)
                 parts += [np.zeros((position - reached, *self.shape[1:]), self.dtype), part]
                 reached = position + len(part)

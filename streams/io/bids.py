@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from streams.clock import Number, exact
 from streams.errors import InputError
 from streams.files import PathLike
-from streams.io.bids_files import Label, find_bids, read_json, sidecar_of
+from streams.io.bids_files import Label, find_bids
 from streams.io.confounds import read_censored, read_confounds
 from streams.io.events import read_events
 from streams.io.fmri import read_fmri
 from streams.io.formats import open_scan
 from streams.io.masks import resolve_masks
+from streams.io.sidecars import read_json, sidecar_of
 from streams.run import Run
 from streams.stream import Stream
 

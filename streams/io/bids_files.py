@@ -1,14 +1,13 @@
 """Finding the files of runs by their names, in fMRIPrep's output and the raw BIDS folder."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from streams.errors import InputError, listed
 from streams.files import PathLike, composed, existing
+from streams.io.sidecars import read_json, sidecar_of
 from streams.ordering import natural_key, natural_order
 
 Label = int | str
@@ -184,16 +183,3 @@ def _raw_folder(root: Path) -> Path | None:
     above = [each.parent for each in (root, *root.parents[:2]) if each.name == "derivatives"]
     candidates = [*above, *linked, root / "sourcedata" / "raw", root / "sourcedata"]
     return next((folder for folder in candidates if any(folder.glob("sub-*"))), None)
-
-
-def sidecar_of(path: Path) -> Path:
-    name = path.name
-    forms = [name.partition(".")[0], name.removesuffix(".gz").rpartition(".")[0]]
-    return _first(path.with_name(f"{form}.json") for form in forms)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is not a JSON object ({error}); copy it again") from None

@@ -155,8 +155,6 @@ class Zarr(Container):
 
 def open_container(path: Path) -> Container:
     """The format that a file's first bytes show, whatever its name."""
-    import h5py
-
     if path.is_dir():
         if not any((path / name).exists() for name in ("zarr.json", ".zarray", ".zgroup")):
             raise InputError(f"{path} is a folder but not a Zarr store; give an array's file")
@@ -169,6 +167,8 @@ def open_container(path: Path) -> Container:
         return Npy(path)
     if head.startswith(b"PK"):
         return Npz(path)
+    import h5py
+
     if head.startswith(b"MATLAB"):
         # Some releases write 7.0 at the top of a 7.3 file.
         return Matlab73(path) if h5py.is_hdf5(path) else Matlab5(path)

@@ -16,7 +16,8 @@ from streams.files import PathLike, atomic
 from streams.geometry import Grayordinates, Vertices, Voxels
 from streams.io.brain_writers import Layers, write_cifti, write_gifti, write_mgh, write_nifti
 from streams.io.scans import side_in_name
-from streams.io.table_writer import write_table
+from streams.io.table_writer import write_columns, write_table
+from streams.matrices import write_npy
 from streams.sources import spans
 from streams.stream import Stream
 
@@ -80,13 +81,11 @@ def write_map(
         return _write_brain(path, ending, formats[ending], layers, described, overwrite)
     with atomic(path, overwrite=overwrite) as draft:
         if ending == ".npy":
-            _write_npy(draft, given.shape, given.dtype, [given])
+            write_npy(draft, given)
         else:
             table = {"channel": np.arange(len(described)), **described.describe()}
             table = {f"channel_{k}" if k in labels else k: column for k, column in table.items()}
-            write_table(
-                draft, [*table, *labels], zip(*table.values(), *_numeric(maps), strict=True)
-            )
+            write_columns(draft, [*table, *labels], [*table.values(), *_numeric(maps)])
     return [_absolute(path)]
 
 
@@ -107,7 +106,7 @@ def write_stream(path: PathLike, stream: Stream, overwrite: bool = False) -> lis
         return _write_brain(path, ending, formats[ending], layers, stream.channels, overwrite)
     with atomic(path, overwrite=overwrite) as draft:
         if ending == ".npy":
-            _write_npy(draft, stream.shape, stream.dtype, stream.blocks())
+            write_npy(draft, stream)
         elif ending == ".zarr":
             _write_zarr(draft, stream)
         else:
@@ -187,14 +186,6 @@ def _by_surface(layers: Layers, vertices: Vertices) -> dict[str, tuple[Layers, V
         side: (replace(layers, blocks=[part].copy), Vertices({side: mask}))
         for (side, mask), part in zip(vertices.masks.items(), parts, strict=True)
     }
-
-
-def _write_npy(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any], blocks: Any) -> None:
-    header = {"descr": dtype.str, "fortran_order": False, "shape": tuple(map(int, shape))}
-    with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, header)
-        for block in blocks:
-            np.ascontiguousarray(block, dtype).tofile(file)
 
 
 def _write_zarr(path: Path, stream: Stream) -> None:

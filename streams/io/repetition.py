@@ -1,6 +1,5 @@
 """The repetition time of a scan: from the user, else a BIDS sidecar, else the header."""
 
-import json
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 from streams.clock import Number, exact
 from streams.errors import InputError
 from streams.io.scans import Scan
+from streams.io.sidecars import own_sidecars, read_json
 
 _SHORTEST, _LONGEST = Fraction(1, 50), Fraction(60)
 _SECONDS = {"s": Fraction(1), "ms": Fraction(1, 10**3), "µs": Fraction(1, 10**6)}
@@ -52,11 +52,7 @@ def _from_header(scan: Scan) -> Fraction:
 
 def _from_sidecar(path: Path) -> Fraction | None:
     for sidecar in _sidecars(path):
-        try:
-            fields = json.loads(sidecar.read_bytes())
-        except ValueError as error:
-            raise InputError(f"{sidecar} is not valid JSON ({error}); fix it or pass tr=") from None
-        if isinstance(fields, dict) and (value := fields.get("RepetitionTime")) is not None:
+        if (value := read_json(sidecar).get("RepetitionTime")) is not None:
             seconds = exact(value, f"RepetitionTime in {sidecar}")
             return _plausible(seconds, f"{sidecar} gives {value} s")
     return None
@@ -73,11 +69,8 @@ def _plausible(seconds: Fraction, claim: str) -> Fraction:
 
 def _sidecars(path: Path) -> Iterator[Path]:
     """The JSON files that apply by BIDS's inheritance principle, the most specific first."""
-    name = path.name.removesuffix(".gz").rpartition(".")[0]
-    stem = path.name.partition(".")[0]
-    own = (path.with_name(f"{start}.json") for start in dict.fromkeys([name, stem]))
-    yield from (file for file in own if file.is_file())
-    *entities, suffix = stem.split("_")
+    yield from own_sidecars(path)
+    *entities, suffix = path.name.partition(".")[0].split("_")
     if not entities or not all("-" in entity for entity in entities):
         return
     for folder in [path.parent, *path.parent.parents][: _BIDS_DEPTH + 1]:

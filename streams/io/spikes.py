@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.clock import exact_rate
-from streams.ephys.spikes import Span, Spikes
+from streams.ephys.coverage import Span
+from streams.ephys.spikes import Spikes
 from streams.ephys.trials import as_labels
 from streams.errors import InputError, listed
 from streams.files import PathLike, existing
@@ -153,10 +154,10 @@ def _require_one_clock(table: Table, times: NDArray[np.float64]) -> None:
 
 
 def _from_arrays(path: Path, rate: float | None, units: Sequence[str | int] | None) -> Spikes:
-    import h5py
-
     container = open_container(path)
     if type(container) is Hdf5:
+        import h5py
+
         with parsing(path), h5py.File(path, "r") as file:
             marks = set(file.attrs)
         if "nwb_version" in marks:

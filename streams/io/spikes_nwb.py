@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.ephys.bins import merged
-from streams.ephys.spikes import Spikes, unit_name
+from streams.ephys.spikes import Spikes
 from streams.ephys.store import RaggedCodes, SpikeStore
+from streams.ephys.trains import unit_name
 from streams.errors import InputError, import_extra, listed
 from streams.events import EventTable
 from streams.files import PathLike, existing
@@ -62,8 +63,9 @@ def read_nwb(path: Path, sample_rate: float | None) -> Spikes:
     if (np.diff(ends) < 0).any() or (times is not None and times.shape != (ends[-1],)):
         raise damaged(path, "the index of its spike times does not match them")
     store = SpikeStore.scan(times, RaggedCodes(ends), sample_rate or 1.0)
-    spikes = Spikes(store, np.arange(len(names)), names, str(path), None, properties, observed)
-    return spikes if sample_rate else spikes.checked_for_seconds()
+    if sample_rate is None:
+        store.require_seconds(str(path))
+    return Spikes(store, np.arange(len(names)), names, str(path), None, properties, observed)
 
 
 def read_trials(

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.ephys.spikes import Span, Spikes
+from streams.ephys.coverage import Span
+from streams.ephys.spikes import Spikes
 from streams.ephys.store import ZONE, Batch, SpikeStore
 from streams.errors import InputError
 from streams.files import PathLike, atomic, existing

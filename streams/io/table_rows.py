@@ -50,7 +50,7 @@ class Rows:
 
     def matrix(self, width: int) -> NDArray[np.object_]:
         """The first `width` cells of rows that all have so many."""
-        return self.cells[self.starts[:, None] + np.arange(width)]
+        return np.asarray(self.cells[self.starts[:, None] + np.arange(width)])
 
 
 def split_rows(path: Path, text: str) -> tuple[Rows, str]:
