@@ -90,7 +90,7 @@ def _remembered_luminance(frames: NDArray[np.uint8]) -> NDArray[np.float32]:
         colours <<= 8
         colours |= frames[..., plane]
     known = _negated_luminances()
-    values: NDArray[np.float32] = known.take(colours)
+    values: NDArray[np.float32] = known.take(colours, mode="wrap")
     if not values.view(np.int32).all():
         new = values.view(np.int32) == 0
         light = sum(

@@ -55,8 +55,12 @@ def read_video(
 
 
 class _Video(ScalableSource):
-    def __init__(self, index: VideoIndex, shown: NDArray[Any], size: tuple[int, int]) -> None:
+    def __init__(
+        self, index: VideoIndex, shown: NDArray[Any], size: tuple[int, int], planar: bool = False
+    ) -> None:
         self.index, self.shown, self.size = index, shown, size
+        self.planar = planar
+        """Whether colours lie apart in memory, as the scaler makes and feature spaces use them."""
         self.shape, self.dtype = (len(shown), *size, 3), np.dtype(np.uint8)
         self.name = str(index.path)
 
@@ -64,10 +68,13 @@ class _Video(ScalableSource):
         # Detail that the user has scaled away must not come back.
         if shape[0] > self.size[0] or shape[1] > self.size[1]:
             return self
-        return _Video(self.index, self.shown, shape)
+        return _Video(self.index, self.shown, shape, planar=shape != self.index.shape)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        frames = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        if self.planar:
+            frames = np.moveaxis(np.empty((stop - start, 3, *self.size), self.dtype), 1, 3)
+        else:
+            frames = np.empty((stop - start, *self.size, 3), self.dtype)
         numbers, cores = self.shown[start:stop], core_count()
         parts = list(itertools.pairwise(self._cuts(numbers, cores)))
         threads = 0 if len(parts) == 1 else math.ceil(cores / len(parts))
@@ -76,7 +83,7 @@ class _Video(ScalableSource):
             near, is_last = int(numbers[first]), last == len(numbers)
             with SHELF.borrow(self.index, self.size, near, threads, keep=is_last) as decoder:
                 for at, number in enumerate(numbers[first:last].tolist(), first):
-                    frames[at] = decoder.frame(number)
+                    decoder.copy_frame(number, frames[at])
 
         list(side_by_side([partial(decode, *part) for part in parts]))
         return frames

@@ -24,7 +24,7 @@ class Decoder:
     """A position in a video, for one thread at a time."""
 
     def __init__(self, index: VideoIndex, shape: tuple[int, int], threads: int) -> None:
-        from av.video.reformatter import VideoReformatter
+        from av.video.reformatter import Interpolation, VideoReformatter
 
         self.index, self.shape, self.threads = index, shape, threads
         self.key = (index.path, index.version, shape)
@@ -32,15 +32,25 @@ class Decoder:
         """The number of the next frame."""
         self._frames: Generator[tuple[int, Any]] | None = None
         self._converter = VideoReformatter()
+        self._lanczos = Interpolation.LANCZOS | Interpolation.FULL_CHR_H_INT
         room = min(_RECENT_FRAMES, _RECENT_BYTES // (3 * shape[0] * shape[1]))
-        self._recent: deque[tuple[int, NDArray[Any]]] = deque(maxlen=max(1, room))
+        self._recent: deque[tuple[int, Any]] = deque(maxlen=max(1, room))
 
-    def frame(self, number: int) -> NDArray[Any]:
-        """A stored frame as (rows, columns, 3) RGB."""
+    def copy_frame(self, number: int, out: NDArray[Any]) -> None:
+        """Write a stored frame, turned as it is shown, to (rows, columns, 3) RGB."""
+        frame, (transposed, down, across) = self._frame(number), self.index.turn
+        out = out[::down, ::across].swapaxes(0, 1) if transposed else out[::down, ::across]
+        if len(planes := frame.planes) == 1:
+            out[...] = frame.to_ndarray()
+            return
+        for colour, plane in zip((1, 2, 0), planes, strict=True):
+            out[..., colour] = np.ndarray(out.shape[:2], np.uint8, plane, 0, (plane.line_size, 1))
+
+    def _frame(self, number: int) -> Any:
         if self._recent and number <= self._recent[-1][0]:
-            for remembered, pixels in self._recent:
+            for remembered, frame in self._recent:
                 if remembered == number:
-                    return pixels
+                    return frame
         if not self._is_on_the_way_to(number):
             self.close()
             self._recent.clear()
@@ -110,27 +120,15 @@ class Decoder:
                 if frame.pts is not None and frame.pts >= earliest:
                     yield int(stamps.searchsorted(frame.pts)), frame
 
-    def _to_rgb(self, frame: Any) -> NDArray[Any]:
-        from av.video.reformatter import Interpolation
-
-        transposed, down, across = self.index.turn
-        rows, columns = self.shape[::-1] if transposed else self.shape
-        pixels: NDArray[Any]
+    def _to_rgb(self, frame: Any) -> Any:
+        rows, columns = self.shape[::-1] if self.index.turn[0] else self.shape
         if (rows, columns) == (frame.height, frame.width):
             # FFmpeg's default gives the very pixels that other programs show.
-            pixels = self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-        else:
-            # FFmpeg vectorises scaling to separate planes, but not to interleaved colours.
-            method = Interpolation.LANCZOS | Interpolation.FULL_CHR_H_INT
-            scaled = self._converter.reformat(
-                frame, columns, rows, "gbrp", interpolation=method, threads=1
-            )
-            pixels = np.empty((rows, columns, 3), np.uint8)
-            for colour, plane in zip((1, 2, 0), scaled.planes, strict=True):
-                pixels[..., colour] = np.ndarray(
-                    (rows, columns), np.uint8, plane, strides=(plane.line_size, 1)
-                )
-        return (np.swapaxes(pixels, 0, 1) if transposed else pixels)[::down, ::across]
+            return self._converter.reformat(frame, format="rgb24", threads=1)
+        # FFmpeg vectorises scaling to separate planes, but not to interleaved colours.
+        return self._converter.reformat(
+            frame, columns, rows, "gbrp", interpolation=self._lanczos, threads=1
+        )
 
 
 class _Shelf:

@@ -101,12 +101,14 @@ def index_video(path: Path) -> VideoIndex:
     """Read the time stamp of every packet, and decode only the first frame."""
     version = _version(path)
     with opened(path) as (container, track):
-        first, count, end = None, 0, 0.0
+        first, count = None, 0
+        ends: dict[int, int] = {}
         packets: list[tuple[int | None, int | None, int, bool]] = []
         for packet in container.demux():
-            if packet.pts is not None and packet.time_base:
-                end = max(end, (packet.pts + (packet.duration or 0)) * float(packet.time_base))
-            if packet.stream.index != track.index:
+            owner = packet.stream.index
+            if packet.pts is not None:
+                ends[owner] = max(ends.get(owner, 0), packet.pts + (packet.duration or 0))
+            if owner != track.index:
                 continue
             if packet.is_corrupt:
                 raise damaged(path, f"frame {count} is incomplete")
@@ -118,7 +120,7 @@ def index_video(path: Path) -> VideoIndex:
         if first is None:
             raise damaged(path, "no frame can be decoded")
         if not 0 < track.frames <= count:
-            _check_duration(path, container, end)
+            _check_duration(path, container, ends)
         pts, dts, durations, is_key = zip(*packets, strict=True)
         rates = tuple(Fraction(rate) for rate in (track.guessed_rate, track.average_rate) if rate)
         tick = Fraction(track.time_base)
@@ -141,8 +143,10 @@ def index_video(path: Path) -> VideoIndex:
     return VideoIndex(path, version, stamps, tick, last_duration, keys, rates, shape, turn)
 
 
-def _check_duration(path: Path, container: Any, end: float) -> None:
-    """Refuse a file whose tracks all end before its header says that they do."""
+def _check_duration(path: Path, container: Any, ends: dict[int, int]) -> None:
+    """Refuse a file whose tracks, with `ends` in their ticks, all end before its header says."""
+    seconds = (ticks * (container.streams[owner].time_base or 0) for owner, ticks in ends.items())
+    end = float(max(seconds, default=0))
     stated = (container.duration or 0) / 1e6
     if end and end < stated - 0.1:
         raise damaged(path, f"it should last {stated:.2f} s, but ends after {end:.2f} s")
