@@ -67,6 +67,17 @@ def project(problem: Problem, matrix: Array) -> Array:
     return matrix
 
 
+def _without_nuisance(problem: Problem, rows: NDArray[Any]) -> None:
+    """Take drift and confounds, with their runs' baselines, out of `rows`, in place."""
+    edges = _run_edges(problem)
+    for each, first, last in zip(problem.present, edges, edges[1:], strict=False):
+        if each.response.nuisance is not None:
+            basis = np.asarray(each.response.nuisance)[each.flags()].astype(rows.dtype)
+            for top, bottom in spans(0, len(rows), 256):  # which stay in the cache
+                part = rows[top:bottom, first:last]
+                part -= (part @ basis) @ basis.T
+
+
 def _valid_rows(problem: Problem, centres: list[list[NDArray[np.float64]]]) -> Any:
     """The design's valid rows, unprojected, a block at a time."""
     device, step = problem.device, max(16, BLOCK_BYTES // (problem.size * problem.dtype.itemsize))
@@ -237,7 +248,7 @@ def _solve(
     if found.design is None and any(r.response.nuisance is not None for r in problem.present):
         # Rounding mixes drift into the kernel's weakest directions, and weights are made from
         # features that still have theirs.
-        coefficients = to_host(project(problem, device.put(coefficients).T).T)
+        _without_nuisance(problem, coefficients)
     by_band = coefficients @ np.asarray(found.means, problem.dtype).T
     mean_prediction = (by_band * (priors[prior] if found.design is None else 1)).sum(axis=1)
     intercept = (counts @ levels / counts.sum() - mean_prediction) * problem.penalties.fit_intercept

@@ -59,8 +59,10 @@ def plan_fit(
         precise=precise,
         longest_projected=max(len(i.response) * (i.nuisance is not None) for i in inputs),
     )
-    summed = bool(history and history.cells)
-    return make_plan(shape, penalties, len(bands), resources.budget, resources.device, summed)
+    summed, shared = bool(history and history.cells), resources.client is not None
+    return make_plan(
+        shape, penalties, len(bands), resources.budget, resources.device, summed, shared
+    )
 
 
 def fit(

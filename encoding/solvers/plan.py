@@ -30,7 +30,9 @@ _SCREEN_ABOVE = 1e11
 _DOUBLE_BELOW = 4e9
 _FEW_COLUMNS = 200
 _MANY_FOLDS = 60
-_WIDEST_BLOCK, _NARROWEST_BLOCK = 2048, 16
+_USUAL_BLOCK, _NARROWEST_BLOCK = 2048, 16
+# A block's targets are scored penalty by penalty, so a wider one makes for fuller products.
+_WIDEST_BLOCK, _WIDE_BLOCK_BYTES = 8192, 6e8
 # What an eigendecomposition of order n costs, in n³ operations of a matrix product.
 _EIGH = 10
 
@@ -182,8 +184,13 @@ def make_plan(
     budget: int,
     device: Device,
     summed: bool = False,
+    shared: bool = False,
 ) -> Plan:
-    """Plan a fit, or refuse it. `summed` says that earlier runs are known only by their moments."""
+    """Plan a fit, or refuse it.
+
+    `summed` says that earlier runs are known only by their moments, and `shared` that a cluster's
+    workers share the blocks out.
+    """
     solver = _solver(shape, penalties, summed)
     n, p, v, priors = shape.samples, shape.columns, shape.targets, penalties.candidates
     n_folds, rank = len(shape.folds), min(n, p)
@@ -235,7 +242,14 @@ def make_plan(
     def peak(block: int) -> int:
         return int(bookkeeping + max(setting_up, solving + block * each_target))
 
-    block = _WIDEST_BLOCK
+    block = _USUAL_BLOCK
+    while (
+        screened
+        and not shared
+        and 2 * block <= min(_WIDEST_BLOCK, _WIDE_BLOCK_BYTES / each_target)
+        and peak(2 * block) + kept <= budget
+    ):
+        block *= 2
     while block > _NARROWEST_BLOCK and peak(min(block, v)) > budget:
         block //= 2
     block = min(block, v)

@@ -150,20 +150,22 @@ class SampleCandidate:
     ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The loss at the `other` penalty, and its margin, from what `penalty` has `filtered`.
 
-        On weak directions two filters are nearly in proportion, so only the strongest need a
+        On weak directions one filter is nearly linear in the other, so only the strongest need a
         product. The residuals r then lack some e, which would add 2 rᵀMe + eᵀMe to the loss, where
         M holds each (G_bb)⁻². M's diagonal in the eigenbasis gives most of that, and the size of
         the rest of M sets the margin.
         """
         device, dtype, weak, (_, want) = self.device, self.dtype, self.weak, self._filter(other)
         have = 0 * want if penalty is None else self._filter(penalty)[1]
-        ratio = float(want[weak].sum() / have[weak].sum()) if have[weak].any() else 0.0
-        missing, first = want - ratio * have, self.first_strong
+        level, ratio = self._line(have, want)
+        missing, first = want - level - ratio * have, self.first_strong
         coordinates = rows_of(self.coordinates, targets, device)
         strong = coordinates[:, first:] * device.put(missing[first:], dtype)
         near = strong @ self.vectors[first:, :]
         if ratio:
             near += ratio * filtered
+        if level:
+            near += level * rows_of(self.responses, targets, device)
         loss = self._held_out_loss(other, targets, near)
         missing *= weak
         diagonal, spread = self._inflation(other)
@@ -171,6 +173,17 @@ class SampleCandidate:
         change, lacking = to_host((coordinates * coordinates) @ device.put(terms, dtype)).T
         noise = self.squares[targets] / self.responses.shape[1]
         return loss + change, _MARGIN * spread * np.sqrt(lacking * noise)
+
+    def _line(self, have: NDArray[np.float64], want: NDArray[np.float64]) -> tuple[float, float]:
+        """(a, b) such that `want` ≈ a + b · `have` on the weak directions."""
+        have, want = have[self.weak], want[self.weak]
+        if not have.any():
+            return 0.0, 0.0
+        # A constant would also act outside the basis, unless that spans every sample.
+        if len(self.weak) < self.responses.shape[1] or have.std() < -0.01 * have.mean():
+            return 0.0, float(want.sum() / have.sum())
+        level, ratio = np.polynomial.polynomial.polyfit(have, want, 1)
+        return float(level), float(ratio)
 
     def _inflation(self, penalty: int) -> tuple[NDArray[np.float64], float]:
         """Each weak direction's uᵀMu, and a typical |Mu − u uᵀMu|, from a few of them."""

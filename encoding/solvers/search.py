@@ -87,9 +87,13 @@ def choose(
             continue
         winners = targets[better]
         fitted = each.coefficients(penalty[better], better)
-        if coefficients is None:
-            coefficients = np.zeros((n_targets, fitted.shape[1]), fitted.dtype)
-        coefficients[winners], chosen[winners] = fitted, prior
+        if len(winners) == n_targets:
+            coefficients = fitted
+        else:
+            if coefficients is None:
+                coefficients = np.zeros((n_targets, fitted.shape[1]), fitted.dtype)
+            coefficients[winners] = fitted
+        chosen[winners] = prior
         alpha[winners], best[winners] = each.alphas[penalty[better]], losses[better].min(axis=1)
     assert coefficients is not None
     return alpha, chosen, np.where(np.isfinite(best), best, np.nan), coefficients
