@@ -1,13 +1,16 @@
 """What the benchmarks have in common: arguments, timing and the table of results."""
 
 import argparse
+import compileall
 import contextlib
+import functools
 import os
 import platform
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -34,6 +37,7 @@ def run_measured(command: Sequence[Any], **options: Any) -> tuple[float, int, st
     """A command's wall time, its peak resident bytes as seen every 10 ms, and what it printed."""
     import psutil
 
+    _compile_sources()
     with tempfile.TemporaryFile("w+") as printed, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.perf_counter(), 0
         process = psutil.Popen(list(map(str, command)), stdout=printed, stderr=errors, **options)
@@ -46,6 +50,13 @@ def run_measured(command: Sequence[Any], **options: Any) -> tuple[float, int, st
         if process.returncode:
             raise RuntimeError(f"{command} failed:\n{errors.read()[-2000:]}")
         return seconds, peak, printed.read()
+
+
+@functools.cache
+def _compile_sources() -> None:
+    """As installing does, and as the peers' are. Python may have been told to keep no bytecode."""
+    for package in ("calcarine", "decoding", "encoding", "streams"):
+        compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
 
 
 @dataclass
