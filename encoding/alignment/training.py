@@ -184,4 +184,6 @@ def _optimiser(weights: list[nn.Parameter], training: Training) -> "torch.optim.
     rate, decay = training.learning_rate, training.weight_decay
     if training.optimiser == "sgd":
         return torch.optim.SGD(weights, rate, _MOMENTUM, weight_decay=decay, nesterov=True)
-    return torch.optim.AdamW(weights, rate, weight_decay=decay, fused=True)
+    # On a GPU the fused form refuses a gradient whose strides are not its weight's, which has been
+    # reported of 1 x 1 convolutions. torch's default there has no such condition.
+    return torch.optim.AdamW(weights, rate, weight_decay=decay, fused=weights[0].is_cpu or None)

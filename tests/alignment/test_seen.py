@@ -92,7 +92,9 @@ def test_a_model_fits_on_them_but_is_not_scored_on_them(aligned, tmp_path):
             score(as_run(*MIXED))
     masked = model.score(as_run(*MIXED, valid=np.arange(23) < 20)).r
     assert masked == pytest.approx(model.score(as_run(NEW[0][:20], NEW[1][:20])).r, abs=1e-5)
-    assert allowing.score(as_run(*MIXED)).r.mean() > 0.5
+    predicted = np.asarray(model.predict(as_run(*MIXED)))
+    expected = np.corrcoef(predicted.T, MIXED[1].T).diagonal(5)
+    assert allowing.score(as_run(*MIXED)).r == pytest.approx(expected, abs=1e-4)
 
 
 def test_cross_validation_refuses_them(aligned):
