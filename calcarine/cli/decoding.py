@@ -7,7 +7,16 @@ from typing import Annotated
 import typer
 
 from calcarine.cli.display import progress_bars, show_figures, user_errors
-from calcarine.cli.options import Device, Memory, Model, Overwrite, Space, Study, device_name
+from calcarine.cli.options import (
+    Device,
+    Folder,
+    Memory,
+    Model,
+    Overwrite,
+    Space,
+    Study,
+    device_name,
+)
 
 commands = typer.Typer()
 
@@ -20,7 +29,6 @@ class Method(StrEnum):
 
 _SOURCE = "A folder, a zip of images, a video or an image."
 Index = Annotated[Path | None, typer.Option(help="A folder for the index, in place of the cache.")]
-Folder = Annotated[Path | None, typer.Option(help="A folder for the tables and the plot.")]
 Channels = Annotated[int, typer.Option(min=1, help="Decode from at most this many channels.")]
 
 
@@ -31,7 +39,7 @@ def prior(
     index: Index = None,
     device: Device = None,
 ) -> None:
-    """Index clips or images with a model's features, to reconstruct from.
+    """Index clips or images to reconstruct from.
 
     The same command carries on after an interruption, and adds new or changed files.
     """
@@ -59,14 +67,15 @@ def decode(
     memory: Memory = None,
     device: Device = None,
 ) -> None:
-    """Identify which moment of a study's held-out stimuli caused each response."""
+    """Identify the moment behind each held-out response."""
     with user_errors():
         from calcarine.jobs.decoding import identify_study
-        from calcarine.jobs.fitting import Job
+        from calcarine.jobs.job import Job
+        from calcarine.jobs.results import Destination
 
         with progress_bars() as bars:
-            job = Job.of(study, out, device_name(device), memory, bars)
-            figures = identify_study(job, model, channels, tolerance, out is not None, overwrite)
+            job = Job.of(study, None, device_name(device), memory, bars)
+            figures = identify_study(job, model, channels, tolerance, Destination(out, overwrite))
         show_figures(figures)
 
 
@@ -85,16 +94,19 @@ def reconstruct(
     memory: Memory = None,
     device: Device = None,
 ) -> None:
-    """Reconstruct a study's held-out stimuli from its responses, and score the result."""
+    """Reconstruct and score a study's held-out stimuli."""
     with user_errors():
         from calcarine.jobs.decoding import reconstruct_study
-        from calcarine.jobs.fitting import Job
+        from calcarine.jobs.job import Job
+        from calcarine.jobs.results import Destination
         from decoding.prior.library import Prior
 
         settings = {"prior": Prior(prior, index=index), "method": method.value, "top": top}
         with progress_bars() as bars:
-            job = Job.of(study, out, device_name(device), memory, bars)
-            figures = reconstruct_study(job, model, channels, settings, gif, overwrite)
+            job = Job.of(study, None, device_name(device), memory, bars)
+            figures = reconstruct_study(
+                job, model, channels, settings, gif, Destination(out, overwrite)
+            )
         show_figures(figures)
 
 
@@ -103,21 +115,24 @@ def decode_categories(
     study: Study,
     features: Space = None,
     channels: Annotated[int | None, typer.Option(min=1, help="Keep only the best N.")] = None,
-    permutations: Annotated[int, typer.Option(min=1, max=1_000_000)] = 1000,
+    permutations: Annotated[
+        int, typer.Option(min=1, max=1_000_000, help="For the p-values.")
+    ] = 1000,
     out: Folder = None,
     overwrite: Overwrite = False,
     memory: Memory = None,
     device: Device = None,
 ) -> None:
-    """Decode which categories were present in a study's held-out runs."""
+    """Decode the categories in a study's held-out runs."""
     with user_errors():
-        from calcarine.jobs.fitting import Job
+        from calcarine.jobs.job import Job
         from calcarine.jobs.meaning import decode_study_categories
+        from calcarine.jobs.results import Destination
 
         with progress_bars() as bars:
-            job = Job.of(study, out, device_name(device), memory, bars)
+            job = Job.of(study, None, device_name(device), memory, bars)
             figures = decode_study_categories(
-                job, features, channels, permutations, out is not None, overwrite
+                job, features, channels, permutations, Destination(out, overwrite)
             )
         show_figures(figures)
 
@@ -126,18 +141,19 @@ def decode_categories(
 def retrieve(
     study: Study,
     features: Space = None,
-    seconds: Annotated[float, typer.Option(help="The length of a passage.")] = 20,
+    seconds: Annotated[float, typer.Option(help="The length of a passage, in seconds.")] = 20,
     out: Folder = None,
     overwrite: Overwrite = False,
     memory: Memory = None,
     device: Device = None,
 ) -> None:
-    """Decode embeddings from a study's held-out runs, and retrieve their passages and words."""
+    """Retrieve held-out passages and words from responses."""
     with user_errors():
-        from calcarine.jobs.fitting import Job
+        from calcarine.jobs.job import Job
         from calcarine.jobs.meaning import retrieve_study
+        from calcarine.jobs.results import Destination
 
         with progress_bars() as bars:
-            job = Job.of(study, out, device_name(device), memory, bars)
-            figures = retrieve_study(job, features, seconds, out is not None, overwrite)
+            job = Job.of(study, None, device_name(device), memory, bars)
+            figures = retrieve_study(job, features, seconds, Destination(out, overwrite))
         show_figures(figures)

@@ -1,6 +1,7 @@
 """What the command line shows. Text is printed as it is, never read as Rich markup."""
 
 import errno
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from calcarine.jobs.results import StudyResult
 
 _MEANINGS = {"cv_r2": "within the training runs; a little optimistic"}
+_SPELLINGS = {"overwrite=True": "--overwrite", "trim=True": "`trim = true`"}
 
 
 @contextmanager
@@ -22,7 +24,9 @@ def user_errors() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        typer.echo("Stopped. The same command carries on from here.", err=True)
+        typer.echo(
+            "Stopped. The same command carries on from the last step that was kept.", err=True
+        )
         raise typer.Exit(130) from None
     except (InputError, OSError, MemoryError, ModuleNotFoundError) as error:
         typer.echo(f"Error: {_message(error)}", err=True)
@@ -36,32 +40,40 @@ def _message(error: Exception) -> str:
         return place + error.strerror + ("; make room, and the same command carries on" * full)
     if isinstance(error, MemoryError) and not isinstance(error, InputError):
         return "out of memory; give a smaller budget with --memory"
-    return str(error).replace("overwrite=True", "--overwrite")
+    text = str(error)
+    for in_python, here in _SPELLINGS.items():
+        text = text.replace(in_python, here)
+    return text
 
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
     """Bars on a terminal. In a log, a line as each stage begins."""
+    tasks: dict[str, Any] = {}
+    if not sys.stderr.isatty():
+
+        def log(stage: str, done: int, total: int) -> None:
+            if stage not in tasks:
+                typer.echo(f"{stage} ...", err=True)
+            tasks[stage] = done
+
+        yield log
+        return
     from rich import progress
     from rich.console import Console
 
-    console = Console(stderr=True)
     bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
-        console=console,
+        console=Console(stderr=True),
         transient=True,
-        disable=not console.is_terminal,
     )
-    tasks: dict[str, Any] = {}
 
     def report(stage: str, done: int, total: int) -> None:
         if stage not in tasks:
             tasks[stage] = bars.add_task(stage)
-            if not console.is_terminal:
-                typer.echo(f"{stage} ...", err=True)
         bars.update(tasks[stage], completed=done, total=total)
 
     with bars:

@@ -55,7 +55,7 @@ def flatmap(
     standardise: Annotated[bool, typer.Option(help="Show a time series as z-scores.")] = True,
     overwrite: Overwrite = False,
 ) -> None:
-    """Draw a map, or a fit's scores, on flat or inflated cortex."""
+    """Draw a map or a fit's scores on the cortex."""
     with user_errors():
         from calcarine.jobs.flatmaps import draw_files, film_files, one_or_both
         from calcarine.jobs.placement import placed_as_fitted

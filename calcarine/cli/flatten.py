@@ -35,7 +35,7 @@ def flatten(
     patch: Annotated[str | None, typer.Option(metavar="FILE", help=_PATCH)] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Cut a hemisphere open, lay it flat, and report the distortion.
+    """Cut and flatten a hemisphere, and measure distortion.
 
     The medial wall and the cuts are found unless given. In a FILE, {hemi} stands for lh or rh.
     """

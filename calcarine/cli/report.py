@@ -24,7 +24,7 @@ def report(
     out: Annotated[Path | None, typer.Option(help="A file, in place of the folder's own.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a fit's report again, with decoding and semantic results."""
+    """Add other commands' results to a fit's report."""
     with user_errors():
         from calcarine.jobs.report_update import update_report
 

@@ -39,7 +39,7 @@ def semantics(
     memory: Memory = None,
     device: Device = None,
 ) -> None:
-    """Find the axes of tuning that subjects share, test them, and draw them."""
+    """Find, test and draw the subjects' semantic space."""
     with user_errors():
         from calcarine.jobs.semantics import write_semantics
 

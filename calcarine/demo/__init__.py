@@ -11,7 +11,8 @@ from calcarine.demo.experiment import Experiment
 from calcarine.demo.movie import DEGREES
 from calcarine.demo.pictures import PICTURES, Results, draw_pictures
 from calcarine.demo.reconstruction import FILES, reconstruct_movie
-from calcarine.jobs.fitting import Job, fit_study
+from calcarine.jobs.fitting import fit_study
+from calcarine.jobs.job import Job
 from calcarine.jobs.report_update import update_report
 from encoding.cortex.catalogue import open_surface
 from encoding.cortex.values import place

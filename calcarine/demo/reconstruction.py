@@ -10,7 +10,7 @@ from calcarine.demo.movie import PIXELS, RATE
 from calcarine.demo.responses import TR, drive, record
 from calcarine.demo.scenes import generate_scenes
 from calcarine.jobs.decoding import fit_decoder
-from calcarine.jobs.fitting import Job
+from calcarine.jobs.job import Job
 from decoding.prior.library import Prior
 from encoding.model import Model
 from streams.scratch import Scratch

@@ -1,31 +1,17 @@
-"""A study's held-out scores, with the statistics that it asks for."""
+"""What scoring a model found: maps, sentences, and what its report shows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from calcarine.reports.traces import Traces
-from calcarine.study.file import Study
-from calcarine.study.kinds import SettingError
-from encoding.model import Model
 from encoding.scores import Scores
-from encoding.solvers.boosting_ensemble import Boosted
-from encoding.statistics.ceilings import noise_ceiling
-from encoding.statistics.intervals import bootstrap, compare
-from encoding.statistics.partition import MOST_SPACES, partition_variance
-from encoding.statistics.permutation import permutation_test
-from encoding.statistics.validation import CrossValidation, cross_validate
-from encoding.tuning.volterra_orders import OrderScores, score_orders
-from streams.errors import InputError
-from streams.progress import Progress
-from streams.run import Run
 
 if TYPE_CHECKING:
-    from encoding.statistics.held_out import Predictor
+    from encoding.tuning.volterra_orders import OrderScores
 
 Maps = dict[str, NDArray[Any]]
 
@@ -49,9 +35,18 @@ class Assessment:
     scores: Scores | None = None
     maps: Maps = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)
-    orders: OrderScores | None = None
+    orders: "OrderScores | None" = None
     traces: Traces | None = None
     results: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, scores: Scores) -> "Assessment":
+        """With the columns of `scores.table`, which would import pandas to list them."""
+        parts = {f"r2_{name}": values for name, values in scores.r2_by_space.items()}
+        found = cls(scores, {"r": scores.r, "r2": scores.r2, **parts})
+        if type(scores) is not Scores:
+            found.add(scores)
+        return found
 
     def add(self, result: Any) -> None:
         """The columns of a result's table that do not describe its channels."""
@@ -59,126 +54,3 @@ class Assessment:
         for name, column in result.table.items():
             if name not in described:
                 self.maps.setdefault(name, column.to_numpy())
-
-
-@dataclass(frozen=True)
-class Assessor:
-    study: Study
-    resources: Mapping[str, Any]
-    progress: Progress | None
-
-    def check(self, test: Sequence[Run]) -> None:
-        """Refuse now what could otherwise be refused only after the fit."""
-        settings = self.study.settings
-        table = settings.statistics
-        if table is None:
-            return
-        with self.study.blamed():
-            if not (test or settings.cross_validated):
-                raise SettingError("statistics", 'needs `held_out` runs, or "cross-validation"')
-            for key in ("partition", "noise_ceiling") if settings.cross_validated else ():
-                if getattr(table, key):
-                    raise SettingError(f"statistics.{key}", "needs runs listed in `held_out`")
-            for key in () if settings.cross_validated else ("folds", "by"):
-                if getattr(table, key):
-                    raise SettingError(f"statistics.{key}", 'needs held_out = "cross-validation"')
-            if table.partition and not 2 <= len(settings.features) <= MOST_SPACES:
-                problem = f"needs 2 to {MOST_SPACES} feature spaces"
-                raise SettingError("statistics.partition", problem)
-            try:
-                if table.noise_ceiling:
-                    noise_ceiling(test, **self.resources)
-            except InputError as error:
-                raise SettingError("statistics.noise_ceiling", f"needs repeats: {error}") from None
-
-    def cross_validate(self, runs: Sequence[Run]) -> CrossValidation:
-        table, encoder = self.study.settings.statistics, self.study.encoder(runs[0].response)
-        folds = table.model_dump(include={"folds", "by"}) if table else {}
-        return cross_validate(encoder, runs, **folds, **self.resources, progress=self.progress)
-
-    def assess(
-        self, model: Model | CrossValidation, test: Sequence[Run], train: Sequence[Run] = ()
-    ) -> Assessment:
-        """Variance is partitioned only if the `train` runs are at hand."""
-        if isinstance(model, CrossValidation):
-            scores, paired = cast(Scores, model), model.paired
-        elif test:
-            scores, paired = model.score_paired(test, **self.resources)
-        else:
-            return Assessment()
-        found = Assessment(scores)
-        found.add(scores)
-        with left_out("The report's held-out responses", found.findings):
-            found.traces = Traces.of(paired, scores.r)
-        del paired  # what follows needs its memory
-        if isinstance(model, Model) and isinstance(getattr(model, "regressor", None), Boosted):
-            found.orders = score_orders(model, test, **self.resources)
-            found.add(found.orders)
-            found.results["Prediction by order"] = found.orders
-            if count := sum(not each.outputs.any() for each in model.regressor.ensembles):
-                found.findings.append(
-                    f"Nothing better than a constant was found for {count:,} of "
-                    f"{len(model.channels):,} channels. More data or fewer features may help."
-                )
-        table, runs = self.study.settings.statistics, list(test) or None
-        if table is None:
-            return found
-        if table.permutations:
-            tested = permutation_test(
-                model,
-                runs,
-                n_permutations=table.permutations,
-                block=table.block,
-                seed=table.seed,
-                **self.resources,
-                progress=self.progress,
-            )
-            found.add(tested)
-            found.findings.append(
-                f"{tested.significant(table.fdr).sum():,} of {np.isfinite(tested.p).sum():,} "
-                f"channels are predicted better than chance, at a false discovery rate of "
-                f"{table.fdr:g} ({table.permutations:,} block permutations)."
-            )
-        if table.resamples:
-            intervals = bootstrap(model, runs, **self._resampling())
-            found.add(intervals)
-            found.findings.append(
-                f"Mean r {intervals.mean_r} and mean R² {intervals.mean_r2}, with "
-                f"{table.confidence:.0%} intervals."
-            )
-        if table.noise_ceiling and isinstance(model, Model):
-            found.add(noise_ceiling(test, model, **self.resources))
-        if table.partition and train:
-            encoder = self.study.encoder(train[0].response)
-            found.add(
-                partition_variance(encoder, train, test, **self.resources, progress=self.progress)
-            )
-        return found
-
-    def compare(
-        self, first: "Predictor", second: "Predictor", runs: Sequence[Run], metric: Any
-    ) -> Assessment:
-        result = compare(first, second, list(runs) or None, metric=metric, **self._resampling())
-        table = self.study.settings.statistics
-        fdr = table.fdr if table else 0.05
-        better, worse = (np.sum((result.q <= fdr) & (s * result.difference > 0)) for s in (1, -1))
-        found = Assessment()
-        found.add(result)
-        found.findings = [
-            f"Mean {metric} of a, less that of b: {result.mean} ({result.confidence:.0%} "
-            f"interval), p = {result.mean.p:.2g}.",
-            f"At a false discovery rate of {fdr:g}, a is better in {better:,} channels and b in "
-            f"{worse:,}.",
-        ]
-        return found
-
-    def _resampling(self) -> dict[str, Any]:
-        table = self.study.settings.statistics
-        if table is None:
-            return dict(self.resources)
-        count = {"n_resamples": table.resamples} if table.resamples else {}
-        return {
-            **table.model_dump(include={"confidence", "block", "seed"}),
-            **count,
-            **self.resources,
-        }

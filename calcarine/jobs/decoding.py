@@ -1,25 +1,21 @@
 """Jobs that decode a study's held-out runs."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from calcarine.jobs import results
-from calcarine.jobs.assessment import Assessment
-from calcarine.jobs.fitting import Job
-from calcarine.jobs.scoring import claim_output, runs_to_score
-from calcarine.study.history import RunEntry
-from calcarine.study.runs import find_runs, open_runs
+from calcarine.jobs.job import Job
+from calcarine.jobs.results import Destination, mark_of
+from calcarine.study.finding import find_runs
+from calcarine.study.history import RunEntry, listed
+from calcarine.study.runs import open_runs
 from decoding.decoder import Decoder
 from decoding.identification import Identification
 from decoding.prior.screen import Screen
 from encoding.model import Model
-from streams.channels import Channels
 from streams.errors import InputError
 from streams.files import PathLike
-from streams.io.table_writer import write_table
+from streams.io.table_writer import write_frame, write_table
 from streams.run import Run
 
 
@@ -27,13 +23,13 @@ def require_held_out(job: Job) -> None:
     if len({run.held_out for run in find_runs(job.study)}) < 2:
         raise InputError(
             f"{job.study.path}: decoding needs runs to decode and others to learn from; "
-            "list some of its runs in `held_out`"
+            "list some of its runs in `held_out`, or cut one recording into `parts`"
         )
 
 
 def open_held_out(job: Job, path: PathLike) -> tuple[Model, list[Run], list[RunEntry]]:
     require_held_out(job)
-    return runs_to_score(job, path)
+    return job.to_score(path)
 
 
 def fit_decoder(job: Job, model: Model, channels: int) -> Decoder:
@@ -45,10 +41,8 @@ def fit_decoder(job: Job, model: Model, channels: int) -> Decoder:
 
 
 def identify_study(
-    job: Job, path: PathLike, channels: int, tolerance: float, write: bool, overwrite: bool
+    job: Job, path: PathLike, channels: int, tolerance: float, destination: Destination
 ) -> dict[str, Any]:
-    if write:
-        claim_output(job, overwrite)
     model, runs, entries = open_held_out(job, path)
     decoder = fit_decoder(job, model, channels)
     with job.stage("Identifying"):
@@ -61,11 +55,12 @@ def identify_study(
         "samples": len(found.rank),
         "channels": len(decoder.channels),
     }
-    if not write:
-        return figures
-    with decoding_output(job, overwrite, model.channels, entries, figures) as draft:
-        write_identification(draft, found, entries)
-    return {**figures, "wrote": job.output.folder}
+    return destination.deliver(
+        lambda draft: write_identification(draft, found, entries),
+        figures,
+        held_out=listed(entries),
+        marks=[mark_of(model)],
+    )
 
 
 def write_identification(folder: Path, found: Identification, entries: list[RunEntry]) -> None:
@@ -75,10 +70,14 @@ def write_identification(folder: Path, found: Identification, entries: list[RunE
 
 
 def reconstruct_study(
-    job: Job, path: PathLike, channels: int, settings: Mapping[str, Any], gif: bool, overwrite: bool
+    job: Job,
+    path: PathLike,
+    channels: int,
+    settings: Mapping[str, Any],
+    gif: bool,
+    destination: Destination,
 ) -> dict[str, Any]:
     """`settings` are arguments of `Decoder.reconstruct`."""
-    claim_output(job, overwrite)
     model, runs, entries = open_held_out(job, path)
     if not Screen.of(model).pictures:  # refused before any wait, as a model of events is
         raise InputError(
@@ -87,28 +86,15 @@ def reconstruct_study(
         )
     decoder = fit_decoder(job, model, channels)
     figures: dict[str, Any] = {}
-    with decoding_output(job, overwrite, model.channels, entries, figures) as draft:
+
+    def write(draft: Path) -> None:
         for number, (run, entry) in enumerate(zip(runs, entries, strict=True), 1):
             found = decoder.reconstruct(run, **settings, progress=job.progress)
             scores, stem = found.score(), draft / f"held-out-{number}"
             found.save(stem.with_suffix(".gif" if gif else ".mp4"))
             found.save(stem.with_suffix(".png"), title=entry.name)
-            found.table.to_csv(stem.with_suffix(".tsv"), sep="\t", index=False)
+            write_frame(stem.with_suffix(".tsv"), found.table)
             figures[stem.name] = {"name": entry.name, **scores.summary()}
             figures[stem.name]["excluded_clips"] = len(found.excluded)
-    return {**figures, "wrote": job.output.folder}
 
-
-@contextmanager
-def decoding_output(
-    job: Job,
-    overwrite: bool,
-    channels: Channels,
-    entries: list[RunEntry],
-    figures: Mapping[str, Any],
-) -> Iterator[Path]:
-    """A draft of the output folder, which gets its summary last."""
-    with job.output.locked(), job.output.drafting(claim_output(job, overwrite)) as draft:
-        yield draft
-        summary = {"held_out": [asdict(entry) for entry in entries], "decoding": figures}
-        results.write_results(draft, summary, Assessment(), channels, None)
+    return destination.deliver(write, figures, held_out=listed(entries), marks=[mark_of(model)])

@@ -1,213 +1,30 @@
-"""What the command line does with a study file, as functions."""
+"""Fitting a study, and adding runs to its fit."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import calcarine
 from calcarine.jobs import results
-from calcarine.jobs.assessment import Assessment, Assessor
-from calcarine.jobs.output import Output
+from calcarine.jobs.assessment import Assessment
+from calcarine.jobs.job import Job, Opened
 from calcarine.jobs.placement import flatmap_settings, placement
 from calcarine.jobs.report import report_fit, report_name
-from calcarine.jobs.results import MODEL, StudyResult, entries, read_summary
+from calcarine.jobs.results import MODEL, StudyResult
 from calcarine.reports.maps import training_scores
 from calcarine.study import history
-from calcarine.study.file import Study, read_study
-from calcarine.study.history import RunEntry
-from calcarine.study.runs import RunFiles, find_runs, split
+from calcarine.study.file import Study
+from calcarine.study.finding import find_runs
+from calcarine.study.history import RunEntry, entries
+from calcarine.study.runs import RunFiles, split
 from encoding.design import channels_of
 from encoding.model import Model
+from encoding.solvers.job import IfNeeded
 from encoding.solvers.plan import Plan
-from streams.devices import Device
-from streams.errors import InputError
+from streams.devices import Device, resolve_device
 from streams.files import PathLike
 from streams.progress import Progress
-from streams.run import Run
-
-
-@dataclass(frozen=True)
-class Job:
-    """A study, with where and how it is to be run."""
-
-    study: Study
-    output: Output
-    device: str | Device
-    memory: str | float | None
-    progress: Progress | None
-
-    @classmethod
-    def of(
-        cls,
-        study: Study | PathLike,
-        out: PathLike | None = None,
-        device: str | Device | None = None,
-        memory: str | float | None = None,
-        progress: Progress | None = None,
-    ) -> "Job":
-        study = read_study(study)
-        output = Output(study.output if out is None else Path(out))
-        memory = study.settings.memory if memory is None else memory
-        return cls(study, output, device or study.settings.device, memory, progress)
-
-    @property
-    def resources(self) -> dict[str, Any]:
-        return {"device": self.device, "memory": self.memory}
-
-    @property
-    def assessor(self) -> Assessor:
-        return Assessor(self.study, self.resources, self.progress)
-
-    @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        report = self.progress or (lambda *_: None)
-        report(name, 0, 1)
-        yield
-        report(name, 1, 1)
-
-    def claim(self, overwrite: bool) -> list[str]:
-        """The files of an earlier output that are to be replaced."""
-        folder = self.output.folder
-        if not self.output.taken:
-            return []
-        if (summary := read_summary(folder)) is None:
-            raise FileExistsError(f"{folder} exists and is no calcarine output; choose another")
-        if not overwrite:
-            raise FileExistsError(f"{folder} exists; choose another name, or pass --overwrite")
-        return list(summary["files"])
-
-    def open(self, found: Sequence[RunFiles]) -> "_Opened":
-        """Open the runs, and make every check that does not need a fit."""
-        if all(run.held_out for run in found):
-            raise InputError(f"{self.study.path}: `held_out` and `exclude` leave no run to fit")
-        with self.stage("Opening runs"):
-            runs, opened = history.open_entries(self.study, found)
-            history.refuse_repeats(self.study, opened)
-            _check_alike(runs)
-            picture = flatmap_settings(self.study, channels_of(runs[0].response))
-        (train, test), (fitted, held_out) = split(found, runs), split(found, opened)
-        return _Opened(train, test, fitted, held_out, picture)
-
-    def fit(
-        self, found: Sequence[RunFiles], overwrite: bool = False, *, partial: bool = False
-    ) -> StudyResult:
-        """If the runs are `partial`, statistics wait for their held-out runs."""
-        replaced, runs, assessor = self.claim(overwrite), self.open(found), self.assessor
-        if not partial:
-            assessor.check(runs.test)
-        summary: dict[str, Any] = {
-            "settings": history.model_settings(self.study),
-            "stimuli": history.stimulus_readers(split(found, found)[0][0]),
-        }
-        folds = assessor.cross_validate(runs.train) if self.study.settings.cross_validated else None
-        if folds is not None:
-            summary["folds"] = folds.folds
-        with self.output.fitting() as steps:
-            model = self.study.encoder(runs.train[0].response).fit(
-                runs.train, **self.resources, checkpoint=steps, progress=self.progress
-            )
-        with self.stage("Scoring"):
-            scored = assessor.assess(folds or model, runs.test, runs.train)
-        return self._write(model, scored, runs, summary, replaced, runs.fitted)
-
-    def previous(self) -> dict[str, Any]:
-        """The summary of the fit that is to be added to."""
-        folder = self.output.folder
-        summary = read_summary(folder)
-        if summary is None or "settings" not in summary:
-            raise InputError(f"{folder} holds no fit to add to; run `calcarine fit` first")
-        history.refuse_other_settings(self.study, summary["settings"], folder)
-        return summary
-
-    def update(self, found: Sequence[RunFiles]) -> StudyResult:
-        summary = self.previous()
-        model = self.study.with_files_here(results.open_model(self.output.folder)[0])
-        fitted, (train, test) = entries(summary, "fitted"), split(found, found)
-        new = list(history.new_runs(self.study, train, fitted, model.channels))
-        added = [entry for _, entry in new]
-        before = {entry.name: entry.stamp for entry in entries(summary, "held_out")}
-        test = [files for files in test if files.complete or files.name not in before]
-        same = [before.get(files.name) == history.stamp(files) for files in test]
-        if not new and all(same):
-            return StudyResult(self.output.folder, summary)
-        runs, held_out = history.open_entries(self.study, test, model.channels)
-        history.refuse_fitted(self.study, held_out, fitted)
-        history.refuse_repeats(self.study, [*added, *held_out])
-        picture = flatmap_settings(self.study, model.channels)
-        if new:
-            with self.output.fitting() as steps:
-                model = model.update(
-                    [run for run, _ in new],
-                    **self.resources,
-                    checkpoint=steps,
-                    progress=self.progress,
-                )
-        with self.stage("Scoring"):
-            scored = self.assessor.assess(model, runs)
-        table = self.study.settings.statistics
-        if self.study.settings.cross_validated or (table and table.partition):
-            scored.findings.append(
-                "Cross-validation and variance partitioning read every run, so an update leaves "
-                "them out; `calcarine fit --overwrite` includes them."
-            )
-        kept = {key: summary[key] for key in ("settings", "stimuli")}
-        opened = _Opened([], runs, fitted + added, held_out, picture)
-        return self._write(model, scored, opened, kept, summary["files"], added)
-
-    def _write(
-        self,
-        model: Model,
-        scored: Assessment,
-        runs: "_Opened",
-        summary: Mapping[str, Any],
-        replaced: Sequence[str],
-        added: Sequence[RunEntry],
-    ) -> StudyResult:
-        scored.maps |= training_scores(model)
-        folder = self.output.folder
-        record = {
-            "calcarine": calcarine.__version__,
-            "study": self.study.path.name,
-            "model": dict(model.info()),
-            **summary,
-            "fitted": [asdict(entry) for entry in runs.fitted],
-            "held_out": [asdict(entry) for entry in runs.held_out],
-            "placement": placement(self.study, folder),
-            "report": report_name(folder, replaced),
-        }
-        with self.stage("Writing results"), self.output.drafting(replaced) as draft:
-            model.save(draft / MODEL)
-            written = results.write_results(draft, record, scored, model.channels, runs.picture)
-        with self.stage("Writing the report"):
-            written = report_fit(folder, written, self.study, scored, runs.picture, self.resources)
-        names = [entry.name for entry in added]
-        return StudyResult(folder, written, scored.scores, scored.maps, names)
-
-
-@dataclass(frozen=True)
-class _Opened:
-    train: list[Run]
-    test: list[Run]
-    fitted: list[RunEntry]
-    held_out: list[RunEntry]
-    picture: Mapping[str, Any] | None
-
-
-def _check_alike(runs: Sequence[Run]) -> None:
-    """Held-out runs are first used after the fit, which is too late to find that they differ."""
-    first = channels_of(runs[0].response)
-    for run in runs:
-        if difference := first.difference(channels_of(run.response)):
-            raise InputError(f"{run} has other channels than {runs[0]}: {difference}")
-        if not math.isclose(run.response.rate, runs[0].response.rate, rel_tol=1e-3):
-            steps = [float(1 / each.response.rate) for each in (run, runs[0])]
-            raise InputError(
-                f"{run} is sampled every {steps[0]:g} s, but {runs[0]} every {steps[1]:g} s; "
-                "check their `tr` or `rate`"
-            )
 
 
 def fit_study(
@@ -221,26 +38,13 @@ def fit_study(
 ) -> StudyResult:
     """Fit a study file, score its held-out runs, and write the output folder whole or not at all.
 
-    `out`, `device` and `memory` overrule the file. Finished steps are kept beside the output until
-    it is complete, so that the same call carries on after any interruption.
+    `out`, `device` and `memory` overrule the file. A long fit keeps its finished steps beside the
+    output until that is complete, so that the same call carries on after any interruption.
     """
     job = Job.of(study, out, device, memory, progress)
     with job.output.locked():
-        job.claim(overwrite)
-        return job.fit(find_runs(job.study), overwrite)
-
-
-def plan_study(
-    study: Study | PathLike,
-    *,
-    device: str | Device | None = None,
-    memory: str | float | None = None,
-) -> Plan:
-    """How `fit_study` would go about it. Every run is opened, and nothing is fitted or written."""
-    job = Job.of(study, None, device, memory)
-    runs = job.open(find_runs(job.study))
-    job.assessor.check(runs.test)
-    return job.study.encoder(runs.train[0].response).plan(runs.train, **job.resources)
+        results.claim(job.output, overwrite)
+        return fit(job, find_runs(job.study), overwrite)
 
 
 def update_study(
@@ -257,4 +61,150 @@ def update_study(
     """
     job = Job.of(study, out, device, memory, progress)
     with job.output.locked():
-        return job.update(find_runs(job.study, partial=True))
+        return update(job, find_runs(job.study, partial=True))
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The size of a fit by a regressor other than ridge, whose cost is not estimated."""
+
+    samples: int
+    runs: int
+    columns: int
+    targets: int
+    regressor: str
+
+    def __str__(self) -> str:
+        return (
+            f"data      {self.samples:,} samples in {self.runs} runs x {self.columns:,} columns x "
+            f"{self.targets:,} targets\nsolver    {self.regressor}\n"
+            "time      not estimated for this regressor"
+        )
+
+
+def plan_study(
+    study: Study | PathLike,
+    *,
+    device: str | Device | None = None,
+    memory: str | float | None = None,
+) -> Plan | Outline:
+    """How `fit_study` would go about it. Every run is opened, and nothing is fitted or written.
+
+    A ridge fit gives a `Plan`. Any other gives the size of its data, without memory or time.
+    """
+    job = Job.of(study, None, device, memory)
+    runs = job.open(find_runs(job.study))
+    flatmap_settings(job.study, channels_of(runs.train[0].response))
+    job.assessor.check(runs.test)
+    encoder = job.study.encoder(runs.train[0].response)
+    if encoder.fits_ridge:
+        return encoder.plan(runs.train, **job.resources)
+    encoder.regressor.check_settings(sum(len(run.response) for run in runs.train))
+    chosen = resolve_device(job.device)
+    design = encoder.design(runs.train, chosen)
+    return Outline(
+        sum(each.count for each in design.inputs(runs.train, chosen)),
+        len(runs.train),
+        sum(band.size for band in design.bands),
+        len(design.channels),
+        repr(encoder.regressor),
+    )
+
+
+def fit(
+    job: Job, found: Sequence[RunFiles], overwrite: bool = False, *, partial: bool = False
+) -> StudyResult:
+    """If the runs are `partial`, statistics wait for their held-out runs."""
+    study, assessor = job.study, job.assessor
+    replaced, runs = results.claim(job.output, overwrite), job.open(found)
+    picture = flatmap_settings(study, channels_of(runs.train[0].response))
+    if not partial:
+        assessor.check(runs.test)
+    summary: dict[str, Any] = {
+        "settings": history.model_settings(study),
+        "stimuli": history.stimulus_readers(split(found, found)[0][0]),
+    }
+    folds = assessor.cross_validate(runs.train) if study.settings.cross_validated else None
+    if folds is not None:
+        summary["folds"] = folds.folds
+    with job.output.fitting() as steps:
+        model = study.encoder(runs.train[0].response).fit(
+            runs.train, **job.resources, checkpoint=IfNeeded(steps), progress=job.progress
+        )
+    with job.stage("Scoring"):
+        scored = assessor.assess(folds or model, runs.test, runs.train)
+    return _write(job, model, scored, runs, picture, summary, replaced, runs.fitted)
+
+
+def update(job: Job, found: Sequence[RunFiles]) -> StudyResult:
+    study, summary = job.study, job.previous()
+    model = study.with_files_here(results.open_model(job.output.folder)[0])
+    fitted, (train, test) = entries(summary, "fitted"), split(found, found)
+    new = list(history.new_runs(study, train, fitted, model.channels))
+    added = [entry for _, entry in new]
+    before = {entry.name: entry.stamp for entry in entries(summary, "held_out")}
+    test = [files for files in test if files.complete or files.name not in before]
+    same = [before.get(files.name) == history.stamp(files) for files in test]
+    if not new and all(same):
+        return StudyResult(job.output.folder, summary)
+    runs, held_out = history.open_entries(study, test, model.channels)
+    history.refuse_fitted(study, held_out, fitted)
+    history.refuse_repeats(study, [*added, *held_out])
+    picture = flatmap_settings(study, model.channels)
+    if new:
+        with job.output.fitting() as steps:
+            model = model.update(
+                [run for run, _ in new],
+                **job.resources,
+                checkpoint=IfNeeded(steps),
+                progress=job.progress,
+            )
+    with job.stage("Scoring"):
+        scored = job.assessor.assess(model, runs)
+    table = study.settings.statistics
+    if study.settings.cross_validated or (table and table.partition):
+        scored.findings.append(
+            "Cross-validation and variance partitioning read every run, so an update leaves "
+            "them out; `calcarine fit --overwrite` includes them."
+        )
+    kept = {key: summary[key] for key in ("settings", "stimuli")}
+    opened = Opened([], runs, fitted + added, held_out)
+    return _write(job, model, scored, opened, picture, kept, summary["files"], added)
+
+
+def _write(
+    job: Job,
+    model: Model,
+    scored: Assessment,
+    runs: Opened,
+    picture: Mapping[str, Any] | None,
+    summary: Mapping[str, Any],
+    replaced: Sequence[str],
+    added: Sequence[RunEntry],
+) -> StudyResult:
+    scored.maps |= training_scores(model)
+    folder = job.output.folder
+    record = {
+        **results.outcome(scored),
+        "calcarine": calcarine.__version__,
+        "study": job.study.path.name,
+        "model": dict(model.info()),
+        **summary,
+        "fitted": history.listed(runs.fitted),
+        "held_out": history.listed(runs.held_out),
+        "placement": placement(job.study, folder),
+        "report": report_name(folder, replaced),
+    }
+    import zarr  # noqa: F401 - here, as imports on two threads at once can deadlock
+
+    # Saving mostly waits for the disk, so the rest is made meanwhile.
+    with job.output.drafting(replaced) as draft, ThreadPoolExecutor(1) as beside:
+        with job.stage("Writing results"):
+            saving = beside.submit(model.save, draft / MODEL)
+            results.write_maps(draft, scored, model.channels, picture)
+        with job.stage("Writing the report"):
+            faults = report_fit(draft, model, record, job.study, scored, picture, job.resources)
+        saving.result()
+        written = results.finish(draft, {**record, "findings": [*scored.findings, *faults]})
+    names = [entry.name for entry in added]
+    return StudyResult(folder, written, scored.scores, scored.maps, names)

@@ -3,19 +3,19 @@
 from collections.abc import Collection, Mapping
 from copy import copy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from calcarine.jobs.decoding import decoding_output, require_held_out, write_identification
-from calcarine.jobs.fitting import Job
-from calcarine.jobs.scoring import claim_output
-from calcarine.study.history import RunEntry
+from calcarine.jobs.decoding import require_held_out, write_identification
+from calcarine.jobs.job import Job
+from calcarine.jobs.results import Destination
+from calcarine.study.finding import find_runs
+from calcarine.study.history import RunEntry, listed
 from calcarine.study.kinds import WORD_SPACES
-from calcarine.study.runs import find_runs
 from decoding.backward import BackwardModel
 from decoding.categories import decode_categories
 from decoding.retrieval import retrieve_passages
 from decoding.retrieval_words import retrieve_words
-from encoding.design import channels_of
 from encoding.lags import Lags
 from streams.errors import InputError
 from streams.io.table_writer import write_frame
@@ -66,11 +66,8 @@ def decode_study_categories(
     name: str | None,
     channels: int | None,
     permutations: int,
-    write: bool,
-    overwrite: bool,
+    destination: Destination,
 ) -> dict[str, Any]:
-    if write:
-        claim_output(job, overwrite)
     task = _Task.of(job, name, ("categories", "events"))
     with job.stage("Fitting and scoring the decoder"):
         found = decode_categories(
@@ -89,22 +86,19 @@ def decode_study_categories(
         "scored": scored,
         "significant": int(found.significant().sum()),
     }
-    if not write:
-        return figures
-    recorded = channels_of(task.train[0].response)
-    with decoding_output(job, overwrite, recorded, task.entries, figures) as draft:
+
+    def write(draft: Path) -> None:
         found.write(draft / "categories.tsv")
         found.decoder.save(draft / "decoder")
         if scored:
             found.plot().savefig(draft / "timeline.png")
-    return {**figures, "wrote": job.output.folder}
+
+    return destination.deliver(write, figures, held_out=listed(task.entries))
 
 
 def retrieve_study(
-    job: Job, name: str | None, seconds: float, write: bool, overwrite: bool
+    job: Job, name: str | None, seconds: float, destination: Destination
 ) -> dict[str, Any]:
-    if write:
-        claim_output(job, overwrite)
     task = _Task.of(job, name, WORD_SPACES)
     with job.stage("Fitting the decoder"):
         decoder = BackwardModel(**task.settings).fit(task.train, memory=job.memory)
@@ -124,12 +118,11 @@ def retrieve_study(
             "candidates": words.n_candidates,
         },
     }
-    if not write:
-        return figures
-    recorded = channels_of(task.train[0].response)
-    with decoding_output(job, overwrite, recorded, task.entries, figures) as draft:
+
+    def write(draft: Path) -> None:
         write_identification(draft, passages, task.entries)
         table = words.table.assign(run=[task.entries[run].name for run in words.run])
         write_frame(draft / "words.tsv", table)
         decoder.save(draft / "decoder")
-    return {**figures, "wrote": job.output.folder}
+
+    return destination.deliver(write, figures, held_out=listed(task.entries))

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
+import calcarine as cal  # the cortex loads on first use, and many studies have none
 from calcarine.jobs.results import read_summary
 from calcarine.study.file import Study
 from calcarine.study.kinds import SettingError, arguments
-from encoding.cortex.catalogue import read_surface
-from encoding.cortex.flatmap import flatmap
 from streams.channels import Channels
 from streams.errors import InputError
 
@@ -25,7 +24,7 @@ def flatmap_settings(study: Study, channels: Channels) -> dict[str, Any] | None:
         return None
     with study.blamed():
         without = ("values", "channels", "ax", "surface", "transform", "significance")
-        options = arguments(flatmap, table.options, "flatmap", without=without)
+        options = arguments(cal.flatmap, table.options, "flatmap", without=without)
         if "fdr" in options and not (statistics and statistics.permutations):
             raise SettingError("flatmap.fdr", "needs permutations; add a [statistics] table")
         options |= {k: _located(study, options[k]) for k in ("atlas", "alpha") if k in options}
@@ -34,7 +33,7 @@ def flatmap_settings(study: Study, channels: Channels) -> dict[str, Any] | None:
         try:
             here = study.path.parent.resolve()
             options |= placed(placement(study, here) or {}, here)
-            flatmap(np.zeros(len(channels)), channels=channels, **options)
+            cal.flatmap(np.zeros(len(channels)), channels=channels, **options)
         except InputError as error:
             raise SettingError("flatmap", f"cannot be drawn: {error}") from None
     return options
@@ -62,7 +61,7 @@ def placed(record: Mapping[str, Any], output: Path) -> dict[str, Any]:
         return Path(os.path.normpath(output.resolve() / path))
 
     flat = [found(path) for path in record["flat"]]
-    surface = read_surface(
+    surface = cal.read_surface(
         record["name"] or found(record["folder"]),
         flat=flat[0] if len(flat) == 1 else flat or None,
         coordinates=record["coordinates"],

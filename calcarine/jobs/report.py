@@ -5,12 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from calcarine.jobs.assessment import Assessment, left_out
-from calcarine.jobs.results import MODEL, write_summary
 from calcarine.reports.content import Fit, content_of
 from calcarine.reports.page import write_page
 from calcarine.reports.sections import sections_of
 from calcarine.study.file import Study
-from encoding.loading import load
 from encoding.model import Model
 
 
@@ -24,26 +22,23 @@ def report_name(folder: Path, ours: Sequence[str]) -> str:
 
 def report_fit(
     folder: Path,
-    summary: dict[str, Any],
+    model: Model,
+    summary: Mapping[str, Any],
     study: Study,
     found: Assessment,
     picture: Mapping[str, Any] | None,
     resources: Mapping[str, Any],
-) -> dict[str, Any]:
-    """Add the report to a finished output, which no fault here can harm. Returns the summary."""
+) -> list[str]:
+    """Add the report to an output, which no fault here can harm. Returns the faults."""
     faults: list[str] = []
     with left_out("The report", faults):
-        fit = fit_of(load(folder / MODEL), summary, found, picture, study_settings(study))
+        fit = fit_of(model, summary, found, picture, study_settings(study))
         content = content_of(fit, resources)
         for title, result in found.results.items():
             with left_out(f"In the report, {title!r}", faults):
-                content["sections"] += sections_of({title: result}, fit.model)
+                content["sections"] += sections_of({title: result}, model)
         write_page(folder / summary["report"], content, overwrite=False)
-    if faults:
-        summary = {**summary, "findings": [*summary["findings"], *faults]}
-        with left_out("This note", summary["findings"]):
-            write_summary(folder, summary)
-    return summary
+    return faults
 
 
 def study_settings(study: Study) -> dict[str, Any]:

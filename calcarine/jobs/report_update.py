@@ -1,21 +1,22 @@
 """Writing a fit's report again, with other results."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from calcarine.jobs.assessment import Assessment
-from calcarine.jobs.fitting import Job
+from calcarine.jobs.job import Job
 from calcarine.jobs.output import Output
 from calcarine.jobs.placement import flatmap_settings
 from calcarine.jobs.report import fit_of, report_name, study_settings
 from calcarine.jobs.results import (
     MODEL,
-    TABLE,
-    entries,
+    SEMANTICS,
+    mark_of,
+    read_maps,
     read_summary,
     write_summary,
 )
-from calcarine.jobs.scoring import runs_to_score
 from calcarine.reports.content import content_of
 from calcarine.reports.page import read_page, write_page
 from calcarine.reports.sections import sections_of
@@ -23,9 +24,9 @@ from calcarine.reports.traces import Traces
 from calcarine.study import history
 from calcarine.study.file import Study
 from encoding.loading import load
+from encoding.model import Model
 from streams.errors import InputError
 from streams.files import PathLike, existing, refuse_existing
-from streams.io.tables import read_table
 
 
 def update_report(
@@ -46,12 +47,15 @@ def update_report(
     """
     output = Output(existing(folder, "output folder"))
     folder = output.folder
-    if read_summary(folder) is None or not (folder / MODEL).is_dir():
+    if (fit := read_summary(folder)) is None or not (folder / MODEL).is_dir():
         raise InputError(f"{folder} is not the output folder of `calcarine fit`")
-    added = sections_of(results, load(folder / MODEL))
+    model = load(folder / MODEL)
+    for source in _folders(list(results.values()) if isinstance(results, Mapping) else results):
+        _refuse_foreign(source, folder, fit, model)
+    added = sections_of(results, model)
 
     def content() -> dict[str, Any]:
-        return _content(folder, added, keep, study) | ({"title": title} if title else {})
+        return _content(folder, model, added, keep, study) | ({"title": title} if title else {})
 
     if out is not None:
         if refuse_existing(out, overwrite).is_dir():
@@ -67,25 +71,53 @@ def update_report(
         return write_page(folder / Path(name).name, written, overwrite or ours)
 
 
+def _folders(results: Any) -> Iterator[Path]:
+    if isinstance(results, str | Path):
+        yield existing(results, "result")
+    elif isinstance(results, list | tuple):
+        for each in results:
+            yield from _folders(each)
+
+
+def _refuse_foreign(source: Path, folder: Path, fit: dict[str, Any], model: Model) -> None:
+    """Another job's summary tells which models, or else which recordings, it was made from."""
+    summary = read_summary(source) or read_summary(source, SEMANTICS) or {}
+    ours, theirs = (
+        {run.recording for key in ("fitted", "held_out") for run in history.entries(each, key)}
+        for each in (fit, summary)
+    )
+    if "marks" in summary and mark_of(model) not in summary["marks"]:
+        origin = "another model than the one now"
+    elif "marks" not in summary and theirs and not ours & theirs:
+        origin = "other recordings than those"
+    else:
+        return
+    raise InputError(
+        f"{source} was made from {origin} in {folder}; make it again from this study. To show it "
+        "all the same, name its files and not the folder"
+    )
+
+
 def _content(
-    folder: Path, added: list[dict[str, Any]], keep: bool, study: Study | PathLike | None
+    folder: Path,
+    model: Model,
+    added: list[dict[str, Any]],
+    keep: bool,
+    study: Study | PathLike | None,
 ) -> dict[str, Any]:
     """The held-out responses are kept nowhere but in the page, so it is read back if it can be."""
     summary = read_summary(folder) or {}
     content = read_page(folder / summary["report"]) if "report" in summary else None
     earlier = content["sections"] if content and keep else []
     if content is None or study is not None:
-        content = _afresh(folder, summary, None if study is None else Job.of(study, folder))
+        content = _afresh(folder, model, summary, None if study is None else Job.of(study, folder))
     return {**content, "sections": list({s["title"]: s for s in [*earlier, *added]}.values())}
 
 
-def _afresh(folder: Path, summary: dict[str, Any], job: Job | None) -> dict[str, Any]:
-    model, found = load(folder / MODEL), Assessment()
+def _afresh(folder: Path, model: Model, summary: dict[str, Any], job: Job | None) -> dict[str, Any]:
+    found = Assessment(maps=read_maps(folder, summary))
     findings = [each for each in summary["findings"] if not each.startswith("The report")]
     summary = {**summary, "findings": findings}
-    if summary["scores"]:
-        table = read_table(folder / TABLE, "table of scores", header=True)
-        found.maps = {name: table.numbers(table.column(name)) for name in summary["scores"]}
     if job is None:
         content = content_of(fit_of(model, summary, found, None, summary["settings"]), {})
         note = "Made from the saved model and scores alone. `calcarine report --study` adds the "
@@ -93,8 +125,8 @@ def _afresh(folder: Path, summary: dict[str, Any], job: Job | None) -> dict[str,
         return content
     history.refuse_other_settings(job.study, summary["settings"], folder)
     picture = flatmap_settings(job.study, model.channels)
-    if (scored := entries(summary, "held_out")) and "r" in found.maps:
-        _, runs, opened = runs_to_score(job, folder)
+    if (scored := history.entries(summary, "held_out")) and "r" in found.maps:
+        _, runs, opened = job.to_score(folder)
         if [each.content for each in opened] != [each.content for each in scored]:
             raise InputError(
                 f"{job.study.path} holds out other runs than {folder} was scored on; run "

@@ -1,7 +1,7 @@
 """What a job leaves in its output folder."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,21 +9,26 @@ from typing import Any
 
 import numpy as np
 
+import calcarine as cal
 from calcarine.jobs.assessment import Assessment, Maps
-from calcarine.study.history import RunEntry
-from encoding.cortex.flatmap import flatmap
+from calcarine.jobs.output import Output
 from encoding.loading import load
 from encoding.model import Model
 from encoding.scores import Scores
 from streams.channels import Channels
 from streams.errors import InputError
 from streams.files import PathLike, atomic, existing
+from streams.fingerprints import fingerprint
 from streams.geometry import Geometry
 from streams.io.maps import map_suffix, write_map
+from streams.io.tables import read_table
 
 MODEL, SUMMARY, TABLE, FLATMAP = "model.zarr", "summary.json", "scores.tsv", "flatmap.png"
 ORDERS = "orders.png"
-_FORMAT = {"format": "calcarine results", "version": 1}
+SEMANTICS = "semantics.json"
+_FORMATS = {SUMMARY: "calcarine results", SEMANTICS: "calcarine semantics"}
+"""By the name of the file that sums a folder up."""
+_VERSION = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,21 +61,72 @@ class StudyResult:
         return path if path.is_file() else None
 
 
-def read_summary(folder: Path) -> dict[str, Any] | None:
+def read_summary(folder: Path, name: str = SUMMARY) -> dict[str, Any] | None:
     """None unless `folder` is the output of a job."""
     try:
-        summary = dict(json.loads((folder / SUMMARY).read_bytes()))
+        summary = dict(json.loads((folder / name).read_bytes()))
     except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
         return None
-    if summary.get("format") != _FORMAT["format"]:
+    if summary.get("format") != _FORMATS[name]:
         return None
-    if summary.get("version") != _FORMAT["version"]:
+    if summary.get("version") != _VERSION:
         raise InputError(f"{folder} was written by a later calcarine; upgrade")
     return summary
 
 
-def entries(summary: Mapping[str, Any] | None, key: str) -> list[RunEntry]:
-    return [RunEntry(**entry) for entry in (summary or {}).get(key, [])]
+def claim(output: Output, overwrite: bool, name: str = SUMMARY) -> list[str]:
+    """The files of an earlier output that are to be replaced."""
+    if not output.taken:
+        return []
+    if (summary := read_summary(output.folder, name)) is None:
+        raise FileExistsError(f"{output.folder} holds something else; choose a new or empty folder")
+    if not overwrite:
+        raise FileExistsError(f"{output.folder} exists; choose another name, or pass --overwrite")
+    return list(summary["files"])
+
+
+class Destination:
+    """Where a job that fits no model writes, if anywhere. It is checked now, before any wait."""
+
+    def __init__(self, folder: PathLike | None, overwrite: bool, name: str = SUMMARY) -> None:
+        self.output = None if folder is None else Output(Path(folder))
+        self.overwrite, self.name = overwrite, name
+        if self.output:
+            self._claim(self.output)
+
+    def _claim(self, output: Output) -> list[str]:
+        if (output.folder / MODEL).exists():
+            raise FileExistsError(f"{output.folder} holds a model; choose another folder")
+        return claim(output, self.overwrite, self.name)
+
+    def fill(
+        self, write: Callable[[Path], object], summary: Mapping[str, Any]
+    ) -> dict[str, Any] | None:
+        """Make the folder of what `write` puts in a draft. Returns its summary, if it was made."""
+        if self.output is None:
+            return None
+        with self.output.locked(), self.output.drafting(self._claim(self.output)) as draft:
+            write(draft)
+            return finish(draft, summary, self.name)
+
+    def deliver(
+        self,
+        write: Callable[[Path], object],
+        figures: dict[str, Any],
+        key: str = "decoding",
+        **about: Any,
+    ) -> dict[str, Any]:
+        """`fill`, with `figures` under `key` in the summary. Returns what is to be printed."""
+        self.fill(write, {**outcome(Assessment()), **about, key: figures})
+        return {**figures, "wrote": self.output.folder} if self.output else figures
+
+
+def mark_of(model: Model) -> str:
+    """A short hash by which a result is known to come from this model, wherever either lies."""
+    fitted = [(run.samples, run.stretches) for run in model.runs]
+    scores = getattr(model.solution, "cv_r2", None)
+    shapes = [(band.name, band.width, band.first, band.last) for band in model.design.bands]
+    return fingerprint(fitted, shapes, model.solution.solver, scores)
 
 
 def open_model(path: PathLike) -> tuple[Model, dict[str, Any] | None]:
@@ -80,14 +136,17 @@ def open_model(path: PathLike) -> tuple[Model, dict[str, Any] | None]:
     return load(found), read_summary(found.parent) if found.name == MODEL else None
 
 
-def write_results(
-    folder: Path,
-    summary: Mapping[str, Any],
-    found: Assessment,
-    channels: Channels,
-    picture: Mapping[str, Any] | None,
-) -> dict[str, Any]:
-    """Add the table, the maps, the pictures and, last, the summary, which is returned."""
+def read_maps(folder: Path, summary: Mapping[str, Any]) -> Maps:
+    if not summary["scores"]:
+        return {}
+    table = read_table(folder / TABLE, "table of scores", header=True)
+    return {name: table.numbers(table.column(name)) for name in summary["scores"]}
+
+
+def write_maps(
+    folder: Path, found: Assessment, channels: Channels, picture: Mapping[str, Any] | None
+) -> None:
+    """The table of scores, a map of each of its columns, and the pictures."""
     maps = found.maps
     if maps:
         write_map(folder / TABLE, np.array(list(maps.values())), channels, names=list(maps))
@@ -95,20 +154,24 @@ def write_results(
         write_map(folder / f"{name}{map_suffix(channels)}", values, channels, names=[name])
     if picture and found.scores is not None:
         q = maps.get("q") if "fdr" in picture else None
-        flatmap(found.scores, **picture, significance=q).savefig(folder / FLATMAP)
+        cal.flatmap(found.scores, **picture, significance=q).savefig(folder / FLATMAP)
     elif picture and "cv_r2" in maps:
         options = {"label": "R² within the training runs", "vmin": 0, **picture}
-        flatmap(maps["cv_r2"], channels=channels, **options).savefig(folder / FLATMAP)
+        cal.flatmap(maps["cv_r2"], channels=channels, **options).savefig(folder / FLATMAP)
     if found.orders is not None:
         found.orders.plot().savefig(folder / ORDERS, dpi=150)
-    later = [summary["report"]] if "report" in summary else []
-    files = sorted([SUMMARY, *later, *(path.name for path in folder.iterdir())])
-    return write_summary(folder, {**_FORMAT, **outcome(found), **summary, "files": files})
 
 
-def write_summary(folder: Path, record: Mapping[str, Any]) -> dict[str, Any]:
+def finish(draft: Path, summary: Mapping[str, Any], name: str = SUMMARY) -> dict[str, Any]:
+    """Add the summary, which lists the folder's files and so comes last."""
+    files = sorted([name, *(path.name for path in draft.iterdir())])
+    record = {"format": _FORMATS[name], "version": _VERSION, **summary, "files": files}
+    return write_summary(draft, record, name)
+
+
+def write_summary(folder: Path, record: Mapping[str, Any], name: str = SUMMARY) -> dict[str, Any]:
     text = json.dumps(record, indent=2, ensure_ascii=False, default=str)
-    with atomic(folder / SUMMARY, overwrite=True) as draft:
+    with atomic(folder / name, overwrite=True) as draft:
         draft.write_text(text + "\n", "utf-8")
     return dict(json.loads(text))
 

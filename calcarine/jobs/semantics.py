@@ -1,15 +1,13 @@
 """What `calcarine semantics` writes."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from calcarine.jobs.output import Output
 from calcarine.jobs.placement import placed_as_fitted
-from calcarine.jobs.results import MODEL, open_model
+from calcarine.jobs.results import MODEL, SEMANTICS, Destination, mark_of, open_model
 from encoding.cortex.catalogue import open_surface
 from encoding.cortex.values import place
 from encoding.features.categories import Categories
@@ -20,9 +18,6 @@ from streams.errors import InputError
 from streams.io.maps import map_suffix, write_map
 from streams.io.table_writer import write_frame
 from streams.progress import Progress
-
-SUMMARY = "semantics.json"
-_FORMAT = {"format": "calcarine semantics", "version": 1}
 
 
 def write_semantics(
@@ -38,13 +33,17 @@ def write_semantics(
     progress: Progress,
 ) -> dict[str, Any]:
     """Write the folder whole or not at all, and return its summary."""
-    output, notes = Output(out), list[str]()
-    _earlier_files(output, overwrite)
+    destination, notes = Destination(out, overwrite, SEMANTICS), list[str]()
     colour_numbers(colours, settings["n_components"])
     models = {name: open_model(path)[0] for name, path in zip(_names(paths), paths, strict=True)}
     settings = {**settings, "space": settings["space"] or _meaningful_space(models)}
     cortices = _cortices(models, paths, surfaces, transforms, notes)
-    with output.locked(), output.drafting(_earlier_files(output, overwrite)) as draft:
+    summary: dict[str, Any] = {
+        "models": dict(zip(models, map(str, paths), strict=True)),
+        "marks": [mark_of(model) for model in models.values()],
+    }
+
+    def write(draft: Path) -> None:
         progress("Finding the components", 0, 1)
         space = SemanticSpace(models, words=transcripts or None, **settings)
         space.save(draft / "space.zarr")
@@ -74,35 +73,16 @@ def write_semantics(
             if name in cortices:
                 figure = space.flatmap(maps, colours, title=name, **cortices[name])
                 figure.savefig(draft / f"{name}_flatmap.png")
-        summary = {
-            **_FORMAT,
-            "models": dict(zip(models, map(str, paths), strict=True)),
-            "channels": {name: len(chosen) for name, chosen in space.chosen.items()},
-            "explained": space.explained.tolist(),
-            "significant": significant,
-            "sharpened": space.sharpened,
-            "notes": notes,
-            "files": sorted([SUMMARY, *(path.name for path in draft.iterdir())]),
-        }
-        text = json.dumps(summary, indent=2, ensure_ascii=False)
-        (draft / SUMMARY).write_text(text + "\n", "utf-8")
+        summary.update(
+            channels={name: len(chosen) for name, chosen in space.chosen.items()},
+            explained=space.explained.tolist(),
+            significant=significant,
+            sharpened=space.sharpened,
+            notes=notes,
+        )
+
+    destination.fill(write, summary)
     return summary
-
-
-def _earlier_files(output: Output, overwrite: bool) -> list[str]:
-    """Those of an earlier run of this command, which alone may be replaced."""
-    if not output.taken:
-        return []
-    try:
-        summary = json.loads((output.folder / SUMMARY).read_bytes())
-        files = list(summary["files"]) if summary["format"] == _FORMAT["format"] else None
-    except (OSError, ValueError, KeyError, TypeError):
-        files = None
-    if files is None:
-        raise InputError(f"{output.folder} holds something else; choose a new or empty folder")
-    if not overwrite:
-        raise InputError(f"{output.folder} exists; choose another name, or pass --overwrite")
-    return files
 
 
 def _names(paths: Sequence[Path]) -> list[str]:

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from time import monotonic, sleep
 
-from calcarine.jobs.fitting import Job
+from calcarine.jobs.fitting import fit, update
+from calcarine.jobs.job import Job
 from calcarine.jobs.output import BusyError
-from calcarine.jobs.results import StudyResult, entries
+from calcarine.jobs.results import StudyResult
 from calcarine.study import history
 from calcarine.study.file import Study
-from calcarine.study.runs import RunFiles, find_runs, open_runs
+from calcarine.study.finding import find_runs
+from calcarine.study.runs import RunFiles, open_runs
 from streams.devices import Device
 from streams.errors import InputError
 from streams.files import PathLike
@@ -43,6 +45,11 @@ def watch_study(
     looks, and read to their ends. With no model yet, the first runs are fitted afresh.
     """
     watcher = _Watcher(Job.of(study, out, device, memory, progress), settle)
+    if (kind := watcher.job.study.regressor_kind) not in ("ridge", "banded_ridge"):
+        raise InputError(
+            f"{watcher.job.study.path}: only ridge and banded ridge take more runs, and {kind} "
+            "does not; use `calcarine fit` once the runs are there"
+        )
     for check in itertools.islice(itertools.count(), checks):
         if check:
             sleep(interval)
@@ -73,7 +80,9 @@ class _Watcher:
             told, self.listing_fault = self.listing_fault == str(error), str(error)
             return [] if told else [Skipped("every new run", str(error))]
         self.listing_fault = ""
-        known = {e.name: e.stamp for key in ("fitted", "held_out") for e in entries(summary, key)}
+        known = {
+            e.name: e.stamp for key in ("fitted", "held_out") for e in history.entries(summary, key)
+        }
         stamps = {files.name: self._settled_stamp(files) for files in found}
         events: list[StudyResult | Skipped] = []
         fresh, held_out = [], []
@@ -134,7 +143,7 @@ class _Watcher:
             return
         job, found = self.job, [*runs, *held_out]
         try:
-            result = job.update(found) if job.output.taken else job.fit(found, partial=True)
+            result = update(job, found) if job.output.taken else fit(job, found, partial=True)
         except (InputError, FileNotFoundError) as error:
             if isinstance(error, MemoryError):
                 raise

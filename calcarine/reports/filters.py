@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+import calcarine as cal  # `volterra` loads on first use, as it brings scikit-learn
 from encoding.model import Model
 from encoding.solvers.boosting_ensemble import Boosted
 from encoding.solvers.general import GeneralSolution, Linear
 from encoding.solvers.kernel_function import TILE, KernelFit
 from encoding.solvers.lagged import band_slices
 from encoding.solvers.solution import Solution
-from encoding.tuning.volterra_series import volterra
 from streams.sources import spans
 
 Filters = list[NDArray[Any]]
@@ -45,7 +45,7 @@ def linear_filters(
             terms = slopes[:, place].reshape(len(channels), band.n_terms, band.width)
             filters.append(terms if band.basis is None else band.basis @ terms)
     else:
-        slopes = np.array([volterra(model, int(each)).kernel(1).ravel() for each in channels])
+        slopes = np.array([cal.volterra(model, int(each)).kernel(1).ravel() for each in channels])
         filters = _by_space(model, slopes)
     return [each * spread for each, spread in zip(filters, _spreads(model), strict=True)]
 
@@ -60,12 +60,12 @@ def quadratic_filters(
     size = sum(band.n_lags * band.width for band in model.design.bands)
     channels, vectors, values, left = [], [], [], _DECOMPOSING_OPERATIONS
     for channel in ranked[:_MOST_DECOMPOSED] if curved or isinstance(fit, Boosted) else ():
-        series = None if curved else volterra(model, int(channel))
+        series = None if curved else cal.volterra(model, int(channel))
         units = len(model.regressor.centres if series is None else series.network.outputs)
         left -= 10 * units * size * min(units, size)
         if left < 0:
             break
-        series = series or volterra(model, int(channel))
+        series = series or cal.volterra(model, int(channel))
         if series.order > 1 and len(found := series.components(2, 1)):
             channels.append(channel)
             vectors.append(found.vectors[0].ravel())

@@ -27,7 +27,7 @@ _PICTURE_BYTES, _PICTURE_SIDE, _LARGEST_FILE = 300_000, 1800, 50 * 2**20
 _PICTURES, _TABLES = (".png", ".jpg", ".jpeg"), (".csv", ".tsv")
 _PARTS = ("summary", "plot", "graph", "table", "confusion", "ends")
 # What a job's summary holds for the next job, and not for a reader.
-_BOOKKEEPING = {"format", "version", "files", "recording", "content", "stamp", "placement"}
+_BOOKKEEPING = {"format", "version", "files", "recording", "content", "stamp", "placement", "marks"}
 
 
 @dataclass

@@ -108,7 +108,6 @@ def _assess(
         model.refuse_fitted(runs, "its scores would not be held-out; pass other runs, or none")
         scores, paired = model.score_paired(runs, **resources)
         names = [str(run) for run in runs]
-    found = Assessment(scores)
+    found = Assessment.of(scores)
     found.traces = None if paired is None else Traces.of(paired, scores.r)
-    found.add(scores)
     return found, names

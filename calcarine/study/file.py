@@ -8,9 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import (
-    ValidationError,
-)
+from pydantic import ValidationError
 
 from calcarine.study.kinds import (
     FEATURES,
@@ -113,12 +111,22 @@ class Study:
             )
         return lags
 
+    @property
+    def _usual_regressor(self) -> str:
+        return "ridge" if len(self.settings.features) == 1 else "banded_ridge"
+
+    @property
+    def regressor_kind(self) -> str:
+        kind = self.settings.regressor.kind or self._usual_regressor
+        return choose(REGRESSORS, kind, "regressor.kind")
+
     def regressor(self) -> Any:
-        table = self.settings.regressor
-        default = "ridge" if len(self.settings.features) == 1 else "banded_ridge"
-        kind = choose(REGRESSORS, table.kind or default, "regressor.kind")
+        """None for an Encoder's default, which fits without importing scikit-learn."""
+        kind, options = self.regressor_kind, self.settings.regressor.options
+        if kind == self._usual_regressor and not options:
+            return None
         ours = ("device", "memory", "cv", "bands")
-        return make(REGRESSORS, kind, table.options, "regressor", without=ours)
+        return make(REGRESSORS, kind, options, "regressor", without=ours)
 
     def encoder(self, response: Stream) -> Encoder:
         """Cleaning that the study leaves open is what suits `response`."""

@@ -1,13 +1,14 @@
 """What a fit was made from, so that a later job knows which runs are new and what has changed."""
 
+import inspect
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from calcarine.study.file import Study
-from calcarine.study.kinds import PATHS, TIME_FILES
+from calcarine.study.kinds import PATHS, REGRESSORS, TIME_FILES, maker
 from calcarine.study.runs import RunFiles, open_runs
 from streams.channels import Channels
 from streams.errors import InputError
@@ -32,10 +33,24 @@ class RunEntry:
         assert isinstance(run.stimulus, Mapping)
         stimuli = {name: each.fingerprint() for name, each in sorted(run.stimulus.items())}
         source, clock = run.response.source, run.response.clock
-        recording = (source.parent if isinstance(source, SlicedSource) else source).fingerprint()
+        while isinstance(source, SlicedSource):
+            source = source.parent
+        recording = source.fingerprint()
+        if files.part:
+            recording = fingerprint(recording, files.part)
         rest = (clock.rate, clock.start, clock.length, run.valid, run.confounds)
         content = fingerprint(recording, stimuli, rest, run.labels.get("day"))
         return cls(files.name, str(recording), content, stamped)
+
+
+def entries(summary: Mapping[str, Any] | None, key: str) -> list[RunEntry]:
+    """A fit's "fitted" or "held_out" runs."""
+    return [RunEntry(**entry) for entry in (summary or {}).get(key, [])]
+
+
+def listed(runs: Sequence[RunEntry]) -> list[dict[str, str]]:
+    """The inverse of `entries`."""
+    return [asdict(entry) for entry in runs]
 
 
 def stamp(run: RunFiles) -> str:
@@ -111,16 +126,17 @@ def _portable(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def model_settings(study: Study) -> dict[str, Any]:
     """All that must stay the same for new runs to be treated as the old ones were, by key."""
-    settings, regressor, lags = study.settings, study.regressor(), study.lags() or {}
+    settings, lags = study.settings, study.lags() or {}
     record: dict[str, Any] = {
         "features": list(settings.features),
-        "regressor": type(regressor).__name__,
+        "regressor": REGRESSORS[study.regressor_kind],
+        "parts": settings.parts,
         "standardize": settings.standardize,
         "repeats": settings.repeats,
         "censor": sorted(set(settings.censor)),
     }
     tables = {
-        "regressor": regressor.get_params(deep=False),
+        "regressor": settings.regressor.options,
         "cleaning": settings.cleaning.model_dump(exclude_unset=True),
         "stimulus": _portable(settings.stimulus.options),
         "response": _portable(settings.response.options),
@@ -151,10 +167,20 @@ def stimulus_readers(run: RunFiles) -> dict[str, Any]:
     }
 
 
+def _plain(record: Mapping[str, Any]) -> dict[str, Any]:
+    """As it would be read back from a summary."""
+    return dict(json.loads(json.dumps(record, default=str)))
+
+
 def refuse_other_settings(study: Study, then: Mapping[str, Any], folder: Path) -> None:
-    now = json.loads(json.dumps(model_settings(study), default=str))
+    now = _plain(model_settings(study))
+    if now != then:  # a regressor's setting may be spelt out on one side only
+        known = inspect.signature(maker(REGRESSORS, study.regressor_kind)).parameters.values()
+        usual = _plain({f"regressor.{each.name}": each.default for each in known})
+        now, then = {**usual, **now}, {**usual, **then}
     for key in (key for key in {**now, **then} if now.get(key) != then.get(key)):
+        here, there = ("not set" if each.get(key) is None else each[key] for each in (now, then))
         raise InputError(
-            f"{study.path}: `{key}` is {now.get(key, 'not set')}, but the model in {folder} was "
-            f"fitted with it {then.get(key, 'not set')}; change it back, or fit again"
+            f"{study.path}: `{key}` is {here}, but the model in {folder} was "
+            f"fitted with it {there}; change it back, or fit again"
         )

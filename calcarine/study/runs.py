@@ -1,7 +1,7 @@
-"""Finding a study's runs among its files, and opening them."""
+"""A run's files, and opening them."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,13 @@ import numpy as np
 
 from calcarine.study.file import Study
 from calcarine.study.inputs import Input
-from calcarine.study.kinds import TIME_FILES, SettingError, advice
-from calcarine.study.patterns import Pattern, fill
-from calcarine.study.schema import ConfoundsTable, FileTable, RunTable
+from calcarine.study.kinds import SettingError
+from calcarine.study.schema import ConfoundsTable
 from calcarine.study.spikes import Counted, read_counts
 from streams.channels import Channels
 from streams.geometry import Voxels
 from streams.io import bids
-from streams.io.bids_files import BidsRun, Label, NoRunsError, find_bids, label_of
+from streams.io.bids_files import Label
 from streams.run import Run, Stimulus
 from streams.stream import Stream
 
@@ -38,6 +37,8 @@ class RunFiles:
     held_out: bool
     brain_mask: Path | None = None
     sidecar: Path | None = None
+    part: tuple[int, int] | None = None
+    """Which part of its files it is, from 1, and of how many."""
 
     @property
     def files(self) -> list[Path]:
@@ -50,14 +51,14 @@ class RunFiles:
     def complete(self) -> bool:
         return all(path.exists() for path in self.files)
 
-    def open(self, mask: Any = None) -> Run:
-        """`mask` stands in for the run's own brain mask."""
+    def open(self, mask: Any = None, reach: float = 0.0) -> Run:
+        """All of its files, with `mask` for its own brain mask. `reach` is the longest lag."""
         read: dict[str, Any] = {}
         stimuli = {}
         for name, each in self.stimuli.items():
             key = repr((each.paths, each.kind, each.options))  # a shared file is opened once
             stimuli[name] = read[key] = read[key] if key in read else each.read()
-        stimuli, response, recorded = self._response(mask, stimuli)
+        stimuli, response, recorded = self._response(mask, stimuli, reach)
         signals, valid, table = None, np.ones(len(response), bool), self.nuisance
         if self.confounds:
             signals, valid = bids.read_nuisance(
@@ -70,213 +71,81 @@ class RunFiles:
         valid &= True if recorded is None else recorded
         return Run(stimuli, response, self.labels, valid=valid, confounds=signals, trim=self.trim)
 
-    def _response(self, mask: Any, stimuli: dict[str, Any]) -> Counted:
+    def _response(self, mask: Any, stimuli: dict[str, Any], reach: float) -> Counted:
         source = self.response
         for each, stimulus in zip(self.stimuli.values(), stimuli.values(), strict=True):
             if not isinstance(stimulus, Stimulus):
                 raise SettingError(f"{each.table}.reader", f"cannot be {each.kind!r}")
         if source.kind == "spikes":
-            return read_counts(source, stimuli)
+            return read_counts(source, stimuli, reach)
         if self.brain_mask:
             chosen = self.brain_mask if mask is None else mask
             source = replace(source, options={**source.options, "mask": chosen})
+        if source.kind == "array" and not source.options.keys() & {"rate", "tr"} and self._flashed:
+            source = replace(source, options={**source.options, "rate": 1})  # a row an image
         response = source.read()
         if not isinstance(response, Stream):
             raise SettingError(f"{source.table}.reader", f"cannot be {source.kind!r}")
+        if source.kind == "array" and "time_axis" not in source.options:
+            _refuse_on_its_side(response, stimuli, source.table)
         return stimuli, response, None
+
+    @property
+    def _flashed(self) -> bool:
+        """Whether the stimuli are images with no rate."""
+        return all(
+            each.kind == "images" and not each.options.keys() & {"rate", "tr"}
+            for each in self.stimuli.values()
+        )
+
+
+def _refuse_on_its_side(response: Stream, stimuli: Mapping[str, Any], table: str) -> None:
+    """Units by time is as common as time by units, and `trim` would hide the mistake."""
+    for each in stimuli.values():
+        if isinstance(each, Stream) and response.ndim == 2:
+            covered = round(each.clock.duration * response.rate)
+            if response.width == covered and abs(len(response) - covered) > 1:
+                raise SettingError(
+                    f"{table}.time_axis",
+                    f"is needed: {response.name} is {len(response)} x {response.width}, and "
+                    f"{each.name} lasts {covered} of its samples. Set it to 1 if columns are "
+                    "time, or to 0 if rows are",
+                )
+
+
+def _part_of(whole: Run, files: RunFiles) -> Run:
+    assert files.part and isinstance(whole.stimulus, Mapping)
+    (number, count), length = files.part, len(whole.response)
+    if length < 2 * count:
+        raise SettingError("parts", f"is too many for the {length} samples of {whole}")
+    rows = slice((number - 1) * length // count, number * length // count)
+    response, stimuli = whole.response[rows], {}
+    for name, shown in whole.stimulus.items():
+        if not isinstance(shown, Stream):
+            raise SettingError("parts", f"cuts frames, images and arrays, but not {shown.name}")
+        first, last = (
+            (t - shown.start) * shown.rate for t in (response.start, response.clock.stop)
+        )
+        stimuli[name] = shown[max(0, math.floor(first)) : math.ceil(last)]
+    valid, confounds = (
+        None if each is None else each[rows] for each in (whole.valid, whole.confounds)
+    )
+    return Run(stimuli, response, files.labels, valid=valid, confounds=confounds)
 
 
 def open_runs(study: Study, found: Sequence[RunFiles], like: Channels | None = None) -> list[Run]:
     """Runs with brain masks get their common one, or that of the channels `like`."""
-    if isinstance(like, Voxels):
-        mask = like.mask
-    else:
-        mask = bids.common_mask([run.brain_mask for run in found if run.brain_mask])
+    mask: Any = like.mask if isinstance(like, Voxels) else None
+    if mask is None and (masks := [run.brain_mask for run in found if run.brain_mask]):
+        mask = bids.common_mask(masks)
+    wholes: dict[int, Run] = {}  # parts of one recording share it
     with study.blamed():
-        return [run.open(mask) for run in found]
-
-
-def find_runs(study: Study, *, partial: bool = False) -> list[RunFiles]:
-    """The runs in order. Unless some may be gone or yet to come, each one named must be there."""
-    finder, settings = _Finder(study), study.settings
-    with study.blamed():
-        try:
-            runs = list(finder.from_bids(partial) if settings.bids else finder.from_tables())
-        except NoRunsError:
-            if partial:
-                return []
-            raise
-        excluded = _selected(runs, settings.exclude, "exclude", insist=False)
-        runs = [run for run in runs if run not in excluded]
-        selectors = [] if settings.cross_validated else settings.held_out
-        held_out = _selected(runs, selectors, "held_out", insist=not partial)
-        names = [run.name for run in runs]
-        for name in (name for at, name in enumerate(names) if name in names[:at]):
-            raise SettingError("runs", f"has {name} twice; give each run its own file or `run`")
-        return [replace(run, held_out=run.held_out or run in held_out) for run in runs]
-
-
-def _selected(
-    runs: list[RunFiles], selectors: list[dict[str, list[Label]]], key: str, *, insist: bool
-) -> list[RunFiles]:
-    chosen: list[RunFiles] = []
-    known = list(dict.fromkeys(label for run in runs for label in run.labels))
-    for selector in selectors if runs else ():
-        matching = runs
-        for label, values in selector.items():
-            label = label or ("run" if "run" in known or not known else known[-1])
-            if label not in known:
-                raise SettingError(
-                    f"{key}.{label}", f"is no label of a run; {advice(label, known)}"
-                )
-            present = list(dict.fromkeys(run.labels.get(label) for run in matching))
-            wanted = [label_of(value) for value in values]
-            for value in (value for value in wanted if insist and value not in present):
-                choices = ", ".join(str(each) for each in present if each is not None)
-                raise SettingError(key, f"names {label} {value}, but there are only {choices}")
-            matching = [run for run in matching if run.labels.get(label) in wanted]
-        chosen += matching
-    return chosen
-
-
-def _name(labels: Mapping[str, Label]) -> str:
-    return ", ".join(f"{key} {value}" for key, value in sorted(labels.items()))
-
-
-def _tables(name: str, shared: FileTable, key: str, own: FileTable) -> dict[str, FileTable | None]:
-    return {name: shared, f"{key}{name}": own} if key else {name: shared}
-
-
-class _Finder:
-    def __init__(self, study: Study) -> None:
-        self.study, self.settings = study, study.settings
-        self._patterns: dict[str, Pattern] = {}
-
-    def pattern(self, text: str) -> Pattern:
-        return self._patterns.setdefault(text, Pattern(self.study.path.parent, text))
-
-    def path(self, text: str, labels: Mapping[str, Label], key: str) -> Path:
-        pattern = self.pattern(text)
-        for field in (field for field in pattern.fields if field not in labels):
-            raise SettingError(key, f"has {{{field}}}, which is no label; {advice(field, labels)}")
-        return pattern.path(labels)
-
-    def input(
-        self,
-        tables: Mapping[str, FileTable | None],
-        labels: Mapping[str, Label],
-        use: str,
-        default: Sequence[Path] = (),
-    ) -> Input:
-        """From tables by their keys, of which each adds to or overrules those before it."""
-        given = {key: table for key, table in tables.items() if table and table.model_fields_set}
-        paths, reader, options = list(default), None, dict[str, Any]()
-        for table in given.values():
-            reader, options = table.reader or reader, options | table.options
-        for key, table in [(key, table) for key, table in given.items() if table.path][-1:]:
-            paths = [self.path(text, labels, key) for text in table.path]
-        if not paths:
-            raise SettingError(f"{list(tables)[-1]}.path", "is missing")
-        if isinstance(options.get("key"), str):
-            options["key"] = fill(options["key"], labels)
-        for key in TIME_FILES:
-            if isinstance(times := options.get(key), str):
-                options[key] = self.path(times, labels, f"response.{key}")
-        if isinstance(mask := options.get("mask"), str):
-            options["mask"] = self.study.resolve(mask)
-        elif isinstance(mask, list):
-            options["mask"] = [self.study.resolve(str(each)) for each in mask]
-        with_options = [key for key, table in given.items() if table.options]
-        return Input(paths, reader, options, (with_options or [next(iter(tables))])[-1], use)
-
-    def run(
-        self,
-        labels: dict[str, Label],
-        table: RunTable,
-        key: str,
-        known: BidsRun | None = None,
-    ) -> RunFiles:
-        """`key` is the place of the run's own `table`, which is empty for one that was found."""
-        settings, stimuli = self.settings, {}
-        for name, space in settings.features.items():
-            tables = _tables("stimulus", settings.stimulus, key, table.stimulus)
-            own = {f"features.{name}.stimulus": space.stimulus}
-            own[f"{key}stimuli.{name}"] = table.stimuli.get(name)
-            # A file of its own has settings of its own.
-            own = {place: each for place, each in own.items() if each}
-            merged = own if any(each and each.path for each in own.values()) else tables | own
-            events = [known.events] if known and known.events else []
-            if known and not events and not any(each and each.path for each in merged.values()):
-                raise SettingError("bids.raw", "is missing: the folder that holds the events")
-            stimuli[name] = self.input(merged, labels, self.study.kind(name), events)
-        sources = _tables("response", settings.response, key, table.response)
-        response = self.input(sources, labels, "response", known.bold if known else ())
-        chosen = [
-            t.model_dump(exclude_unset=True) for t in (settings.confounds, table.confounds) if t
-        ]
-        nuisance = ConfoundsTable(**{k: v for each in chosen for k, v in each.items()})
-        confounds = known.confounds if known else None
-        if nuisance.path:
-            confounds = self.path(nuisance.path, labels, "confounds")
-        elif chosen and not known:
-            raise SettingError(f"{key}confounds.path", "is missing")
-        return RunFiles(
-            _name(labels),
-            labels,
-            response,
-            stimuli,
-            confounds,
-            nuisance,
-            sorted({*settings.censor, *table.censor}),
-            settings.trim if table.trim is None else table.trim,
-            table.held_out,
-        )
-
-    def from_tables(self) -> Iterator[RunFiles]:
-        for number, table in enumerate(self.settings.runs, 1):
-            given = {**table.labels, "day": table.day, "run": table.run}
-            labels = {key: label_of(value) for key, value in given.items() if value is not None}
-            run = self.run({"run": number} | labels, table, f"runs[{number}].")
-            if "run" not in labels:  # its place in the list can change, so it goes by its file
-                file = Path(os.path.relpath(run.response.files[-1], self.study.path.parent))
-                key = run.response.options.get("key")
-                run = replace(run, name=file.as_posix() + (f" [{key}]" if key else ""))
-            yield run
-        if self.settings.runs:
-            return
-        pattern = self.pattern(self.settings.response.path[0])
-        # One file of spikes may span several runs, each with its own frame times.
-        for key in TIME_FILES:
-            times = self.pattern(str(self.settings.response.options.get(key, "")))
-            pattern = times if set(times.fields) > set(pattern.fields) else pattern
-        if not pattern.matches:
-            raise NoRunsError(
-                f"{self.study.path}: `response` matches no file: {pattern.folder / pattern.text}"
-            )
-        for values in pattern.matches:
-            run = self.run(dict(zip(pattern.fields, values, strict=True)), RunTable(), "")
-            yield run if values else replace(run, name=pattern.text)
-
-    def from_bids(self, partial: bool) -> Iterator[RunFiles]:
-        table = self.settings.bids
-        assert table is not None
-        for known in find_bids(
-            self.study.resolve(table.fmriprep),
-            table.subject,
-            table.task,
-            space=table.space,
-            sessions=table.sessions,
-            raw=self.study.resolve(table.raw) if table.raw else None,
-            entities=table.entities,
-            all_sessions=not partial,
-        ):
-            run = self.run(known.labels, RunTable(), "", known)
-            yield replace(
-                run,
-                response=replace(run.response, function=bids.read_preprocessed),
-                brain_mask=None if "mask" in run.response.options else known.mask,
-                sidecar=known.sidecar,
-            )
+        reach = max((getattr(lags, "last", 0) for lags in (study.lags() or {}).values()), default=0)
+        for run in found:
+            if id(run.response) not in wholes:
+                wholes[id(run.response)] = run.open(mask, reach)
+        opened = [wholes[id(run.response)] for run in found]
+        return [_part_of(w, run) if run.part else w for w, run in zip(opened, found, strict=True)]
 
 
 def split(found: Sequence[RunFiles], runs: Sequence[Any]) -> tuple[list[Any], list[Any]]:

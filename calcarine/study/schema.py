@@ -12,10 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from calcarine.study.kinds import (
-    SettingError,
-    unknown_key,
-)
+from calcarine.study.kinds import SettingError, unknown_key
 from streams.cleaning import Baseline
 
 CROSS_VALIDATION = "cross-validation"
@@ -176,6 +173,7 @@ class Settings(_Table):
     confounds: ConfoundsTable | None = None
     censor: Samples = Field(default_factory=list)
     trim: bool = False
+    parts: int | None = Field(default=None, ge=2, le=1000)
     runs: list[RunTable] = Field(default_factory=list)
     bids: BidsTable | None = None
     exclude: Selectors = Field(default_factory=list)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from calcarine.study.inputs import Input
 from calcarine.study.kinds import SettingError, arguments
 from streams.ephys.spikes import SETTLE, Spikes
+from streams.ephys.trials import Trials
 from streams.errors import InputError
 from streams.io.tables import read_table
 from streams.io.times import column_seconds
@@ -34,6 +35,16 @@ def _in_bins(spikes: Spikes, stimuli: Stimuli, rate: float) -> Counted:
     return dict(stimuli), counts, counts.source.observed()  # type: ignore[attr-defined]
 
 
+def trials_of(spikes: Spikes, trial_table: Path) -> Trials:
+    table = read_table(trial_table, "table of trials")
+    onset, image = (table.column(name, ". Trials need `onset` and `image`") for name in _TRIAL)
+    onsets, images = column_seconds(table, onset), table.numbers(image)
+    table.require_finite(onsets, onset, "give the trial an onset, or delete its row")
+    for row in np.flatnonzero(~(images % 1 == 0))[:1]:
+        raise InputError(f"{table.where(row, image)}: give the image's number, counted from 0")
+    return spikes.trials(onsets, images.astype(int))
+
+
 def _by_trial(
     spikes: Spikes,
     stimuli: Stimuli,
@@ -41,17 +52,11 @@ def _by_trial(
     window: tuple[float, float],
     average: bool = False,
 ) -> Counted:
-    table = read_table(trial_table, "table of trials")
-    onset, image = (table.column(name, ". Trials need `onset` and `image`") for name in _TRIAL)
-    onsets, images = column_seconds(table, onset), table.numbers(image)
-    table.require_finite(onsets, onset, "give the trial an onset, or delete its row")
-    for row in np.flatnonzero(~(images % 1 == 0))[:1]:
-        raise InputError(f"{table.where(row, image)}: give the image's number, counted from 0")
-    trials = spikes.trials(onsets, images.astype(int))
+    trials = trials_of(spikes, trial_table)
     try:
         runs = [trials.run(each, *window, average=average) for each in _streams(stimuli)]
     except InputError as error:
-        raise InputError(f"{table.path}: {error}") from None
+        raise InputError(f"{trial_table}: {error}") from None
     shown = [run.stimulus for run in runs if isinstance(run.stimulus, Stream)]
     return dict(zip(stimuli, shown, strict=True)), runs[0].response, runs[0].valid
 
@@ -69,7 +74,8 @@ def _streams(stimuli: Stimuli) -> list[Stream]:
     return [each for each in stimuli.values() if isinstance(each, Stream)]
 
 
-def read_counts(source: Input, stimuli: Stimuli) -> Counted:
+def read_counts(source: Input, stimuli: Stimuli, reach: float) -> Counted:
+    """`reach` is the longest lag, for which a dropped frame spoils the samples after it."""
     counting = {key: value for key, value in source.options.items() if key in _COUNTING}
     ways = [key for key in _COUNTERS if key in counting]
     if len(ways) != 1:
@@ -79,7 +85,14 @@ def read_counts(source: Input, stimuli: Stimuli) -> Counted:
         counting.pop("settle", None)  # even bins drop no frames
     elif len(_streams(stimuli)) < (1 if ways == ["frame_times"] else len(stimuli)):
         raise SettingError(f"{source.table}.{ways[0]}", "needs frames; for events give a `rate`")
+    if ways == ["frame_times"]:
+        counting.setdefault("settle", max(SETTLE, reach))
     count = _COUNTERS[ways[0]]
     arguments(count, counting, source.table, without=("spikes", "stimuli"))
+    return count(spikes_of(source), stimuli, **counting)
+
+
+def spikes_of(source: Input) -> Spikes:
     reading = {key: value for key, value in source.options.items() if key not in _COUNTING}
-    return count(replace(source, reader="spikes", options=reading).read(), stimuli, **counting)
+    spikes: Spikes = replace(source, reader="spikes", options=reading).read()
+    return spikes

@@ -9,11 +9,21 @@ import pytest
 import calcarine as cal
 
 
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "calcarine", "--help"]
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "calcarine", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported and "watch" in done.stdout
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_a_ridge_fit_imports_only_what_it_uses(lab):
+    imported = imported_by("fit", lab.study())
+    assert (lab.out / "report.html").exists()
+    assert not imported & {"sklearn", "pandas", "scipy.stats", "dask", "matplotlib.figure"}
+
+
+def test_help_imports_nothing_heavy():
+    imported = imported_by("--help")
+    assert "typer" in imported
     assert not imported & {"numpy", "pydantic", "sklearn", "dask", "matplotlib"}
 
 
@@ -46,6 +56,10 @@ def test_training_runs_are_not_scored(lab, command):
 def test_a_dry_run_prints_the_plan_and_writes_nothing(lab, command):
     printed = command("fit", lab.study(), "--dry-run", "--memory", "1GB")
     assert "120 samples in 2 runs x 4 columns x 10 targets" in printed and "of 1 GB" in printed
+    printed = command("fit", lab.study("regressor = 'kernel_ridge'"), "--dry-run")
+    assert (
+        "120 samples in 2 runs x 4 columns x 10 targets" in printed and "KernelRidgeCV" in printed
+    )
     assert lab.leftovers() == []
 
 

@@ -10,6 +10,7 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import calcarine as cal
 from calcarine.jobs.output import Output
@@ -38,7 +39,7 @@ def test_only_our_own_output_is_overwritten_and_only_when_asked(lab):
     lab.truncate("bold/run-2.nii.gz")
     with pytest.raises(FileExistsError, match="--overwrite"):  # before any file is opened
         cal.fit_study(lab.study())
-    with pytest.raises(FileExistsError, match="is no calcarine output"):
+    with pytest.raises(FileExistsError, match="holds something else"):
         cal.fit_study(lab.study(), out=lab.folder / "bold", overwrite=True)
     cal.fit_study(lab.study("exclude = 2"), overwrite=True)
     lab.assert_fitted_on(1)
@@ -73,11 +74,17 @@ def damage_inside(lab):
         ),
     ],
 )
-def test_a_bad_file_is_named_and_nothing_is_left(lab, spoil, message):
+def test_a_bad_file_is_named_and_nothing_is_left(lab, long_fits, spoil, message):
     spoil(lab)
     with pytest.raises(cal.InputError, match=message):
         cal.fit_study(lab.study())
     assert lab.leftovers() == []
+
+
+@pytest.fixture
+def long_fits(monkeypatch):
+    """Every fit counts as long enough to keep its steps."""
+    monkeypatch.setattr("encoding.solvers.job._CHECKPOINT_ABOVE", 0)
 
 
 def carries_on(lab):
@@ -90,9 +97,10 @@ def carries_on(lab):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
-def test_a_killed_fit_carries_on(lab):
+def test_a_killed_fit_carries_on(lab, long_fits):
     code = (
-        "import os, sys, calcarine as cal\n"
+        "import os, sys, calcarine as cal, encoding.solvers.job\n"
+        "encoding.solvers.job._CHECKPOINT_ABOVE = 0\n"
         "kill = lambda stage, *_: stage == 'Scoring' and os.kill(os.getpid(), 9)\n"
         "cal.fit_study(sys.argv[1], progress=kill)"
     )
@@ -104,7 +112,7 @@ def test_a_killed_fit_carries_on(lab):
 @pytest.mark.parametrize(
     ("fault", "code"), [(KeyboardInterrupt(), 130), (OSError(errno.ENOSPC, "No space left"), 1)]
 )
-def test_an_interrupted_fit_carries_on(lab, command, monkeypatch, fault, code):
+def test_an_interrupted_fit_carries_on(lab, command, monkeypatch, long_fits, fault, code):
     def fail(*arguments, **settings):
         raise fault
 
@@ -199,6 +207,11 @@ def test_an_update_refuses_other_settings(lab):
             cal.update_study(lab.study(**change))
     same = lab.study("memory = '1GB'", swap=("[2, 4]", "{ first = 2.0, last = 4 }"))
     assert cal.update_study(same).added == []
+    assert cal.update_study(lab.study("regressor.solver = 'auto'")).added == []
+    summary = json.loads((lab.out / "summary.json").read_bytes())
+    summary["settings"] |= {"regressor.tol": 0.001, "regressor.device": "auto"}  # as 0.1.0 wrote
+    (lab.out / "summary.json").write_text(json.dumps(summary))
+    assert cal.update_study(lab.study()).added == []
 
 
 def test_statistics_add_columns_and_maps(lab):
@@ -224,6 +237,33 @@ def test_cross_validation_scores_every_run_and_the_model_has_them_all(lab):
     lab.assert_fitted_on(1, 2, 10)
     lab.record(11)
     assert list(cal.update_study(lab.folder / "study.toml").maps) == ["cv_r2"]
+
+
+def test_one_recording_is_cut_into_parts_and_needs_no_rate_for_images(lab, command):
+    random = np.random.default_rng(0)
+    images = random.integers(256, size=(60, 2, 2), dtype=np.uint8)
+    (lab.folder / "images").mkdir()
+    for number, image in enumerate(images):
+        Image.fromarray(image).save(lab.folder / f"images/{number}.png")
+    np.save(lab.folder / "cells.npy", images.reshape(60, 4).T + 20 * random.normal(size=(4, 60)))
+    text = """
+    parts = 3
+    held_out = { part = 3 }
+    stimulus = "images"
+    response = { path = "cells.npy", time_axis = 1 }
+    features.pixels = {}
+    """
+    result = cal.fit_study(lab.study(text=text))
+    shown = cal.read_images(lab.folder / "images")
+    cells = cal.read_array(lab.folder / "cells.npy", 1, time_axis=1)
+    *train, test = (cal.Run(shown[at : at + 20], cells[at : at + 20]) for at in (0, 20, 40))
+    expected = cal.Encoder(cal.Pixels()).fit(train).score(test).r
+    assert expected.min() > 0.8
+    np.testing.assert_allclose(result.scores.r, expected, atol=1e-5)
+    halves = lab.study(text=text, swap=("= 3", "= 2"))
+    assert "was fitted on" in command("score", lab.out, halves, code=1)
+    with pytest.raises(cal.InputError, match="time_axis` is needed"):
+        cal.plan_study(lab.study(text=text + "trim = true", swap=(", time_axis = 1", "")))
 
 
 def test_another_regressor_is_fitted_and_saved(lab):

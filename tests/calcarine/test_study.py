@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import calcarine as cal
-from calcarine import study_kinds
+from calcarine.study import kinds
 from calcarine.study.file import read_study
+from calcarine.study.finding import find_runs
 from calcarine.study.patterns import Pattern
-from calcarine.study.runs import find_runs, open_runs
+from calcarine.study.runs import open_runs
 
 
 def opened(path):
@@ -195,7 +196,7 @@ def test_spikes_are_counted_by_trial_and_a_day_may_lack_a_unit(lab):
 
 def test_every_kind_is_public_and_documented():
     manual = (Path(__file__).parents[2] / "docs/study-files.md").read_text("utf-8")
-    for table in (study_kinds.FEATURES, study_kinds.REGRESSORS, study_kinds.READERS):
+    for table in (kinds.FEATURES, kinds.REGRESSORS, kinds.READERS):
         for kind in table:
-            assert callable(study_kinds.maker(table, kind))
+            assert callable(kinds.maker(table, kind))
             assert f"`{kind}`" in manual

@@ -5,7 +5,7 @@ import pytest
 from report_fits import content
 
 import calcarine as cal
-from calcarine import study_report
+from calcarine.jobs import report
 from calcarine.reports.traces import Traces
 
 
@@ -41,6 +41,20 @@ def test_results_are_added_without_the_recordings_and_kept(lab, command):
     assert "not the output folder" in command("report", decoded, code=1)
 
 
+def test_results_of_another_model_or_other_recordings_are_refused(lab, command):
+    other, scored, decoded = (lab.folder / name for name in ("other", "scored", "decoded"))
+    cal.fit_study(lab.study())
+    cal.fit_study(lab.study("exclude = 2"), out=other)
+    cal.score_study(other, lab.study(), out=scored)
+    assert "made from another model" in command("report", lab.out, scored, code=1)
+    command("report", lab.out, scored / "scores.tsv")
+    lab.record(3, 4)
+    elsewhere = lab.study("exclude = [1, 2, 10]", swap=("[10]", "[4]"))
+    command("decode-categories", elsewhere, "--permutations", 1, "--out", decoded)
+    with pytest.raises(cal.InputError, match="made from other recordings"):
+        cal.update_report(lab.out, {"Categories": [decoded]})
+
+
 def test_semantic_components_go_on_the_map(lab, command):
     result, folder = cal.fit_study(lab.study()), lab.folder / "semantics"
     command("semantics", lab.out, "--out", folder)
@@ -55,7 +69,7 @@ def test_semantic_components_go_on_the_map(lab, command):
 def test_no_fault_in_the_report_costs_the_fit_and_it_can_be_made_later(lab, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Traces, "of", lambda *_: 1 / 0)
-        patch.setattr(study_report, "content_of", lambda *_: 1 / 0)
+        patch.setattr(report, "content_of", lambda *_: 1 / 0)
         result = cal.fit_study(lab.study())
     assert result.report is None and lab.leftovers() == ["study-results"]
     findings = json.loads((lab.out / "summary.json").read_bytes())["findings"]

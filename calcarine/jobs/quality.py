@@ -1,0 +1,109 @@
+"""Which of a study's units are worth fitting: site quality, or the same cell across days."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import calcarine as cal
+from calcarine.jobs.job import Job
+from calcarine.jobs.results import Destination
+from calcarine.study import history
+from calcarine.study.finding import find_runs
+from calcarine.study.runs import RunFiles
+from calcarine.study.spikes import spikes_of, trials_of
+from streams.errors import InputError
+from streams.io.table_writer import write_frame
+from streams.run import Run
+
+Window = tuple[float, float]
+
+
+def judge_study(job: Job, blank: Window | None, destination: Destination) -> dict[str, Any]:
+    """Sites are judged by their trials if the study has a `trial_table`, and otherwise by days."""
+    found = find_runs(job.study)
+    flashed = all("trial_table" in files.response.options for files in found)
+    if blank and not flashed:
+        raise InputError(f"{job.study.path}: --blank needs a response with a `trial_table`")
+    if job.study.settings.parts:
+        raise InputError(f"{job.study.path}: quality is judged on whole runs; leave out `parts`")
+    runs = job.open(found)
+    with job.stage("Judging units"):
+        if flashed:
+            # Choosing sites by the trials that they are later scored on would flatter the scores.
+            table = _by_trials([files for files in found if not files.held_out], blank)
+        else:
+            table = _by_days(job, [*runs.train, *runs.test])
+    good = table["verdict"].isin(["included", "reference", "same"])
+    kept = good.groupby(table["unit"], sort=False).all()
+    figures = {
+        "verdicts": dict(Counter(table["verdict"]).most_common()),
+        "kept": f"{kept.sum()} of {len(kept)} units, which pass on every day",
+        "units": json.dumps(kept.index[kept].tolist(), ensure_ascii=False),
+    }
+    if flashed and not blank:
+        figures["drive"] = "not tested; give a window with no stimulus as --blank FIRST LAST"
+    return destination.deliver(
+        lambda draft: write_frame(draft / "units.tsv", table),
+        figures,
+        "quality",
+        fitted=history.listed(runs.fitted),
+    )
+
+
+def _by_trials(found: Sequence[RunFiles], blank: Window | None) -> Any:
+    """A row for each unit and day."""
+    import pandas as pd
+
+    days = defaultdict(list)
+    for files in found:
+        days[files.labels.get("day", "all")].append(files)
+    tables = []
+    for day, runs in days.items():
+        rates, rests, shown, sets = [], [], [], dict[str, int]()
+        for files in runs:
+            spikes, options = spikes_of(files.response), files.response.options
+            trials = trials_of(spikes, options["trial_table"])
+            rates.append(_rates(trials, options["window"]))
+            rests += [_rates(trials, blank)] if blank else []
+            # An image's number means the same only among runs that show the same files.
+            images = repr([each.paths for each in files.stimuli.values()])
+            shown.append(trials.shown * len(runs) + sets.setdefault(images, len(sets)))
+        repeats = cal.stack_repeats(np.concatenate(rates), np.concatenate(shown))
+        if len(repeats) < 2:
+            raise InputError(f"{runs[0].name}: no image is shown twice, so sites cannot be judged")
+        rest = np.concatenate(rests) if blank else None
+        quality = cal.site_quality(repeats, rest, names=spikes.names)
+        tables.append(quality.table.rename_axis("unit").reset_index().assign(day=day))
+    table = pd.concat(tables, ignore_index=True)
+    return table[["unit", "day", *table.columns[1:-1]]]
+
+
+def _rates(trials: "cal.Trials", window: Sequence[float]) -> Any:
+    first, last = window
+    return trials.counts(first, last).read() / (last - first)
+
+
+def _by_days(job: Job, runs: Sequence[Run]) -> Any:
+    """A row for each unit and day, from the stimulus that is repeated on the most days."""
+    clips: dict[Any, dict[Any, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        assert isinstance(run.stimulus, dict)
+        shown = tuple(each.fingerprint() for each in run.stimulus.values())
+        clips[shown, len(run.response)][run.labels.get("day")].append(run)
+    repeated = [{d: each for d, each in days.items() if len(each) > 1} for days in clips.values()]
+    if len(days := max(repeated, key=len)) < 2:
+        raise InputError(
+            f"{job.study.path}: judging units needs a response with a `trial_table`, or else one "
+            "stimulus that is shown in two runs on each of two days, labelled `day`"
+        )
+
+    def counts(run: Run) -> Any:
+        values = np.asarray(run.response, float)
+        return values if run.valid is None else np.where(run.valid[:, None], values, np.nan)
+
+    repeats = {day: np.stack([counts(run) for run in days[day]]) for day in days}
+    response = runs[0].response
+    return cal.compare_days(repeats, response.rate, names=response.channels).table.reset_index()
