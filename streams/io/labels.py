@@ -157,7 +157,7 @@ def split_labels(cell: str, separators: str) -> list[str]:
     """The labels in a cell, which may be written as Python prints a list."""
     as_list = cell.startswith("[") and cell.endswith("]")
     parts = [cell[1:-1] if as_list else cell]
-    for separator in separators:
+    for separator in (*separators, "\n"):  # spreadsheets list things on lines of one cell
         parts = [piece for part in parts for piece in part.split(separator)]
     labels = []
     for part in parts:

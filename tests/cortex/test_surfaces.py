@@ -14,6 +14,7 @@ from encoding.cortex.catalogue import open_surface, read_surface
 from encoding.cortex.flatmap import flatmap, sample
 from encoding.cortex.pixels import ribbon_sampler
 from encoding.cortex.summaries import roi_table
+from encoding.cortex.surface import Mesh
 from encoding.cortex.values import place
 from streams.errors import InputError
 
@@ -293,3 +294,18 @@ def test_maps_become_pycortex_objects_and_leave_no_trace(slab, settings_home):
     done = subprocess.run([sys.executable, "-c", PYCORTEX], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
     assert files() == before
+
+
+@pytest.mark.parametrize("encoding", ["ASCII", "B64BIN", "B64GZ"])
+@pytest.mark.parametrize("ordering", ["C", "F"])
+def test_gifti_meshes_are_read_in_every_layout(tmp_path, encoding, ordering):
+    points = np.arange(12, dtype=np.float32).reshape(4, 3) ** 2 / 4
+    faces = np.array([[0, 1, 2], [0, 2, 3]], np.int32)
+    arrays = [
+        nib.gifti.GiftiDataArray(values, intent, encoding=encoding, ordering=ordering)
+        for values, intent in ((faces, "triangle"), (points, "pointset"))
+    ]
+    nib.save(nib.gifti.GiftiImage(darrays=arrays), tmp_path / "lh.gii")
+    mesh = Mesh.read(tmp_path / "lh.gii")
+    np.testing.assert_array_equal(mesh.points, points)
+    np.testing.assert_array_equal(mesh.faces, faces)

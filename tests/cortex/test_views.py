@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from calcarine.cli.flatmap import commands
 from calcarine.jobs.assessment import Assessment
-from calcarine.jobs.results import write_results
+from calcarine.jobs.results import finish, write_maps
 from encoding.cortex.atlases import Atlas
 from encoding.cortex.catalogue import open_surface
 from encoding.cortex.composites import RGB
@@ -273,7 +273,8 @@ def test_the_command_draws_a_fit_a_file_or_a_series_and_overwrites_nothing(slab,
 
     (fit := tmp_path / "fit").mkdir()
     maps = {"r": np.repeat([0.5, 0.1], 121), "q": np.repeat([0.0, 1.0], 121)}
-    write_results(fit, {}, Assessment(maps=maps), BOTH, None)
+    write_maps(fit, Assessment(maps=maps), BOTH, None)
+    finish(fit, {})
     assert run(fit, "r.svg", "--fdr", 0.05, "--table", tmp_path / "r.tsv").exit_code == 0
     table = read_table(tmp_path / "r.tsv")
     np.testing.assert_allclose(table.numbers(table.column("mean")), [0.5, 0.1])

@@ -136,6 +136,10 @@ def test_repeats_have_gaps_where_frames_were_lost():
     np.testing.assert_array_equal(repeats[0], plain_counts(times, shown[0], shown[0] + 1 / 60))
     gaps = [np.flatnonzero(np.isnan(each[:, 0])).tolist() for each in repeats]
     assert gaps == [[], [50, 51, 52, 53], list(range(80, 120))]
+    assert (repeats.rate, repeats.names) == (60, tuple(map(str, times)))
+    assert repeats[..., ::-1].names is None  # the columns are no longer those
+    assert type(repeats.mean(axis=0)) is np.ndarray
+    assert type(repeats[0].sum()) is np.float32
 
 
 def test_silent_units_and_spikes_outside_the_run_are_named():

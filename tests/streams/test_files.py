@@ -5,7 +5,8 @@ import pytest
 
 import calcarine as cal
 from calcarine.study.file import read_study
-from calcarine.study.runs import find_runs, open_runs
+from calcarine.study.finding import find_runs
+from calcarine.study.runs import open_runs
 
 
 def test_overwriting_never_puts_a_file_in_place_of_a_folder(tmp_path):

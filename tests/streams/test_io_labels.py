@@ -24,6 +24,7 @@ def by_second(table):
         ("start_ms,end_ms,labels\n0,1000,dog\n1000,2000,dog|polar bear\n3000,4000,polar bear", {}),
         ("start,stop,label\n00:00,00:02,dog\n0:01,0:02,polar bear\n0:00:03,0:04.0,polar bear", {}),
         ("time\tlabels\n0\tdog\n1\tdog, polar bear\n2\tn/a\n3\tpolar bear\n", {}),
+        ('time,labels\n0,dog\n1,"dog\npolar bear"\n2,\n3,polar bear\n', {}),
         ("second,label\n1,dog\n2,dog\n2,polar bear\n4,polar bear\n", {"first": 1}),
         ("second,label 1,label 2\n0,dog,\n1,dog,polar bear\n2,,\n3,polar bear,\n", {}),
         (",labels\n0,['dog']\n1,\"['dog', 'polar bear']\"\n2,[]\n3,['polar bear']\n", {"rate": 1}),
