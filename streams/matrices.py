@@ -119,7 +119,7 @@ def copy_to_memory(matrix: Matrix) -> NDArray[Any]:
 def transposed(matrix: NDArray[Any]) -> NDArray[Any]:
     """A copy of `matrix.T`, made in tiles that fit the processor's cache."""
     result = np.empty(matrix.shape[::-1], matrix.dtype)
-    step = max(16, 2**16 // max(1, min(matrix.shape)))
+    step = max(256, 2**16 // max(1, min(matrix.shape)))
     for top, bottom in spans(0, matrix.shape[0], step):
         for left, right in spans(0, matrix.shape[1], step):
             result[left:right, top:bottom] = matrix[top:bottom, left:right].T

@@ -22,6 +22,8 @@ from streams.stream import Stream
 _GAP = 0.05
 # Filters read overlapping ranges, so the latest samples are remembered.
 _RECENT_SAMPLES = 2**18
+# With FFmpeg's packets of a few kB, most of the time goes to Python, and to probing dozens of them.
+_WAV_OPTIONS = {"max_size": str(2**17), "max_probe_packets": "1"}
 
 
 def read_audio(path: PathLike, *, mono: bool = True, track: int = 0, start: Number = 0) -> Stream:
@@ -52,8 +54,9 @@ def read_audio(path: PathLike, *, mono: bool = True, track: int = 0, start: Numb
 def _opened(path: Path, track: int) -> Iterator[tuple[Any, Any]]:
     import av
 
+    options = _WAV_OPTIONS if path.suffix.lower() == ".wav" else {}
     try:
-        with av.open(str(path), metadata_errors="ignore") as container:
+        with av.open(str(path), metadata_errors="ignore", container_options=options) as container:
             count = len(container.streams.audio)
             if track not in range(count):
                 some = f"sound tracks 0 to {count - 1}, not {track!r}"

@@ -1,8 +1,8 @@
 """The words of a corpus, read as they are needed."""
 
 import gzip
-import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from streams.io.text import format_of
 from streams.io.words import read_words
 
 _TRANSCRIPTS = (".textgrid", ".srt", ".vtt", ".tsv", ".csv")
-_DASH = re.compile(r"—|–|--|…|\.\.\.")
+_DASHES = ("—", "–", "--", "…", "...")
 
 
 def corpus_files(path: Path) -> list[Path]:
@@ -34,14 +34,19 @@ def corpus_files(path: Path) -> list[Path]:
 def corpus_words(path: Path) -> Iterator[str]:
     """The words of a transcript, or of UTF-8 text that may be gzipped."""
     if format_of(path) in _TRANSCRIPTS:
-        yield from read_words(path).type.tolist()
-        return
+        return map(str, read_words(path).type)
+    return chain.from_iterable(_words_by_piece(path))
+
+
+def _words_by_piece(path: Path) -> Iterator[list[str]]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with parsing(path), opener(path, "rt", encoding="utf-8-sig") as file:
         try:
-            for line in file:
-                if "\0" in line:
+            while text := "".join(file.readlines(2**20)):
+                if "\0" in text:
                     raise UnicodeError
-                yield from _DASH.sub(" ", line).split()
+                for dash in _DASHES:
+                    text = text.replace(dash, " ")
+                yield text.split()
         except UnicodeError:
             raise InputError(f"{path} is not UTF-8 text; save it as that") from None

@@ -191,6 +191,13 @@ def test_unclear_frame_times_name_the_cause(saved, text, cause):
         read_frame_times(saved(text))
 
 
+@pytest.mark.parametrize(("pack", "name"), [(bytes, "e.tsv"), (gzip.compress, "e.tsv.gz")])
+def test_too_much_text_is_refused(saved, monkeypatch, pack, name):
+    monkeypatch.setattr("streams.io.text._MOST_BYTES", 1000)
+    with pytest.raises(InputError, match=r"e\.tsv.* holds over .* of text"):
+        read_events(saved(pack(EVENTS.encode() + b"\n" * 1000), name))
+
+
 def test_a_spike_of_no_unit_is_refused(saved):
     with pytest.raises(InputError, match="line 3, column 'unit' is empty or n/a"):
         read_spikes(saved("time,unit\n0.1,1\n0.2,NaN\n"))
