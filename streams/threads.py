@@ -5,10 +5,12 @@ products. So whole jobs go to threads instead, each with BLAS on one core.
 """
 
 import functools
+import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -32,41 +34,51 @@ def core_count(device: Device = _HOST) -> int:
     return _OWN_COUNT.get() or int(max(counts, default=1))
 
 
-def side_by_side(jobs: Sequence[Callable[[], T]], most: int | None = None) -> Iterator[T]:
-    """The results of jobs that read or decode, and so leave BLAS alone. `most` run at once."""
-    threads = min(len(jobs), most or len(jobs))
-    if threads < 2 or (cores := core_count()) == 1:
-        yield from (job() for job in jobs)
+@contextmanager
+def _pool(device: Device, most: int | None = None) -> Iterator[ThreadPoolExecutor | None]:
+    """Threads with BLAS on one core, or None if jobs are better run in turn."""
+    cores, nested = 1 if most == 1 else core_count(device), _OWN_COUNT.get() > 0
+    threads = cores if most is None else min(cores, most)
+    if threads < 2 or not (nested or _CORES.acquire(blocking=False)):
+        yield None
         return
-    with _pool(min(threads, cores)) as pool:
-        yield from pool.map(lambda job: job(), jobs)
+    with ExitStack() as stack:
+        if not nested:
+            stack.callback(_CORES.release)
+            stack.enter_context(_blas().limit(limits=cores // threads))
+            stack.callback(_OWN_COUNT.reset, _OWN_COUNT.set(cores))
+        pool = ThreadPoolExecutor(threads, initializer=_OWN_COUNT.set, initargs=(1,))
+        stack.callback(pool.shutdown, cancel_futures=True)
+        yield pool
 
 
-def _pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, initializer=_OWN_COUNT.set, initargs=(1,))
+def side_by_side(
+    jobs: Sequence[Callable[[], T]],
+    most: int | None = None,
+    on_done: Callable[[int], None] = lambda count: None,
+) -> list[T]:
+    """The results of jobs for the processor, of which `most` may run at once."""
+    results = []
+    with _pool(_HOST, min(len(jobs), most or len(jobs))) as pool:
+        for result in (pool.map if pool else map)(operator.call, jobs):
+            results.append(result)
+            on_done(len(results))
+    return results
 
 
 def run_jobs(batches: Iterable[Sequence[Job]], device: Device) -> None:
     """Run every job. The next batch is drawn (read, decoded) while the last one runs."""
-    if not device.is_host or not _CORES.acquire(blocking=False):
-        return _run_in_turn(batches)
-    before = _OWN_COUNT.get()
-    try:
-        cores = core_count(device)
-        if cores == 1:
-            return _run_in_turn(batches)
-        _OWN_COUNT.set(cores)
-        with _blas().limit(limits=1), _pool(cores) as pool:
-            running: deque[list[Future[None]]] = deque()
-            for batch in batches:
-                running.append([pool.submit(job) for job in batch])
-                # Two batches at a time bound the memory, unless that would leave cores idle.
-                while sum(map(len, running)) - len(running[0]) >= cores:
-                    _finish(running.popleft())
-            _finish(future for futures in running for future in futures)
-    finally:
-        _OWN_COUNT.set(before)
-        _CORES.release()
+    with _pool(device) as pool:
+        if pool is None:
+            _run_in_turn(batches)
+            return
+        running: deque[list[Future[None]]] = deque()
+        for batch in batches:
+            running.append([pool.submit(job) for job in batch])
+            # Two batches at a time bound the memory, unless that would leave cores idle.
+            while sum(map(len, running)) - len(running[0]) >= core_count():
+                _finish(running.popleft())
+        _finish(future for futures in running for future in futures)
 
 
 def _run_in_turn(batches: Iterable[Sequence[Job]]) -> None:

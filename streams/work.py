@@ -90,11 +90,8 @@ class Workspace:
         report = self.progress if self.progress is not None and total else lambda *_: None
         report(stage, done, total)
         if self.client is None:
-            results = []
-            for result in side_by_side([partial(function, *each) for each in steps], at_once):
-                results.append(result)
-                report(stage, done + len(results), total)
-            return results
+            jobs = [partial(function, *arguments) for arguments in steps]
+            return side_by_side(jobs, at_once, lambda count: report(stage, done + count, total))
         from distributed import as_completed
 
         futures = [self.client.submit(_Step(function, each), pure=False) for each in steps]

@@ -25,6 +25,9 @@ from encoding.solvers.spectrum import (
 from streams.devices import Array, Device, to_host
 from streams.matrices import Matrix
 from streams.records import storable
+from streams.sources import spans
+
+_CACHED_VALUES = 2**15
 
 
 @storable("moment factor")
@@ -120,6 +123,7 @@ class _MomentCandidate:
         self.squares = np.sum([block.sum_of_squares(b, a)[targets] for a, b in splits], axis=0)
         self.cross = block.cross(pooled.everything, pooled.everything)[targets]
         self.rotated = []
+        """Each fold's a and 2b, in its basis."""
         for fold, pair in zip(self.folds, crosses, strict=True):
             axes = self.device.put(
                 np.asarray(self.whole.axes if fold.axes is None else fold.axes)
@@ -143,29 +147,42 @@ class _MomentCandidate:
             spent = fitted.sum(axis=0) / self.problem.freedom
             return generalised_loss(self.squares, powers @ (fitted * (2 - fitted)), spent)
         xp, loss = self.device.xp, self.squares[:, None]
-        for fold, (train, test) in zip(self.folds, self.rotated, strict=True):
+        for fold, (train, test), shrinkage in zip(
+            self.folds, self.rotated, self._shrinkages, strict=True
+        ):
             values = self.device.put(fold.values, self.problem.dtype)
             spread = self.device.put(np.diagonal(np.asarray(fold.tested)))
-            weights, kept = train / values, self._shrinkage(fold) * values
-            change = (weights * spread * weights) @ (kept * kept).T - 2 * (weights * test) @ kept.T
+            weights, kept = train / values, shrinkage * values
+            change = (weights * spread * weights) @ (kept * kept).T - (weights * test) @ kept.T
             loss = loss + to_host(xp.astype(change, xp.float64))
         return np.asarray(loss)
 
-    def loss(self, penalty: int, targets: Indices) -> NDArray[np.float64]:
-        device, loss = self.device, self.squares[targets]
-        for index, (fold, (train, test)) in enumerate(zip(self.folds, self.rotated, strict=True)):
-            weights = self._weights(index, penalty, rows_of(train, targets, device))
-            error = weights @ device.put(np.asarray(fold.tested))
-            error -= 2 * rows_of(test, targets, device)
-            loss = loss + to_host(device.xp.vecdot(weights, error))
+    def loss(self, penalties: Indices, targets: Indices) -> NDArray[np.float64]:
+        device, xp, loss = self.device, self.device.xp, self.squares[targets]
+        for first, last in spans(0, len(targets), max(512, _CACHED_VALUES // self.problem.size)):
+            some, steps = device.put(targets[first:last]), device.put(penalties[first:last])
+            for fold, (train, test), shrinkages in zip(
+                self.folds, self.rotated, self._shrinkages, strict=True
+            ):
+                weights, shrinkage = (
+                    xp.take(train, some, axis=0),
+                    xp.take(shrinkages, steps, axis=0),
+                )
+                if fold.trained is None:
+                    weights *= shrinkage
+                else:
+                    weights = self._solved(fold, penalties[first:last], shrinkage, weights)
+                error = weights @ device.put(np.asarray(fold.tested))
+                error -= xp.take(test, some, axis=0)
+                loss[first:last] += to_host(xp.vecdot(weights, error))
         return np.asarray(loss)
 
-    def _weights(self, index: int, penalty: int, right: Array) -> Array:
-        fold, shrinkage = self.folds[index], self._shrinkages[index][penalty, :]
-        if fold.trained is None:
-            return right * shrinkage
+    def _solved(
+        self, fold: MomentFactor, penalties: Indices, shrinkage: Array, right: Array
+    ) -> Array:
+        """The weights of a fold whose moments are only nearly diagonal."""
         trained, dtype = self.device.put(np.asarray(fold.trained)), self.problem.dtype
-        ridge = float(self._alphas(fold)[penalty])
+        ridge = self.device.put(self._alphas(fold)[penalties, None], dtype)
         return conjugate_gradients(
             lambda rows: rows @ trained + ridge * rows,
             lambda rows: rows * shrinkage,
@@ -192,7 +209,7 @@ def solve(
     """Fit the `targets` among a block of `columns`. A prior has its whole fit, then its folds."""
     block = PooledTargets(pooled, columns, targets)
     crosses = [
-        (block.cross(train, train), block.cross(test, train)) for train, test in pooled.splits
+        (block.cross(train, train), 2 * block.cross(test, train)) for train, test in pooled.splits
     ]
     chosen = choose(
         lambda prior, some: _MomentCandidate(block, crosses, factors[prior], some),

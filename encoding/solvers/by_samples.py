@@ -127,11 +127,10 @@ def held_out(problem: Problem, cells: list[NDArray[np.integer]]) -> list[HeldOut
     """The folds, as positions among the valid samples."""
     cell = np.concatenate([cells[run][problem.recordings[run].flags()] for run in problem.runs])
     folds, member = problem.folds.among(cell), _baselines(problem) > 0
-    result = []
-    for train, test in zip(folds.train[:, cell], folds.test[:, cell], strict=True):
-        samples = np.concatenate([np.flatnonzero(test), np.flatnonzero(~train & ~test)])
-        result.append(HeldOut(samples, int(test.sum()), np.flatnonzero(~(member @ train))))
-    return result
+    pairs = zip(folds.train[:, cell], folds.test[:, cell], strict=True)
+    return [
+        HeldOut.of_flags(train, test, np.flatnonzero(~(member @ train))) for train, test in pairs
+    ]
 
 
 def _well_penalised(problem: Problem, found: Products, prior: NDArray[np.float64]) -> bool:
@@ -181,7 +180,8 @@ def factor(
         to_weights = to_host(xp.concat([unused, axes * roots]))
     alphas = problem.alphas(values, prior)
     values = np.concatenate([np.full(n_baselines, np.inf), values])
-    vectors = xp.concat([baselines, vectors])
+    # Flattening lays the rows out one after the other, whatever order they were found in.
+    vectors = xp.reshape(xp.concat([baselines, vectors], axis=None), (len(values), -1))
     prepared = prepare_folds(values, vectors, alphas, folds, device, dtype)
     return SampleFactor(values, to_host(vectors), to_weights, alphas, *prepared)
 

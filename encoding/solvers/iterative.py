@@ -163,8 +163,8 @@ class _PathCandidate:
                 break
         return losses
 
-    def loss(self, penalty: int, targets: Indices) -> NDArray[np.float64]:
-        return np.asarray(self.estimate()[targets, penalty])
+    def loss(self, penalties: Indices, targets: Indices) -> NDArray[np.float64]:
+        return np.asarray(self.estimate()[targets, penalties])
 
     def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
         everything = self.streamed.pooled.everything

@@ -16,21 +16,36 @@ from encoding.solvers.search import Indices
 from streams.devices import Array, Device, to_host
 from streams.matrices import Matrix
 from streams.records import storable
+from streams.sources import spans
 from streams.threads import run_jobs
 
-_SHORTEST_THREADED = 100
+_SHORTEST_THREADED = 80
+_STACKED_VALUES = 2**18
 # Beyond this share of rounding error in G_bb⁻¹, a held-out error could come out far too small.
 _MOST_ERROR = 0.1
 
 
 @dataclass(frozen=True, eq=False)
 class HeldOut:
-    """A fold: the samples that it does not train on, of which the first `tested` are scored."""
+    """A fold: the samples that it does not train on, of which a stretch is `scored`."""
 
     samples: Indices
-    tested: int
+    scored: slice
     unseen: Indices
     """The baselines that none of its training samples share."""
+
+    @classmethod
+    def of_flags(
+        cls, train: NDArray[np.bool_], test: NDArray[np.bool_], unseen: Indices
+    ) -> "HeldOut":
+        """A block keeps its place between its gaps, so that all can be read with no copy."""
+        tested, gaps = np.flatnonzero(test), np.flatnonzero(~train & ~test)
+        before = int(gaps.searchsorted(tested[0]))
+        return cls(np.insert(gaps, before, tested), slice(before, before + len(tested)), unseen)
+
+    @property
+    def tested(self) -> int:
+        return int(self.scored.stop - self.scored.start)
 
     @cached_property
     def _consecutive(self) -> bool:
@@ -75,19 +90,20 @@ def spectral_filter(
     return 1, -np.where(fitted < 1e-12, 0, fitted)
 
 
-def _inverse(matrix: Array, xp: Any) -> Array:
-    """The inverse of a positive definite matrix, by halves, so that products do the work."""
-    half = matrix.shape[0] // 2
-    if half < 32:
-        return xp.linalg.inv(matrix)
-    first = _inverse(matrix[:half, :half], xp)
-    carried = matrix[half:, :half] @ first
-    inverse = xp.empty_like(matrix)
-    inverse[half:, half:] = _inverse(matrix[half:, half:] - carried @ matrix[:half, half:], xp)
-    inverse[half:, :half] = -(inverse[half:, half:] @ carried)
-    inverse[:half, half:] = inverse[half:, :half].T
-    inverse[:half, :half] = first - carried.T @ inverse[half:, :half]
-    return inverse
+def _inverses(matrices: Array, xp: Any) -> Array:
+    """Of a stack of positive definite matrices, by halves, so that products do the work."""
+    half = matrices.shape[-1] // 2
+    if half < 14:
+        return xp.linalg.inv(matrices)
+    top, low = slice(half), slice(half, None)
+    first = _inverses(matrices[:, top, top], xp)
+    carried = matrices[:, low, top] @ first
+    last = _inverses(matrices[:, low, low] - carried @ matrices[:, top, low], xp)
+    corner = -(last @ carried)
+    inverses = xp.empty_like(matrices)
+    inverses[:, top, top], inverses[:, top, low] = first - carried.mT @ corner, corner.mT
+    inverses[:, low, top], inverses[:, low, low] = corner, last
+    return inverses
 
 
 def prepare_folds(
@@ -101,9 +117,9 @@ def prepare_folds(
     """The `corrections` and the `smoothness` of a SampleFactor."""
     xp = device.xp
     n_samples = vectors.shape[1]
-    sizes = np.cumsum([0, *(len(fold.samples) for fold in folds)])
+    starts = np.cumsum([0, *(len(fold.samples) for fold in folds)])
     widest = max((fold.tested for fold in folds), default=0)
-    corrections = [np.zeros((sizes[-1], widest), dtype) for _ in alphas]
+    corrections = [np.zeros((starts[-1], widest), dtype) for _ in alphas]
     filters = [spectral_filter(values, alpha, n_samples, dtype) for alpha in alphas]
     unresolved: set[int] = set()
 
@@ -113,22 +129,28 @@ def prepare_folds(
         identity = device.put(np.eye(len(fold.samples)))
         # A baseline with no training samples is fitted to the held-out ones.
         unseen = xp.astype(xp.take(own, device.put(fold.unseen), axis=0), xp.float64)
-        anchor = unseen.T @ unseen
-        for penalty, (shift, weights) in enumerate(filters):
-            weighted[...] = own
-            weighted *= device.put(np.sqrt(np.abs(weights))[:, None], dtype)
-            product = xp.astype(weighted.T @ weighted, xp.float64)
-            block = anchor + (identity - product if shift else product)
+        anchor = unseen.T @ unseen + 1e-15 * identity
+        with_identity = anchor + identity
+        count = len(fold.samples)
+        for first, last in spans(0, len(filters), max(1, _STACKED_VALUES // count**2)):
+            blocks, sizes = device.zeros((last - first, count, count), np.float64), []
+            for at, (shift, weights) in enumerate(filters[first:last]):
+                weighted[...] = own
+                weighted *= device.put(np.sqrt(np.abs(weights))[:, None], dtype)
+                product = xp.astype(weighted.T @ weighted, xp.float64)
+                blocks[at, ...] = with_identity - product if shift else anchor + product
+                sizes.append(float(xp.max(xp.linalg.diagonal(product))))
             with device.checked(), np.errstate(all="ignore"):
-                inverse = _inverse(block + 1e-15 * identity, xp)
-                size = float(xp.linalg.matrix_norm(inverse) * xp.max(xp.abs(product)))
-            if not size * np.finfo(dtype).eps < _MOST_ERROR:
-                unresolved.add(penalty)
-                continue
-            correction = to_host((inverse - identity)[:, : fold.tested])
-            corrections[penalty][start : start + len(correction), : fold.tested] = correction
+                inverses = _inverses(blocks, xp)
+                flat = xp.reshape(inverses, (last - first, -1))
+                errors = np.sqrt(to_host(xp.vecdot(flat, flat))) * sizes * np.finfo(dtype).eps
+            unresolved.update((first + np.flatnonzero(~(errors < _MOST_ERROR))).tolist())
+            inverses -= identity
+            for penalty, found in enumerate(to_host(inverses[:, :, fold.scored]), first):
+                if penalty not in unresolved:
+                    corrections[penalty][start : start + count, : fold.tested] = found
 
-    jobs = [partial(prepare, fold, start) for fold, start in zip(folds, sizes, strict=False)]
+    jobs = [partial(prepare, fold, start) for fold, start in zip(folds, starts, strict=False)]
     if widest < _SHORTEST_THREADED:
         for job in jobs:
             job()

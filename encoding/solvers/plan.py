@@ -22,6 +22,8 @@ from streams.sources import BLOCK_BYTES
 EXACT_LIMIT = 12_000
 """With more samples and more columns than this, the default solver is iterative."""
 LAPACK_LIMIT = 25_000
+SMALL_GRAM = 1000
+"""Up to this many columns, single precision does not speed a decomposition up."""
 SPAN = 2**18
 """Samples whose moments are summed in one step."""
 
@@ -30,6 +32,7 @@ _SCREEN_ABOVE = 1e11
 _DOUBLE_BELOW = 4e9
 _FEW_COLUMNS = 200
 _MANY_FOLDS = 60
+_SMALLEST_THREADED = 150
 _USUAL_BLOCK, _NARROWEST_BLOCK = 2048, 16
 # A block's targets are scored penalty by penalty, so a wider one makes for fuller products.
 _WIDEST_BLOCK, _WIDE_BLOCK_BYTES = 8192, 6e8
@@ -113,6 +116,14 @@ class Plan:
     def readers(self) -> int:
         """How many runs may be read at once, each with a few blocks in hand."""
         return 1 + (self.budget - self.memory) // (8 * BLOCK_BYTES)
+
+    @property
+    def factorisers(self) -> int:
+        """How many p x p decompositions may run at once. Each makes poor use of several cores."""
+        p = self.shape.columns
+        if not _SMALLEST_THREADED <= p <= SMALL_GRAM or not self.device.is_host:
+            return 1
+        return 1 + (self.budget - self.memory) // (48 * p**2)
 
     @cached_property
     def seconds(self) -> float:

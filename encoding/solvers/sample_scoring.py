@@ -65,14 +65,17 @@ class SampleCandidate:
         explained = to_host((self.coordinates * self.coordinates) @ (fitted * (2 - fitted)))
         return generalised_loss(squares, explained, to_host(noise @ fitted) / total)
 
-    def loss(self, penalty: int, targets: Indices) -> NDArray[np.float64]:
-        if not len(self.factor.corrections[penalty]):
-            return np.full(len(targets), np.inf)
-        return self._held_out_loss(penalty, targets, self._filtered(penalty, targets))
+    def loss(self, penalties: Indices, targets: Indices) -> NDArray[np.float64]:
+        losses = np.full(len(targets), np.inf)
+        for penalty in np.unique(penalties).tolist():
+            if len(self.factor.corrections[penalty]):
+                some = targets[chosen := penalties == penalty]
+                losses[chosen] = self._held_out_loss(penalty, some, self._filtered(penalty, some))
+        return losses
 
     def loss_and_bound(self, penalty: int, targets: Indices) -> tuple[NDArray[np.float64], Bound]:
         if not len(self.factor.corrections[penalty]):
-            return self.loss(penalty, targets), lambda *_: None
+            return np.full(len(targets), np.inf), lambda *_: None
         if self._needs_no_product(penalty):
             bound = partial(self._bound, None, targets, None)
             return self._approximate(None, targets, None, penalty)[0], bound
@@ -125,8 +128,8 @@ class SampleCandidate:
             correction = corrections[start : start + len(fold.samples), : fold.tested]
             start += len(fold.samples)
             excess = (measured + change if shift else change) @ correction
-            excess += change[:, : fold.tested]
-            measured = measured[:, : fold.tested]
+            excess += change[:, fold.scored]
+            measured = measured[:, fold.scored]
             if not shift:
                 excess -= measured
             sums[0, :] += xp.vecdot(measured, excess)
@@ -182,8 +185,9 @@ class SampleCandidate:
         # A constant would also act outside the basis, unless that spans every sample.
         if len(self.weak) < self.responses.shape[1] or have.std() < -0.01 * have.mean():
             return 0.0, float(want.sum() / have.sum())
-        level, ratio = np.polynomial.polynomial.polyfit(have, want, 1)
-        return float(level), float(ratio)
+        varying = have - have.mean()
+        ratio = float(varying @ want / (varying @ varying))
+        return float(want.mean() - ratio * have.mean()), ratio
 
     def _inflation(self, penalty: int) -> tuple[NDArray[np.float64], float]:
         """Each weak direction's uᵀMu, and a typical |Mu − u uᵀMu|, from a few of them."""
@@ -236,6 +240,6 @@ def tested_squares(responses: Array, folds: list[HeldOut], device: Device) -> ND
     """Each target's sum of squares over the samples that are scored."""
     squares = np.zeros(responses.shape[0])
     for fold in folds:
-        scored = fold.of(responses, device)[:, : fold.tested]
+        scored = fold.of(responses, device)[:, fold.scored]
         squares += to_host(device.xp.vecdot(scored, scored))
     return squares

@@ -31,8 +31,8 @@ class Candidate(Protocol):
     def estimate(self) -> NDArray[np.float64]:
         """A cheap estimate of the held-out loss, (targets, penalties)."""
 
-    def loss(self, penalty: int, targets: Indices) -> NDArray[np.float64]:
-        """The exact held-out loss."""
+    def loss(self, penalties: Indices, targets: Indices) -> NDArray[np.float64]:
+        """The exact held-out loss of each pair. They ascend by penalty, and then by target."""
 
     def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
         """The fit to all samples, (targets, coefficients)."""
@@ -136,15 +136,15 @@ def _losses(candidate: Candidate, n_targets: int, screened: bool) -> NDArray[np.
             return losses
         scored |= wanted
         known |= wanted
-        for penalty in np.flatnonzero(wanted.any(axis=0)).tolist():
-            targets = np.flatnonzero(wanted[:, penalty])
-            if bounding:
+        if bounding:
+            for penalty in np.flatnonzero(wanted.any(axis=0)).tolist():
+                targets = np.flatnonzero(wanted[:, penalty])
                 losses[targets, penalty], bound = bounding.loss_and_bound(penalty, targets)
                 misled = losses[:, penalty] > _MISLED * estimate[:, penalty]
                 squares = np.where(misled, np.inf, candidate.squares)  # then no rise is steep
                 _bound_neighbours(bound, penalty, targets, losses, known, squares)
-            else:
-                losses[targets, penalty] = candidate.loss(penalty, targets)
+        else:
+            losses.T[wanted.T] = candidate.loss(*np.nonzero(wanted.T))
         losses[np.isnan(losses)] = np.inf
         centre = _last_minimum(losses)
 

@@ -78,8 +78,9 @@ def distinct_penalties(
 
     Far above the spectrum the gain is proportional to 1/α, so the best there is at one end.
     """
-    far = np.flatnonzero(alphas > 1e3 * values.max(initial=0))
-    return np.setdiff1d(np.arange(len(alphas)), far[1:-1])
+    needed = np.ones(len(alphas), bool)
+    needed[np.flatnonzero(alphas > 1e3 * values.max(initial=0))[1:-1]] = False
+    return np.flatnonzero(needed)
 
 
 def generalised_loss(

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from encoding.solvers import by_moments, by_samples, iterative
 from encoding.solvers.moments import Moments, Piece, accumulate, merge
-from encoding.solvers.plan import SPAN, Plan
+from encoding.solvers.plan import SMALL_GRAM, SPAN, Plan
 from encoding.solvers.pooling import Cell, Pooled
 from encoding.solvers.problem import Problem
 from encoding.solvers.recording import Recording
@@ -110,27 +111,46 @@ def prepare_solver(
         sketches = work.map("Sketching", iterative.sketch, steps)
         return partial(iterative.solve, streamed, sketches, priors)
     pooled = Pooled(problem.without_data(), own)
+    return partial(by_moments.solve, pooled, _moment_factors(work, plan, pooled, priors, name))
+
+
+def _moment_factors(
+    work: Workspace, plan: Plan, pooled: Pooled, priors: NDArray[np.float64], name: str
+) -> list[list[by_moments.MomentFactor]]:
+    """For each prior, the factor of all the data and then those of the folds."""
     (total,) = work.map("Pooling moments", by_moments.total_scatter, {name: (pooled,)})
-    steps = {f"{name}-{i}": (pooled, total, prior, None, True) for i, prior in enumerate(priors)}
-    wholes = work.map("Factorising", by_moments.factor, steps)
-    count = len(pooled.splits)
-    pairs = [(i, fold) for i in range(len(priors)) for fold in range(count)]
-    parts = {}
-    if plan.shares_axes:
-        steps = {f"{name}-{i}-{fold}": (pooled, wholes[i], fold) for i, fold in pairs}
-        parts = dict(zip(pairs, work.map("Preparing folds", by_moments.rotate, steps), strict=True))
-    # A fold that lacks a direction, as when a feature occurs in one run only, needs its own axes.
-    pairs = [
-        (i, fold)
-        for i, fold in pairs
-        if not parts or np.any(parts[i, fold].values < 0.05 * wholes[i].values)
-    ]
-    precise_for = [by_moments.is_ill_conditioned(problem, whole) for whole in wholes]
-    steps = {
-        f"{name}-{i}-{fold}": (pooled, total, priors[i], fold, precise_for[i]) for i, fold in pairs
-    }
-    parts.update(zip(pairs, work.map("Factorising folds", by_moments.factor, steps), strict=True))
-    by_prior = [
-        [whole, *(parts[i, fold] for fold in range(count))] for i, whole in enumerate(wholes)
-    ]
-    return partial(by_moments.solve, pooled, by_prior)
+    factors: dict[tuple[int, int | None], by_moments.MomentFactor] = {}
+
+    def add(
+        stage: str, function: Any, steps: dict[tuple[int, int | None], tuple[Any, ...]]
+    ) -> None:
+        named = {f"{name}-{prior}-{fold}": step for (prior, fold), step in steps.items()}
+        factors.update(zip(steps, work.map(stage, function, named, plan.factorisers), strict=True))
+
+    def factorise(stage: str, pairs: Sequence[tuple[int, int | None]], precise: list[bool]) -> None:
+        steps = {(i, fold): (pooled, total, priors[i], fold, precise[i]) for i, fold in pairs}
+        add(stage, by_moments.factor, steps)
+
+    folds, each_prior = range(len(pooled.splits)), range(len(priors))
+    pairs = list(product(each_prior, folds))
+    small = pooled.problem.size <= SMALL_GRAM
+    together = small and not plan.shares_axes  # then no fold depends on the whole
+    first = [*((i, None) for i in each_prior), *(pairs if together else [])]
+    factorise("Factorising", first, [True] * len(priors))
+    if not together:
+        wholes = [factors[i, None] for i in each_prior]
+        if plan.shares_axes:
+            add(
+                "Preparing folds",
+                by_moments.rotate,
+                {(i, f): (pooled, wholes[i], f) for i, f in pairs},
+            )
+            # A fold that lacks a direction (a feature of one run only, say) needs its own axes.
+            pairs = [
+                (i, f) for i, f in pairs if np.any(factors[i, f].values < 0.05 * wholes[i].values)
+            ]
+        precise = [
+            small or by_moments.is_ill_conditioned(pooled.problem, whole) for whole in wholes
+        ]
+        factorise("Factorising folds", pairs, precise)
+    return [[factors[i, fold] for fold in (None, *folds)] for i in each_prior]

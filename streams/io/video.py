@@ -85,7 +85,7 @@ class _Video(ScalableSource):
                 for at, number in enumerate(numbers[first:last].tolist(), first):
                     decoder.copy_frame(number, frames[at])
 
-        list(side_by_side([partial(decode, *part) for part in parts]))
+        side_by_side([partial(decode, *part) for part in parts])
         return frames
 
     def _cuts(self, numbers: NDArray[Any], cores: int) -> list[int]:
