@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice, repeat
 from numbers import Integral
 from os import PathLike as Pathish
 from pathlib import Path
@@ -23,7 +23,7 @@ from streams.fingerprints import fingerprint
 from streams.io.corpus import corpus_files, corpus_words
 from streams.records import storable
 
-_BLOCK_WORDS = 2**18
+_BLOCK_WORDS = 2**15
 _MOST_CELLS = 2**28
 
 
@@ -102,7 +102,7 @@ class Cooccurrence(VocabularySpace):
         self, texts: Callable[[], Iterable[Iterable[str]]], where: str
     ) -> tuple[list[str], list[str], NDArray[np.float32]]:
         """Two passes over the texts, so that a corpus need not fit in memory."""
-        written = Counter(word for text in texts() for word in text)
+        written = Counter(chain.from_iterable(texts()))
         forms = {word: bare(word).lower() for word in written}
         counts: Counter[str] = Counter()
         for word, count in written.items():
@@ -118,12 +118,19 @@ class Cooccurrence(VocabularySpace):
             )
         if absent := [word for word in basis if word not in counts]:
             raise InputError(f"{where}: the basis words {absent[:12]} never occur; leave them out")
+        # A last row and a last column take the other words, which is quicker than masking them.
+        table = np.zeros((len(words) + 1, len(basis) + 1))
         rows, columns = ({word: at for at, word in enumerate(each)} for each in (words, basis))
-        places = {w: (rows.get(f, -1), columns.get(f, -1)) for w, f in forms.items() if f}
-        table = np.zeros((len(words), len(basis)))
+        cells = {
+            word: rows.get(form, len(words)) * table.shape[1] + columns.get(form, len(basis))
+            if form
+            else -1
+            for word, form in forms.items()
+        }
         for text in texts():
-            _add_pairs(table, (places[word] for word in text if word in places), self.window)
-        return words, basis, _z_scored(_z_scored(np.log1p(table), 0), 1).astype(np.float32)
+            _add_pairs(table, map(cells.get, text, repeat(-1)), self.window)
+        table = np.log1p(table, out=table)[:-1, :-1]
+        return words, basis, _z_scored(_z_scored(table, 0), 1).astype(np.float32)
 
     @cached_property
     def _rows_of_words(self) -> dict[str, int]:
@@ -150,21 +157,26 @@ def _folded(words: Iterable[str]) -> Iterator[str]:
     return filter(None, (bare(word).lower() for word in words))
 
 
-def _add_pairs(table: NDArray[Any], places: Iterator[tuple[int, int]], window: int) -> None:
-    """Count each pair of words of one text. `places` are their (row, column), or −1 for none."""
-    past = np.empty((0, 2), np.intp)
-    while block := list(islice(places, _BLOCK_WORDS)):
-        text = np.concatenate([past, np.array(block, np.intp)])
+def _add_pairs(table: NDArray[Any], cells: Iterator[int], window: int) -> None:
+    """Count each pair of words of one text.
+
+    A word's cell is where its own row and column of `table` meet, or −1 if it is only punctuation.
+    """
+    past, counts = np.empty(0, np.intp), table.reshape(-1)
+    while len(block := np.fromiter(islice(cells, _BLOCK_WORDS), np.intp)):
+        text = np.concatenate([past, block[block >= 0]])
+        columns = text % table.shape[1]
+        rows = text - columns
         for distance in range(1, min(window, len(text) - 1) + 1):
             first = max(len(past), distance)
-            later, earlier = text[first:], text[first - distance : -distance]
-            for row, column in ((later[:, 0], earlier[:, 1]), (earlier[:, 0], later[:, 1])):
-                both = (row >= 0) & (column >= 0)
-                np.add.at(table.reshape(-1), row[both] * table.shape[1] + column[both], 1.0)
+            later, earlier = slice(first, None), slice(first - distance, -distance)
+            np.add.at(counts, rows[later] + columns[earlier], 1.0)
+            np.add.at(counts, rows[earlier] + columns[later], 1.0)
         past = text[-window:]
 
 
 def _z_scored(values: NDArray[Any], axis: int) -> NDArray[Any]:
     spread = values.std(axis, keepdims=True)
     values -= values.mean(axis, keepdims=True)
-    return np.asarray(values / np.where(spread > 1e-12, spread, np.inf))
+    values /= np.where(spread > 1e-12, spread, np.inf)
+    return values

@@ -14,7 +14,7 @@ from encoding.features.checks import distinct_names, require_events
 from streams.channels import Columns
 from streams.clock import Clock, Number, exact_rate
 from streams.devices import Device
-from streams.errors import InputError
+from streams.errors import InputError, listed
 from streams.events import EventTable
 from streams.fingerprints import fingerprint
 from streams.records import storable
@@ -69,8 +69,8 @@ class Events(FeatureSpace):
             return replace(self, types=found, learnt=True)
         if missing := [name for name in self.types if name not in found]:
             raise InputError(
-                f"Events: no training run has an event of type {_listed(missing)}; "
-                f"choose types among {_listed(found)}"
+                f"Events: no training run has an event of type {listed(missing, 12)}; "
+                f"choose types among {listed(found, 12)}"
             )
         return self
 
@@ -94,8 +94,8 @@ class Events(FeatureSpace):
             raise InputError(f"{table.name} holds no events; list the columns with types=[...]")
         if self.learnt and (unknown := sorted(set(table.types) - set(types))):
             raise InputError(
-                f"{table.name} has events of type {_listed(unknown)}, which no training run had; "
-                f"to ignore them, fit with Events(types=[...]) chosen among {_listed(types)}"
+                f"{table.name} has events of type {listed(unknown, 12)}, which no training run "
+                f"had; to ignore them, fit with Events(types=[...]) among {listed(types, 12)}"
             )
         return Stream(
             _Coverage(table, types, clock), clock.rate, clock.start, Columns.of(name=types)
@@ -166,8 +166,3 @@ def check_overlap(table: EventTable, clock: Clock) -> None:
 
 def _table(stimulus: Any) -> EventTable:
     return require_events(stimulus, "Events needs a table of events, as read_events gives")
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
-    return ", ".join(map(repr, names[:12])) + more

@@ -1,8 +1,9 @@
 """The log-mel spectrogram of a sound."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -16,12 +17,14 @@ from streams.clock import Clock, exact_rate
 from streams.devices import Device, resolve_device, to_host
 from streams.errors import InputError
 from streams.records import storable
-from streams.sources import DerivedSource, gather
+from streams.sources import DerivedSource, spans
 from streams.stream import Stream
+from streams.threads import Job, run_jobs
 
 _HIGHEST = 8000.0
 _MOST_CHANNELS = 24
 _BLOCK_VALUES = 2**20
+_JOB_VALUES = 2**17  # few enough to stay in the processor's cache
 
 
 @storable("spectrogram")
@@ -115,7 +118,7 @@ class _Frames(DerivedSource):
         self.step, self.device, rate = sound.rate / clock.rate, device, float(sound.rate)
         self.floor = 10 ** (space.floor / 10)
         size = max(2, round(space.window * rate))
-        self.taper = np.sin(np.pi * (np.arange(size) + 0.5) / size) ** 2
+        taper = np.sin(np.pi * (np.arange(size) + 0.5) / size) ** 2
         # Padded until the narrowest band spans two frequencies.
         self.padded = next_fast_len(max(size, math.ceil(rate / (edges[1] - edges[0]))), real=True)
         if self.padded > _BLOCK_VALUES:
@@ -123,30 +126,55 @@ class _Frames(DerivedSource):
         frequencies = np.fft.rfftfreq(self.padded, 1 / rate)
         frequencies = frequencies[frequencies <= edges[-1]]
         triangles = [np.interp(frequencies, edges, peak) for peak in np.eye(len(edges))[1:-1]]
-        self.filters = np.array(triangles).T * 2 / (self.padded * np.sum(self.taper**2))
+        filters = np.array(triangles).T * 2 / (self.padded * np.sum(taper**2))
+        self.taper, self.filters = taper.astype(np.float32), filters.astype(np.float32)
 
     @property
     def block(self) -> int:
         return max(1, _BLOCK_VALUES // self.padded)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        return gather(self._compute, start, stop, self.block)
+        values = np.empty((stop - start, self.shape[1]), self.dtype)
+        length = max(1, _JOB_VALUES // self.padded) if self.device.is_host else self.block
 
-    def _compute(self, start: int, stop: int) -> NDArray[Any]:
-        size, step, device = len(self.taper), self.step, self.device
+        def batches() -> Iterator[list[Job]]:
+            for first, last in spans(start, stop, self.block):
+                (windows, begins), out = self._windows(first, last), values[first - start :]
+                yield [
+                    partial(self._compute, windows, begins[a:b], out[a:b])
+                    for a, b in spans(0, last - first, length)
+                ]
+
+        run_jobs(batches(), self.device)
+        return values
+
+    def _windows(self, start: int, stop: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+        """A view of every window of a stretch of the sound, and which of them are the frames'."""
+        size, step = len(self.taper), self.step
         # In whole numbers, so that a frame begins at the same sample in any chunk.
         twice = (2 * np.arange(start, stop, dtype=object) + 1) * step.numerator // step.denominator
         begins = (twice.astype(np.int64) - size + 1) // 2
         wanted = int(begins[0]), int(begins[-1]) + size
         first, last = max(0, wanted[0]), min(self.parent.shape[0], wanted[1])
-        sound = self.parent.read(first, last).reshape(last - first, -1)
-        if sound.dtype.kind in "iu":  # as WAV readers give them
-            sound = sound / 2.0 ** (8 * sound.itemsize - 1) - (sound.dtype.kind == "u")
-        sound = np.pad(sound.mean(axis=1, dtype=np.float32), (first - wanted[0], wanted[1] - last))
-        frames = np.lib.stride_tricks.sliding_window_view(sound, size)[begins - begins[0]]
-        xp, tapered = device.xp, device.put(frames) * device.put(self.taper, np.float32)
-        spectrum = xp.fft.rfft(tapered, n=self.padded, axis=1)[:, : len(self.filters)]
-        power = (xp.real(spectrum) ** 2 + xp.imag(spectrum) ** 2) @ device.put(
-            self.filters, np.float32
-        )
-        return to_host(10 * xp.log10(power + self.floor))
+        stored = self.parent.read(first, last).reshape(last - first, -1)
+        padded = np.zeros(wanted[1] - wanted[0], np.float32)
+        sound, full_scale = padded[first - wanted[0] : last - wanted[0]], 1.0
+        for channel in stored.T:
+            sound += channel
+        if stored.dtype.kind in "iu":  # as WAV readers give them
+            full_scale = 2.0 ** (8 * stored.itemsize - 1)
+        sound *= 1 / (stored.shape[1] * full_scale)
+        if stored.dtype.kind == "u":
+            sound -= 1
+        return np.lib.stride_tricks.sliding_window_view(padded, size), begins - begins[0]
+
+    def _compute(self, windows: NDArray[Any], begins: NDArray[Any], out: NDArray[Any]) -> None:
+        import scipy.fft
+
+        device, xp = self.device, self.device.xp
+        tapered = device.put(windows[begins]) * device.put(self.taper)
+        # SciPy transforms several rows at once, which is three times as fast as NumPy.
+        fft: Any = scipy.fft if device.is_host else xp.fft
+        spectrum = fft.rfft(tapered, n=self.padded, axis=1)[:, : len(self.filters)]
+        power = (xp.real(spectrum) ** 2 + xp.imag(spectrum) ** 2) @ device.put(self.filters)
+        out[:] = to_host(10 * xp.log10(power + self.floor))

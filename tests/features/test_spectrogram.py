@@ -52,7 +52,7 @@ def test_a_saved_model_finds_the_band_that_drives_a_channel(tmp_path):
     sound = cal.Stream.from_array(sum(waves), 2000)
     run = cal.Run(sound, cal.Stream.from_array(np.log(levels.T), 2))
     cal.Encoder(cal.Spectrogram(bands=6), cal.Lags(0, 0)).fit(run).save(tmp_path / "m")
-    assert cal.load(tmp_path / "m").score(run).r.min() > 0.95
+    assert cal.load(tmp_path / "m").score(run, allow_fitted=True).r.min() > 0.95
 
 
 def test_errors():
