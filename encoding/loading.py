@@ -1,6 +1,5 @@
 """Opening a saved model."""
 
-import pkgutil
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
@@ -21,8 +20,10 @@ def import_stored_classes() -> None:
     """Importing a class is what lets it be read back."""
     import_module("streams.geometry")
     for package in (encoding.features, encoding.solvers):
-        for module in pkgutil.iter_modules(package.__path__):
-            import_module(f"{package.__name__}.{module.name}")
+        for file in sorted(Path(package.__path__[0]).glob("[a-z]*.py")):
+            # The others include the estimators, and scikit-learn takes a second to import.
+            if b"@storable(" in file.read_bytes():
+                import_module(f"{package.__name__}.{file.stem}")
 
 
 def load(path: PathLike, *, features: Mapping[str, Any] | None = None) -> Model:
