@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import interfaces_studies as studies
@@ -29,7 +30,7 @@ def _in_a_brain(
 @cache
 def _scans(scale: Scale) -> Study:
     stimuli = studies.columns(scale.folder("columns"), *scale((60, 10), (250, 100)))
-    return _in_a_brain(scale, "scans", stimuli, cal.Raw(), "features.raw = {}", scale(300, 20_000))
+    return _in_a_brain(scale, "scans", stimuli, cal.Raw(), "features.raw = {}", scale(300, 10_000))
 
 
 @cache
@@ -70,14 +71,16 @@ def statistics(scale: Scale) -> Case:
 
 
 @cache
-def _one_run_short(scale: Scale) -> Any:
-    return cal.fit_study(_scans(scale).file("short", f"exclude = [{RUNS - 1}]")).folder
+def _one_run_short(scale: Scale) -> tuple[Path, Path]:
+    """A study file, and its fit."""
+    path = _scans(scale).file("short", f"exclude = [{RUNS - 1}]")
+    return path, cal.fit_study(path).folder
 
 
 def update(scale: Scale) -> Case:
-    study, folder = _scans(scale), _one_run_short(scale)
+    study, (_, folder) = _scans(scale), _one_run_short(scale)
     path, runs = study.file(), study.in_memory
-    model = study.encoder.fit(runs[:-2])
+    model = cal.load(folder)
     return Case(
         _size(study),
         lambda: model.update(runs[-2]).score(runs[-1]),
@@ -107,9 +110,8 @@ def score(scale: Scale) -> Case:
 
 
 def compare(scale: Scale) -> Case:
-    study = _scans(scale)
-    other = study.file("other", f"exclude = [{RUNS - 1}]")
-    paths, fits = (study.file(), other), (study.fitted, cal.fit_study(other).folder)
+    study, (other, its_fit) = _scans(scale), _one_run_short(scale)
+    paths, fits = (study.file(), other), (study.fitted, its_fit)
     bare = partial(cal.compare, *map(cal.load, fits), study.in_memory[-1])
     files = partial(cal.compare_studies, *paths)
     return Case(_size(study), bare, files, ["compare", *paths], _product(study))

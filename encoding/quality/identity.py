@@ -10,6 +10,7 @@ from scipy import ndimage, stats
 
 from encoding.quality.sites import Names, Values, checked_repeats, site_names
 from streams.clock import Number, exact_rate
+from streams.ephys.repeats import Repeats
 from streams.ephys.trials import mean_of_repeats
 from streams.errors import InputError, listed
 
@@ -86,7 +87,7 @@ class Fingerprints:
 
 def compare_days(
     repeats: Mapping[Any, ArrayLike],
-    rate: Number | str,
+    rate: Number | str | None = None,
     *,
     names: Names = None,
     smoothing: float = 0.02,
@@ -105,13 +106,16 @@ def compare_days(
     repeats : mapping of arrays by day, in order
         (repeats, frames, units) counts with NaN for gaps, as `Spikes.repeats` gives.
     rate : float
-        Frames a second.
+        Frames a second. It and `names` are by default those that `Spikes.repeats` recorded.
     smoothing : float
         The standard deviation of a Gaussian, in seconds.
     """
-    hertz = float(exact_rate(rate))
     if not isinstance(repeats, Mapping) or len(repeats) < 2:
         raise InputError("give the repeats of two or more days, as {day: repeats}")
+    recorded_rate, recorded_names = _recorded(repeats)
+    if rate is None and recorded_rate is None:
+        raise InputError("give `rate`, the clip's frames a second")
+    hertz = float(exact_rate(recorded_rate if rate is None else rate))
     if not 0 <= smoothing <= 1:
         raise InputError(f"smoothing is from 0 to 1 s, not {smoothing!r}")
     days, psths, noises = list(repeats), list[Values](), list[Values]()
@@ -146,8 +150,24 @@ def compare_days(
         "same": (similarity >= threshold) & (low > 0),
     }
     verdict = np.select(list(verdicts.values()), list(verdicts), "unclear")
-    named = site_names(names, signal.shape[2])
+    named = site_names(recorded_names if names is None else names, signal.shape[2])
     return Fingerprints(days, named, hertz, signal, similarity, low, high, verdict, threshold)
+
+
+def _recorded(repeats: Mapping[Any, ArrayLike]) -> tuple[Any, tuple[str, ...] | None]:
+    """The rate and the units' names, where the counts know them. The days must agree."""
+    known = [(d, each) for d, each in repeats.items() if isinstance(each, Repeats) and each.names]
+    if not known:
+        return None, None
+    (first_day, first), *others = known
+    for day, counts in others:
+        if counts.names != first.names:
+            raise InputError(
+                f"day {day} has the units {listed(counts.names or (), 8)}, but day {first_day} "
+                f"has {listed(first.names or (), 8)}; read each day with read_spikes(..., "
+                'units=[...], absent="nan"). If the columns do match, pass np.asarray(counts)'
+            )
+    return first.rate, first.names
 
 
 def _psth_and_noise(rates: Values, width: float) -> tuple[Values, Values]:

@@ -7,7 +7,6 @@ all the work is done in coordinates on that span, whatever the number of inputs.
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize
 
 from encoding.solvers.factored import FactoredWeights, Floats
 from streams.sources import spans
@@ -60,6 +59,8 @@ def _squared_norm(rows: Floats, gains: Floats, k: int) -> float:
 
 def _symmetric_terms(rows: Floats, gains: Floats, k: int, count: int) -> tuple[Floats, Floats]:
     """Add the term that explains most of what is left, and refit them all; `count` times."""
+    from scipy.optimize import minimize
+
     values, vectors = np.zeros(0), np.zeros((0, rows.shape[1]))
     generator = np.random.default_rng(0)
     for _ in range(count):

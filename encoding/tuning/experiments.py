@@ -136,8 +136,12 @@ def probe(  # type: ignore[misc]
         raise InputError(f"top must be 1 or more, not {top}")
     screen = Screen.of(next(iter(pictured_spaces(model).values())), contrast, background)
     names = list(map(str, model.channels.describe().get("name", range(len(model.channels)))))
-    single, chosen = np.ndim(channels) == 0, resolve_device(device)
-    places = _places(model, names, [channels] if single else channels)
+    single, chosen = isinstance(channels, str | int | np.integer), resolve_device(device)
+    places = model.channel_places(channels).tolist()
+    for at in (at for at in places if at in model.unfitted):
+        raise InputError(
+            f"channel {names[at]!r} was not fitted, as it is {model.unfitted[at]}; leave it out"
+        )
     # Every channel sees the same textures, so that its results do not depend on the others.
     seed = np.random.SeedSequence(random_state)
     rigs = [Rig.of(model, at, screen, chosen, np.random.default_rng(seed)) for at in places]
@@ -148,25 +152,6 @@ def probe(  # type: ignore[misc]
         for rig, best in zip(rigs, frames, strict=True)
     ]
     return results[0] if single else results
-
-
-def _places(model: Model, names: list[str], channels: Any) -> list[int]:
-    if np.asarray(channels).dtype == bool and len(channels) == len(names):
-        channels = np.flatnonzero(channels)
-    places = []
-    for channel in channels:
-        if isinstance(channel, str) and channel in names:
-            places.append(names.index(channel))
-        elif isinstance(channel, int | np.integer) and -len(names) <= channel < len(names):
-            places.append(int(channel) % len(names))
-        else:
-            raise InputError(
-                f"the model has no channel {channel!r}; give a position from 0 to "
-                f"{len(names) - 1}, or a name: {listed(names)}"
-            )
-        if fault := model.unfitted.get(places[-1]):
-            raise InputError(f"channel {channel!r} was not fitted, as it is {fault}; leave it out")
-    return places
 
 
 def _run(rig: Rig, name: str, wanted: set[str], seed: np.random.SeedSequence) -> Tuning:

@@ -177,9 +177,8 @@ def _gratings(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axe
     ax.set_xticks(range(3), _KIND_NAMES)
     ax.set(xlim=(-0.5, 2.5), xlabel="Gratings, in order of response", ylabel=_RESPONSE)
     names = dict(zip(KINDS, _KIND_NAMES, strict=True))
-    return _titled(
-        figure, place
-    ), f"Gratings: {names.get(gratings.preferred or '', 'no preference')}"
+    preferred = names.get(gratings.preferred or "", "no preference")
+    return _titled(figure, place), f"Gratings: {preferred}"
 
 
 def _best_stimulus(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axes, str]:

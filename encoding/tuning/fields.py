@@ -1,7 +1,7 @@
 """Receptive fields, read out of a linear model's weights."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,6 +11,9 @@ from streams.channels import Channels
 from streams.errors import InputError
 from streams.sources import BLOCK_BYTES, spans
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _FINEST_BINS = 64
 _CENTRES_A_SIDE = 32
 _SHARPNESS = 4
@@ -18,7 +21,7 @@ _SHARPNESS = 4
 _SUPPRESSIVE_SHARE = 0.5
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class ReceptiveFields:
     """One value a channel, in the units of the features' positions. NaN if it was not fitted.
 
@@ -30,6 +33,20 @@ class ReceptiveFields:
     size: NDArray[np.float64]
     lag: NDArray[np.float64]
     channels: Channels
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        """One row a channel. The `field_` columns are kept apart from a voxel's own position."""
+        keys = ("x", "y", "size", "lag")
+        return self.channels.table.assign(**{f"field_{key}": getattr(self, key) for key in keys})
+
+    def __repr__(self) -> str:
+        found = np.isfinite(self.size)
+        text = f"{found.sum():,} of {len(found):,} channels"
+        if found.any():
+            size, lag = np.median(self.size[found]), np.median(self.lag[found])
+            text += f"; median size {size:.3g}, median lag {lag:.3g} s"
+        return f"ReceptiveFields({text})"
 
 
 def receptive_fields(
@@ -44,12 +61,16 @@ def receptive_fields(
     Weights for standardised features are averaged at each position. Small Gaussians then vote for
     the centre by how well they match, so a few stray weights, such as those of a fixation dot, do
     not move it, and an unclear field falls between its candidates. Positions come from the
-    features' table, or from `x` and `y`, one value a feature.
+    features' table, or from `x` and `y`, one value a feature. Those of `Raw` frames are pixels from
+    the top left one.
     """
     index = model.space_index(space)
     used = list(model.design.spaces.values())[index]
     described = used.columns.describe()
-    given = [described.get(key) if value is None else value for key, value in (("x", x), ("y", y))]
+    given = [
+        described.get(key, described.get(in_pixels)) if value is None else value
+        for key, in_pixels, value in (("x", "column", x), ("y", "row", y))
+    ]
     if any(value is None or np.size(value) != used.band.width for value in given):
         raise InputError(
             f"pass `x` and `y`, a position for each of the {used.band.width} features of "

@@ -16,13 +16,13 @@ _ACROSS = 4
 
 def draw_components(vectors: Floats, values: Floats, k: int, lags: Floats | None) -> "Figure":
     """`vectors` are (components, features), (components, lags, features), or have frames."""
-    from matplotlib.figure import Figure
+    from encoding.figures import StandaloneFigure
 
     if not len(values):
         raise InputError(f"there is no component of order {k} to draw: the fit found none")
     kinds = np.where(values > 0, "excitatory", "suppressive") if k % 2 == 0 else [""] * len(values)
     titles = [f"{kind} {value:+.2g}".strip() for kind, value in zip(kinds, values, strict=True)]
-    figure = Figure(layout="constrained")
+    figure = StandaloneFigure(layout="constrained")
     figure.suptitle(f"Components of the order-{k} kernel")
     (_draw_frames if vectors.ndim > 3 else _draw_panels)(figure, vectors, titles, lags)
     return figure
@@ -71,9 +71,9 @@ def _draw_panels(figure: "Figure", vectors: Floats, titles: list[str], lags: Flo
 
 def draw_orders(r: Floats) -> "Figure":
     """`r` is (orders, channels)."""
-    from matplotlib.figure import Figure
+    from encoding.figures import StandaloneFigure
 
-    figure = Figure(figsize=(4.5, 3.4), layout="constrained")
+    figure = StandaloneFigure(figsize=(4.5, 3.4), layout="constrained")
     axes, orders = figure.subplots(), np.arange(1, len(r) + 1)
     scored = r[:, np.isfinite(r).all(axis=0)]
     if (count := scored.shape[1]) > 1:

@@ -46,10 +46,10 @@ class OrderScores:
         return f"OrderScores(mean r of {scored.shape[1]:,} channels; {', '.join(means)})"
 
 
-def score_orders(fit: Any, data: Any, y: Any = None, **resources: Any) -> OrderScores:
+def score_orders(fit: Any, data: Any, y: Any = None, **options: Any) -> OrderScores:
     """How well held-out data are predicted at each order of a BoostedVolterra.
 
-    Call it as `score_orders(model, runs)`, which takes `device` and `memory` too, or as
+    Call it as `score_orders(model, runs)`, which takes `Model.score`'s other arguments too, or as
     `score_orders(estimator, X, y)`.
     """
     fitted = general_solution(fit).regressor
@@ -59,7 +59,7 @@ def score_orders(fit: Any, data: Any, y: Any = None, **resources: Any) -> OrderS
         raise InputError("pass a Model and its held-out runs, or an estimator with X and y")
     orders = range(1, fitted.order + 1)
     if isinstance(fit, Model):
-        scores = [fit.at_order(order).score(data, **resources) for order in orders]
+        scores = [fit.at_order(order).score(data, **options) for order in orders]
     else:
         scores = [_score(to_host(y), to_host(fit.predict(data, order=order))) for order in orders]
     r, r2 = np.array([[each.r, each.r2] for each in scores]).transpose(1, 0, 2)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from sklearn.utils.validation import check_is_fitted
 
 from encoding.design import Space
 from encoding.model import Model
@@ -192,6 +191,8 @@ def volterra(
 
 def general_solution(fit: Any) -> GeneralSolution:
     if not isinstance(fit, Model):
+        from sklearn.utils.validation import check_is_fitted
+
         check_is_fitted(fit)
     solution = fit.solution if isinstance(fit, Model) else getattr(fit, "solution_", None)
     if not isinstance(solution, GeneralSolution):

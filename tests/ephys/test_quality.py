@@ -5,6 +5,7 @@ import pytest
 from scipy import ndimage, stats
 
 import calcarine as cal
+from streams.ephys.repeats import Repeats
 
 
 def d_prime(a, b):
@@ -132,3 +133,19 @@ def test_a_swapped_cell_is_flagged_and_a_change_of_gain_is_not():
     np.testing.assert_array_equal(figure.axes[1].lines[0].get_ydata(), prints.psths[2, :, 25])
     with pytest.raises(cal.InputError, match="use one clip"):
         cal.compare_days({1: counts, 2: counts[:, :300]}, 60)
+
+
+def test_days_must_have_the_same_units():
+    counts = np.random.default_rng(0).poisson(np.arange(80)[:, None] % 9, (6, 80, 2))
+
+    def day(*names):
+        known = counts.astype(np.float32).view(Repeats)
+        known.rate, known.names = 30, names
+        return known
+
+    prints = cal.compare_days({1: day("3", "8"), 2: day("3", "8")})
+    assert (prints.rate, prints.names) == (30, ["3", "8"]) and prints.same.all()
+    with pytest.raises(cal.InputError, match="day 2 has the units '3', '9'"):
+        cal.compare_days({1: day("3", "8"), 2: day("3", "9")}, 30)
+    with pytest.raises(cal.InputError, match="give `rate`"):
+        cal.compare_days({1: counts, 2: counts})

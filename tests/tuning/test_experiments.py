@@ -173,7 +173,7 @@ def test_what_cannot_be_probed(fitted):
     model, run = fitted
     with pytest.raises(cal.InputError, match="'mute' was not fitted, as it is constant"):
         cal.probe(model, "mute")
-    with pytest.raises(cal.InputError, match="no channel 3"):
+    with pytest.raises(cal.InputError, match="has 3 channels"):
         cal.probe(model, 3)
     with pytest.raises(cal.InputError, match="no experiment 'motion'"):
         cal.probe(model, 0, experiments=["motion"])

@@ -116,7 +116,11 @@ def test_eigenvectors_are_the_planted_filters_in_the_stimulus_units(colour_cell)
 
 def test_orders_of_a_model_are_scored(colour_cell):
     model, run, _ = colour_cell
-    table = cal.score_orders(model, run).table.set_index("name")
+    with pytest.raises(cal.InputError, match="was fitted on"):
+        cal.score_orders(model, run)
+    orders = cal.score_orders(model, run, allow_fitted=True)
+    assert orders.plot()._repr_png_().startswith(b"\x89PNG")
+    table = orders.table.set_index("name")
     assert table.loc["cell", "r_1"] < 0.3 < 0.99 < table.loc["cell", "r_2"]
     assert table.loc["silent"].isna().all()
 
