@@ -19,8 +19,6 @@ from encoding.alignment.seen import require_unseen
 from streams.devices import Device
 from streams.errors import InputError
 
-__all__ = ["PGD", "Robustness", "adversarial_accuracy"]
-
 
 @dataclass(frozen=True, eq=False)
 class Robustness:
