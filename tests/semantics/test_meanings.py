@@ -170,7 +170,7 @@ def test_the_command_writes_its_folder_and_loses_nothing(models, space, tmp_path
     assert [name.removeprefix("'") for name in names] == space.ends()["name"].tolist()
     assert not any(name.startswith("=") for name in names)
     assert "--overwrite" in run().output
-    assert "something else" in run("--overwrite", out=tmp_path / "ann").output
+    assert "holds a model" in run("--overwrite", out=tmp_path / "ann").output
 
 
 def test_the_example_runs_on_its_simulated_files(tmp_path):
