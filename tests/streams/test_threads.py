@@ -1,0 +1,57 @@
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from streams.devices import Device
+from streams.frames import luminance
+from streams.threads import core_count, run_jobs, side_by_side
+
+
+@pytest.fixture(autouse=True)
+def two_cores():
+    with threadpool_limits(2):
+        yield
+
+
+def blas_threads():
+    return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+
+def test_jobs_run_at_once_and_report_in_order():
+    meeting, counts = threading.Barrier(2, timeout=10), []
+
+    def job(number):
+        meeting.wait()
+        return number, core_count()
+
+    results = side_by_side([partial(job, number) for number in range(4)], on_done=counts.append)
+    assert (results, counts) == ([(0, 1), (1, 1), (2, 1), (3, 1)], [1, 2, 3, 4])
+
+
+def test_the_thread_that_draws_batches_may_use_the_cores_too():
+    meeting, arrivals = threading.Barrier(2, timeout=10), []
+
+    def batches():
+        yield [partial(arrivals.append, place) for place in side_by_side([meeting.wait] * 2)]
+
+    run_jobs(batches(), Device())
+    assert sorted(arrivals) == [0, 1]
+
+
+def test_a_failure_gives_the_cores_back():
+    with pytest.raises(ZeroDivisionError):
+        side_by_side([int, int], on_done=lambda count: 1 / 0)
+    assert (core_count(), blas_threads()) == (2, {2})
+    assert side_by_side([core_count] * 2) == [1, 1]
+
+
+def test_threads_remember_the_luminance_that_the_formula_gives():
+    frames = np.random.default_rng(0).integers(256, size=(4, 30, 30, 3), dtype=np.uint8)
+    frames[0, 0, :2] = [[0, 0, 0], [255, 255, 255]]
+    first, *others = side_by_side([partial(luminance, frames)] * 4)
+    np.testing.assert_allclose(first, luminance(frames / 255), atol=1e-4)
+    np.testing.assert_array_equal(others, [first] * 3)
+    assert not np.signbit(first[0, 0, 0]) and first[0, 0, 1] == pytest.approx(100, abs=1e-4)
