@@ -20,6 +20,7 @@ from streams.errors import InputError
 from streams.files import PathLike
 from streams.progress import Progress
 from streams.run import Run
+from streams.stream import Stream
 
 Features = FeatureSpace | Callable[..., Any]
 
@@ -31,7 +32,8 @@ class Encoder:
     ----------
     features : feature space, function, or a mapping of them by name
     lags : Lags, HRF, or a mapping of them by feature space
-        By default 2 to 8 s for fMRI, and none otherwise.
+        By default 2 to 8 s for fMRI, 0 to 0.2 s for spike counts (at least 10 s at 10 Hz), and
+        none otherwise.
     regressor : scikit-learn regressor
         By default RidgeCV for one feature space, and BandedRidgeCV for several.
     cleaning : Cleaning
@@ -161,12 +163,8 @@ class Encoder:
 
     def design(self, runs: list[Run], device: Device) -> Design:
         """What the feature spaces learn from `runs`, with the defaults that suit their response."""
-        response, lags = runs[0].response, self.lags
-        usual = Cleaning.default_for(response, runs[0].valid)
-        if lags is None:
-            # An array at 1 Hz may as well be trials, unless it is said to be fMRI.
-            bold = response.kind == "bold" or (usual.drift is not None and response.rate != 1)
-            lags = Lags(2, 8) if bold else Lags(0, 0)
+        usual = Cleaning.default_for(runs[0].response, runs[0].valid)
+        lags = _usual_lags(runs[0].response, usual) if self.lags is None else self.lags
         by_space = lags if isinstance(lags, Mapping) else dict.fromkeys(self.features, lags)
         cleaning, together = self.cleaning or usual, self.repeats == "together"
         return Design.learn(
@@ -187,3 +185,12 @@ class Encoder:
             )
         penalties: Penalties = self.regressor.penalties(len(design.bands))
         return penalties
+
+
+def _usual_lags(response: Stream, usual: Cleaning) -> Lags:
+    # An array at 1 Hz may as well be trials, unless it is said to be fMRI.
+    if response.kind == "bold" or (usual.drift is not None and response.rate != 1):
+        return Lags(2, 8)
+    # In short bins a neuron answers the frames before, but a short run is one trial's.
+    spikes = response.kind == "counts" and response.rate >= 10 and response.duration >= 10
+    return Lags(0, 0.2) if spikes else Lags(0, 0)

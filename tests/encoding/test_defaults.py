@@ -184,7 +184,9 @@ def test_a_voxel_outside_one_runs_mask_is_fitted_on_the_others(rng):
     new = stream(rng.standard_normal((20, 5)), 0.5)
     np.testing.assert_allclose(np.asarray(zero.predict(new)), np.asarray(nan.predict(new)))
     assert zero.unfitted == {1: "constant"}
-    np.testing.assert_allclose(zero.score(runs(0)).r, nan.score(runs(np.nan)).r)
+    np.testing.assert_allclose(
+        zero.score(runs(0), allow_fitted=True).r, nan.score(runs(np.nan), allow_fitted=True).r
+    )
 
 
 def test_event_types_that_differ_in_letter_case_must_be_meant():
@@ -235,3 +237,27 @@ def test_a_run_is_not_added_twice(rng, tmp_path):
         again = cal.Run(stream(x[at].copy(), 1), stream(y[at].copy(), 1))
         with pytest.raises(cal.InputError, match="would count twice"):
             cal.load(tmp_path / "model").update(again)
+
+
+def test_spike_counts_are_fitted_at_a_neurons_latency(rng):
+    def run():
+        frames = rng.standard_normal((2000, 4))
+        counts = rng.poisson(np.exp(np.roll(frames[:, :1], 4, axis=0)))
+        return cal.Run(stream(frames, 60), stream(counts, 60))
+
+    model = cal.Encoder(cal.Raw()).fit([run(), run()])
+    weights = model.weights()
+    assert weights.lags[weights.values[:, 0, 0].argmax()] == pytest.approx(4 / 60)
+    assert model.score(run()).r[0] > 0.5
+
+
+def test_the_default_regressor_is_the_one_that_its_attribute_shows(rng):
+    runs = [
+        cal.Run(stream(rng.standard_normal((60, 5)), 1), stream(rng.standard_normal((60, 3)), 1))
+        for _ in range(3)
+    ]
+    for features in (cal.Raw(), {"raw": cal.Raw(), "squares": np.square}):
+        encoder = cal.Encoder(features)
+        unasked = encoder.fit(runs)
+        assert isinstance(encoder.regressor, cal.RidgeCV)
+        assert vars(encoder.fit(runs).penalties) == vars(unasked.penalties)
