@@ -24,8 +24,9 @@ from harness import run_measured
 from interfaces_commands import COMMANDS
 from interfaces_fits import FEATURES, MODELS
 from interfaces_studies import OUT, Case, Job, Scale
+from interfaces_units import UNITS
 
-CASES = MODELS | FEATURES | COMMANDS
+CASES = MODELS | FEATURES | COMMANDS | UNITS
 ENCODER_ADDS = 0.15
 """At most, to the estimator's time on a large input."""
 _WORTH_REPEATING = 0.5  # seconds

@@ -127,7 +127,7 @@ def _read_npy(path: Path) -> cal.Stream:
 
 def arrays(pattern: Path, values: Sequence[Any]) -> Part:
     streams = [cal.Stream.from_array(each, 1) for each in values]
-    (seconds, width), options = values[0].shape, ", rate = 1"
+    seconds, width, options = len(values[0]), streams[0].width, ", rate = 1"
     return Part.written(f"{width:,}", seconds, streams, pattern, np.save, _read_npy, options)
 
 
