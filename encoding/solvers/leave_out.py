@@ -91,10 +91,18 @@ def spectral_filter(
 
 
 def _inverses(matrices: Array, xp: Any) -> Array:
-    """Of a stack of positive definite matrices, by halves, so that products do the work."""
+    """Of a stack of positive definite matrices, by halves, so that products do the work.
+
+    One that rounding has made singular gives NaN.
+    """
     half = matrices.shape[-1] // 2
     if half < 14:
-        return xp.linalg.inv(matrices)
+        try:
+            return xp.linalg.inv(matrices)
+        except np.linalg.LinAlgError:
+            if (count := matrices.shape[0]) == 1:
+                return xp.full_like(matrices, xp.nan)
+            return xp.concat([_inverses(matrices[i : i + 1, ...], xp) for i in range(count)])
     top, low = slice(half), slice(half, None)
     first = _inverses(matrices[:, top, top], xp)
     carried = matrices[:, low, top] @ first

@@ -5,7 +5,7 @@ import pytest
 import reference
 from scipy.signal import lfilter
 
-from encoding.solvers import by_samples
+from encoding.solvers import by_samples, leave_out
 from encoding.solvers.ridge import RidgeCV
 from encoding.solvers.sample_scoring import SampleCandidate
 
@@ -68,3 +68,12 @@ def test_sharing_targets_among_cores_changes_nothing(solver, monkeypatch):
     shared = RidgeCV().fit(X, Y, groups=groups)
     np.testing.assert_array_equal(shared.alpha_, whole.alpha_)
     np.testing.assert_allclose(shared.predict(X), whole.predict(X), atol=1e-9)
+
+
+def test_a_singular_fold_spoils_no_other_penalty():
+    rows = np.random.default_rng(0).standard_normal((3, 60, 90))
+    matrices = rows @ rows.mT
+    matrices[1] = 1
+    inverses = leave_out._inverses(matrices, np)
+    np.testing.assert_allclose(inverses[::2], np.linalg.inv(matrices[::2]), atol=1e-12)
+    assert np.isnan(inverses[1]).all()
