@@ -1,7 +1,7 @@
 """Finding samples that repeat an earlier stimulus, so that they stay on one side of a fold."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,66 +11,116 @@ from encoding.solvers.lagged import Band
 from streams.matrices import Matrix, row_blocks
 
 Identities = NDArray[np.uint64]
+"""One hash a sample or, as (samples, 2), two. Samples that share either are repeats."""
 
 # One-hot labels carry under 3 bits by the measure below, and a handful of levels about as many.
 _FEWEST_BITS = 6
 # So few stimuli, each shown often, are conditions: nothing could be learnt about unseen ones.
-_MOST_CONDITIONS = 8
+MOST_CONDITIONS = 8
+# Frames that are mostly background, as in sparse noise, map a field one place at a time.
+_FEWEST_BITS_A_FEATURE = 0.5
 _PAIRS = 256
 _SUMS = 8
-_DROPPED_BITS = 15
+_DROPPED_BITS, _FINE_DROPPED_BITS = 15, 9
+# A frame is also compared with those of all other runs.
+_SPARE_BITS = 12
 
 
-def identify(features: Sequence[Matrix], bands: Sequence[Band]) -> Identities | None:
+def identify(
+    features: Sequence[Matrix], bands: Sequence[Band], by_frame: bool = True
+) -> Identities | None:
     """A hash of all that each sample's lags see, or 0 where that is a blank screen.
+
+    Images that recur in a new order share no such window. So `by_frame` adds a hash of the one
+    frame at the middle lag, which is the best guess at the one that drives the sample most.
 
     None if the features are so plain, as class labels are, that they would repeat by chance.
     """
     length, generator = len(features[0]), np.random.default_rng(0)
     used = [
-        (matrix, band, *_signature(matrix, generator))
+        (matrix, band, _Signature(matrix, generator))
         for matrix, band in zip(features, bands, strict=True)
         if band.identifies and not band.categorical
     ]
-    seen = sum(bits * band.n_lags for _, band, _, bits in used)
-    if sum(bits for *_, bits in used) < _FEWEST_BITS or seen < 2 * math.log2(length) + 8:
+    a_frame, telling = sum(each.bits for *_, each in used), 2 * math.log2(length) + 8
+    if a_frame < _FEWEST_BITS or sum(each.bits * band.n_lags for _, band, each in used) < telling:
         return None
-    identities, kinds = np.zeros(length, np.uint64), 0
-    for matrix, band, signature, _ in used:
-        frames = np.concatenate([_hashes(signature(block)) for block in row_blocks(matrix)])
+    by_frame = (
+        by_frame
+        and any(band.n_lags > 1 for _, band, _ in used)
+        and a_frame >= _FEWEST_BITS_A_FEATURE * sum(band.width for _, band, _ in used)
+        and sum(each.fine_bits() for *_, each in used) >= telling + _SPARE_BITS
+    )
+    windows, middles = np.zeros((2, length), np.uint64)
+    kinds = 0
+    for matrix, band, signature in used:
+        frames, fine = np.hstack([signature.hashes(block) for block in row_blocks(matrix)])
         values, counts = np.unique(frames, return_counts=True)
         kinds = max(kinds, len(values))
         if len(counts) > 1 and counts.max() > 3 * np.partition(counts, -2)[-2]:
             frames[frames == values[counts.argmax()]] = 0
-        padded = np.pad(frames, (max(band.last, 0), max(-band.first, 0)))
-        for key, lag in zip(_keys(generator, band.n_lags), band.lags, strict=True):
-            identities += key * padded[max(band.last, 0) - lag :][:length]
-    return None if kinds <= _MOST_CONDITIONS and length >= 4 * kinds else identities
+        keys = _keys(generator, band.n_lags)
+        for key, lag in zip(keys, band.lags, strict=True):
+            windows += key * _delayed(frames, lag)
+        middles += keys[0] * _middle(np.where(frames == 0, 0, fine), band)
+    if kinds <= MOST_CONDITIONS and length >= 4 * kinds:
+        return None
+    return np.stack([windows, middles], axis=1) if by_frame else windows
 
 
-def _signature(
-    matrix: Matrix, generator: np.random.Generator
-) -> tuple[Callable[[NDArray[Any]], NDArray[Any]], float]:
-    """What to hash of each sample, and about how many bits that carries.
+def _delayed(frames: Identities, lag: int) -> Identities:
+    return np.pad(frames, (max(lag, 0), max(-lag, 0)))[max(-lag, 0) :][: len(frames)]
+
+
+def _middle(frames: Identities, band: Band) -> Identities:
+    """The frame at the middle lag or, where that is blank, at a lag beside it."""
+    middle, filled = (band.first + band.last) // 2, frames
+    for step in (step for step in (1, -1) if middle + step in band.lags):
+        filled = np.where(filled == 0, _delayed(frames, step), filled)
+    return _delayed(filled, middle)
+
+
+class _Signature:
+    """What to hash of each sample. `bits` is about how much a sample carries.
 
     Computed features differ by rounding with their place in a run, so a few random sums of them
     are rounded coarsely. Where a large offset would leave nothing of those, values are kept whole.
+    A frame that must tell by itself is rounded finely.
     """
-    width = matrix.shape[1]
-    mixing = np.eye(width) if width <= _SUMS else generator.random((width, _SUMS)) - 0.25
 
-    def rounded(block: NDArray[Any]) -> NDArray[Any]:
-        sums = (block @ mixing.astype(np.result_type(block, np.float32))).astype(np.float32)
-        return np.asarray((sums.view(np.uint32) + 2 ** (_DROPPED_BITS - 1)) >> _DROPPED_BITS)
+    def __init__(self, matrix: Matrix, generator: np.random.Generator) -> None:
+        width = matrix.shape[1]
+        self.mixing = np.eye(width) if width <= _SUMS else generator.random((width, _SUMS)) - 0.25
+        count = min(len(matrix), max(16, min(_PAIRS, 2**22 // width)))
+        starts = np.linspace(0, len(matrix) - max(1, count // 4), 4).astype(int)
+        sample = np.concatenate([matrix[start : start + max(1, count // 4)] for start in starts])
+        self.bits, self.examples = _bits(sample), self._sums(sample)
+        coarse = _rounded(self.examples, _DROPPED_BITS)
+        distinct = [len(np.unique(_hashes(each))) for each in (coarse, sample)]
+        enough = 2 * _bits(coarse) >= min(self.bits, _SUMS * math.log2(distinct[1]))
+        self.rounds = enough and 2 * distinct[0] > distinct[1]
 
-    count = min(len(matrix), max(16, min(_PAIRS, 2**22 // width)))
-    starts = np.linspace(0, len(matrix) - max(1, count // 4), 4).astype(int)
-    sample = np.concatenate([matrix[start : start + max(1, count // 4)] for start in starts])
-    whole, coarse = _bits(sample), _bits(rounded(sample))
-    distinct = [len(np.unique(_hashes(each))) for each in (rounded(sample), sample)]
-    if 2 * coarse >= min(whole, _SUMS * math.log2(distinct[1])) and 2 * distinct[0] > distinct[1]:
-        return rounded, whole
-    return np.asarray, whole
+    def _sums(self, block: NDArray[Any]) -> NDArray[np.float32]:
+        mixing = self.mixing.astype(np.result_type(block, np.float32))
+        return np.asarray(block @ mixing, np.float32)
+
+    def hashes(self, block: NDArray[Any]) -> Identities:
+        """(2, samples): coarse, and fine."""
+        if not self.rounds:
+            return np.stack([_hashes(np.asarray(block))] * 2)
+        sums = self._sums(block)
+        return np.stack([_hashes(_rounded(sums, n)) for n in (_DROPPED_BITS, _FINE_DROPPED_BITS)])
+
+    def fine_bits(self) -> float:
+        """What the fine hash carries. Features that vary together count once."""
+        steps = np.abs(self.examples).max(axis=0) * 2.0 ** (_FINE_DROPPED_BITS * self.rounds - 23)
+        counted = self.examples / np.where(steps > 0, steps, 1).astype(np.float64)
+        spreads = np.linalg.svdvals(counted - counted.mean(axis=0)) / math.sqrt(len(counted))
+        return min(self.bits, float(np.log2(np.maximum(spreads, 1)).sum()))
+
+
+def _rounded(sums: NDArray[np.float32], dropped: int) -> NDArray[np.uint32]:
+    return np.asarray((sums.view(np.uint32) + 2 ** (dropped - 1)) >> dropped)
 
 
 def _keys(generator: np.random.Generator, count: int) -> Identities:
@@ -98,19 +148,23 @@ def find_repeats(
     identities: Sequence[Identities | None], lengths: Sequence[int]
 ) -> list[tuple[NDArray[np.intp], NDArray[np.intp]]]:
     """For each run, its samples that are repeats, and where among all samples each first occurs."""
-    known = np.concatenate([np.zeros(0, np.uint64), *(i for i in identities if i is not None)])
-    known.sort()
-    twice = np.unique(known[1:][known[1:] == known[:-1]])
-    twice = twice[twice != 0]
-    first = np.full(len(twice), sum(lengths), np.intp)
+    if all(each is None for each in identities):
+        return [(np.arange(0), np.arange(0)) for _ in lengths]
+    starts = np.cumsum([0, *lengths])
+    first = np.arange(starts[-1])
+    for column in range(2):
+        hashes = np.zeros(starts[-1], np.uint64)
+        for each, start in zip(identities, starts, strict=False):
+            if each is not None and len(each.shape) > column:
+                hashes[start : start + len(each)] = np.reshape(each[:], (len(each), -1))[:, column]
+        ordered = np.sort(hashes[hashes != 0])
+        samples = np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
+        _, earliest, which = np.unique(hashes[samples], return_index=True, return_inverse=True)
+        first[samples] = np.minimum(first[samples], samples[earliest][which])
+    while (first[first] != first).any():  # a repeat by one hash of a repeat by the other
+        first = first[first]
     repeats = []
-    for hashes, start in zip(identities, np.cumsum([0, *lengths]), strict=False):
-        samples = which = np.zeros(0, np.intp)
-        if hashes is not None and len(twice):
-            which = np.minimum(np.searchsorted(twice, hashes), len(twice) - 1)
-            samples = np.flatnonzero(twice[which] == hashes)
-            which = which[samples]
-            np.minimum.at(first, which, start + samples)
-        later = first[which] < start + samples
-        repeats.append((samples[later], first[which][later]))
+    for start, own in zip(starts, np.split(first, starts[1:-1]), strict=False):
+        again = np.flatnonzero(own < start + np.arange(len(own)))
+        repeats.append((again, own[again]))
     return repeats

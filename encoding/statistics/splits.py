@@ -1,8 +1,10 @@
 """The outer folds of a cross-validation."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +37,7 @@ class Splits:
     starts: NDArray[np.intp]
     gap: int
 
-    def by_run(self, values: NDArray[np.generic]) -> list[NDArray[np.generic]]:
+    def by_run(self, values: NDArray[np.generic]) -> list[NDArray[Any]]:
         return np.split(values, self.starts[1:-1])
 
     def training(self, fold: int) -> NDArray[np.bool_]:
@@ -55,13 +57,17 @@ def make_splits(
     bands: Sequence[Band],
     folds: int | None,
     by: str | None,
+    by_frame: bool = False,
 ) -> Splits:
-    """Hold out labels, or runs, or if there are too few distinct runs, contiguous blocks."""
+    """Hold out labels, or runs, or if there are too few distinct runs, contiguous blocks.
+
+    `by_frame` is `identify`'s.
+    """
     if folds is not None and not (isinstance(folds, Integral) and folds >= 2):
         raise InputError(f"`folds` must be a whole number of at least 2, not {folds!r}")
     lengths = np.array([len(each.response) for each in inputs])
     starts = np.cumsum([0, *lengths])
-    origin, copied = _origins(inputs, bands, starts)
+    origin, copied = _origins(inputs, bands, starts, by_frame)
     if by is not None:
         values = _labels(runs, by)
         kinds = list(dict.fromkeys(values))
@@ -81,6 +87,8 @@ def make_splits(
         return Splits(names, np.repeat(chosen, lengths)[origin], origin, starts, 0)
     new, count = np.flatnonzero(origin == np.arange(len(origin))), folds or BLOCKS
     gap = max(2 * (max(band.n_lags for band in bands) - 1), len(new) // 100, 1)
+    if by_frame and len(new) < len(origin):  # a few images, each shown often, must fill the blocks
+        gap = min(gap, max(len(new) // 25, 1))
     if len(new) < count * max(gap, 2):
         raise InputError(
             f"{len(new)} distinct samples are too few for {count} blocks with gaps of {gap}; use "
@@ -92,15 +100,18 @@ def make_splits(
 
 
 def _origins(
-    inputs: Sequence[Inputs], bands: Sequence[Band], starts: NDArray[np.intp]
+    inputs: Sequence[Inputs],
+    bands: Sequence[Band],
+    starts: NDArray[np.intp],
+    by_frame: bool = False,
 ) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
     """Where each sample is first shown, and which runs mostly repeat earlier runs."""
-    identities = [identify(each.features, bands) for each in inputs]
+    identities = [identify(each.features, bands, by_frame) for each in inputs]
     origin, copied = np.arange(starts[-1]), np.zeros(len(inputs), bool)
     for run, (again, first) in enumerate(find_repeats(identities, np.diff(starts).tolist())):
         own, hashes = origin[starts[run] : starts[run + 1]], identities[run]
         own[again] = origin[first]
-        shown = len(own) if hashes is None else np.count_nonzero(hashes)
+        shown = len(own) if hashes is None else hashes.reshape(len(own), -1).any(axis=1).sum()
         earlier = again[first < starts[run]]
         if len(earlier) and 2 * len(earlier) >= shown:
             copied[run] = True
@@ -126,6 +137,23 @@ def refuse_shared_stimuli(splits: Splits, inputs: Sequence[Inputs], bands: Seque
             "the training ones, and the lags mix them. Fit single-trial responses with no lags, or "
             'pass Encoder(..., repeats="apart") to score stimuli that the model has seen'
         )
+
+
+def training_runs(runs: list[Run], allowed: list[NDArray[Any]], fold: str) -> list[Run]:
+    """The runs, valid only at their `allowed` samples."""
+    training = []
+    for run, flags in zip(runs, allowed, strict=True):
+        valid = flags if run.valid is None else flags & run.valid
+        # A remnant of a run is too little to estimate its drift from.
+        if flags.all() or 10 * valid.sum() > len(valid):
+            training.append(copy(run))
+            training[-1].valid = None if valid.all() else valid
+    if not training:
+        raise InputError(
+            f"holding out {fold} leaves nothing to train on, as the other runs show the same "
+            "stimuli; leave out `by`, so that stimuli are held out instead"
+        )
+    return training
 
 
 def _labels(runs: Sequence[Run], by: str) -> list[str]:

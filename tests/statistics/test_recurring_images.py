@@ -1,0 +1,54 @@
+"""Images that recur in a new order, under lags, on simulated responses."""
+
+import numpy as np
+import pytest
+from scipy.signal import lfilter
+
+import calcarine as cal
+from encoding.solvers.lagged import Band
+from encoding.solvers.repeats import find_repeats, identify
+
+
+@pytest.mark.parametrize("blanks", [0, 1])
+def test_the_penalty_suits_new_images(sim, blanks):
+    """Most of the response to an image is its own, and does not follow from the features."""
+    weights = 0.05 * sim.series(100, 20)
+
+    def showings(count, times):
+        images = np.vstack([sim.series(count, 100), np.zeros(100)])
+        evoked = images @ weights + 0.7 * sim.series(count + 1, 20) * images.any(axis=1)[:, None]
+        for _ in range(times):
+            order = np.column_stack(
+                [sim.rng.permutation(count), *[[count] * count] * blanks]
+            ).ravel()
+            y = lfilter([0.26, 0.86, 0.43], 1, evoked[order], axis=0)
+            yield sim.run(images[order], y + 0.7 * sim.series(len(y), 20), kind="signal")
+
+    encoder = cal.Encoder(cal.Raw(), cal.Lags(0, 4))  # three samples
+    model = encoder.fit(list(showings(150, 8)))
+    r2 = model.score(list(showings(1000, 1))).r2.mean()
+    assert r2 > 0.025 and model.cv_r2.mean() < r2 + 0.02
+
+
+def test_repeats_by_window_and_by_frame_lead_to_one_first_showing():
+    earlier = np.array([1, 2], np.uint64)  # as stored before frames were hashed
+    later = np.array([[2, 7], [3, 7], [4, 0], [5, 0]], np.uint64)
+    _, (again, first) = find_repeats([earlier, later], [2, 4])
+    assert (again.tolist(), first.tolist()) == ([0, 1], [1, 1])
+
+
+@pytest.mark.parametrize(("rank", "offset"), [(1, 5), (3, 5), (12, 5), (12, 100)])
+def test_alike_frames_are_no_repeats_but_those_that_differ_by_rounding_are(sim, rank, offset):
+    loadings = 1 + sim.series(rank, 200)
+    frames = (offset + sim.series(6000, rank, 0.9) @ loadings / rank**0.5).astype(np.float32)
+    band, runs = Band("motion", 200, 3, 6), np.split(frames, 6)
+    runs.append(np.nextafter(runs[0], np.inf)[::-1])
+    *new, (again, _) = find_repeats([identify([run], [band]) for run in runs], [1000] * 7)
+    assert [len(samples) for samples, _ in new] == [0] * 6
+    assert len(again) > 900 or (rank, offset) != (12, 5)
+
+
+def test_the_places_of_sparse_noise_are_not_held_out(sim):
+    frames = np.eye(64).repeat(16, axis=1)[sim.rng.integers(64, size=600)]
+    ((again, _),) = find_repeats([identify([frames], [Band("pixels", 1024, 0, 4)])], [600])
+    assert len(again) == 0
