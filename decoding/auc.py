@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.solvers.repeats import MOST_CONDITIONS
 from streams.sources import spans
 
 
@@ -27,7 +28,7 @@ def shift_test(
     labels: Sequence[NDArray[np.bool_]],
     n_permutations: int,
     seed: int,
-    showings: Sequence[int] | None = None,
+    origin: NDArray[np.intp] | None = None,
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """One-sided p-values of the AUC over all runs, and its distance from chance in null SDs.
 
@@ -35,26 +36,48 @@ def shift_test(
     autocorrelation of labels and of scores, and every run's own base rate and mean score. The AUC
     rises with the sum of the labelled samples' ranks, which one FFT gives for all rotations.
 
-    `showings` has, for each run, the first that showed its stimulus. Such runs turn together: any
-    chance match of the labels with the rest of that stimulus recurs in each of them.
+    `origin` has, for each sample of all runs, where its stimulus was first shown. A chance match
+    recurs with every showing, so their ranks are added up there, and only first showings rotate.
     """
     from scipy.fft import irfft, rfft
     from scipy.stats import rankdata
 
     generator, width = np.random.default_rng(seed), scores[0].shape[1]
-    shifts = [np.append(0, generator.integers(len(run), size=n_permutations)) for run in labels]
-    for later, earlier in enumerate(() if showings is None else showings):
-        shifts[later] = shifts[earlier] * len(labels[later]) // len(labels[earlier])
     borders = np.cumsum([len(run) for run in labels])
+    everywhere = np.arange(borders[-1])
+    origin = everywhere if origin is None else origin
+    new = [rows[origin[rows] == rows] for rows in np.split(everywhere, borders[:-1])]
+    new = [rows for rows in new if len(rows)]
+    present = np.concatenate(labels)
+    steps = [_clip_length(present[rows]) for rows in new]
+    lengths = [-(-len(rows) // step) * step for rows, step in zip(new, steps, strict=True)]
+    shifts = [
+        np.append(0, step * generator.integers(length // step, size=n_permutations))
+        for length, step in zip(lengths, steps, strict=True)
+    ]
     p, z = np.empty((2, width))
     for first, last in spans(0, width, max(1, 2**22 // max(borders[-1], n_permutations))):
         # Doubled, so that tied ranks are whole numbers and the FFT's rounding can be undone.
         ranks = 2 * rankdata(np.concatenate([run[:, first:last] for run in scores]), axis=0)
+        for own in np.split(ranks, borders[:-1]):
+            own -= own.mean(axis=0).round()  # or samples would weigh by how often they recur
+        pooled = np.zeros_like(ranks)
+        np.add.at(pooled, origin, ranks)
+        marks = present[:, first:last].astype(np.float64)
         sums = np.zeros((1 + n_permutations, last - first))
-        for own, run, drawn in zip(np.split(ranks, borders[:-1]), labels, shifts, strict=True):
-            marks = run[:, first:last].astype(np.float64)
-            spectrum = rfft(own, axis=0) * rfft(marks, axis=0).conj()
-            sums += irfft(spectrum, len(run), axis=0).round()[drawn]
+        for rows, length, drawn in zip(new, lengths, shifts, strict=True):
+            spectrum = rfft(pooled[rows], length, axis=0) * rfft(marks[rows], length, axis=0).conj()
+            sums += irfft(spectrum, length, axis=0).round()[drawn]
         p[first:last] = (sums >= sums[0]).mean(axis=0)
         z[first:last] = (sums[0] - sums.mean(axis=0)) / np.maximum(sums.std(axis=0), 1e-9)
     return p, z
+
+
+def _clip_length(labels: NDArray[np.bool_]) -> int:
+    """The step on which all labels begin, in a run of many different clips, and otherwise 1.
+
+    Scores change at the cuts too, and labels that were rotated off them would match less by chance.
+    """
+    onsets = np.flatnonzero((labels[1:] & ~labels[:-1]).any(axis=1)) + 1
+    varied = len(np.unique(np.packbits(labels[onsets], axis=1), axis=0)) > MOST_CONDITIONS
+    return int(np.gcd.reduce(np.diff(onsets))) if varied else 1

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decoding.auc import area_under_curve, shift_test
-from decoding.categories_runs import showings
+from decoding.categories_runs import first_showings
 from decoding.hierarchical_fit import ALWAYS, NEVER, conditional_signs
 from decoding.responses import fitted
 from encoding.features.taxonomy import Taxonomy
@@ -149,8 +149,11 @@ def score_categories(
     for column in set(range(len(signs))) - held_out.keys() - hierarchy.unfitted.keys():
         rows = np.ix_(signs[column] != 0, [column])
         given_parents[column] = area_under_curve(conditional[rows], pooled[rows])[0]
-    repeats = showings([truth[run] for run in seen]).tolist()
-    tested = shift_test(scores, labels, n_permutations, seed, repeats)
+    origin = first_showings([truth[run] for run in seen], hierarchy.taxonomy)
+    # The first showing that a response follows stands for the others.
+    origin = origin[np.concatenate(list(seen.values()))]
+    _, first, which = np.unique(origin, return_index=True, return_inverse=True)
+    tested = shift_test(scores, labels, n_permutations, seed, first[which])
     p, z = np.where(np.isnan(auc), np.nan, tested)
     counts = pooled.sum(axis=0)
     return DecodedCategories(

@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 import calcarine as cal
 from decoding.auc import shift_test
-from decoding.categories_runs import showings, splits_of
+from decoding.categories_runs import first_showings, showings, splits_of
 
 KINDS = {"dog": "animal", "cat": "animal", "car": "vehicle", "$bus$": "vehicle", "yak": "animal"}
 SHOWN = ["dog", "cat", "car", "$bus$"]
@@ -90,6 +90,36 @@ def test_p_values_are_calibrated_when_the_held_out_runs_repeat_one_movie():
         training, [run(labels[2], drive[2]) for _ in range(8)], cal.Raw()
     )
     assert 0.02 < np.mean(result.p <= 0.05) < 0.09 and not result.significant().any()
+
+
+@pytest.mark.parametrize(("clips", "scenes", "length"), [(6, 15, 1), (40, 1, 4)])
+def test_p_values_are_calibrated_when_clips_recur_within_a_run(clips, scenes, length):
+    """Each clip has a response of its own, which has nothing to do with its 600 labels."""
+    rng = np.random.default_rng(0)
+    labels, drive = (
+        rng.random((2, clips, scenes, 600)) < 0.3,
+        rng.normal(size=(2, clips, scenes, 80)),
+    )
+
+    def run(index, order, length):
+        shown, y = (
+            np.vstack(each[index, order]).repeat(length, axis=0) for each in (labels, drive)
+        )
+        streams = (shown.astype(float), y + 0.3 * rng.normal(size=y.shape))
+        return cal.Run(*(cal.Stream.from_array(each, 1) for each in streams))
+
+    test = run(1, rng.permutation(np.arange(5 * clips) % clips), length)
+    result = cal.decode_categories(run(0, np.arange(clips), 1), test, cal.Raw(), n_permutations=399)
+    assert 0.02 < np.mean(result.p <= 0.05) < 0.07 and not result.significant().any()
+
+
+def test_trials_of_a_class_are_no_recurring_clip_however_many_ancestors_it_has():
+    chains = {f"{kind}{level}": f"{kind}{level + 1}" for kind in "abcdef" for level in range(8)}
+    taxonomy = cal.Taxonomy.from_mapping(chains)
+    leaves = [taxonomy.column(f"{kind}0") for kind in "abcdef"]
+    order = np.random.default_rng(0).choice(leaves, 100)
+    labels = taxonomy.complete(np.eye(len(taxonomy), dtype=bool)[order])
+    assert first_showings([labels], taxonomy).tolist() == list(range(100))
 
 
 def test_showings_of_one_movie_share_a_fold_but_trials_of_one_class_do_not():
