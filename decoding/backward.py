@@ -7,9 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.gaussian import as_frames
 from decoding.regression import Targets, fit_backward, patterns
-from decoding.responses import Preparation, Response, as_run, clean, fitted, flags
+from decoding.responses import Preparation, Response, as_frames, as_run, clean, fitted, flags
 from decoding.saving import save_decoder
 from encoding.design import as_runs
 from encoding.features.base import FeatureSpace
@@ -20,14 +19,14 @@ from encoding.scores import Paired, Scores, score
 from encoding.solvers.job import Resources
 from encoding.solvers.recording import Inputs
 from encoding.solvers.solution import Solution
-from encoding.statistics.splits import make_splits
+from encoding.statistics.splits import make_splits, training_runs
 from streams.cleaning import SHARED, Cleaning
 from streams.devices import Device, resolve_device
 from streams.files import PathLike
 from streams.memory import memory_budget
 from streams.records import storable
 from streams.run import Run
-from streams.seen import Stretch, all_stretches
+from streams.seen import Stretch, all_stretches, refuse_overlap, refuse_seen
 from streams.stream import Stream
 
 
@@ -130,10 +129,17 @@ class BackwardModel:
         values = state.decode(self._responses(state.preparation, run), resolve_device(self.device))
         return as_frames(values, state.targets.columns, run.response)
 
-    def score(self, runs: Run | Sequence[Run]) -> Decoded:
-        """How well each feature of held-out `runs` is decoded."""
-        state, device = fitted(self.state, self), resolve_device(self.device)
-        data = self._read(as_runs(runs), state.preparation, state.targets)
+    def check_held_out(self, runs: Sequence[Run]) -> None:
+        state = fitted(self.state, self)
+        refuse_seen(runs, state.seen, "decoder")
+        state.targets.refuse_seen(runs)
+
+    def score(self, runs: Run | Sequence[Run], *, allow_fitted: bool = False) -> Decoded:
+        """How well each feature of held-out `runs` is decoded. Others need `allow_fitted`."""
+        runs, state, device = as_runs(runs), fitted(self.state, self), resolve_device(self.device)
+        if not allow_fitted:
+            self.check_held_out(runs)
+        data = self._read(runs, state.preparation, state.targets)
         return data.score([state.decode(each, device) for each in data.responses])
 
     def cross_validate(
@@ -144,18 +150,41 @@ class BackwardModel:
         by: str | None = None,
         memory: str | float | None = None,
     ) -> Decoded:
-        """Decode each sample by a fit that never saw its stimulus. Folds are `cross_validate`'s."""
-        data, resources = self._learn(as_runs(runs)), Resources.of(self.device, memory)
-        inputs = [Inputs(str(r), [x], x, "") for r, x in zip(data.runs, data.shown, strict=True)]
-        splits = make_splits(data.runs, inputs, [data.targets.forward], folds, by)
-        decoded = [np.empty(each.shape) for each in data.shown]
-        for fold in range(len(splits.names)):
-            training = splits.training(fold) & np.concatenate(data.seen)
-            state = data.fit(np.split(training, splits.starts[1:-1]), resources)
+        """Decode each sample by a fit that never saw its stimulus. Folds are `cross_validate`'s.
+
+        Each fold learns the feature space and a shared baseline again, from its training runs.
+        """
+        runs, resources = as_runs(runs), Resources.of(self.device, memory)
+        refuse_overlap(runs)
+        data = self._learn(runs)
+        data.targets.refuse_seen(runs)
+        inputs = [Inputs(str(r), [x], x, "") for r, x in zip(runs, data.shown, strict=True)]
+        splits = make_splits(runs, inputs, [data.targets.forward], folds, by, by_frame=True)
+        decoded, wanted = ([np.full(x.shape, np.nan) for x in data.shown] for _ in range(2))
+        for fold, name in enumerate(splits.names):
+            allowed = splits.by_run(splits.training(fold))
+            own = self._relearn(data, training_runs(runs, allowed, name))
+            state = own.fit([a & b for a, b in zip(allowed, own.seen, strict=True)], resources)
+            places, columns = data.targets.in_common(own.targets)
             for run, labels in enumerate(splits.by_run(splits.fold)):
                 if (held := labels == fold).any():
-                    decoded[run][held] = state.decode(data.responses[run], resources.device)[held]
-        return data.score(decoded)
+                    values = state.decode(own.responses[run], resources.device)
+                    decoded[run][np.ix_(held, places)] = values[np.ix_(held, columns)]
+                    wanted[run][np.ix_(held, places)] = own.wanted[run][np.ix_(held, columns)]
+        return replace(data, wanted=wanted).score(decoded)
+
+    def _relearn(self, data: "_Data", training: list[Run]) -> "_Data":
+        """All the runs as a fit on `training` would see them. Only what differs is read again."""
+        preparation, targets = data.preparation, data.targets
+        if preparation.level is not None or preparation.variance is not None:
+            settled = replace(self, cleaning=preparation.cleaning, among=preparation.used)
+            preparation = settled._prepare(training)
+            responses = [self._responses(preparation, run) for run in data.runs]
+            data = replace(data, preparation=preparation, responses=responses)
+        if targets.features.categorical:  # what it learns is only the names of its columns
+            return data
+        own = Targets.learn(self.features, self.lags, training, resolve_device(self.device))
+        return data if own.same_space(targets) else self._read(data.runs, preparation, own)
 
     def weights(self) -> NDArray[Any]:
         """(lags, features, channels), earliest lag first. NaN for channels that are not used."""

@@ -17,7 +17,7 @@ from encoding.model import Model
 from encoding.solvers.general import Linear
 from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
 from encoding.solvers.solution import Solution
-from encoding.statistics.validation import CrossValidation, cross_validate
+from encoding.statistics.validation import CrossValidation, fit_folds
 from streams.cleaning import SHARED
 from streams.devices import Device
 from streams.errors import InputError
@@ -63,7 +63,7 @@ def calibrate(
     shortlist = _shortlist(model, allowed, count)
     spaces = model.design.spaces
     encoder = Encoder(
-        {name: space.features for name, space in spaces.items()},
+        model.feature_spaces,
         {name: space.lags for name, space in spaces.items()},
         _regressor_like(model) if regressor is None else regressor,
         cleaning=model.design.cleaning,
@@ -75,8 +75,7 @@ def calibrate(
         run.response = select(run.response, shortlist)
     folds = _FEW_FOLDS if sum(each.count for each in inputs) > _MANY_SAMPLES else _FOLDS
     folds = min(folds, len(runs)) if len(runs) >= _FEW_FOLDS else folds
-    options = {"device": device, "memory": memory, "progress": progress}
-    held = _validate(encoder, narrowed, folds, options)
+    held = _validate(encoder, narrowed, folds, device, memory, progress)
     best = _best(held, count)
     residuals = _residuals(held, best)
     valid = [errors[flags(run)] for errors, run in zip(residuals, runs, strict=True)]
@@ -93,9 +92,7 @@ def calibrate(
     )
 
 
-def _validate(
-    encoder: Encoder, runs: list[Run], folds: int, options: dict[str, Any]
-) -> CrossValidation:
+def _validate(encoder: Encoder, runs: list[Run], folds: int, *resources: Any) -> CrossValidation:
     """Hold out stimuli if that can be done, and otherwise only responses.
 
     A handful of stimuli cannot fill five blocks, and those that recur in a new order cannot be
@@ -103,9 +100,9 @@ def _validate(
     """
     for count in dict.fromkeys([folds, _FEW_FOLDS]):
         with suppress(InputError):
-            return cross_validate(encoder, runs, folds=count, **options)
+            return fit_folds(encoder, runs, count, None, *resources)
     encoder.repeats = "apart"
-    return cross_validate(encoder, runs, folds=min(folds, _FEW_FOLDS), **options)
+    return fit_folds(encoder, runs, min(folds, _FEW_FOLDS), None, *resources)
 
 
 def _shortlist(model: Model, allowed: NDArray[np.bool_], count: int) -> NDArray[np.intp]:

@@ -149,13 +149,22 @@ class CategoryDecoder:
         )
 
     def score(
-        self, runs: Run | Sequence[Run], *, n_permutations: int = 1000, seed: int = 0
+        self,
+        runs: Run | Sequence[Run],
+        *,
+        n_permutations: int = 1000,
+        seed: int = 0,
+        allow_fitted: bool = False,
     ) -> DecodedCategories:
-        """How well each category of held-out `runs` is decoded, and whether that beats chance."""
+        """How well each category of held-out `runs` is decoded, and whether that beats chance.
+
+        Samples that the decoder was fitted on are refused, unless `allow_fitted`.
+        """
         check_count("n_permutations", n_permutations, 1)
         check_count("seed", seed, 0)
         state, runs = fitted(self.state, self), self._labelled(runs)
-        refuse_seen(runs, state.recordings, "decoder")
+        if not allow_fitted:
+            refuse_seen(runs, state.recordings, "decoder")
         truth = [_present(state.targets, run, resolve_device(self.device)) for run in runs]
         logits = [self._logits(run) for run in runs]
         decoded = [
@@ -212,7 +221,7 @@ def decode_categories(
     )
     # A fault in the held-out runs is better found before the fit than after it.
     training, testing = decoder._labelled(training), decoder._labelled(testing)
-    refuse_seen(testing, all_stretches(training), "decoder")
+    refuse_seen(testing, all_stretches(training), "decoder", "they cannot be testing runs")
     check_alike(testing, channels_of(training[0].response), training[0].response.rate)
     targets = Targets.learn(decoder.features, lags, training, resolve_device(device))
     for run in testing:

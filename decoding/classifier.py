@@ -23,6 +23,7 @@ from streams.events import EventTable
 from streams.files import PathLike
 from streams.records import storable
 from streams.run import Run
+from streams.seen import Stretch, all_stretches, refuse_overlap, refuse_seen
 from streams.stream import Stream
 
 _BOLD_DELAY = 4.0
@@ -37,6 +38,8 @@ class ClassifierFit:
     delay: float
     discriminant: Discriminant
     patterns: NDArray[Any]
+    seen: tuple[Stretch, ...] = ()
+    """Marks of the training responses."""
 
 
 @storable("classifier")
@@ -112,7 +115,7 @@ class Classifier:
         # Each class on its own: its evidence against the others' is what a map should show.
         maps = [patterns(values, evidence[:, [k]])[0] for k in range(len(names))]
         scaled = np.array(maps) * evidence.std(axis=0)[:, None]
-        self.state = ClassifierFit(preparation, names, delay, found, scaled)
+        self.state = ClassifierFit(preparation, names, delay, found, scaled, all_stretches(runs))
         return self
 
     @property
@@ -142,10 +145,15 @@ class Classifier:
         """The likeliest class for each sample."""
         return np.asarray(self.classes[np.asarray(self.predict_proba(response)).argmax(axis=1)])
 
-    def score(self, runs: Run | Sequence[Run]) -> Classification:
-        """How well the labelled samples of held-out `runs` are classified."""
-        state = fitted(self.state, self)
-        (values,), labels, run_of = self._samples(as_runs(runs), [state.preparation], state.delay)
+    def score(self, runs: Run | Sequence[Run], *, allow_fitted: bool = False) -> Classification:
+        """How well the labelled samples of held-out `runs` are classified.
+
+        Samples that the classifier was fitted on are refused, unless `allow_fitted`.
+        """
+        runs, state = as_runs(runs), fitted(self.state, self)
+        if not allow_fitted:
+            refuse_seen(runs, state.seen, "classifier")
+        (values,), labels, run_of = self._samples(runs, [state.preparation], state.delay)
         for name in np.setdiff1d(labels, state.classes)[:1]:
             raise InputError(f"no training run had an event of type '{name}'; set `types`")
         truth = np.searchsorted(state.classes, labels)
@@ -157,6 +165,7 @@ class Classifier:
         runs = as_runs(runs)
         if len(runs) < 2:
             raise InputError("whole runs are held out, so cross-validation needs two or more")
+        refuse_overlap(runs)
         versions, labels, run_of = self._samples(runs, self._preparations(runs), self._delay(runs))
         return classify_versions(versions, labels, run_of, folds)
 

@@ -14,7 +14,7 @@ from decoding.reconstruction_choice import Method
 from decoding.responses import Preparation, Response, as_run, channel_flags, clean, fitted
 from decoding.saving import save_decoder
 from encoding.design import as_runs
-from encoding.model import Model
+from encoding.model import Model, refuse_seen_stimuli
 from streams.clock import Clock, Number
 from streams.devices import Device, resolve_device, to_host
 from streams.errors import InputError, check_count
@@ -23,6 +23,7 @@ from streams.frames import Size
 from streams.matrices import Matrix
 from streams.progress import Progress
 from streams.run import Run, Stimuli
+from streams.seen import Stretch, refuse_seen
 
 MOST_CHANNELS = 10_000
 
@@ -115,6 +116,15 @@ class Decoder:
     @property
     def autocorrelation(self) -> NDArray[np.float64]:
         return self.calibration.autocorrelation
+
+    @property
+    def seen(self) -> tuple[Stretch, ...]:
+        """Marks of the responses that the decoder or its model was fitted on."""
+        return self.calibration.seen + self.model.seen
+
+    def check_held_out(self, runs: Sequence[Run]) -> None:
+        refuse_seen(runs, self.seen, "decoder")
+        refuse_seen_stimuli(self.model.feature_spaces, runs)
 
     def reconstruct(
         self,
@@ -212,6 +222,7 @@ class Decoder:
         tolerance: float = 0.0,
         *,
         distractors: Distractors | None = None,
+        allow_fitted: bool = False,
     ) -> Identification:
         """Pick, for each sample of held-out `runs`, the stimulus that most likely caused it.
 
@@ -224,8 +235,13 @@ class Decoder:
             A choice is right if it was shown within this many seconds of the true moment.
         distractors : stimulus, or any iterable of them
             More candidates, besides those shown. They are read in tiles, so any number will do.
+        allow_fitted : bool
+            Take runs that the decoder or its model was fitted on, for a training score.
         """
-        return identify(self, as_runs(runs), tolerance, distractors)
+        runs = as_runs(runs)
+        if not allow_fitted:
+            self.check_held_out(runs)
+        return identify(self, runs, tolerance, distractors)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a folder for `load_decoder`, with the model but none of the training responses."""

@@ -15,10 +15,9 @@ from numpy.typing import NDArray
 
 from decoding.decoder import Decoder
 from decoding.identification import Distractors, each_stimulus
-from decoding.responses import Response, as_run, fitted, flags
+from decoding.responses import Response, as_frames, as_run, fitted, flags
 from decoding.saving import save_decoder
 from encoding.solvers.conjugate import conjugate_gradients
-from streams.channels import Channels
 from streams.devices import Array, Device, to_host
 from streams.errors import InputError, check_count
 from streams.files import PathLike
@@ -152,18 +151,6 @@ class LinearGaussian:
     @classmethod
     def restored(cls, decoder: Decoder, priors: list[GaussianPrior]) -> Self:
         return cls(decoder, max(len(prior.persistence) for prior in priors))._with(priors)
-
-
-def as_frames(values: NDArray[Any], columns: Channels, like: Stream) -> Stream:
-    """(samples, features) on the clock of `like`, shaped as images if the features are pixels."""
-    table = columns.describe()
-    if {"row", "column"} <= table.keys():
-        rows, width = int(table["row"].max()) + 1, int(table["column"].max()) + 1
-        planes, spare = divmod(len(columns), rows * width)
-        if not spare and np.array_equal(table["row"], np.arange(rows).repeat(width * planes)):
-            values = values.reshape(len(values), rows, width, *[planes] * ("plane" in table))
-            values = values[..., 0] if values.ndim == 4 and planes == 1 else values
-    return Stream.from_array(values, like.rate, start=like.start, channels=columns, name="decoded")
 
 
 class _System:

@@ -19,7 +19,6 @@ from streams.errors import InputError
 from streams.events import EventTable
 from streams.matrices import Matrix
 from streams.run import Run, Stimuli
-from streams.seen import refuse_seen
 from streams.sources import spans
 from streams.stream import Stream
 
@@ -127,7 +126,6 @@ def identify(
         raise InputError(f"`tolerance` must be 0 or more seconds, not {tolerance!r}")
     design, device = decoder.model.design, decoder.device
     inputs = design.inputs(runs, device)
-    refuse_seen(runs, decoder.calibration.seen, "decoder")
     signatures = Signatures(design.bands, [each.features for each in inputs])
     samples = [complete(design.bands, len(run.response)) for run in runs]
     valid = np.concatenate([flags(r)[s.start : s.stop] for r, s in zip(runs, samples, strict=True)])

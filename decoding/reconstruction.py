@@ -26,6 +26,7 @@ from streams.files import PathLike, atomic, refuse_existing
 from streams.frames import Size
 from streams.progress import Progress
 from streams.run import Run, Stimuli
+from streams.seen import NOT_HELD_OUT, first_seen
 from streams.stream import Stream
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ def reconstruct(
         exclude_shown,
         decoder.device,
         progress,
+        first_seen([run], decoder.seen) is None,
     )
 
 
@@ -101,6 +103,7 @@ class Reconstruction:
     weights : (samples, top), which sum to one in each row.
     informed : Whether each sample's response was recorded. That of a run's last seconds is not.
     excluded : The clips that were kept out because they occur in the shown stimulus.
+    held_out : False if the decoder or its model was fitted on the response.
     """
 
     clips: NDArray[np.intp]
@@ -113,10 +116,12 @@ class Reconstruction:
     exclude_shown: bool = True
     device: Device = field(default_factory=Device)
     progress: Progress | None = None
+    held_out: bool = True
 
     def __repr__(self) -> str:
         sizes = f"{len(self.clips):,} samples from {len(self.index):,} clips"
-        return f"Reconstruction({sizes}, {len(self.excluded):,} excluded)"
+        caveat = "" if self.held_out else "; of a training run"
+        return f"Reconstruction({sizes}, {len(self.excluded):,} excluded{caveat})"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.frames, dtype)
@@ -149,8 +154,12 @@ class Reconstruction:
             }
         )
 
-    def score(self, shown: Stimuli | None = None) -> ReconstructionScores:
+    def score(
+        self, shown: Stimuli | None = None, *, allow_fitted: bool = False
+    ) -> ReconstructionScores:
         """Correlations with the `shown` stimulus, in features and in pixels, and their chance."""
+        if not (self.held_out or allow_fitted):
+            raise InputError(f"the decoder was fitted on samples of this run, so {NOT_HELD_OUT}")
         seen, screen = self._shown(shown), self.index.screen
         if seen is None:
             raise InputError("scoring needs the stimulus; pass it as score(run.stimulus)")

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from encoding.design import channels_of, stimulus_for
 from encoding.features.base import FeatureSpace
 from encoding.lags import Lags
+from encoding.model import refuse_seen_stimuli
 from encoding.solvers import engine
 from encoding.solvers.folds import Folds, by_run
 from encoding.solvers.job import Resources
@@ -21,6 +22,7 @@ from encoding.solvers.solution import Solution
 from streams.channels import Channels
 from streams.devices import Device
 from streams.errors import InputError
+from streams.fingerprints import fingerprint
 from streams.records import storable
 from streams.run import Run
 from streams.stream import Stream
@@ -59,9 +61,10 @@ class Targets:
 
     @property
     def forward(self) -> Band:
-        """The features as a response sees them, which is what tells repeats apart."""
-        width, categorical = len(self.columns), self.features.categorical
-        return Band(_NAME, width, 0, self.last - self.first, categorical=categorical)
+        """What tells repeats apart: as many samples as the lags span, about the decoded one."""
+        span, categorical = self.last - self.first, self.features.categorical
+        first = -(span // 2)
+        return Band(_NAME, len(self.columns), first, first + span, categorical=categorical)
 
     def backward(self, width: int) -> Band:
         """The responses as the features see them. Outside a run they are at baseline."""
@@ -77,6 +80,30 @@ class Targets:
         if not np.isfinite(values).all():
             raise not_finite(str(run), self.forward, values)
         return values
+
+    def same_space(self, other: "Targets") -> bool:
+        """Whether both feature spaces have learnt the same."""
+        try:
+            mine, theirs = self.features, other.features
+            return mine is theirs or fingerprint(mine) == fingerprint(theirs)
+        except InputError:  # a user's own space need not be storable
+            return False
+
+    def in_common(self, other: "Targets") -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The places, here and in `other`, of the columns that both have."""
+        if not (difference := self.columns.difference(other.columns)):
+            return np.arange(len(self.columns)), np.arange(len(self.columns))
+        names: list[Any] = [each.columns.describe().get("name", []) for each in (self, other)]
+        _, mine, theirs = np.intersect1d(names[0], names[1], return_indices=True)
+        if not len(mine):
+            raise InputError(
+                f"{self.features!r} learns other columns in each fold ({difference}), so their "
+                "scores cannot be pooled; fit on some runs and score the others"
+            )
+        return mine, theirs
+
+    def refuse_seen(self, runs: Sequence[Run]) -> None:
+        refuse_seen_stimuli({_NAME: self.features}, runs)
 
     def seen(self, valid: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """The samples that at least one valid response follows."""
@@ -105,7 +132,7 @@ def fit_backward(
     identities = [identify([each], [band]) for each in shown]
     kept = [None if i is None else i[rows] for i, rows in zip(identities, allowed, strict=True)]
     lengths = [int(rows.sum()) for rows in allowed]
-    labels, folds = by_run(lengths, find_repeats(kept, lengths), band.last)
+    labels, folds = by_run(lengths, find_repeats(kept, lengths), band.n_lags - 1)
     valid = joined(allowed)
     present, compact = np.unique(np.concatenate(labels), return_inverse=True)
     folds = folds.among(present)

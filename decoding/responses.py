@@ -46,6 +46,18 @@ def select(response: Stream, channels: NDArray[np.intp]) -> Stream:
     return replace(narrow, start=response.start)
 
 
+def as_frames(values: NDArray[Any], columns: Channels, like: Stream) -> Stream:
+    """(samples, features) on the clock of `like`, shaped as images if the features are pixels."""
+    table = columns.describe()
+    if {"row", "column"} <= table.keys():
+        rows, width = int(table["row"].max()) + 1, int(table["column"].max()) + 1
+        planes, spare = divmod(len(columns), rows * width)
+        if not spare and np.array_equal(table["row"], np.arange(rows).repeat(width * planes)):
+            values = values.reshape(len(values), rows, width, *[planes] * ("plane" in table))
+            values = values[..., 0] if values.ndim == 4 and planes == 1 else values
+    return Stream.from_array(values, like.rate, start=like.start, channels=columns, name="decoded")
+
+
 def flags(run: Run) -> NDArray[np.bool_]:
     """Which samples are valid."""
     return np.ones(len(run.response), bool) if run.valid is None else run.valid
@@ -119,7 +131,7 @@ class Preparation:
     def learn(cls, runs: Sequence[Run], cleaning: Cleaning | None, among: Any) -> "Preparation":
         """Use the channels that vary, and are finite in every run."""
         response = runs[0].response
-        cleaning = cleaning or Cleaning.default_for(response)
+        cleaning = cleaning or Cleaning.default_for(response, runs[0].valid)
         everything = cls(channels_of(response), response.rate, cleaning, np.arange(0), None)
         everything.check(runs)
         summaries = [summarize(as_matrix(run.response), run.valid) for run in runs]

@@ -19,7 +19,6 @@ from encoding.solvers.lagged import Band
 from streams.devices import Device, resolve_device, to_host
 from streams.errors import InputError
 from streams.run import Run
-from streams.seen import refuse_seen
 from streams.sources import spans
 
 _TILE_VALUES = 2**23
@@ -37,6 +36,7 @@ def retrieve_passages(
     seconds: float = 20,
     *,
     word_rate: bool = False,
+    allow_fitted: bool = False,
 ) -> Identification:
     """Cut held-out `runs` into passages, and pick for each response the passage that fits it best.
 
@@ -49,7 +49,7 @@ def retrieve_passages(
     Parameters
     ----------
     decoder : BackwardModel or Decoder
-        Fitted on other runs.
+        Fitted on other runs, unless `allow_fitted`.
     seconds : float
         The length of a passage, rounded to whole samples.
     word_rate : bool
@@ -59,6 +59,8 @@ def retrieve_passages(
     runs = as_runs(runs)
     if not isinstance(decoder, BackwardModel | Decoder):
         raise TypeError(f"expected a BackwardModel or a Decoder, not a {type(decoder).__name__}")
+    if not allow_fitted:
+        decoder.check_held_out(runs)
     device, rate = resolve_device(decoder.device), float(runs[0].response.rate)
     if not (isinstance(seconds, Real) and 0.5 < seconds * rate < np.inf):
         raise InputError(f"a passage must last at least a sample, {1 / rate:g} s, not {seconds!r}")
@@ -104,7 +106,6 @@ def retrieve_passages(
 
 def _decoded(decoder: BackwardModel, runs: list[Run], device: Device, word_rate: bool) -> _Series:
     state = fitted(decoder.state, decoder)
-    refuse_seen(runs, state.seen, "decoder")
     expected = shown = [state.targets.of(run, device) for run in runs]
     centre, spread = level_and_spread(np.concatenate(shown))
     # Decoded features keep their shrinkage, so that those decoded best count most.
@@ -123,9 +124,8 @@ def _decoded(decoder: BackwardModel, runs: list[Run], device: Device, word_rate:
 
 
 def _predicted(decoder: Decoder, runs: list[Run], device: Device, word_rate: bool) -> _Series:
-    refuse_seen(runs, decoder.calibration.seen, "decoder")
     design = decoder.model.design
-    spaces = {name: space.features for name, space in design.spaces.items()}
+    spaces = decoder.model.feature_spaces
     by_run = [design.features(run.stimulus, run.response.clock, device) for run in runs]
     features = {name: [np.asarray(each[at]) for each in by_run] for at, name in enumerate(spaces)}
     shown = [np.hstack(parts) for parts in zip(*features.values(), strict=True)]

@@ -16,7 +16,6 @@ from encoding.features.words import Words, WordSpace, as_words, require_words
 from streams.devices import resolve_device, to_host
 from streams.errors import InputError, check_count
 from streams.run import Run
-from streams.seen import refuse_seen
 from streams.sources import spans
 
 if TYPE_CHECKING:
@@ -107,20 +106,22 @@ def retrieve_words(
     top: int = 10,
     n_shifts: int = 999,
     seed: int = 0,
+    allow_fitted: bool = False,
 ) -> WordRetrieval:
     """Rank the words of held-out `runs` among candidates, against the same words at wrong times.
 
     Parameters
     ----------
     decoder : BackwardModel
-        Of a word space, fitted on other runs.
+        Of a word space, fitted on other runs unless `allow_fitted`.
     candidates : words
         By default those of the runs. Letter case and punctuation are ignored.
     """
     check_count("top", top, 1)
     check_count("n_shifts", n_shifts, 1)
     runs, space = as_runs(runs), _space_of(decoder)
-    refuse_seen(runs, fitted(decoder.state, decoder).seen, "decoder")
+    if not allow_fitted:
+        decoder.check_held_out(runs)
     tables = [require_words(stimulus_for("features", run.stimulus), space) for run in runs]
     spoken = [word for table in tables for word in as_words(table)]
     known = _Candidates(decoder, spoken if candidates is None else candidates)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.design import Design, as_runs, stimulus_for
+from encoding.features.base import FeatureSpace
 from encoding.notebook import pairs_table
 from encoding.prediction import Prediction
 from encoding.scores import Paired, Scores, score
@@ -30,13 +31,20 @@ from streams.memory import memory_budget
 from streams.progress import Progress
 from streams.records import storable
 from streams.run import Run, Stimuli
-from streams.seen import Stretch, refuse_seen, stretches_of
+from streams.seen import NOT_HELD_OUT, Stretch, refuse_seen, stretches_of
 from streams.stream import Stream
 
 if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT = ("calcarine model", 1)
+
+
+def refuse_seen_stimuli(spaces: Mapping[str, FeatureSpace], runs: Sequence[Run]) -> None:
+    """A feature space may have been trained before any fit, as an aligned network is."""
+    for run in runs:
+        for name, space in spaces.items():
+            space.refuse_seen(stimulus_for(name, run.stimulus), run)
 
 
 @storable("run record")
@@ -148,6 +156,8 @@ class Model:
 
     def channel_places(self, channels: Any) -> NDArray[np.intp]:
         """The positions of channels given by name, by position, by a slice or by flags."""
+        if isinstance(channels, list | tuple) and len({isinstance(c, str) for c in channels}) != 1:
+            return np.array([self.channel_places(each)[0] for each in channels], np.intp)
         if np.asarray(channels).dtype.kind != "U":
             try:
                 return np.atleast_1d(np.arange(len(self.channels))[channels])
@@ -216,12 +226,15 @@ class Model:
         runs: Run | Sequence[Run],
         *,
         parts: Sequence[str] = (),
+        allow_fitted: bool = False,
         device: str | Device = "auto",
         memory: str | float | None = None,
     ) -> Paired:
         """The runs' cleaned responses beside the prediction, and its `parts` by feature space."""
         runs, chosen = as_runs(runs), resolve_device(device)
         inputs = self.design.inputs(runs, chosen)
+        if not allow_fitted:
+            self.check_held_out(runs)
         predictions = []
         for only in (None, *([self.space_index(name)] for name in parts)):
             sources = [Prediction(self.solution, i.features, only, chosen, i.name) for i in inputs]
@@ -233,23 +246,30 @@ class Model:
         self,
         runs: Run | Sequence[Run],
         *,
+        allow_fitted: bool = False,
         device: str | Device = "auto",
         memory: str | float | None = None,
     ) -> Scores:
-        """How well held-out `runs` are predicted, after the cleaning that the fit used."""
-        return self.score_paired(runs, device=device, memory=memory)[0]
+        """How well held-out `runs` are predicted, after the cleaning that the fit used.
+
+        Samples that the model was fitted on are refused, unless `allow_fitted`.
+        """
+        return self.score_paired(runs, allow_fitted=allow_fitted, device=device, memory=memory)[0]
 
     def score_paired(
         self,
         runs: Run | Sequence[Run],
         *,
+        allow_fitted: bool = False,
         device: str | Device = "auto",
         memory: str | float | None = None,
     ) -> tuple[Scores, Paired]:
         """The scores, with the responses and the prediction that they came from."""
         split = len(self.design.spaces) > 1 and isinstance(self.solution, Solution)
         parts = list(self.design.spaces) if split else []
-        paired = self.pair(runs, parts=parts, device=device, memory=memory)
+        paired = self.pair(
+            runs, parts=parts, allow_fitted=allow_fitted, device=device, memory=memory
+        )
         return score(paired, self.channels, parts), paired
 
     def weights(
@@ -298,8 +318,22 @@ class Model:
         )
         return replace(self, solution=solution, runs=self.runs + [RunRecord.of(r) for r in runs])
 
+    @property
+    def seen(self) -> tuple[Stretch, ...]:
+        """Marks of the training responses."""
+        return tuple(each for run in self.runs for each in run.stretches)
+
     def refuse_fitted(self, runs: Sequence[Run], harm: str) -> None:
-        refuse_seen(runs, (each for run in self.runs for each in run.stretches), "model", harm)
+        refuse_seen(runs, self.seen, "model", harm)
+
+    def check_held_out(self, runs: Sequence[Run], harm: str = NOT_HELD_OUT) -> None:
+        """Refuse responses that were fitted, and stimuli that a feature space was trained on."""
+        self.refuse_fitted(runs, harm)
+        refuse_seen_stimuli(self.feature_spaces, runs)
+
+    @property
+    def feature_spaces(self) -> dict[str, FeatureSpace]:
+        return {name: space.features for name, space in self.design.spaces.items()}
 
     def save(self, path: PathLike, *, overwrite: bool = False, updatable: bool = True) -> None:
         """Write a Zarr folder of JSON and arrays, whole or not at all.

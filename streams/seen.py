@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streams.errors import InputError
 from streams.fingerprints import fingerprint
@@ -11,23 +13,37 @@ from streams.run import Run
 from streams.sources import SlicedSource, Source
 
 Stretch = tuple[str, int, int]
-"""A recording's hash, and the samples of it that a run spans."""
+"""A recording's hash, and consecutive samples of it that a run uses."""
+
+NOT_HELD_OUT = (
+    "its scores would not be held-out; pass other runs, or allow_fitted=True for a training score"
+)
 
 _HEAD, _COLUMNS = 32, 512
 # Fewer distinct samples, or fewer spike counts, can be the same by chance.
 _TELLING_SAMPLES, _TELLING_VALUES = 8, 256
+_MOST_STRETCHES = 4096
 
 
 def stretches_of(run: Run) -> tuple[Stretch, ...]:
-    """Where its response lies in the recording it was cut from, and as a recording of its own."""
+    """Its valid samples, in the recording it was cut from and as a recording of its own."""
     own = whole = run.response.source
-    first, length = 0, len(run.response)
+    first = 0
     while isinstance(whole, SlicedSource):
         first, whole = first + whole.first, whole.parent
-    found = [(_beginning(whole) or _content(whole), first, first + length)]
+    found = [(_beginning(whole) or _content(whole), first)]
     if first:
-        found.append((_beginning(own), 0, length))
-    return tuple(each for each in found if each[0])
+        found.append((_beginning(own), 0))
+    used = [(0, len(run.response))] if run.valid is None else _valid_spans(run.valid)
+    return tuple((name, at + a, at + b) for name, at in found if name for a, b in used)
+
+
+def _valid_spans(valid: NDArray[np.bool_]) -> list[tuple[int, int]]:
+    """Past the limit, the shortest gaps count as valid, which errs towards refusing."""
+    starts, stops = np.flatnonzero(np.diff(valid, prepend=False, append=False)).reshape(-1, 2).T
+    gaps = np.sort(np.argsort(stops[:-1] - starts[1:], kind="stable")[: _MOST_STRETCHES - 1])
+    starts, stops = np.r_[starts[:1], starts[1:][gaps]], np.r_[stops[gaps], stops[-1:]]
+    return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
 
 def all_stretches(runs: Iterable[Run]) -> tuple[Stretch, ...]:
@@ -45,17 +61,35 @@ def _content(source: Source) -> str:
     return (source.fingerprint() or "") if math.prod(source.shape) >= _TELLING_VALUES else ""
 
 
-def refuse_seen(
-    runs: Sequence[Run],
-    seen: Iterable[Stretch],
-    fitted: str,
-    harm: str = "its scores would not be held-out; pass other runs",
-) -> None:
-    """`seen` are the stretches of what the `fitted` model or decoder was fitted on."""
+def first_seen(runs: Sequence[Run], seen: Iterable[Stretch]) -> Run | None:
+    """The first of `runs` that has a sample in common with what was `seen`."""
     spans: dict[str, list[tuple[int, int]]] = {}
     for recording, first, last in seen:
         spans.setdefault(recording, []).append((first, last))
+    edges = {recording: np.transpose(each) for recording, each in spans.items()}
     for run in runs if spans else ():
         for recording, first, last in stretches_of(run):
-            if any(a < last and first < b for a, b in spans.get(recording, ())):
-                raise InputError(f"the {fitted} was fitted on samples of {run}, so {harm}")
+            if recording in edges:
+                starts, stops = edges[recording]
+                if np.any((starts < last) & (first < stops)):
+                    return run
+    return None
+
+
+def refuse_overlap(runs: Sequence[Run]) -> None:
+    """Refuse runs that share samples, which a cross-validation would both fit and score."""
+    marks = sorted((*each, at) for at, run in enumerate(runs) for each in stretches_of(run))
+    for (recording, _, last, one), (following, first, _, other) in pairwise(marks):
+        if recording == following and first < last and one != other:
+            raise InputError(
+                f"runs {one} ({runs[one]}) and {other} ({runs[other]}) hold the same recorded "
+                "samples, so their scores would not be held-out; pass each sample once"
+            )
+
+
+def refuse_seen(
+    runs: Sequence[Run], seen: Iterable[Stretch], fitted: str, harm: str = NOT_HELD_OUT
+) -> None:
+    """`seen` are the stretches of what the `fitted` model or decoder was fitted on."""
+    if (run := first_seen(runs, seen)) is not None:
+        raise InputError(f"the {fitted} was fitted on samples of {run}, so {harm}")

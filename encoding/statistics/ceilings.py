@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from encoding.design import as_runs, channels_of
 from encoding.model import Model
 from encoding.scores import BLOCK_VALUES, Paired
-from encoding.statistics.held_out import Prediction, as_matrices, pair_plainly
+from encoding.statistics.held_out import Prediction, as_matrices, pair_held_out, pair_plainly
 from streams.channels import Channels, Columns
 from streams.cleaning import Cleaning
 from streams.devices import Device
@@ -116,7 +116,7 @@ def _of_runs(
     if isinstance(model, Model):
         if cleaning not in (None, model.design.cleaning):
             raise InputError("a Model cleans as it was fitted; leave out `cleaning`")
-        paired = model.pair(runs, device=device, memory=memory)
+        paired = pair_held_out(model, runs, device, memory)
     else:
         shapes = [(len(run.response), run.response.width) for run in runs]
         alike = len(groups) == 1 and not isinstance(model, list | tuple)

@@ -67,7 +67,7 @@ class HeldOut:
             raise InputError("pass the held-out runs as well, or the result of cross_validate")
         runs = as_runs(runs)
         if isinstance(predictor, Model):
-            paired = predictor.pair(runs, device=device, memory=memory)
+            paired = pair_held_out(predictor, runs, device, memory)
             return cls(paired, predictor.channels, predictor.rate)
         shapes = [(len(run.response), run.response.width) for run in runs]
         cleaning = like.design.cleaning if isinstance(like, Model) else None
@@ -86,6 +86,14 @@ class HeldOut:
         return round(seconds * self.rate)
 
 
+def pair_held_out(
+    model: Model, runs: list[Run], device: str | Device, memory: str | float | None
+) -> Paired:
+    """Unlike a score, a statistic has no meaning on the training runs."""
+    model.check_held_out(runs, "the statistics would not be held-out; pass other runs")
+    return model.pair(runs, device=device, memory=memory)
+
+
 def pair_plainly(
     runs: list[Run],
     predictions: list[list[Matrix]],
@@ -94,7 +102,7 @@ def pair_plainly(
 ) -> Paired:
     """The runs' cleaned responses beside predictions that no Model made."""
     response = runs[0].response
-    cleaning = cleaning or Cleaning.default_for(response)
+    cleaning = cleaning or Cleaning.default_for(response, runs[0].valid)
     inputs = Design({}, cleaning, response.rate, channels_of(response), {}).inputs(runs, Device())
     days = [run.labels.get("day") for run in runs]
     return Paired(inputs, predictions, days, memory_budget(memory, Device()))

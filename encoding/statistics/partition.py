@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from encoding.design import as_runs
 from encoding.encoder import Encoder
 from encoding.scores import Scores, score
-from encoding.statistics.refitting import device_of, for_refitting
+from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
 from streams.channels import Channels
 from streams.devices import Device
 from streams.errors import InputError
 from streams.progress import Progress
 from streams.run import Run
+from streams.seen import all_stretches, refuse_seen
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -80,11 +81,13 @@ def partition_variance(
 ) -> Partition:
     """Fit every subset of 2 to 5 feature spaces on `train`, and split the R² on `test`."""
     train, test = as_runs(train), as_runs(test)
-    if isinstance(encoder, Encoder) and not 2 <= (count := len(encoder.features)) <= MOST_SPACES:
+    if not 2 <= (count := len(checked_encoder(encoder).features)) <= MOST_SPACES:
         raise InputError(
             f"variance is partitioned among 2 to {MOST_SPACES} feature spaces, not {count}, "
             "as each subset needs a fit; for more, see `model.score(runs).r2_by_space`"
         )
+    harm = "the parts would not be held-out; keep `train` and `test` apart"
+    refuse_seen(test, all_stretches(train), "model", harm)
     encoder, _ = for_refitting(encoder, train, device)
     names, chosen = tuple(encoder.features), device_of(encoder, device)
     subsets = [each for size in range(len(names)) for each in combinations(names, size + 1)]
@@ -112,6 +115,6 @@ def _restricted(encoder: Encoder, names: Subset) -> Encoder:
     smaller.features = {name: encoder.features[name] for name in names}
     if isinstance(encoder.lags, Mapping):
         smaller.lags = {name: encoder.lags[name] for name in names}
-    if getattr(encoder.regressor, "bands", None) is not None:
+    if encoder.setting("bands") is not None:
         smaller.regressor = copy(encoder.regressor).set_params(bands=None)
     return smaller

@@ -54,12 +54,16 @@ class _Remembered(FeatureSpace):
         return self.space.shares_scale(stimulus)
 
 
+def checked_encoder(encoder: Encoder) -> Encoder:
+    if not isinstance(encoder, Encoder):
+        raise TypeError(f"expected an Encoder to fit, not a {type(encoder).__name__}")
+    return encoder
+
+
 def for_refitting(
     encoder: Encoder, runs: list[Run], device: str | Device | None
 ) -> tuple[Encoder, Design]:
     """A copy whose fits share their features and their cleaning, and its design on all `runs`."""
-    if not isinstance(encoder, Encoder):
-        raise TypeError(f"expected an Encoder to fit, not a {type(encoder).__name__}")
     shared, scratch = copy(encoder), Scratch()
     shared.features = {
         name: space if space.costly else _Remembered(space, scratch)  # costly ones are cached
@@ -71,4 +75,4 @@ def for_refitting(
 
 
 def device_of(encoder: Encoder, device: str | Device | None) -> Device:
-    return resolve_device(device or getattr(encoder.regressor, "device", None) or "auto")
+    return resolve_device(device or encoder.setting("device") or "auto")

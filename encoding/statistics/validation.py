@@ -1,7 +1,6 @@
 """Nested cross-validation: each sample is predicted by a model that never saw it."""
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,18 +9,19 @@ from numpy.typing import NDArray
 
 from encoding.design import as_runs
 from encoding.encoder import Encoder
+from encoding.model import refuse_seen_stimuli
 from encoding.scores import Paired, ReadAhead, Scores, score
 from encoding.solvers.solution import Solution
-from encoding.statistics.refitting import device_of, for_refitting
-from encoding.statistics.splits import make_splits, refuse_shared_stimuli
+from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
+from encoding.statistics.splits import make_splits, refuse_shared_stimuli, training_runs
 from streams.cleaning import SHARED
 from streams.devices import Device
-from streams.errors import InputError
 from streams.matrices import Flattened, LazyMatrix, Matrix
 from streams.memory import memory_budget
 from streams.progress import Progress
 from streams.run import Run
 from streams.scratch import Scratch
+from streams.seen import refuse_overlap
 from streams.work import Workspace
 
 
@@ -63,7 +63,23 @@ def cross_validate(
     by : str
         A label of the runs, such as "day": hold out each of its values in turn.
     """
-    runs, chosen = as_runs(runs), device_of(encoder, device)
+    runs = as_runs(runs)
+    refuse_overlap(runs)
+    refuse_seen_stimuli(checked_encoder(encoder).features, runs)
+    return fit_folds(encoder, runs, folds, by, device, memory, progress)
+
+
+def fit_folds(
+    encoder: Encoder,
+    runs: list[Run],
+    folds: int | None,
+    by: str | None,
+    device: str | Device | None,
+    memory: str | float | None,
+    progress: Progress | None,
+) -> CrossValidation:
+    """As `cross_validate`, for choices within training runs, whose scores are not reported."""
+    chosen = device_of(encoder, device)
     encoder, design = for_refitting(encoder, runs, chosen)
     inputs = design.inputs(runs, chosen)
     splits = make_splits(runs, inputs, design.bands, folds, by)
@@ -74,7 +90,7 @@ def cross_validate(
     for fold, name in enumerate(splits.names):
         if progress:
             progress("Cross-validating", fold, len(splits.names))
-        training = _training_runs(runs, splits.by_run(splits.training(fold)), name)
+        training = training_runs(runs, splits.by_run(splits.training(fold)), name)
         model = encoder.fit(training, device=device, memory=memory)
         parts: list[str] = []
         if isinstance(model.solution, Solution):
@@ -111,22 +127,6 @@ def cross_validate(
         paired=paired,
         rate=float(design.rate),
     )
-
-
-def _training_runs(runs: list[Run], allowed: list[NDArray[Any]], fold: str) -> list[Run]:
-    training = []
-    for run, flags in zip(runs, allowed, strict=True):
-        valid = flags if run.valid is None else flags & run.valid
-        # A remnant of a run is too little to estimate its drift from.
-        if flags.all() or 10 * valid.sum() > len(valid):
-            training.append(copy(run))
-            training[-1].valid = None if valid.all() else valid
-    if not training:
-        raise InputError(
-            f"holding out {fold} leaves nothing to train on, as the other runs show the same "
-            "stimuli; leave out `by`, so that stimuli are held out instead"
-        )
-    return training
 
 
 class _Rows(LazyMatrix):

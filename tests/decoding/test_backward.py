@@ -50,17 +50,36 @@ def test_drifting_responses_are_decoded_and_shuffled_ones_are_not():
     assert np.abs(cal.BackwardModel().cross_validate(mixed).r).max() < 0.12
 
 
-def test_repeats_stay_in_one_fold():
+@pytest.mark.parametrize("lags", [(0, 0), (-1, 2)])
+def test_repeats_stay_in_one_fold(lags):
     """Each image has a response of its own, which says nothing of any other image."""
     rng = np.random.default_rng(0)
     images, codes = rng.standard_normal((20, 5, 5)), rng.standard_normal((20, 60))
     order = rng.permutation(np.arange(120) % 20)
     y = codes[order] + 0.1 * rng.standard_normal((120, 60))
     run = cal.Run(cal.Stream.from_array(images[order], 1), cal.Stream.from_array(y, 1))
-    held = cal.BackwardModel().cross_validate(run)
+    model = cal.BackwardModel(lags=cal.Lags(*lags))
+    held = model.cross_validate(run)
     assert held.r2.mean() < 0
     assert held.decoded[0].shape == (120, 5, 5)
-    assert cal.BackwardModel().fit(run).state.solution.cv_r2.mean() < 0.2
+    assert model.fit(run).state.solution.cv_r2.mean() < 0.2
+
+
+@pytest.mark.parametrize("kind", [cal.BackwardModel, cal.LiveDecoder])
+def test_each_fold_learns_its_words_and_its_baseline_from_its_training_runs(kind):
+    rng, runs = np.random.default_rng(0), []
+    for index in range(3):
+        said = rng.integers(6, size=240)
+        words = np.array([*"abcde", f"only{index}"])[said]
+        y = np.eye(6)[said].reshape(-1, 3, 6).sum(axis=1) + index + rng.normal(size=(80, 6))
+        table = cal.EventTable(np.arange(240) / 3, 0.2, words)
+        runs.append(cal.Run(table, cal.Stream.from_array(y, 1)))
+    model = kind(cal.Cooccurrence(window=2), cal.Lags(0, 1), cleaning=SHARED)
+    held, by_hand = model.cross_validate(runs), model.fit(runs[:2]).predict(runs[2])
+    names, known = held.channels.table.name.tolist(), by_hand.channels.table.name.tolist()
+    decoded = np.asarray(held.decoded[2])
+    np.testing.assert_allclose(decoded[:, [names.index(n) for n in known]], by_hand, atol=1e-4)
+    assert np.isnan(decoded[:, names.index("only2")]).all() and np.isfinite(held.r).all()
 
 
 def test_broken_channels_and_constant_features_do_no_harm():
@@ -72,6 +91,9 @@ def test_broken_channels_and_constant_features_do_no_harm():
         runs.append(cal.Run(*streams, valid=np.arange(200) != 9))
     model = cal.BackwardModel(lags=cal.Lags(2, 2)).fit(runs[:3])
     assert model.score(runs[3]).r[0] > 0.9
+    with pytest.raises(cal.InputError, match="decoder was fitted on samples"):
+        model.score(runs[2:])
+    assert model.score(runs[2], allow_fitted=True).r[0] > 0.9
     assert np.all(np.asarray(model.predict(runs[3]))[:, 1] == 4)
     assert np.isnan(model.weights()).all(axis=(0, 1)).tolist() == [True] * 2 + [False] * 8
 

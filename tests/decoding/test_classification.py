@@ -40,6 +40,11 @@ def test_patterns_show_the_signal_where_weights_cancel_noise(tmp_path):
     assert weights[2] < -0.5 * weights[0] < 0
     assert abs(patterns[2]) < 0.2 * patterns[0]
     assert classifier.score(runs[4]).accuracy > 0.85
+    with pytest.raises(cal.InputError, match="classifier was fitted on samples"):
+        classifier.score(runs[3:])
+    assert classifier.score(runs[3], allow_fitted=True).accuracy > 0.85
+    with pytest.raises(cal.InputError, match="same recorded samples"):
+        cal.Classifier().cross_validate([*runs, runs[0]])
     onset = int(runs[4].stimulus.onset[runs[4].stimulus.type == "face"][0])
     assert np.mean(classifier.predict(runs[4].response)[onset + 4 : onset + 14] == "face") >= 0.8
     assert classifier.predict_proba(runs[4]).start == -4

@@ -352,8 +352,11 @@ def test_each_image_file_is_one_stimulus_at_any_rate_of_trials(rate, tmp_path):
 def test_training_runs_are_not_identified(tmp_path):
     brain = Brain()
     runs = [brain.run() for _ in range(3)]
-    cal.Decoder(cal.Encoder(cal.Raw(), cal.Lags(1, 2)).fit(runs)).fit(runs).save(tmp_path / "d")
+    model = cal.Encoder(cal.Raw(), cal.Lags(1, 2)).fit(runs[:2])
+    cal.Decoder(model).fit(runs[1:]).save(tmp_path / "d")
     decoder = cal.load_decoder(tmp_path / "d")
-    with pytest.raises(cal.InputError, match="decoder was fitted on samples"):
-        decoder.identify([brain.run(), runs[1]])
+    for run in (runs[0], runs[2]):  # only the model's, and only the decoder's
+        with pytest.raises(cal.InputError, match="decoder was fitted on samples"):
+            decoder.identify([brain.run(), run])
+    assert decoder.identify(runs[0], allow_fitted=True).accuracy > 0.5
     assert decoder.identify(brain.run()).accuracy > 0.5

@@ -171,6 +171,14 @@ def test_clips_of_the_shown_movie_are_kept_out_though_scaled_shifted_and_compres
     assert allowed.score().pixels.r > found.score().pixels.r
 
 
+def test_a_training_run_is_reconstructed_but_scored_only_if_asked(of_images):
+    prior = cal.Prior(cal.Stream.from_array(blobs(200, 50), 1))
+    found = of_images.reconstruct(trials(150, 0), prior, top=5)
+    with pytest.raises(cal.InputError, match="fitted on samples of this run"):
+        found.score()
+    assert found.score(allow_fitted=True).pixels.r > 0.3 and "training run" in repr(found)
+
+
 def test_a_stimulus_that_is_not_pictures_is_reconstructed_with_a_shared_baseline(tmp_path):
     rng = np.random.default_rng(0)
     values, tuning = rng.normal(50, 1, (900, 3)), rng.normal(size=(3, 20))

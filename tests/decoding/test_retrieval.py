@@ -94,6 +94,8 @@ def test_training_runs_are_refused_even_by_a_saved_decoder(space, decoders, tmp_
             retrieve(decoder, runs)
         with pytest.raises(cal.InputError, match="decoder was fitted on samples"):
             retrieve(decoder, cal.Run(runs[1].stimulus, runs[1].response[10:]))
+    assert cal.retrieve_passages(saved, runs, allow_fitted=True).accuracy > 0.5
+    assert cal.retrieve_words(saved, runs, n_shifts=9, allow_fitted=True).p == 0.1
 
 
 def count_words(seed):
