@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ from streams.threads import core_count, run_jobs
 
 # With fewer targets than this, a core spends longer reading the eigenvectors than multiplying.
 _FEWEST_A_CORE = 400
+# Rows or columns that stay in the cache while they are worked on.
+_TILE = 256
 
 
 @storable("products")
@@ -55,27 +58,19 @@ def _baselines(problem: Problem) -> NDArray[np.float64]:
     return np.asarray(member / np.sqrt(member.sum(axis=1, keepdims=True)))
 
 
-def project(problem: Problem, matrix: Array) -> Array:
-    """Take baselines, drift and confounds out of the columns of `matrix`, in place."""
+def project(problem: Problem, matrix: Array, baselines: bool = True) -> Array:
+    """Take drift, confounds and `baselines` out of the columns of `matrix`, in place."""
     device, edges = problem.device, _run_edges(problem)
-    baselines = device.put(_baselines(problem), problem.dtype)
-    matrix -= baselines.T @ (baselines @ matrix)
+    bases = [(slice(None), _baselines(problem).T)] if baselines else []
     for each, first, last in zip(problem.present, edges, edges[1:], strict=False):
         if each.response.nuisance is not None:
-            basis = device.put(np.asarray(each.response.nuisance)[each.flags()], problem.dtype)
-            matrix[first:last, :] -= basis @ (basis.T @ matrix[first:last, :])
+            bases.append((slice(first, last), np.asarray(each.response.nuisance)[each.flags()]))
+    for samples, basis in bases:
+        basis = device.put(basis, problem.dtype)
+        for tile in starmap(slice, spans(0, matrix.shape[1], _TILE)):
+            part = matrix[samples, tile].T
+            part -= (part @ basis) @ basis.T
     return matrix
-
-
-def _without_nuisance(problem: Problem, rows: NDArray[Any]) -> None:
-    """Take drift and confounds, with their runs' baselines, out of `rows`, in place."""
-    edges = _run_edges(problem)
-    for each, first, last in zip(problem.present, edges, edges[1:], strict=False):
-        if each.response.nuisance is not None:
-            basis = np.asarray(each.response.nuisance)[each.flags()].astype(rows.dtype)
-            for top, bottom in spans(0, len(rows), 256):  # which stay in the cache
-                part = rows[top:bottom, first:last]
-                part -= (part @ basis) @ basis.T
 
 
 def _valid_rows(problem: Problem, centres: list[list[NDArray[np.float64]]]) -> Any:
@@ -228,13 +223,13 @@ def _solve(
     stacked = np.empty((len(targets), edges[-1]), problem.dtype)
     for each, start, offset in zip(problem.present, edges, offsets, strict=False):
         flags = each.flags()
-        for first, last in spans(0, each.length, 256):  # short blocks transpose within the cache
+        for first, last in spans(0, each.length, _TILE):
             block = each.response.read(first, last, columns, problem.dtype)
             block = block if flags[first:last].all() else block[flags[first:last]]
             block = block if len(targets) == block.shape[1] else block[:, targets]
-            np.add(
-                block.T, offset[:, None].astype(block.dtype), stacked[:, start:][:, : len(block)]
-            )
+            place = stacked[:, start : start + len(block)]
+            for tile in starmap(slice, spans(0, len(targets), _TILE)):
+                place[tile] = (block[:, tile] + offset[tile].astype(block.dtype)).T
             start += len(block)
     responses = device.put(stacked)
 
@@ -248,7 +243,7 @@ def _solve(
     if found.design is None and any(r.response.nuisance is not None for r in problem.present):
         # Rounding mixes drift into the kernel's weakest directions, and weights are made from
         # features that still have theirs.
-        _without_nuisance(problem, coefficients)
+        coefficients = to_host(project(problem, device.put(coefficients).T, baselines=False).T)
     by_band = coefficients @ np.asarray(found.means, problem.dtype).T
     mean_prediction = (by_band * (priors[prior] if found.design is None else 1)).sum(axis=1)
     intercept = (counts @ levels / counts.sum() - mean_prediction) * problem.penalties.fit_intercept

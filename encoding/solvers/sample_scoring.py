@@ -10,6 +10,7 @@ from encoding.solvers.leave_out import HeldOut, SampleFactor, lag_products, spec
 from encoding.solvers.search import Bound, Indices, rows_of
 from encoding.solvers.spectrum import generalised_loss
 from streams.devices import Array, Device, to_host
+from streams.sources import spans
 
 # One direction in this many counts as strong.
 _STRONG_SHARE = 12
@@ -55,15 +56,17 @@ class SampleCandidate:
         device, dtype, xp = self.device, self.dtype, self.device.xp
         values = np.where(np.isfinite(self.factor.values), self.factor.values, 0)
         squares = to_host(xp.vecdot(self.responses, self.responses)).astype(np.float64)
-        memory = np.clip(lag_products(self.responses, device) / squares, -0.9, 0.9)[:, None]
-        smoothness = device.put(self.factor.smoothness, dtype)
-        noise = 1 / (device.put(1 + memory**2, dtype) - device.put(2 * memory, dtype) * smoothness)
+        # Rounding leaves few kinds of noise, each worked out once.
+        memories = np.clip(lag_products(self.responses, device) / squares, -0.9, 0.9).round(2)
+        memory, kind = np.unique(memories, return_inverse=True)
+        noise = 1 / (1 + memory[:, None] * (memory[:, None] - 2 * self.factor.smoothness))
         outside = max(self.freedom - int(np.count_nonzero(values)), 0)
-        kept = device.put(values > 0, dtype)
-        total = to_host(noise @ kept)[:, None] + outside / (1 + memory**2)
-        fitted = device.put(values / (values + self.alphas[:, None]), dtype).T
-        explained = to_host((self.coordinates * self.coordinates) @ (fitted * (2 - fitted)))
-        return generalised_loss(squares, explained, to_host(noise @ fitted) / total)
+        total = noise @ (values > 0) + outside / (1 + memory**2)
+        fitted = (values / (values + self.alphas[:, None])).T
+        gains = device.put(fitted * (2 - fitted), dtype)
+        pieces = (self.coordinates[slice(*span), :] for span in spans(0, len(squares), 256))
+        explained = to_host(xp.concat([(piece * piece) @ gains for piece in pieces]))
+        return generalised_loss(squares, explained, (noise @ fitted / total[:, None])[kind])
 
     def loss(self, penalties: Indices, targets: Indices) -> NDArray[np.float64]:
         losses = np.full(len(targets), np.inf)
@@ -153,22 +156,20 @@ class SampleCandidate:
     ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The loss at the `other` penalty, and its margin, from what `penalty` has `filtered`.
 
-        On weak directions one filter is nearly linear in the other, so only the strongest need a
+        On weak directions two filters are nearly in proportion, so only the strongest need a
         product. The residuals r then lack some e, which would add 2 rᵀMe + eᵀMe to the loss, where
         M holds each (G_bb)⁻². M's diagonal in the eigenbasis gives most of that, and the size of
         the rest of M sets the margin.
         """
         device, dtype, weak, (_, want) = self.device, self.dtype, self.weak, self._filter(other)
         have = 0 * want if penalty is None else self._filter(penalty)[1]
-        level, ratio = self._line(have, want)
-        missing, first = want - level - ratio * have, self.first_strong
+        ratio = float(want[weak].sum() / have[weak].sum()) if have[weak].any() else 0.0
+        missing, first = want - ratio * have, self.first_strong
         coordinates = rows_of(self.coordinates, targets, device)
         strong = coordinates[:, first:] * device.put(missing[first:], dtype)
         near = strong @ self.vectors[first:, :]
         if ratio:
             near += ratio * filtered
-        if level:
-            near += level * rows_of(self.responses, targets, device)
         loss = self._held_out_loss(other, targets, near)
         missing *= weak
         diagonal, spread = self._inflation(other)
@@ -176,18 +177,6 @@ class SampleCandidate:
         change, lacking = to_host((coordinates * coordinates) @ device.put(terms, dtype)).T
         noise = self.squares[targets] / self.responses.shape[1]
         return loss + change, _MARGIN * spread * np.sqrt(lacking * noise)
-
-    def _line(self, have: NDArray[np.float64], want: NDArray[np.float64]) -> tuple[float, float]:
-        """(a, b) such that `want` ≈ a + b · `have` on the weak directions."""
-        have, want = have[self.weak], want[self.weak]
-        if not have.any():
-            return 0.0, 0.0
-        # A constant would also act outside the basis, unless that spans every sample.
-        if len(self.weak) < self.responses.shape[1] or have.std() < -0.01 * have.mean():
-            return 0.0, float(want.sum() / have.sum())
-        varying = have - have.mean()
-        ratio = float(varying @ want / (varying @ varying))
-        return float(want.mean() - ratio * have.mean()), ratio
 
     def _inflation(self, penalty: int) -> tuple[NDArray[np.float64], float]:
         """Each weak direction's uᵀMu, and a typical |Mu − u uᵀMu|, from a few of them."""
