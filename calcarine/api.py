@@ -22,7 +22,7 @@ from decoding.prior.library import Prior
 from decoding.reconstruction import Reconstruction
 from decoding.retrieval import retrieve_passages
 from decoding.retrieval_words import WordRetrieval, decode_words, retrieve_words
-from encoding.alignment.attacks import PGD, Robustness, adversarial_accuracy
+from encoding.alignment.attacks import Robustness, adversarial_accuracy
 from encoding.alignment.behaviour import Consistency, i2n
 from encoding.alignment.choices import Choices, read_choices
 from encoding.alignment.cka import cka_value
@@ -32,6 +32,7 @@ from encoding.alignment.evaluation import Evaluation, evaluate_network
 from encoding.alignment.image_sets import ImageSet
 from encoding.alignment.inference import activations
 from encoding.alignment.networks import load_network, save_network
+from encoding.alignment.pgd import PGD
 from encoding.alignment.probe import Probe, fit_probe
 from encoding.alignment.rsa import compare_rdms, rdm, rsa
 from encoding.alignment.similarity import Similarity, neural_similarity
@@ -79,9 +80,10 @@ from encoding.solvers.plan import OutOfMemoryError, Plan
 from encoding.solvers.polynomial import count_coefficients
 from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
 from encoding.statistics.ceilings import NoiseCeiling, noise_ceiling
-from encoding.statistics.intervals import Comparison, Estimate, Intervals, bootstrap, compare
+from encoding.statistics.intervals import Comparison, Intervals, bootstrap, compare
 from encoding.statistics.partition import Partition, partition_variance
 from encoding.statistics.permutation import Significance, permutation_test
+from encoding.statistics.resampling import Estimate
 from encoding.statistics.validation import CrossValidation, cross_validate
 from encoding.tuning.experiments import Tuning, probe
 from encoding.tuning.fields import ReceptiveFields, receptive_fields

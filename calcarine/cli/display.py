@@ -1,6 +1,7 @@
 """What the command line shows. Text is printed as it is, never read as Rich markup."""
 
 import errno
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,12 +16,14 @@ if TYPE_CHECKING:
     from calcarine.jobs.results import StudyResult
 
 _MEANINGS = {"cv_r2": "within the training runs; a little optimistic"}
-_SPELLINGS = {"overwrite=True": "--overwrite", "trim=True": "`trim = true`"}
 
 
 @contextmanager
-def user_errors() -> Iterator[None]:
-    """Show a fault in the user's files or machine as one message. Our own keep their traceback."""
+def user_errors(*options: str) -> Iterator[None]:
+    """Show a fault in the user's files or machine as one message. Our own keep their traceback.
+
+    Where a message names one of `options` as a Python argument, it is spelt as the command's.
+    """
     try:
         yield
     except KeyboardInterrupt:
@@ -29,21 +32,20 @@ def user_errors() -> Iterator[None]:
         )
         raise typer.Exit(130) from None
     except (InputError, OSError, MemoryError, ModuleNotFoundError) as error:
-        typer.echo(f"Error: {_message(error)}", err=True)
+        typer.echo(f"Error: {_message(error, options)}", err=True)
         raise typer.Exit(1) from None
 
 
-def _message(error: Exception) -> str:
+def _message(error: Exception, options: Sequence[str]) -> str:
     if isinstance(error, OSError) and error.strerror:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         place = f"{error.filename}: " if error.filename else ""
         return place + error.strerror + ("; make room, and the same command carries on" * full)
     if isinstance(error, MemoryError) and not isinstance(error, InputError):
         return "out of memory; give a smaller budget with --memory"
-    text = str(error)
-    for in_python, here in _SPELLINGS.items():
-        text = text.replace(in_python, here)
-    return text
+    text = str(error).replace("trim=True", "`trim = true`")
+    argument = rf'(?<![^\s(`])({"|".join([*options, "overwrite"])})=(?:True|"([^"]*)")?(?=\W|$)'
+    return re.sub(argument, lambda found: f"--{found[1]} {found[2] or ''}".strip(), text)
 
 
 @contextmanager
@@ -86,7 +88,7 @@ def show_pairs(pairs: Mapping[str, str]) -> None:
         typer.echo(f"{key:<{width}}{text}")
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
     return "; ".join(names if len(names) <= 6 else [*names[:3], "...", names[-1]])
 
 
@@ -94,7 +96,7 @@ def show_scores(summary: Mapping[str, Any]) -> None:
     names = [entry["name"] for entry in summary.get("held_out", [])]
     if "folds" in summary:
         names = [f"each of {len(summary['folds'])} folds in turn"]
-    typer.echo(f"Held out: {_some(names) or 'nothing'}")
+    typer.echo(f"Held out: {some(names) or 'nothing'}")
     width = max(map(len, summary["scores"]), default=0)
     columns = ("mean", "median", "lowest", "highest")
     if width:
@@ -121,7 +123,7 @@ def show_figures(figures: Mapping[str, Any]) -> None:
 def show_result(result: "StudyResult") -> None:
     if result.added:
         count, total = len(result.added), len(result.summary["fitted"])
-        typer.echo(f"Fitted ({count} of the model's {total}): {_some(result.added)}")
+        typer.echo(f"Fitted ({count} of the model's {total}): {some(result.added)}")
     show_scores(result.summary)
     if "files" in result.summary:
         typer.echo(f"Wrote {result.folder}")

@@ -7,11 +7,7 @@ from typing import Annotated
 
 import typer
 
-from calcarine.cli.display import (
-    progress_bars,
-    show_result,
-    user_errors,
-)
+from calcarine.cli.display import progress_bars, show_result, some, user_errors
 from calcarine.cli.options import Device, Memory, Overwrite, Study, device_name
 from streams.errors import InputError
 
@@ -60,9 +56,16 @@ def fit(
     """
     with user_errors(), _cluster(scheduler):
         from calcarine.jobs.fitting import fit_study, plan_study
+        from calcarine.study.file import read_study
+        from calcarine.study.finding import find_runs
 
         if dry_run:
-            typer.echo(plan_study(study, device=device_name(device), memory=memory))
+            plan = plan_study(study, device=device_name(device), memory=memory)
+            found = find_runs(read_study(study))
+            for role, held_out in (("to fit", False), ("held out", True)):
+                names = [run.name for run in found if run.held_out == held_out]
+                typer.echo(f"{role:<10}{some(names) or 'none'}")
+            typer.echo(plan)
             return
         with progress_bars() as bars:
             result = fit_study(

@@ -56,7 +56,7 @@ def flatmap(
     overwrite: Overwrite = False,
 ) -> None:
     """Draw a map or a fit's scores on the cortex."""
-    with user_errors():
+    with user_errors("surface", "transform", "flat", "coordinates", "atlas"):
         from calcarine.jobs.flatmaps import draw_files, film_files, one_or_both
         from calcarine.jobs.placement import placed_as_fitted
         from encoding.cortex.catalogue import read_surface

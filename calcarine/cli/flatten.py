@@ -39,7 +39,7 @@ def flatten(
 
     The medial wall and the cuts are found unless given. In a FILE, {hemi} stands for lh or rh.
     """
-    with user_errors():
+    with user_errors("side", "wall", "cuts", "patch"):
         from encoding.cortex.flattening.hemisphere import flatten_hemisphere
         from encoding.cortex.flattening.sources import SHORT, find_files, is_one_hemisphere
 

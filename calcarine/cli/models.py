@@ -95,7 +95,7 @@ def predict(
     device: Device = None,
 ) -> None:
     """Write a model's predicted response to a stimulus."""
-    with user_errors():
+    with user_errors("key", "duration", "space"):
         from calcarine.jobs.predicting import predict_files
 
         options = {name: value for name, value in (("rate", rate), ("key", key)) if value}

@@ -40,7 +40,7 @@ def semantics(
     device: Device = None,
 ) -> None:
     """Find, test and draw the subjects' semantic space."""
-    with user_errors():
+    with user_errors("surface", "transform"):
         from calcarine.jobs.semantics import write_semantics
 
         settings = {

@@ -42,7 +42,7 @@ def detect(
 
     The file that it writes can be a study's response.
     """
-    with user_errors():
+    with user_errors("signal", "segment"):
         from streams.ephys.detection import detect_spikes
         from streams.io.voltage import read_voltage
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calcarine.demo.anatomy import AREAS, plant_retinotopy
-from calcarine.demo.experiment import Experiment
+from calcarine.demo.experiment import HEADING, Experiment
 from calcarine.demo.movie import DEGREES
 from calcarine.demo.pictures import PICTURES, Results, draw_pictures
 from calcarine.demo.reconstruction import FILES, reconstruct_movie
@@ -55,6 +55,7 @@ def run_demo(
     folder = Path(out).expanduser().absolute()
     for name in (_DATA, _STUDY, _FIT, *PICTURES, *FILES):
         refuse_existing(folder / name, overwrite)
+    _refuse_others(folder)
     resolve_device(device)  # so that a wrong device does not wait for the simulation
     report = progress or (lambda stage, done, total: None)
     experiment, truth = _QUICK if quick else _FULL, plant_retinotopy()
@@ -94,6 +95,15 @@ def run_demo(
         "reconstructed": [str(folder / name) for name in FILES],
         "report": str(page),
     }
+
+
+def _refuse_others(folder: Path) -> None:
+    """Overwriting is for an earlier demo, and these are names that anyone might choose."""
+    study, data = folder / _STUDY, folder / _DATA
+    if study.exists() and not study.read_bytes().startswith(HEADING.encode()):
+        raise FileExistsError(f"{study} is not the demo's; choose another folder")
+    if data.exists() and not (data / "mask_hemi-L.shape.gii").exists():
+        raise FileExistsError(f"{data} is not the demo's; choose another folder")
 
 
 def _figures(results: Results) -> dict[str, Any]:

@@ -17,8 +17,9 @@ from streams.io.video import write_video
 from streams.progress import Progress
 from streams.stream import Stream
 
+HEADING = "# Simulated data, written by `calcarine demo`."
 _STUDY = """\
-# Simulated data, written by `calcarine demo`. Paths are relative to this file.
+{heading} Paths are relative to this file.
 stimulus = "{data}/run-{{run}}.mp4"
 lags = [2, 8]  # seconds
 held_out = {held_out}
@@ -56,7 +57,7 @@ class Experiment:
     def study(self, data: str, output: str) -> str:
         """The text of a study file that lies beside the folder `data`."""
         held_out = list(range(self.runs - self.held_out + 1, self.runs + 1))
-        return _STUDY.format(data=data, output=output, held_out=held_out)
+        return _STUDY.format(heading=HEADING, data=data, output=output, held_out=held_out)
 
     def write(self, folder: Path, truth: Retinotopy, progress: Progress) -> None:
         """A mask and, for each run, an MP4 movie and a GIFTI time series a hemisphere."""

@@ -95,7 +95,7 @@ def plan_study(
     job = Job.of(study, None, device, memory)
     runs = job.open(find_runs(job.study))
     flatmap_settings(job.study, channels_of(runs.train[0].response))
-    job.assessor.check(runs.test)
+    job.check(runs)
     encoder = job.study.encoder(runs.train[0].response)
     if encoder.fits_ridge:
         return encoder.plan(runs.train, **job.resources)
@@ -119,7 +119,7 @@ def fit(
     replaced, runs = results.claim(job.output, overwrite), job.open(found)
     picture = flatmap_settings(study, channels_of(runs.train[0].response))
     if not partial:
-        assessor.check(runs.test)
+        job.check(runs)
     summary: dict[str, Any] = {
         "settings": history.model_settings(study),
         "stimuli": history.stimulus_readers(split(found, found)[0][0]),

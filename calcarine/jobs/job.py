@@ -17,11 +17,12 @@ from calcarine.study.history import RunEntry
 from calcarine.study.runs import RunFiles, split
 from encoding.design import channels_of
 from encoding.model import Model
-from streams.devices import Device
+from streams.devices import Device, resolve_device
 from streams.errors import InputError
 from streams.files import PathLike
 from streams.progress import Progress
 from streams.run import Run
+from streams.stream import Stream
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,14 @@ class Job:
             _check_alike(runs)
         return Opened(*split(found, runs), *split(found, opened))
 
+    def check(self, runs: Opened) -> None:
+        """Refuse now what scoring the held-out runs would refuse only after the fit."""
+        self.assessor.check(runs.test)
+        # Frames of another size may or may not give the same features, and it costs to find out.
+        if not set(map(_layout, runs.test)) <= set(map(_layout, runs.train)):
+            encoder, device = self.study.encoder(runs.train[0].response), resolve_device("cpu")
+            encoder.design(runs.train, device).inputs(runs.test, device, first=len(runs.train))
+
     def previous(self) -> dict[str, Any]:
         """The summary of the fit that is to be added to."""
         folder = self.output.folder
@@ -105,6 +114,11 @@ class Job:
         for run in (run for run in runs if run.response.name in named):
             raise InputError(f"{path} was fitted on {run.response.name}; hold out other runs")
         return model, runs, opened
+
+
+def _layout(run: Run) -> tuple[Any, ...]:
+    assert isinstance(run.stimulus, dict)
+    return tuple(each.shape[1:] for each in run.stimulus.values() if isinstance(each, Stream))
 
 
 def _check_alike(runs: Sequence[Run]) -> None:

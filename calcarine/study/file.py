@@ -17,6 +17,7 @@ from calcarine.study.kinds import (
     PATHS,
     REGRESSORS,
     SettingError,
+    advice,
     choose,
     make,
     requirement,
@@ -59,9 +60,13 @@ class Study:
 
     def kind(self, space: str) -> str:
         """A feature space's kind, which by default is its name."""
-        return choose(
-            FEATURES, self.settings.features[space].kind or space, f"features.{space}.kind"
-        )
+        given, key = self.settings.features[space].kind, f"features.{space}.kind"
+        try:
+            return choose(FEATURES, given or space, key)
+        except SettingError:
+            if given:
+                raise
+            raise SettingError(key, f"is missing; {advice(space, FEATURES)}") from None
 
     def features(self) -> dict[str, FeatureSpace]:
         return {name: self.space(name) for name in self.settings.features}

@@ -42,7 +42,8 @@ def _parts(run: RunFiles, count: int) -> Iterator[RunFiles]:
     if "part" in run.labels:
         raise SettingError("parts", "adds the label `part`, which the runs have already")
     for number in range(1, count + 1):
-        name, labels = f"{run.name}, part {number}", {**run.labels, "part": number}
+        labels = {**run.labels, "part": number}
+        name = f"{run.name}, part {number}" if run.labels else _name(labels)
         yield replace(run, name=name, labels=labels, part=(number, count))
 
 
@@ -61,12 +62,19 @@ def _selected(
                 )
             present = list(dict.fromkeys(run.labels.get(label) for run in matching))
             wanted = [label_of(value) for value in values]
-            for value in (value for value in wanted if insist and value not in present):
+            missing = [value for value in wanted if value not in present]
+            for value in (value for value in missing if insist or _mistyped(value, present)):
                 choices = ", ".join(str(each) for each in present if each is not None)
                 raise SettingError(key, f"names {label} {value}, but there are only {choices}")
             matching = [run for run in matching if run.labels.get(label) in wanted]
         chosen += matching
     return chosen
+
+
+def _mistyped(value: Label, present: Sequence[Label | None]) -> bool:
+    """A run that is excluded may have been deleted, but then its label looks like the others."""
+    names = [each.casefold() for each in present if isinstance(each, str)]
+    return isinstance(value, str) and value.casefold() in names
 
 
 def _name(labels: Mapping[str, Label]) -> str:

@@ -63,7 +63,7 @@ class Pattern:
         found = self.matches.get(key, [self.folder / fill(self.text, labels)])
         if len(found) > 1:
             raise InputError(
-                f"both {found[0]} and {found[1]} match {fill(self.text, labels)}; remove one, or "
-                "make the pattern narrower"
+                f"both {found[0]} and {found[1]} match {fill(self.text, labels)}; write {{run}} "
+                "for the part that tells runs apart, or make the pattern narrower"
             )
         return found[0]

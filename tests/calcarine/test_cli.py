@@ -56,11 +56,25 @@ def test_training_runs_are_not_scored(lab, command):
 def test_a_dry_run_prints_the_plan_and_writes_nothing(lab, command):
     printed = command("fit", lab.study(), "--dry-run", "--memory", "1GB")
     assert "120 samples in 2 runs x 4 columns x 10 targets" in printed and "of 1 GB" in printed
+    assert "to fit    run 1; run 2\nheld out  run 10\n" in printed
     printed = command("fit", lab.study("regressor = 'kernel_ridge'"), "--dry-run")
     assert (
         "120 samples in 2 runs x 4 columns x 10 targets" in printed and "KernelRidgeCV" in printed
     )
     assert lab.leftovers() == []
+
+
+def test_a_held_out_stimulus_that_does_not_suit_is_refused_before_the_fit(lab, command):
+    for run, width in ((1, 2), (2, 2), (10, 3)):
+        np.save(lab.folder / f"shown{run}.npy", np.random.default_rng(run).random((60, width)))
+    own = "kind = 'raw'\nstimulus = { path = 'shown{run}.npy', tr = 2 }"
+    printed = command("fit", lab.study(bottom=own), code=1)
+    assert "shown10.npy gives other" in printed and "Fitting" not in printed
+
+
+def test_an_error_names_options_as_the_command_spells_them(lab, command):
+    printed = command("flatmap", lab.folder / "mask.nii.gz", "--out", lab.folder / "x.png", code=1)
+    assert "--transform mni" in printed and "transform=" not in printed
 
 
 def test_predict_reads_a_stimulus_as_the_study_did(lab, command):

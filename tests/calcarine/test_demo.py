@@ -75,3 +75,9 @@ def test_a_flash_at_the_top_right_drives_the_fields_there_five_seconds_later():
     volume, vertex = np.unravel_index(signal.argmax(), signal.shape)
     assert volume == 7  # 14 to 16 s
     assert abs(truth.centre[truth.visual][vertex] - (3.3 + 3.3j)) < 1
+
+
+def test_a_study_of_the_users_own_is_never_overwritten(tmp_path):
+    (tmp_path / "study.toml").write_text("held_out = 1")
+    with pytest.raises(FileExistsError, match="is not the demo's"):
+        run_demo(tmp_path, overwrite=True)

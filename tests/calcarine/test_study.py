@@ -118,6 +118,14 @@ def test_listed_runs_take_what_they_leave_out_from_the_top(lab):
     np.testing.assert_allclose(second.confounds[8:], table[8:, :1])
 
 
+def test_an_excluded_run_may_be_gone_but_not_mistyped(lab):
+    (lab.folder / "bold/run-2.nii.gz").rename(lab.folder / "bold/run-pilot.nii.gz")
+    found = find_runs(read_study(lab.study("exclude = ['pilot', 'deleted', 7]")))
+    assert [run.name for run in found] == ["run 1", "run 10"]
+    with pytest.raises(cal.InputError, match="`exclude` names run Pilot, but there are only"):
+        find_runs(read_study(lab.study("exclude = 'Pilot'")))
+
+
 def test_each_space_has_its_own_settings_lags_and_stimulus(lab):
     np.save(lab.folder / "sound.npy", np.ones((120, 3)))
     more = """

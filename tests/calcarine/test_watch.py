@@ -71,3 +71,8 @@ def test_the_command_stops_after_its_checks(lab, command):
     printed = command("watch", lab.study(), "--checks", 2, "--interval", 0, "--settle", 0)
     assert "run 1; run 2" in printed
     lab.assert_fitted_on(1, 2)
+
+
+def test_a_regressor_that_takes_no_more_runs_is_not_watched(lab, command):
+    printed = command("watch", lab.study("regressor = 'kernel_ridge'"), "--checks", 2, code=1)
+    assert "only ridge and banded ridge take more runs" in printed
