@@ -123,9 +123,7 @@ def held_out(problem: Problem, cells: list[NDArray[np.integer]]) -> list[HeldOut
     cell = np.concatenate([cells[run][problem.recordings[run].flags()] for run in problem.runs])
     folds, member = problem.folds.among(cell), _baselines(problem) > 0
     pairs = zip(folds.train[:, cell], folds.test[:, cell], strict=True)
-    return [
-        HeldOut.of_flags(train, test, np.flatnonzero(~(member @ train))) for train, test in pairs
-    ]
+    return [HeldOut.of_flags(train, test, member) for train, test in pairs]
 
 
 def _well_penalised(problem: Problem, found: Products, prior: NDArray[np.float64]) -> bool:

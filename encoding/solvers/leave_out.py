@@ -5,6 +5,7 @@ G = I − U diag(λ / (λ + α)) Uᵀ. The fit without the samples b leaves (G_b
 Baselines are directions with λ = ∞, which keeps them unpenalised and the identity exact.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -12,12 +13,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.solvers.pooling import Flags
+from encoding.solvers.problem import mostly_held_out
 from encoding.solvers.search import Indices
 from streams.devices import Array, Device, to_host
 from streams.matrices import Matrix
 from streams.records import storable
 from streams.sources import spans
 from streams.threads import run_jobs
+
+Filter = tuple[int, NDArray[np.float64]]
 
 _SHORTEST_THREADED = 80
 _STACKED_VALUES = 2**18
@@ -33,15 +38,22 @@ class HeldOut:
     scored: slice
     unseen: Indices
     """The baselines that none of its training samples share."""
+    outweighed: Indices
+    """Those that a few do, but that its errors are centred on all the same."""
 
     @classmethod
-    def of_flags(
-        cls, train: NDArray[np.bool_], test: NDArray[np.bool_], unseen: Indices
-    ) -> "HeldOut":
-        """A block keeps its place between its gaps, so that all can be read with no copy."""
+    def of_flags(cls, train: Flags, test: Flags, members: Flags) -> "HeldOut":
+        """`members` are the samples of each baseline."""
         tested, gaps = np.flatnonzero(test), np.flatnonzero(~train & ~test)
+        # A block keeps its place between its gaps, so that all can be read with no copy.
         before = int(gaps.searchsorted(tested[0]))
-        return cls(np.insert(gaps, before, tested), slice(before, before + len(tested)), unseen)
+        trained = np.count_nonzero(members & train, axis=1)
+        return cls(
+            np.insert(gaps, before, tested),
+            slice(before, before + len(tested)),
+            np.flatnonzero(trained == 0),
+            np.flatnonzero(mostly_held_out(trained, members.sum(axis=1)) & (trained > 0)),
+        )
 
     @property
     def tested(self) -> int:
@@ -76,7 +88,7 @@ class SampleFactor:
 
 def spectral_filter(
     values: NDArray[np.float64], alpha: float, n_samples: int, dtype: Any
-) -> tuple[int, NDArray[np.float64]]:
+) -> Filter:
     """(c, t) such that G = c I + U diag(t) Uᵀ, with the c that keeps t from cancelling it."""
     if (values > 0).any():
         # Below this the fit no longer changes, but rounding errors grow.
@@ -114,6 +126,41 @@ def _inverses(matrices: Array, xp: Any) -> Array:
     return inverses
 
 
+def _corrections(
+    fold: HeldOut, vectors: Array, filters: list[Filter], device: Device, dtype: Any
+) -> Iterator[NDArray[np.float64] | None]:
+    """The scored columns of G_bb⁻¹ − I for each filter, or None where rounding would decide it."""
+    xp, count = device.xp, len(fold.samples)
+    own = xp.asarray(fold.of(vectors, device), copy=True)
+    weighted = xp.empty_like(own)  # reused, as fresh pages cost as much as the product
+    identity = device.put(np.eye(count))
+    unseen, outweighed = (
+        xp.astype(xp.take(own, device.put(rows), axis=0), xp.float64)
+        for rows in (fold.unseen, fold.outweighed)
+    )
+    outweighed = outweighed / xp.linalg.vector_norm(outweighed, axis=1, keepdims=True)
+    # A baseline with no training samples is fitted to the held-out ones.
+    anchor = unseen.T @ unseen + 1e-15 * identity
+    shifted = anchor + identity
+    for first, last in spans(0, len(filters), max(1, _STACKED_VALUES // count**2)):
+        blocks, sizes = device.zeros((last - first, count, count), np.float64), []
+        for at, (shift, weights) in enumerate(filters[first:last]):
+            weighted[...] = own
+            weighted *= device.put(np.sqrt(np.abs(weights))[:, None], dtype)
+            product = xp.astype(weighted.T @ weighted, xp.float64)
+            blocks[at, ...] = shifted - product if shift else anchor + product
+            sizes.append(float(xp.max(xp.linalg.diagonal(product))))
+        with device.checked(), np.errstate(all="ignore"):
+            inverses = _inverses(blocks, xp)
+            flat = xp.reshape(inverses, (last - first, -1))
+            errors = np.sqrt(to_host(xp.vecdot(flat, flat))) * sizes * np.finfo(dtype).eps
+            if len(fold.outweighed):
+                inverses -= inverses @ outweighed.T @ outweighed
+        inverses -= identity
+        for error, found in zip(errors, to_host(inverses[:, :, fold.scored]), strict=True):
+            yield found if error < _MOST_ERROR else None
+
+
 def prepare_folds(
     values: NDArray[np.float64],
     vectors: Array,
@@ -123,7 +170,6 @@ def prepare_folds(
     dtype: Any,
 ) -> tuple[list[Matrix], NDArray[np.float64]]:
     """The `corrections` and the `smoothness` of a SampleFactor."""
-    xp = device.xp
     n_samples = vectors.shape[1]
     starts = np.cumsum([0, *(len(fold.samples) for fold in folds)])
     widest = max((fold.tested for fold in folds), default=0)
@@ -132,31 +178,11 @@ def prepare_folds(
     unresolved: set[int] = set()
 
     def prepare(fold: HeldOut, start: int) -> None:
-        own = xp.asarray(fold.of(vectors, device), copy=True)
-        weighted = xp.empty_like(own)  # reused, as fresh pages cost as much as the product
-        identity = device.put(np.eye(len(fold.samples)))
-        # A baseline with no training samples is fitted to the held-out ones.
-        unseen = xp.astype(xp.take(own, device.put(fold.unseen), axis=0), xp.float64)
-        anchor = unseen.T @ unseen + 1e-15 * identity
-        with_identity = anchor + identity
-        count = len(fold.samples)
-        for first, last in spans(0, len(filters), max(1, _STACKED_VALUES // count**2)):
-            blocks, sizes = device.zeros((last - first, count, count), np.float64), []
-            for at, (shift, weights) in enumerate(filters[first:last]):
-                weighted[...] = own
-                weighted *= device.put(np.sqrt(np.abs(weights))[:, None], dtype)
-                product = xp.astype(weighted.T @ weighted, xp.float64)
-                blocks[at, ...] = with_identity - product if shift else anchor + product
-                sizes.append(float(xp.max(xp.linalg.diagonal(product))))
-            with device.checked(), np.errstate(all="ignore"):
-                inverses = _inverses(blocks, xp)
-                flat = xp.reshape(inverses, (last - first, -1))
-                errors = np.sqrt(to_host(xp.vecdot(flat, flat))) * sizes * np.finfo(dtype).eps
-            unresolved.update((first + np.flatnonzero(~(errors < _MOST_ERROR))).tolist())
-            inverses -= identity
-            for penalty, found in enumerate(to_host(inverses[:, :, fold.scored]), first):
-                if penalty not in unresolved:
-                    corrections[penalty][start : start + count, : fold.tested] = found
+        for penalty, found in enumerate(_corrections(fold, vectors, filters, device, dtype)):
+            if found is None:
+                unresolved.add(penalty)
+            else:
+                corrections[penalty][start : start + len(found), : fold.tested] = found
 
     jobs = [partial(prepare, fold, start) for fold, start in zip(folds, starts, strict=False)]
     if widest < _SHORTEST_THREADED:

@@ -69,17 +69,18 @@ class Pooled:
 
     def between(self, means: NDArray[np.float64], cells: Flags, fitted: Flags) -> NDArray[Any]:
         """Rows whose products add the scatter of `cells` about baselines from `fitted` cells."""
-        key, pieces = fitted.tobytes(), self.pieces(cells)
+        held_out = not (cells & fitted).any()
+        key, pieces = (fitted.tobytes(), held_out), self.pieces(cells)
         if key not in self._baselines:
             self._baselines[key] = self.problem.baselines(
-                self.runs, self.counts, self.pieces(fitted)
+                self.runs, self.counts, self.pieces(fitted), held_out
             )
         weights, group = self._baselines[key]
         offsets = means[pieces] - (weights @ means)[group[pieces]]
         return np.asarray(offsets * np.sqrt(self.counts[pieces])[:, None])
 
     @cached_property
-    def _baselines(self) -> dict[bytes, tuple[NDArray[np.float64], Indices]]:
+    def _baselines(self) -> dict[tuple[bytes, bool], tuple[NDArray[np.float64], Indices]]:
         return {}
 
     def within(self, cells: Flags) -> NDArray[np.float64]:

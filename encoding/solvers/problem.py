@@ -103,18 +103,25 @@ class Problem:
         return np.concatenate([band.steady(mean - centre) for band, mean, centre in triples])
 
     def baselines(
-        self, runs: NDArray[np.intp], counts: NDArray[Any], fitted: NDArray[np.bool_] | None = None
+        self,
+        runs: NDArray[np.intp],
+        counts: NDArray[Any],
+        fitted: NDArray[np.bool_] | None = None,
+        held_out: bool = False,
     ) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
         """The (groups, pieces) weights that turn the means of pieces of runs into baselines, and
         each piece's group.
 
-        Only `fitted` pieces count, but a group that has none is given its own mean.
+        Only `fitted` pieces count, but a group that has none is given its own mean, as are the
+        `held_out` pieces of one that is `mostly_held_out`.
         """
         names, group = np.unique(self.groups[runs], return_inverse=True)
         member = group == np.arange(len(names))[:, None]
         weights = member * counts
         if fitted is not None:
-            weights = weights * (fitted | ~(member & fitted).any(axis=1, keepdims=True))
+            trained = weights @ fitted
+            apart = (trained == 0) | (held_out & mostly_held_out(trained, weights.sum(axis=1)))
+            weights = weights * (fitted != apart[:, None])
         return weights / weights.sum(axis=1, keepdims=True) * self.penalties.fit_intercept, group
 
     def about_baselines(
@@ -123,6 +130,15 @@ class Problem:
         """The `means` of pieces of runs, less their `baselines`."""
         weights, group = self.baselines(runs, counts)
         return np.asarray(means - (weights @ means)[group])
+
+
+def mostly_held_out(trained: NDArray[Any], samples: NDArray[Any]) -> NDArray[np.bool_]:
+    """Which baselines, with so many `samples` each, a fold takes from those that it holds out.
+
+    Repeats can leave a part of a held-out run in training. A baseline from that part alone would
+    add its noise to every error. A sole baseline is an intercept, and always has to be predicted.
+    """
+    return np.asarray((3 * trained < samples) & (len(samples) > 1))
 
 
 def feature_statistics(

@@ -145,7 +145,11 @@ def test_chunks_storage_and_memory_change_nothing(study, as_runs, shape, tmp_pat
     tight = encoder(alphas=None).fit(lazy, memory="4MB")
     assert len(tight.solution.blocks) > 1
     np.testing.assert_allclose(predictions(tight, lazy[0]), predictions(whole, runs[0]), atol=1e-8)
-    np.testing.assert_allclose(tight.score(lazy, memory="1MB").r2, whole.score(runs).r2, atol=1e-8)
+    np.testing.assert_allclose(
+        tight.score(lazy, memory="1MB", allow_fitted=True).r2,
+        whole.score(runs, allow_fitted=True).r2,
+        atol=1e-8,
+    )
 
 
 def test_a_channel_may_be_missing_on_some_days(study, as_runs, shape):
@@ -160,9 +164,9 @@ def test_a_channel_may_be_missing_on_some_days(study, as_runs, shape):
     for channel, used in ((0, complete), (1, complete[1:])):
         expected = recipe.fit(used).weights(channels=channel).values
         np.testing.assert_allclose(model.weights(channels=channel).values, expected, atol=1e-8)
-    scores = model.score(runs)
+    scores = model.score(runs, allow_fitted=True)
     assert np.isnan(scores.r[3:6]).all() and scores.r[:3].min() > 0.5
-    assert scores.r[1] == pytest.approx(model.score(runs[1:]).r[1])
+    assert scores.r[1] == pytest.approx(model.score(runs[1:], allow_fitted=True).r[1])
 
 
 def test_a_repeated_clip_stays_on_one_side_of_every_fold(as_runs):
@@ -256,7 +260,10 @@ def test_on_another_device(study, as_runs, shape, other_device):
     for kind, lags in (("bold", cal.Lags(0, 2, smoothness=1)), (None, LAGS)):
         runs = as_runs(stimuli, responses, kind, valid=responses[..., 0] < 2)
         here, there = (encoder(lags).fit(runs, device=d) for d in ("cpu", other_device))
-        np.testing.assert_allclose(there.score(runs, device=other_device).r, here.score(runs).r)
+        np.testing.assert_allclose(
+            there.score(runs, device=other_device, allow_fitted=True).r,
+            here.score(runs, allow_fitted=True).r,
+        )
         found = there.weights(device=other_device).values
         np.testing.assert_allclose(found, here.weights().values, atol=1e-8)
 
@@ -304,3 +311,25 @@ def test_a_tiny_second_run_does_not_set_the_penalty(study, as_runs):
     stimuli, responses, _ = study(runs=2, length=600)
     runs = as_runs([stimuli[0], stimuli[1, :5]], [responses[0], responses[1, :5]])
     assert encoder().fit(runs).cv_r2.min() > 0.5
+
+
+def test_a_run_that_repeats_leave_partly_in_training_keeps_its_own_baseline(study, as_runs, shape):
+    stimuli, responses, _ = study(**shape[0])
+    count, length = stimuli.shape[:2]
+    shared = length // 5
+    stimuli[1, :shared] = stimuli[0, :shared]
+    cleaning = cal.Cleaning(None, "run", False)
+    model = encoder(cal.Lags(0, 0), [3.0], cleaning=cleaning, standardize=False).fit(
+        as_runs(stimuli, responses)
+    )
+    X, Y, run = np.concatenate(stimuli), np.concatenate(responses), np.arange(count).repeat(length)
+    fold, members = run.copy(), np.eye(count)[run]
+    fold[length : length + shared] = 0
+    loss = 0
+    for each, (train, test) in enumerate(reference.group_splits(fold)):
+        weights, baselines = reference.ridge(X[train], Y[train], 3.0, members[train])
+        errors, own = (Y - X @ weights - members @ baselines)[test], run[test] == each
+        errors[own] -= errors[own].mean(axis=0)
+        loss += (errors**2).sum(axis=0)
+    squares = length * responses.var(axis=1).sum(axis=0)
+    np.testing.assert_allclose(model.cv_r2, 1 - loss / squares, atol=1e-6)
