@@ -99,6 +99,12 @@ class GeneralSolution:
     ) -> NDArray[Any]:
         if only is not None:
             raise InputError(f"a {self.solver}'s prediction cannot be split by feature space")
+        if columns != slice(None) and hasattr(self.regressor, "of_targets"):
+            faults = self.faults[columns]
+            places = (np.cumsum(self.faults == 0) - 1)[columns][faults == 0]
+            regressor = self.regressor.of_targets(places) if len(places) else None
+            part = replace(self, faults=faults, regressor=regressor)
+            return part.predict(features, start, stop, device, name=name)
         predicted = np.full((stop - start, len(self.faults)), np.nan, self.dtype)
         lazy = hasattr(self.regressor, "predict_windows")
         width = sum(band.width if lazy else band.size for band in self.bands)
