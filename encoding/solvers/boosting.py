@@ -1,6 +1,7 @@
 """BoostedVolterra: a Volterra series fitted by boosting polynomial kernel networks."""
 
-from itertools import count
+from collections.abc import Iterator
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from encoding.solvers.boosting_ensemble import Boosted, Ensemble
 from encoding.solvers.boosting_network import Network, monomials
-from encoding.solvers.boosting_rounds import Settings, Target, boost
+from encoding.solvers.boosting_rounds import Group, Settings, Target
 from encoding.solvers.boosting_samples import BATCH, Samples, roles
 from encoding.solvers.boosting_whitening import (
     COMPONENTS,
@@ -27,9 +28,13 @@ from streams.devices import Device, to_host
 from streams.errors import InputError
 from streams.memory import format_size
 from streams.sources import spans
+from streams.threads import core_count, side_by_side
 
 MOST_ORDER = 8  # higher powers overflow float32 on heavy-tailed stimuli
 _BYTES_A_RESPONSE, _BYTES_A_ROW = 40, 64
+# Targets on one minibatch. More would overflow the processor's cache, but a GPU wants them.
+_HOST_GROUP, _DEVICE_GROUP = 4, 16
+_MOST_THREADS = 8  # beyond which they mostly wait for the interpreter
 
 
 class BoostedVolterra(StreamingRegressor):
@@ -122,40 +127,40 @@ class BoostedVolterra(StreamingRegressor):
         generator = np.random.default_rng(settings.seed)
         samples = Samples(design, roles(design, generator))
         # From the data's size alone, so that the budget cannot change the arithmetic.
-        together = min(len(design.level), 16, max(1, 2**23 // len(samples)))
+        most = _HOST_GROUP if resources.device.is_host else _DEVICE_GROUP
+        together = min(len(design.level), most, max(1, 2**23 // len(samples)))
         self._room(samples, together, [])
         frames = [Frames.of(design, index) for index in range(len(design.bands))]
         whitenings = [learn_whitening(each, self.n_components, generator) for each in frames]
-        samples.fill(frames, whitenings, 0.6 * self._room(samples, together, whitenings))
+        room = self._room(samples, together, whitenings)
+        samples.fill(frames, whitenings, 0.6 * room)
         network = Network(samples, [each.width for each in whitenings], settings.units)
-        groups, finished = list(spans(0, len(design.level), together)), count(1)
-
-        def done() -> None:
-            if resources.progress:
-                resources.progress("Boosting", next(finished), len(groups) * settings.order)
-
-        ensembles = []
-        for first, last in groups:
-            targets = boost(network, samples, slice(first, last), settings, done)
-            for level in design.level[first:last]:
-                ensembles.append(_folded(targets.pop(0), level, network, frames, whitenings))
+        affordable = 1 + int(0.3 * room) // self._group_bytes(samples, together, whitenings)
+        threads = min(core_count(resources.device), _MOST_THREADS, affordable)
+        ensembles: list[Any] = [None] * len(design.level)
+        for group in _boosted(network, samples, settings, together, threads):
+            pairs = zip(group.targets, design.level[group.which], strict=True)
+            ensembles[group.which] = [_folded(*pair, network, frames, whitenings) for pair in pairs]
         return Boosted(design.bands, ensembles, settings.order)
 
+    def _group_bytes(self, samples: Samples, together: int, whitenings: list[Whitening]) -> int:
+        size = len(samples) * together * _BYTES_A_RESPONSE
+        size += 4 * BATCH * together * self.n_units * (self.order + samples.overhang + 4)
+        return int(size + 12 * min(BATCH, len(samples)) * sum(each.width for each in whitenings))
+
     def _room(self, samples: Samples, together: int, whitenings: list[Whitening]) -> int:
-        """The bytes of the budget that are left for the whitened frames."""
+        """The bytes of the budget that are left for the whitened frames and for more threads."""
         design = samples.design
         widths, rank = [band.width for band in design.bands], self.n_components
-        size = len(samples) * (_BYTES_A_ROW + together * _BYTES_A_RESPONSE)
+        size = len(samples) * _BYTES_A_ROW + self._group_bytes(samples, together, whitenings)
         size += sum(whitening_bytes(width, rank) for width in widths)
-        size += 4 * BATCH * together * self.n_units * (self.order + samples.overhang + 4)
-        size += 12 * min(BATCH, len(samples)) * sum(each.width for each in whitenings)
         if size > design.resources.budget:
             raise OutOfMemoryError(
                 f"boosting {design.shape[0]:,} samples of {sum(widths):,} features needs about "
                 f"{format_size(size)}, but the budget is {format_size(design.resources.budget)}; "
                 "raise `memory`, or use fewer features"
             )
-        return design.resources.budget - int(size)
+        return design.resources.budget - size
 
     @property
     def stopping_r2_(self) -> NDArray[np.float64]:
@@ -181,6 +186,24 @@ class BoostedVolterra(StreamingRegressor):
         """
         check_is_fitted(self)
         return self.solution_.polynomial(target).volterra_kernel(k, about)
+
+
+def _boosted(
+    network: Network, samples: Samples, settings: Settings, together: int, threads: int
+) -> Iterator[Group]:
+    """Each group of targets as it is finished. `threads` groups are at work at a time."""
+    places = [slice(*span) for span in spans(0, len(samples.design.level), together)]
+    waiting = (Group(network, samples, which, settings) for which in places)
+    progress, finished = samples.design.resources.progress, 0
+    running: list[Group] = []
+    while running := [*running, *islice(waiting, threads - len(running))]:
+        side_by_side([group.advance for group in running])
+        if progress:
+            done = finished * settings.order + sum(group.orders_done for group in running)
+            progress("Boosting", done, len(places) * settings.order)
+        finished += sum(group.finished for group in running)
+        yield from (group for group in running if group.finished)
+        running = [group for group in running if not group.finished]
 
 
 def _folded(

@@ -1,6 +1,7 @@
 """Fitting one weak learner for each target by backpropagation, with a stopping set."""
 
 import math
+from collections.abc import Generator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -51,11 +52,12 @@ class Learner:
         segments: NDArray[np.intp],
         generator: np.random.Generator,
         searching: bool,
-    ) -> Parameters:
+    ) -> Generator[None, None, Parameters]:
         """Each target's parameters from when its error on the stopping set was least.
 
         Training is on `segments`. `residuals` are (targets, rows), of about unit variance.
         A network that is `searching` for new directions is given time to find one.
+        It pauses before each look at the stopping set.
         """
         samples = self.samples
         epoch = max(1.0, len(segments) * samples.segment / BATCH)
@@ -76,6 +78,7 @@ class Learner:
             for batch in islice(batches, interval):
                 where = np.ix_(active, batch.rows)
                 descent.step(batch, residuals[where], training[where] & batch.inside)
+            yield
             errors = residuals[np.ix_(active, rows)] - self.predict(descent.averages, held)
             error = _variance(errors, stopping[active], groups)
             progress = error < least[active] * (1 - TOLERANCE)

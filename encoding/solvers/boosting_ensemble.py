@@ -1,6 +1,6 @@
 """A finished boosted fit, with the whitening folded into its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -84,6 +84,9 @@ class Boosted:
         if order not in range(1, self.order + 1):
             raise InputError(f"the fit has orders 1 to {self.order}, not {order!r}")
         return replace(self, order=int(order))
+
+    def of_targets(self, places: Iterable[int]) -> "Boosted":
+        return replace(self, ensembles=[self.ensembles[place] for place in places])
 
     def predict_windows(
         self, bands: Sequence[Band], windows: Sequence[Array], device: Device

@@ -7,7 +7,8 @@ set bears it out. Later rounds take turns: one looks for new directions from a r
 next works in those of the first network. An order ends when both have failed.
 """
 
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,6 +22,7 @@ from encoding.solvers.boosting_samples import STOP, TRAIN, Samples
 _FIRST_EVIDENCE, _EVIDENCE = 3.0, 2.0
 _SMALL_START = 0.1  # from which the strongest directions are learnt first
 _EXACT = 1e-7  # an error below this share of the variance is as small as float32 can tell
+_TURN = 1.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -115,14 +117,33 @@ class Target:
         self.fit, self.own, self.failures = np.zeros_like(self.fit), [], 0
 
 
-def boost(
-    network: Network, samples: Samples, which: slice, settings: Settings, done: Callable[[], None]
-) -> list[Target]:
-    """Fit the design's targets `which`. They share every minibatch, and nothing else."""
-    targets = []
-    for values, observed in zip(*samples.responses(which), strict=True):
-        spread = float(values[observed].std()) or 1.0
-        targets.append(Target((values / spread).astype(np.float32), spread, observed, samples))
+class Group:
+    """The design's targets `which`. They share every minibatch, and nothing else."""
+
+    def __init__(
+        self, network: Network, samples: Samples, which: slice, settings: Settings
+    ) -> None:
+        self.which, self.finished = which, False
+        self.targets = []
+        for values, observed in zip(*samples.responses(which), strict=True):
+            spread = float(values[observed].std()) or 1.0
+            response = (values / spread).astype(np.float32)
+            self.targets.append(Target(response, spread, observed, samples))
+        self._work = _boost(network, samples, self.targets, settings)
+
+    @property
+    def orders_done(self) -> int:
+        return len(self.targets[0].steps)
+
+    def advance(self) -> None:
+        """Work for a short turn, so that a fit in threads still shows progress and heeds Ctrl-C."""
+        until = time.monotonic() + _TURN
+        self.finished = all(time.monotonic() < until for _ in self._work)
+
+
+def _boost(
+    network: Network, samples: Samples, targets: list[Target], settings: Settings
+) -> Iterator[None]:
     training, everywhere = samples.holding(TRAIN), samples.rows_of(samples.segments).ravel()
     count = max(1, round(settings.subsample * len(training)))
     for order in range(1, settings.order + 1):
@@ -138,7 +159,7 @@ def boost(
             # Powers above 2 vanish at a small start, so a search for them needs a large one.
             fresh = network.random(generator, 1.0 if anew and order > 2 else _SMALL_START)
             starts = [_grown(None if anew else t.first, fresh, order, not t.own) for t in active]
-            fitted = learner.fit(
+            fitted = yield from learner.fit(
                 {name: np.concatenate([each[name] for each in starts]) for name in starts[0]},
                 np.array([each.residuals() for each in active]),
                 np.array([each.observed for each in active]),
@@ -155,8 +176,6 @@ def boost(
                 active[index].failures = 0 if gained else active[index].failures + 1
         for each in targets:
             each.finish_order()
-        done()
-    return targets
 
 
 def _grown(first: Parameters | None, fresh: Parameters, order: int, whole: bool) -> Parameters:

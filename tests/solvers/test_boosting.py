@@ -6,7 +6,7 @@ import pytest
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import calcarine as cal
-from encoding.solvers import boosting_descent, boosting_samples
+from encoding.solvers import boosting, boosting_descent, boosting_rounds, boosting_samples
 from encoding.solvers.boosting_network import Network, monomials
 from encoding.solvers.boosting_samples import STOP, TRAIN, Samples, roles
 from encoding.solvers.boosting_whitening import Frames, learn_whitening
@@ -117,6 +117,25 @@ def test_a_target_is_fitted_as_if_alone(brief):
         fit.volterra_kernel(2, target=1)
     with pytest.raises(cal.InputError, match="say which"):
         fit.volterra_kernel(2)
+
+
+def test_groups_in_threads_give_what_one_at_a_time_gives(brief, monkeypatch):
+    X = np.random.default_rng(0).standard_normal((600, 6))
+    run = run_of(X, X + 0.2 * X**2)
+    encoder = cal.Encoder(cal.Raw(), cal.Lags(0, 0), small(max_rounds=1))
+    monkeypatch.setattr(boosting, "_HOST_GROUP", 2)
+    monkeypatch.setattr(boosting_rounds, "_TURN", 0)
+    found, reports = [], []
+    for cores in (1, 2):
+        monkeypatch.setattr(boosting, "core_count", lambda _, cores=cores: cores)
+        reports.clear()
+        model = encoder.fit(run, progress=lambda *report: reports.append(report))
+        found.append(np.asarray(model.predict(run)))
+        done = [count for stage, count, _ in reports if stage == "Boosting"]
+        assert done == sorted(done) and ("Boosting", 6, 6) in reports
+    assert np.array_equal(*found)
+    assert np.diag(np.corrcoef(found[0].T, np.asarray(run.response).T), 6).min() > 0.95
+    assert np.array_equal(model.predict(run).read(columns=slice(3, 5)), found[0][:, 3:5])
 
 
 def test_days_gaps_and_absent_units_under_an_encoder(tmp_path):
