@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice, repeat
-from numbers import Integral
 from os import PathLike as Pathish
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +16,7 @@ from encoding.features.base import Stimulus
 from encoding.features.vocabulary import VocabularySpace, bare
 from encoding.features.words import as_words, require_words
 from streams.channels import Columns
-from streams.errors import InputError
+from streams.errors import InputError, check_count
 from streams.files import PathLike, existing
 from streams.fingerprints import fingerprint
 from streams.io.corpus import corpus_files, corpus_words
@@ -72,9 +71,7 @@ class Cooccurrence(VocabularySpace):
             width = len(self.basis)  # type: ignore[arg-type]
         counts = {"basis": width, "window": self.window, "size": self.size}
         for key, value in {**counts, "min_count": self.min_count}.items():
-            least = 2 if key in ("basis", "size") else 1
-            if not isinstance(value, Integral) or int(value) < least:
-                raise InputError(f"Cooccurrence: {key} must be {least} or more, not {value!r}")
+            check_count(key, value, 2 if key in ("basis", "size") else 1)
         if width * self.size > _MOST_CELLS:
             raise InputError(f"Cooccurrence: basis × size can be {_MOST_CELLS:,} at most")
 

@@ -10,7 +10,7 @@ from scipy import stats
 
 from streams.channels import Channels, Columns
 from streams.ephys.trials import mean_of_repeats
-from streams.errors import InputError
+from streams.errors import InputError, check_count
 from streams.sources import spans
 
 if TYPE_CHECKING:
@@ -84,8 +84,7 @@ def site_quality(
     """
     values = checked_repeats(responses, "responses", "stimuli")
     count = values.shape[2]
-    if splits < 1:
-        raise InputError(f"splits must be 1 or more, not {splits}")
+    check_count("splits", splits, 1)
     seed = int(np.random.default_rng(random_state).integers(2**63))
     drive, p_values, reliability, selectivity = np.full((4, count), np.nan)
     for first, last in spans(0, count, max(1, _VALUES_AT_ONCE // values[..., 0].size)):

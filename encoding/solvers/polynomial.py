@@ -3,13 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from streams.errors import InputError
+from streams.errors import InputError, check_count
 from streams.records import storable
 from streams.sources import BLOCK_BYTES, spans
 
@@ -68,8 +67,7 @@ class PolynomialNetwork:
 
         g_j = C(p_j, k) · outputs_j · (weights_j · about + biases_j) ^ (p_j − k).
         """
-        if not isinstance(k, Integral) or k < 0:
-            raise InputError(f"a kernel's order must be a whole number from 0, not {k!r}")
+        check_count("k", k, 0)
         drive = self.biases
         if about is not None:
             point = np.asarray(about, np.float64).ravel()

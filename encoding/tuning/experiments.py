@@ -33,7 +33,7 @@ from encoding.tuning.experiments_rig import Rig, pictured_spaces
 from encoding.tuning.probes import texture
 from encoding.tuning.probes_screen import Screen
 from streams.devices import Device, resolve_device
-from streams.errors import InputError, listed
+from streams.errors import InputError, check_count, listed
 from streams.run import Run, Stimuli
 
 if TYPE_CHECKING:
@@ -132,8 +132,7 @@ def probe(  # type: ignore[misc]
     wanted = {experiments} if isinstance(experiments, str) else set(experiments)
     for name in sorted(wanted - set(EXPERIMENTS))[:1]:
         raise InputError(f"there is no experiment {name!r}; choose from {listed(EXPERIMENTS)}")
-    if top < 1:
-        raise InputError(f"top must be 1 or more, not {top}")
+    check_count("top", top, 1)
     screen = Screen.of(next(iter(pictured_spaces(model).values())), contrast, background)
     names = list(map(str, model.channels.describe().get("name", range(len(model.channels)))))
     single, chosen = isinstance(channels, str | int | np.integer), resolve_device(device)

@@ -16,7 +16,7 @@ from encoding.solvers.lagged import Band, band_slices
 from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.tuning.decomposition import decompose
 from encoding.tuning.volterra_figure import draw_components
-from streams.errors import InputError
+from streams.errors import InputError, check_count
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -135,9 +135,8 @@ class Volterra:
 
         The kernel is never built. There are fewer than `count` if no more are needed.
         """
-        for name, value in (("k", k), ("count", count)):
-            if not isinstance(value, Integral) or value < 1:
-                raise InputError(f"{name} must be a whole number from 1, not {value!r}")
+        check_count("k", k, 1)
+        check_count("count", count, 1)
         gains = self.network.gains(k, self.about)
         values, vectors, share = decompose(self.network.weights, gains, k, count)
         vectors = vectors.reshape(len(values), *self.shape)

@@ -184,5 +184,6 @@ def test_a_saved_model_needs_no_wordnet(tmp_path, no_wordnet):
     model = cal.Encoder(cal.Categories()).fit(run)
     model.save(tmp_path / "model.zarr")
     no_wordnet()
-    scores = cal.load(tmp_path / "model.zarr").score(run)
-    assert np.array_equal(scores.r, model.score(run).r) and scores.r.min() > 0.95
+    scores = cal.load(tmp_path / "model.zarr").score(run, allow_fitted=True)
+    assert np.array_equal(scores.r, model.score(run, allow_fitted=True).r)
+    assert scores.r.min() > 0.95
