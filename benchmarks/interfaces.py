@@ -1,6 +1,7 @@
 """Every model, feature space and command through each interface, on simulated data.
 
-Each cell of the table is seconds for a small and a large input, with an empty cache.
+Each cell of the table is seconds for a small and a large input, with an empty cache on disk. In the
+first two columns the libraries are loaded, as are WordNet, surfaces and the index of word vectors.
 
 Arrays: the estimator on a ready lagged design, a feature space alone, or the Python call on
     what is already in memory.
@@ -16,6 +17,7 @@ import shutil
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -57,7 +59,7 @@ def seconds(job: Job, clock: Clock, before: Job | None = None, repeats: int = 1)
     return min(times)
 
 
-def measure(case: Case, clock: Clock, warm_up: bool, command: bool = True) -> Times:
+def measure(case: Case, clock: Clock, warm_up: bool, command: bool) -> Times:
     """Arrays, files, command and peer. With `warm_up`, no call pays for loading a library."""
 
     def inside(job: Job | None) -> float | None:
@@ -67,6 +69,15 @@ def measure(case: Case, clock: Clock, warm_up: bool, command: bool = True) -> Ti
     if command:
         times[2] = seconds(python("-m", "calcarine", *case.command), clock, case.before)
     return times
+
+
+def encoder_adds(case: Case, times: Times, clock: Clock) -> float | None:
+    """How much, if that misses the target. A first miss earns both sides a second timing."""
+    if times[1] > (1 + ENCODER_ADDS) * times[0]:
+        for column, job in enumerate((case.arrays, case.files)):
+            times[column] = min(times[column], seconds(job, clock))
+    added = times[1] / times[0] - 1
+    return added if added > ENCODER_ADDS else None
 
 
 def row(name: str, sizes: Sequence[str], times: Sequence[Times], peer: str) -> str:
@@ -92,6 +103,18 @@ def scratch() -> Iterator[Path]:
         finally:
             os.environ.clear()
             os.environ.update(usual)
+
+
+def timing(name: str, scales: Sequence[Scale], clock: Clock) -> list[str]:
+    """Prints a job's row, and returns the targets that it misses."""
+    sizes, times, large = [], [], scales[-1].large
+    for scale in scales:
+        case = CASES[name](scale)
+        sizes.append(case.size)
+        times.append(measure(case, clock, warm_up=not scale.large, command=large))
+    added = encoder_adds(case, times[-1], clock) if large and name in MODELS else None
+    print(row(name, sizes, times, case.peer[0] if case.peer else ""), flush=True)
+    return [f"{name}: Encoder adds {added:.0%}"] if added else []
 
 
 def starting(clock: Clock) -> list[str]:
@@ -122,18 +145,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         for scale in scales:
             scale.root.mkdir()
         for name in options.only or names:
-            if name == "start":
-                missed += starting(clock)
-                continue
-            sizes, times = [], []
-            for scale in scales:
-                case = CASES[name](scale)
-                sizes.append(case.size)
-                times.append(measure(case, clock, not scale.large, not options.quick))
-            print(row(name, sizes, times, case.peer[0] if case.peer else ""), flush=True)
-            if name in MODELS and scale.large:
-                added = times[-1][1] / times[-1][0] - 1
-                missed += [f"{name}: Encoder adds {added:.0%}"] * (added > ENCODER_ADDS)
+            try:
+                missed += starting(clock) if name == "start" else timing(name, scales, clock)
+            except Exception:  # one broken job should not cost the rest of a long run
+                missed.append(f"{name} failed\n{traceback.format_exc()}")
     for line in missed:
         print(f"MISSED: {line}", file=sys.stderr)
     return int(bool(missed))

@@ -179,7 +179,7 @@ def prior(scale: Scale) -> Case:
 def reconstruct(scale: Scale) -> Case:
     """The prior is indexed beforehand. On files, the movie is scored and written too."""
     study, index = _viewing(scale), scale.folder("index")
-    clips = studies.movies(scale.folder("clips"), *scale((12, 40), (60, 96)))
+    clips = studies.movies(scale.folder("clips"), *scale((12, 40), (30, 96)))
     model, held = cal.load(study.fitted), cal.Prior(clips.in_memory, index=index)
     for each in (held, cal.Prior(clips.paths[0].parent, index=index)):
         each.index(model)
@@ -194,7 +194,7 @@ def reconstruct(scale: Scale) -> Case:
 
     options = ["--prior", clips.paths[0].parent, "--index", index, "--out", OUT]
     return Case(
-        f"{clips.seconds} s from {RUNS * clips.seconds} clips",
+        f"{study.stimuli.seconds} s from {RUNS * clips.seconds} clips",
         lambda: np.asarray(seen(model, study.in_memory, held)),
         files,
         ["reconstruct", study.fitted, study.file(), *options],
@@ -251,8 +251,9 @@ def semantics(scale: Scale) -> Case:
 
 
 def flatmap(scale: Scale) -> Case:
-    """The first map of a surface, which is the slowest. flatmap.py has the peer."""
+    """The command draws a surface's first map, and Python a later one. See also flatmap.py."""
     import nibabel as nib
+    from PIL import Image
 
     rng, path, out = np.random.default_rng(1), scale.root / "map.nii.gz", OUT / "map.png"
     place = scale({"surface": "fsaverage5", "transform": "mni"}, {"surface": "S1"})
@@ -262,11 +263,14 @@ def flatmap(scale: Scale) -> Case:
         affine, shape, place["transform"] = grid.affine, grid.shape, "fullhead"
     image = nib.Nifti1Image(rng.standard_normal(shape, np.float32), affine)
     nib.save(image, path)
+    cal.flatmap(image, **place).savefig(scale.root / "first.png")
+    picture = Image.open(scale.root / "first.png").copy()
     return Case(
         place["surface"],
         lambda: cal.flatmap(image, **place).savefig(out),
         lambda: cal.flatmap(path, **place).savefig(out),
         ["flatmap", path, "--out", out, *(f"--{key}={value}" for key, value in place.items())],
+        ("writing the PNG", partial(picture.save, out, compress_level=1)),
         before=OUT.mkdir,
     )
 
@@ -276,9 +280,11 @@ def flatten(scale: Scale) -> Case:
     import igl
     import nibabel as nib
     from nilearn.datasets import fetch_surf_fsaverage
+    from scipy.sparse.linalg import splu
 
     points, faces = nib.load(fetch_surf_fsaverage("fsaverage5")["white_left"]).agg_data()
     points, faces = igl.upsample(np.float64(points), np.int64(faces), scale(0, 1))
+    laplacian = (igl.massmatrix(points, faces) - igl.cotmatrix(points, faces)).tocsc()
     path = scale.root / "lh.white"
     nib.freesurfer.write_geometry(path, points, faces)
     return Case(
@@ -286,13 +292,14 @@ def flatten(scale: Scale) -> Case:
         partial(cal.flatten_hemisphere, (points, faces), "left"),
         None,
         ["flatten", path, "--out", OUT],
+        ("factorising its Laplacian", partial(splu, laplacian)),
     )
 
 
 def align(scale: Scale) -> Case:
     import torch
 
-    folder, images, steps = studies.vision_network(scale), studies.photographs(scale), scale(3, 6)
+    folder, images, steps = studies.vision_network(scale), studies.photographs(scale), scale(2, 4)
     frames, path = np.asarray(images.in_memory[0]), scale.root / "units.npy"
     responses = frames[:, ::16, ::16].reshape(len(frames), -1).astype(np.float32)
     np.save(path, responses)

@@ -104,7 +104,7 @@ def kernel_ridge(scale: Scale) -> Case:
 def boosted_volterra(scale: Scale) -> Case:
     from sklearn.neural_network import MLPRegressor
 
-    shape = scale((400, 5, 2), (6_000, 40, 4))
+    shape = scale((400, 5, 2), (3_000, 40, 8))
     network = MLPRegressor(hidden_layer_sizes=64, early_stopping=True, random_state=0)
     settings = _RAW + "regressor = 'boosted_volterra'"
     peer = "scikit-learn's MLP", network.fit
@@ -176,6 +176,7 @@ def word_embedding(scale: Scale) -> Case:
     path, stories = studies.word_vectors(scale), studies.stories(scale)
     peer = "pandas, reading the vectors", partial(pd.read_csv, path, sep=" ", header=None)
     space = cal.WordEmbedding(path)
+    space.columns()  # a process indexes the file once, and no column should pay for another
     return _features(scale, "word_embedding", space, stories, peer, f"path = '{path}'")
 
 

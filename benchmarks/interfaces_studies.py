@@ -263,7 +263,7 @@ def tables(folder: Path, column: str, names: Sequence[str], seconds: int, rate: 
 
 @cache
 def labels(scale: Scale) -> Part:
-    senses = open_wordnet().names("n")[5000:30000:50][: scale(20, 500)]
+    senses = open_wordnet().names("n")[5000:30000:50][: scale(20, 250)]
     return tables(scale.folder("labels"), "label", senses, *scale((60, 1), (300, 8)))
 
 

@@ -67,11 +67,13 @@ def probe(scale: Scale) -> Case:
     settings = "features.raw = {}\nregressor = { kind = 'boosted_volterra', max_rounds = 1 }"
     study = Study(folder, stimuli, responses, cal.Raw(), settings)
     model = cal.load(study.fitted)
+    shown = cal.Stream.from_array(np.resize(frames, (5_000, *frames.shape[2:])), 1)
     return Case(
         f"{side} x {side} pixels",
         partial(cal.probe, model, 0),
         lambda: cal.probe(cal.load(study.fitted), 0).plot().savefig(OUT / "tuning.png"),
         ["probe", study.fitted, "--channel", 0, "--out", OUT / "probed"],
+        ("predicting 5,000 frames", lambda: np.asarray(model.predict(shown))),
         before=OUT.mkdir,
     )
 

@@ -1,11 +1,15 @@
-"""The GPU benchmark seldom runs on a GPU, so it is kept working here at small sizes."""
+"""Benchmarks that seldom run are kept working here, at small sizes."""
 
 import doctest
 
 import gpu
+import interfaces
 import pytest
 from harness import Report
+from typer.main import get_command
 
+from calcarine.cli import app
+from calcarine.study import kinds
 from encoding import lags
 from encoding.solvers import ridge
 
@@ -20,3 +24,16 @@ def test_every_job_of_the_gpu_benchmark_agrees_with_the_cpu(other_device, capsys
 def test_docstring_examples(module):
     failed, tried = doctest.testmod(module)
     assert tried and not failed
+
+
+def test_every_regressor_feature_space_and_command_is_timed():
+    commands = {name.replace("-", "_") for name in get_command(app).commands}
+    # Ridge on raw features is how `fit` itself is timed, and `fetch` only downloads.
+    wanted = {*kinds.REGRESSORS, *kinds.FEATURES, *commands} - {"ridge", "raw", "fit", "fetch"}
+    assert wanted <= interfaces.CASES.keys()
+
+
+def test_the_table_of_interfaces_has_a_row_a_job(capsys):
+    assert interfaces.main(["--quick", "--only", "word_rate"]) == 0
+    header, _, row = (line.split("|") for line in capsys.readouterr().out.splitlines())
+    assert len(row) == len(header) and float(row[4]) > 0
