@@ -18,6 +18,8 @@ MOST_FOLDS = 20
 MOST_GIVEN_FOLDS = 2000
 BLOCKS = 5
 _PARTS = 2 * BLOCKS - 1  # a run's blocks, and the gaps between them
+_STRAYS = MOST_FOLDS * _PARTS  # a cell that no fold trains or tests on
+_STRAY_SHARE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +113,11 @@ def by_run(
             new[again] = False
             own[new] = own[0] + _parts(int(new.sum()), reach)
         own[again] = cells[first]
+        if whole_runs and len(again):
+            # A fold that kept only a scrap of this run would take its baseline from that scrap.
+            strays = own != np.bincount(own).argmax()
+            if strays.mean() < _STRAY_SHARE:
+                own[strays] = _STRAYS
     run_of, part_of = np.divmod(np.arange(MOST_FOLDS * _PARTS), _PARTS)
     if whole_runs:
         test = run_of == np.arange(MOST_FOLDS)[:, None]
@@ -118,6 +125,7 @@ def by_run(
     else:
         distance = np.abs(part_of - 2 * np.arange(BLOCKS)[:, None])
         folds = Folds(distance > 1, distance == 0)
+    folds = Folds(*(np.pad(each, ((0, 0), (0, 1))) for each in (folds.train, folds.test)))
     return np.split(cells, starts[1:-1]), folds
 
 

@@ -52,3 +52,19 @@ def test_the_places_of_sparse_noise_are_not_held_out(sim):
     frames = np.eye(64).repeat(16, axis=1)[sim.rng.integers(64, size=600)]
     ((again, _),) = find_repeats([identify([frames], [Band("pixels", 1024, 0, 4)])], [600])
     assert len(again) == 0
+
+
+@pytest.mark.parametrize("width", [10, 200])
+def test_a_short_shared_clip_hardly_moves_the_penalties(sim, width):
+    x = np.array([sim.series(100, width) for _ in range(4)])
+    x[2, 50:52] = x[0, 20:22]
+    y = x @ sim.series(width, 200) * 0.5 / width**0.5 + [sim.series(100, 200, 0.5) for _ in x]
+    runs = [sim.run(*pair, kind="bold") for pair in zip(x, 1000 + y, strict=True)]
+    together, apart = (
+        cal.Encoder(cal.Raw(), cal.Lags(0, 0), repeats=repeats).fit(runs)
+        for repeats in ("together", "apart")
+    )
+    same = together.alpha == apart.alpha
+    assert same.mean() > 0.9
+    weights = [model.weights(channels=same).values for model in (together, apart)]
+    np.testing.assert_allclose(*weights, atol=1e-4)  # the clip is still fitted
