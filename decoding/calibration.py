@@ -7,15 +7,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.base import clone
-from sklearn.multioutput import MultiOutputRegressor
 
 from decoding.noise import autocorrelation, whitener
 from decoding.responses import flags, select
 from encoding.encoder import Encoder
 from encoding.model import Model
 from encoding.solvers.general import Linear
-from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
 from encoding.solvers.solution import Solution
 from encoding.statistics.validation import CrossValidation, fit_folds
 from streams.cleaning import SHARED
@@ -92,17 +89,23 @@ def calibrate(
     )
 
 
-def _validate(encoder: Encoder, runs: list[Run], folds: int, *resources: Any) -> CrossValidation:
+def _validate(
+    encoder: Encoder,
+    runs: list[Run],
+    folds: int,
+    device: Device,
+    memory: str | float | None,
+    progress: Progress | None,
+) -> CrossValidation:
     """Hold out stimuli if that can be done, and otherwise only responses.
 
-    A handful of stimuli cannot fill five blocks, and those that recur in a new order cannot be
-    kept apart at all. Either is refused before anything is fitted.
+    A handful of stimuli cannot fill five blocks, which is refused before anything is fitted.
     """
     for count in dict.fromkeys([folds, _FEW_FOLDS]):
         with suppress(InputError):
-            return fit_folds(encoder, runs, count, None, *resources)
+            return fit_folds(encoder, runs, count, None, device, memory, progress, by_frame=True)
     encoder.repeats = "apart"
-    return fit_folds(encoder, runs, min(folds, _FEW_FOLDS), None, *resources)
+    return fit_folds(encoder, runs, min(folds, _FEW_FOLDS), None, device, memory, progress)
 
 
 def _shortlist(model: Model, allowed: NDArray[np.bool_], count: int) -> NDArray[np.intp]:
@@ -121,6 +124,11 @@ def _shortlist(model: Model, allowed: NDArray[np.bool_], count: int) -> NDArray[
 
 def _regressor_like(model: Model) -> Any:
     """An unfitted regressor of the model's kind, with the settings that the model keeps."""
+    from sklearn.base import clone
+    from sklearn.multioutput import MultiOutputRegressor
+
+    from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
+
     if model.penalties is not None:
         given = model.penalties
         ridge: dict[str, Any] = {"alphas": given.alphas, "fit_intercept": given.fit_intercept}

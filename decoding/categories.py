@@ -207,9 +207,6 @@ def decode_categories(
     """Fit a `CategoryDecoder` on the `training` runs, and score it on the `testing` runs."""
     check_count("n_permutations", n_permutations, 1)
     check_count("seed", seed, 0)
-    for run in as_runs(testing):
-        if any(run.response is other.response for other in as_runs(training)):
-            raise InputError(f"{run} is among both the training and the testing runs; choose one")
     decoder = CategoryDecoder(
         features or Categories(),
         lags,
@@ -221,7 +218,8 @@ def decode_categories(
     )
     # A fault in the held-out runs is better found before the fit than after it.
     training, testing = decoder._labelled(training), decoder._labelled(testing)
-    refuse_seen(testing, all_stretches(training), "decoder", "they cannot be testing runs")
+    harm = "it is among both the training and the testing runs; choose one"
+    refuse_seen(testing, all_stretches(training), "decoder", harm)
     check_alike(testing, channels_of(training[0].response), training[0].response.rate)
     targets = Targets.learn(decoder.features, lags, training, resolve_device(device))
     for run in testing:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from decoding.classification import Classification, classify_versions, folds_within_classes
 from decoding.discriminant import Discriminant, checked_classes, fit_discriminant
 from decoding.regression import patterns
-from decoding.responses import Preparation, Response, as_run, fitted, flags
+from decoding.responses import Preparation, Response, as_run, fitted, flags, is_fmri
 from decoding.saving import save_decoder
 from encoding.design import as_runs
 from encoding.features.events import Events
@@ -70,7 +70,7 @@ class Classifier:
     state: ClassifierFit | None = field(default=None, kw_only=True, repr=False)
 
     def _delay(self, runs: list[Run]) -> float:
-        default = _BOLD_DELAY * (runs[0].response.kind == "bold")
+        default = _BOLD_DELAY * is_fmri(runs[0])
         return default if self.delay is None else self.delay
 
     def _preparations(self, runs: list[Run]) -> list[Preparation]:

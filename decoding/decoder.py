@@ -23,7 +23,7 @@ from streams.frames import Size
 from streams.matrices import Matrix
 from streams.progress import Progress
 from streams.run import Run, Stimuli
-from streams.seen import Stretch, refuse_seen
+from streams.seen import refuse_seen
 
 MOST_CHANNELS = 10_000
 
@@ -117,13 +117,9 @@ class Decoder:
     def autocorrelation(self) -> NDArray[np.float64]:
         return self.calibration.autocorrelation
 
-    @property
-    def seen(self) -> tuple[Stretch, ...]:
-        """Marks of the responses that the decoder or its model was fitted on."""
-        return self.calibration.seen + self.model.seen
-
     def check_held_out(self, runs: Sequence[Run]) -> None:
-        refuse_seen(runs, self.seen, "decoder")
+        """Refuse responses that were fitted, and stimuli that a feature space was trained on."""
+        refuse_seen(runs, self.calibration.seen + self.model.seen, "decoder")
         refuse_seen_stimuli(self.model.feature_spaces, runs)
 
     def reconstruct(

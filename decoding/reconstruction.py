@@ -19,6 +19,7 @@ from decoding.render import Renderer, overlap
 from decoding.render_pictures import contact_sheet, side_by_side, write_movie
 from decoding.responses import Response, as_run, check_alike
 from encoding.design import stimulus_for
+from encoding.model import refuse_seen_stimuli
 from streams.clock import Clock
 from streams.devices import Device
 from streams.errors import InputError, check_count
@@ -79,7 +80,7 @@ def reconstruct(
         exclude_shown,
         decoder.device,
         progress,
-        first_seen([run], decoder.seen) is None,
+        first_seen([run], decoder.calibration.seen + model.seen) is None,
     )
 
 
@@ -163,6 +164,16 @@ class Reconstruction:
         seen, screen = self._shown(shown), self.index.screen
         if seen is None:
             raise InputError("scoring needs the stimulus; pass it as score(run.stimulus)")
+        if not allow_fitted and self.informed.any():
+            response = Stream.from_array(
+                np.zeros(len(self.clips)),
+                self.clock.rate,
+                start=self.clock.start,
+                name="the reconstructed run",
+            )
+            refuse_seen_stimuli(
+                screen.spaces, [Run(seen, response, valid=self.informed, trim=True)]
+            )
         seen, made, first = overlap(seen, self.frames, screen.clip_rate)
         step = float(self.clock.rate / screen.clip_rate)
         scored = self.informed[np.arange(step / 2, len(self.informed), step).astype(np.intp)]

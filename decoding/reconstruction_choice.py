@@ -7,8 +7,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from decoding.cosines import unit_rows
 from decoding.prior.library import Index
-from decoding.prior.likeness import SAME, unit
+from decoding.prior.likeness import SAME
 from decoding.prior.projection import Projection
 from decoding.prior.search import Tile, best_clips
 from decoding.responses import flags
@@ -103,7 +104,7 @@ def distinct(index: Index, ranked: NDArray[np.intp], count: int) -> NDArray[np.i
     """
     ranked = ranked[ranked >= 0]
     marks, item, position = (
-        unit(index.signatures[ranked]),
+        unit_rows(index.signatures[ranked]),
         index.item[ranked],
         index.position[ranked],
     )

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.prior.likeness import pooling, unit
+from decoding.cosines import unit_rows
+from decoding.prior.likeness import pooling
 from decoding.prior.screen import Screen, grey
 from streams.devices import Device
 from streams.errors import InputError
@@ -28,7 +29,7 @@ class Similarity:
 
     @classmethod
     def of(cls, shown: NDArray[Any], made: NDArray[Any], shifts: NDArray[Any]) -> "Similarity":
-        a, b = (unit(rows - rows.mean(axis=1, keepdims=True)) for rows in (shown, made))
+        a, b = (unit_rows(rows - rows.mean(axis=1, keepdims=True)) for rows in (shown, made))
         n = len(a)
         sums = [np.vdot(a[s:], b[: n - s]) + np.vdot(a[:s], b[n - s :]) for s in shifts]
         return cls(np.einsum("ij,ij->i", a, b).astype(float), np.array(sums, float) / n)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from decoding.responses import is_fmri
 from encoding.design import channels_of, stimulus_for
 from encoding.features.base import FeatureSpace
 from encoding.lags import Lags
@@ -48,7 +49,7 @@ class Targets:
         cls, features: FeatureSpace, lags: Lags | None, runs: Sequence[Run], device: Device
     ) -> "Targets":
         response = runs[0].response
-        lags = lags or (Lags(2, 8) if response.kind == "bold" else Lags(0, 0))
+        lags = lags or (Lags(2, 8) if is_fmri(runs[0]) else Lags(0, 0))
         if not isinstance(lags, Lags) or lags.smoothness or lags.haemodynamic:
             raise InputError(f"a backward model takes plain Lags(first, last), not {lags!r}")
         samples = lags.samples(response.rate)

@@ -70,14 +70,14 @@ def contact_sheet(
     title: str,
 ) -> Any:
     """A Matplotlib figure with a named row of pictures for each of `rows`."""
-    from matplotlib.figure import Figure
+    from encoding.figures import PLAIN_TEXT, StandaloneFigure
 
     shape = next(frame.shape for _, frames in rows for frame in frames if frame is not None)
     size = (
         1.2 + 1.1 * len(columns),
         0.3 + 0.3 * bool(title) + 1.1 * len(rows) * shape[0] / shape[1],
     )
-    figure = Figure(figsize=size, dpi=110, layout="constrained")
+    figure = StandaloneFigure(figsize=size, dpi=110, layout="constrained")
     grid = figure.subplots(len(rows), len(columns), squeeze=False)
     for axes, (name, frames) in zip(grid, rows, strict=True):
         for ax, frame in zip(axes, frames, strict=True):
@@ -88,5 +88,5 @@ def contact_sheet(
     for ax, name in zip(grid[0], columns, strict=True):
         ax.set_title(name, size=9, pad=3)
     if title:
-        figure.suptitle(title, size=11, parse_math=False)
+        figure.suptitle(title, size=11, **PLAIN_TEXT)
     return figure

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decoding.backward import BackwardModel
+from decoding.cosines import level_and_spread, unit_rows
 from decoding.decoder import Decoder
 from decoding.identification import Identification
 from decoding.moments import Distinct, Signatures
@@ -167,14 +168,3 @@ def _at_even_rate(
 def _distinct(passages: NDArray[Any]) -> Distinct:
     signatures = Signatures([Band("passages", passages.shape[1])], [[passages]])
     return Distinct(signatures([passages], 0, len(passages)))
-
-
-def level_and_spread(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    spread = values.std(axis=0, dtype=np.float64)
-    return values.mean(axis=0, dtype=np.float64), np.where(spread > 0, spread, np.inf)
-
-
-def unit_rows(values: NDArray[Any]) -> NDArray[np.float32]:
-    """Each row at length one, or at zero if that is what it is."""
-    lengths = np.linalg.norm(values, axis=1, keepdims=True)
-    return np.asarray(values / np.where(lengths > 0, lengths, 1), np.float32)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decoding.backward import BackwardModel
+from decoding.cosines import level_and_spread, unit_rows
 from decoding.responses import Response, as_run, fitted, flags
-from decoding.retrieval import level_and_spread, unit_rows
 from encoding.design import as_runs, stimulus_for
 from encoding.features.vocabulary import VocabularySpace, bare
 from encoding.features.words import Words, WordSpace, as_words, require_words
@@ -119,6 +119,7 @@ def retrieve_words(
     """
     check_count("top", top, 1)
     check_count("n_shifts", n_shifts, 1)
+    check_count("seed", seed, 0)
     runs, space = as_runs(runs), _space_of(decoder)
     if not allow_fitted:
         decoder.check_held_out(runs)

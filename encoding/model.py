@@ -1,6 +1,5 @@
 """Model: what a fit returns, and what every decoder and plot starts from."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.clocks import prediction_clock
 from encoding.design import Design, as_runs, stimulus_for
 from encoding.features.base import FeatureSpace
 from encoding.notebook import pairs_table
@@ -21,10 +21,9 @@ from encoding.solvers.problem import Penalties
 from encoding.solvers.solution import FAULTS, Solution
 from streams.archive import save_archive
 from streams.channels import Channels
-from streams.clock import Clock, Number, exact
+from streams.clock import Number
 from streams.devices import Device, resolve_device
 from streams.errors import InputError
-from streams.events import EventTable
 from streams.files import PathLike
 from streams.matrices import Flattened
 from streams.memory import memory_budget
@@ -189,7 +188,7 @@ class Model:
             clock = stimulus.response.clock
             stimulus = stimulus.stimulus
         else:
-            clock = self._clock(stimulus, duration)
+            clock = prediction_clock(self.design, stimulus, duration)
         if not clock.length:
             raise InputError(
                 f"the stimulus must last a response sample, {1 / self.rate:g} s, or more"
@@ -199,27 +198,6 @@ class Model:
         name = stimulus_for(next(iter(self.design.spaces)), stimulus).name
         source = Prediction(self.solution, features, only, chosen, name)
         return Stream(source, clock.rate, clock.start, self.channels)
-
-    def _clock(self, stimuli: Stimuli, duration: Number | None) -> Clock:
-        given = [stimulus_for(name, stimuli) for name in self.design.spaces]
-        for each in given:
-            if not isinstance(each, Stream | EventTable):
-                raise TypeError(
-                    f"predict takes a Stream, events or a Run, not a {type(each).__name__}; wrap "
-                    "an array with Stream.from_array(array, rate=...)"
-                )
-        streams, rate = [each for each in given if isinstance(each, Stream)], self.design.rate
-        start = max((each.start for each in streams), default=exact(0))
-        if streams:
-            stop = min(each.clock.stop for each in streams)
-            if duration is not None and start + exact(duration) > stop + 1 / rate:
-                raise InputError(f"{streams[0].name} ends at {float(stop):g} s, before `duration`")
-        else:
-            last = max(each.stop for each in given if isinstance(each, EventTable))
-            stop = (
-                math.floor(last * rate) + 1 + max(0, *(b.last for b in self.design.bands))
-            ) / rate
-        return Clock.covering(start, stop if duration is None else start + exact(duration), rate)
 
     def pair(
         self,

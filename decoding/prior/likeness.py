@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from decoding.cosines import unit_rows
 from decoding.prior.screen import Screen, grey
 from streams.sources import spans
 from streams.stream import Stream
@@ -43,17 +44,11 @@ def pooling(length: int, cells: int) -> NDArray[np.float32]:
     return np.asarray(overlap.clip(0) * cells / length, np.float32)
 
 
-def unit(marks: NDArray[Any]) -> NDArray[np.float32]:
-    """Rows of length one, whose products are correlations."""
-    values = marks.astype(np.float32)
-    return np.asarray(values / np.maximum(np.linalg.norm(values, axis=-1, keepdims=True), 1e-30))
-
-
 def occurs_in(shown: Stream, marks: NDArray[np.int8], screen: Screen) -> NDArray[np.bool_]:
     """Which of the signatures `marks` match any frame of `shown`."""
     seen = np.concatenate([signatures(block, screen) for block in screen.show(shown).blocks()])
-    frames = unit(np.unique(seen, axis=0))
+    frames = unit_rows(np.unique(seen, axis=0))
     found = np.zeros(len(marks), bool)
     for first, last in spans(0, len(marks), max(16, 2**22 // len(frames))):
-        found[first:last] = (unit(marks[first:last]) @ frames.T).max(axis=1) > SAME
+        found[first:last] = (unit_rows(marks[first:last]) @ frames.T).max(axis=1) > SAME
     return found

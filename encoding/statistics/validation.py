@@ -77,13 +77,18 @@ def fit_folds(
     device: str | Device | None,
     memory: str | float | None,
     progress: Progress | None,
+    by_frame: bool = False,
 ) -> CrossValidation:
-    """As `cross_validate`, for choices within training runs, whose scores are not reported."""
+    """As `cross_validate`, but unguarded: for choices within the training runs.
+
+    With `by_frame`, images that recur in a new order are kept apart as far as they can be.
+    """
     chosen = device_of(encoder, device)
     encoder, design = for_refitting(encoder, runs, chosen)
     inputs = design.inputs(runs, chosen)
-    splits = make_splits(runs, inputs, design.bands, folds, by)
-    refuse_shared_stimuli(splits, inputs, design.bands)
+    splits = make_splits(runs, inputs, design.bands, folds, by, by_frame)
+    if not by_frame:
+        refuse_shared_stimuli(splits, inputs, design.bands)
     fold_of_sample, scratch = splits.by_run(splits.fold), Scratch()
     work, budget = Workspace(scratch.path, keeper=scratch), memory_budget(memory, Device())
     pieces: dict[tuple[str | None, int], dict[int, Matrix]] = {}

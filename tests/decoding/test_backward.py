@@ -46,6 +46,11 @@ def test_a_backward_model_is_ridge_on_later_responses_of_the_same_run():
 def test_drifting_responses_are_decoded_and_shuffled_ones_are_not():
     runs = simulate(kind="bold")
     assert cal.BackwardModel().cross_validate(runs).r.min() > 0.9
+    unnamed = [
+        cal.Run(*(cal.Stream.from_array(np.asarray(s), 0.5) for s in (run.stimulus, run.response)))
+        for run in runs
+    ]  # known for fMRI by their look, as an Encoder knows them, and so read 2 to 8 s later
+    assert cal.BackwardModel().fit(unnamed[:3]).score(unnamed[3]).r.min() > 0.9
     mixed = [cal.Run(runs[i - 1].stimulus, runs[i].response) for i in range(4)]
     assert np.abs(cal.BackwardModel().cross_validate(mixed).r).max() < 0.12
 

@@ -188,7 +188,7 @@ def test_the_table_and_the_timeline(result, tmp_path):
 
 
 def test_training_runs_are_not_scored_as_held_out(runs):
-    with pytest.raises(cal.InputError, match=r"run 3 .*both"):
+    with pytest.raises(cal.InputError, match=r"run 3,.*both"):
         cal.decode_categories(runs[:4], runs[3:], cal.Categories(KINDS))
 
 
