@@ -202,8 +202,11 @@ def _write(
         with job.stage("Writing results"):
             saving = beside.submit(model.save, draft / MODEL)
             results.write_maps(draft, scored, model.channels, picture)
-        with job.stage("Writing the report"):
-            faults = report_fit(draft, model, record, job.study, scored, picture, job.resources)
+        try:
+            with job.stage("Writing the report"):
+                faults = report_fit(draft, model, record, job.study, scored, picture, job.resources)
+        except KeyboardInterrupt:  # the fit may have taken hours, and its results are all there
+            faults = ["The report was interrupted; `calcarine report` makes it."]
         saving.result()
         written = results.finish(draft, {**record, "findings": [*scored.findings, *faults]})
     names = [entry.name for entry in added]

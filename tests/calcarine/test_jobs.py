@@ -123,6 +123,18 @@ def test_an_interrupted_fit_carries_on(lab, command, monkeypatch, long_fits, fau
     assert carries_on(lab)
 
 
+def test_interrupting_the_report_keeps_the_fit(lab, command, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("calcarine.jobs.report.content_of", interrupt)
+        assert "report was interrupted" in command("fit", lab.study())
+    lab.assert_fitted_on(1, 2)
+    command("report", lab.out)
+    assert (lab.out / "report.html").exists()
+
+
 def test_an_output_that_was_being_replaced_is_put_back(lab):
     cal.fit_study(lab.study())
     (lab.folder / "study-results.checkpoint/draft").mkdir(parents=True)
