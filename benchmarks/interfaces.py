@@ -66,7 +66,7 @@ def measure(case: Case, clock: Clock, warm_up: bool, command: bool) -> Times:
         return None if job is None else seconds(job, clock, case.before, 1 + warm_up)
 
     times = [inside(case.arrays), inside(case.files), None, inside(case.peer and case.peer[1])]
-    if command:
+    if command and case.command:
         times[2] = seconds(python("-m", "calcarine", *case.command), clock, case.before)
     return times
 

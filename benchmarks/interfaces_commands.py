@@ -323,9 +323,7 @@ def align(scale: Scale) -> Case:
 
 
 def demo(scale: Scale) -> Case:
-    return Case(
-        scale("--quick", "full"), None, None, ["demo", "--out", OUT, *scale(["--quick"], [])]
-    )
+    return Case("`--quick`", None, None, scale(["demo", "--quick", "--out", OUT], []))
 
 
 _ON_SCANS = statistics, update, watch, score, compare, predict, info, report, decode
