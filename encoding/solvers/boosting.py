@@ -137,6 +137,7 @@ class BoostedVolterra(StreamingRegressor):
         network = Network(samples, [each.width for each in whitenings], settings.units)
         affordable = 1 + int(0.3 * room) // self._group_bytes(samples, together, whitenings)
         threads = min(core_count(resources.device), _MOST_THREADS, affordable)
+        _keep_freed_memory(room // 4)
         ensembles: list[Any] = [None] * len(design.level)
         for group in _boosted(network, samples, settings, together, threads):
             pairs = zip(group.targets, design.level[group.which], strict=True)
@@ -186,6 +187,15 @@ class BoostedVolterra(StreamingRegressor):
         """
         check_is_fitted(self)
         return self.solution_.polynomial(target).volterra_kernel(k, about)
+
+
+def _keep_freed_memory(most: int) -> None:
+    """Each step frees megabytes that glibc would hand back, and the next would fault in again.
+
+    That more than doubles the time. Once it has freed one large block, glibc keeps that much for
+    reuse. The block's pages are never touched.
+    """
+    np.empty(min(most, 31 * 2**20), np.uint8)
 
 
 def _boosted(
