@@ -76,7 +76,7 @@ from encoding.semantics.significance import ComponentTest
 from encoding.semantics.space import SemanticSpace
 from encoding.solvers.boosting import BoostedVolterra
 from encoding.solvers.kernel_ridge import KernelRidgeCV
-from encoding.solvers.plan import OutOfMemoryError, Plan
+from encoding.solvers.plan import Plan
 from encoding.solvers.polynomial import count_coefficients
 from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
 from encoding.statistics.ceilings import NoiseCeiling, noise_ceiling
@@ -112,6 +112,7 @@ from streams.io.spikes_nwb import read_trials
 from streams.io.video import read_video, write_video
 from streams.io.voltage import read_voltage
 from streams.io.words import read_words
+from streams.memory import OutOfMemoryError
 from streams.resampling import resample
 from streams.run import Run
 from streams.stream import Stream

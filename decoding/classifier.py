@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from decoding.classification import Classification, classify_versions, folds_within_classes
 from decoding.discriminant import Discriminant, checked_classes, fit_discriminant
 from decoding.regression import patterns
-from decoding.responses import Preparation, Response, as_run, fitted, flags, is_fmri
+from decoding.responses import Preparation, Response, as_run, fitted, flags
 from decoding.saving import save_decoder
 from encoding.design import as_runs
 from encoding.features.events import Events
 from streams.channels import Columns
-from streams.cleaning import Cleaning
+from streams.cleaning import Cleaning, is_fmri
 from streams.clock import Clock, exact
 from streams.devices import Device
 from streams.errors import InputError

@@ -15,11 +15,10 @@ from decoding.hierarchical_search import PENALTIES, Splits, choose_penalties, he
 from decoding.hierarchical_spaces import NARROW, Dual, Primal, Rows, Samples, Space
 from encoding.features.taxonomy import Taxonomy
 from encoding.solvers.folds import BLOCKS
-from encoding.solvers.plan import OutOfMemoryError
 from streams.devices import Array, Device, to_host
 from streams.errors import InputError
 from streams.matrices import Matrix
-from streams.memory import format_size
+from streams.memory import OutOfMemoryError, format_size
 from streams.records import storable
 from streams.sources import spans
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.responses import is_fmri
 from encoding.design import channels_of, stimulus_for
 from encoding.features.base import FeatureSpace
 from encoding.lags import Lags
@@ -21,6 +20,7 @@ from encoding.solvers.recording import Inputs, not_finite
 from encoding.solvers.repeats import find_repeats, identify
 from encoding.solvers.solution import Solution
 from streams.channels import Channels
+from streams.cleaning import is_fmri
 from streams.devices import Device
 from streams.errors import InputError
 from streams.fingerprints import fingerprint

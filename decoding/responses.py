@@ -58,13 +58,6 @@ def as_frames(values: NDArray[Any], columns: Channels, like: Stream) -> Stream:
     return Stream.from_array(values, like.rate, start=like.start, channels=columns, name="decoded")
 
 
-def is_fmri(run: Run) -> bool:
-    """Whether responses are late by default. An array at 1 Hz may as well be trials."""
-    response = run.response
-    drifts = Cleaning.default_for(response, run.valid).drift is not None
-    return response.kind == "bold" or (drifts and response.rate != 1)
-
-
 def flags(run: Run) -> NDArray[np.bool_]:
     """Which samples are valid."""
     return np.ones(len(run.response), bool) if run.valid is None else run.valid

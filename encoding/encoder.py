@@ -14,13 +14,12 @@ from encoding.solvers.job import Resources
 from encoding.solvers.plan import Plan
 from encoding.solvers.priors import default_candidates
 from encoding.solvers.problem import Penalties
-from streams.cleaning import Cleaning
+from streams.cleaning import Cleaning, is_fmri
 from streams.devices import Device
 from streams.errors import InputError
 from streams.files import PathLike
 from streams.progress import Progress
 from streams.run import Run
-from streams.stream import Stream
 
 Features = FeatureSpace | Callable[..., Any]
 
@@ -163,10 +162,10 @@ class Encoder:
 
     def design(self, runs: list[Run], device: Device) -> Design:
         """What the feature spaces learn from `runs`, with the defaults that suit their response."""
-        usual = Cleaning.default_for(runs[0].response, runs[0].valid)
-        lags = _usual_lags(runs[0].response, usual) if self.lags is None else self.lags
+        lags = _usual_lags(runs[0]) if self.lags is None else self.lags
         by_space = lags if isinstance(lags, Mapping) else dict.fromkeys(self.features, lags)
-        cleaning, together = self.cleaning or usual, self.repeats == "together"
+        cleaning = self.cleaning or Cleaning.default_for(runs[0].response, runs[0].valid)
+        together = self.repeats == "together"
         return Design.learn(
             self.features, by_space, cleaning, self.standardize, together, runs, device
         )
@@ -187,9 +186,9 @@ class Encoder:
         return penalties
 
 
-def _usual_lags(response: Stream, usual: Cleaning) -> Lags:
-    # An array at 1 Hz may as well be trials, unless it is said to be fMRI.
-    if response.kind == "bold" or (usual.drift is not None and response.rate != 1):
+def _usual_lags(run: Run) -> Lags:
+    response = run.response
+    if is_fmri(run):
         return Lags(2, 8)
     # In short bins a neuron answers the frames before, but a short run is one trial's.
     spikes = response.kind == "counts" and response.rate >= 10 and response.duration >= 10

@@ -16,7 +16,6 @@ from encoding.scores import Paired, Scores, score
 from encoding.solvers import engine
 from encoding.solvers.general import GeneralSolution
 from encoding.solvers.job import Resources
-from encoding.solvers.plan import check_room
 from encoding.solvers.problem import Penalties
 from encoding.solvers.solution import FAULTS, Solution
 from streams.archive import save_archive
@@ -26,7 +25,7 @@ from streams.devices import Device, resolve_device
 from streams.errors import InputError
 from streams.files import PathLike
 from streams.matrices import Flattened
-from streams.memory import memory_budget
+from streams.memory import check_room, memory_budget
 from streams.progress import Progress
 from streams.records import storable
 from streams.run import Run, Stimuli

@@ -111,6 +111,13 @@ class Cleaning:
         return basis
 
 
+def is_fmri(run: Run) -> bool:
+    """Whether responses are late by default. An array at 1 Hz may as well be trials."""
+    response = run.response
+    drifts = Cleaning.default_for(response, run.valid).drift is not None
+    return response.kind == "bold" or (drifts and response.rate != 1)
+
+
 def _looks_like_raw_bold(head: NDArray[np.float64], integers: bool) -> bool:
     """Far above zero, and too high for spike counts: scanner units, which always drift."""
     level, spread = head.mean(axis=0), head.std(axis=0)

@@ -14,6 +14,10 @@ _SMALLEST = 2**20
 _NO_LIMIT = 2**60
 
 
+class OutOfMemoryError(InputError, MemoryError):
+    """A job that cannot be done within its memory budget."""
+
+
 def parse_size(size: str | float) -> int:
     """Bytes in "4GB", "512 MiB" or a plain number."""
     match = re.fullmatch(r"\s*(\d*\.?\d+(?:e\+?\d+)?)\s*([kmgt]?)(i?)b?\s*", str(size).lower())
@@ -44,6 +48,15 @@ def memory_budget(memory: str | float | None, device: Device) -> int:
         limits = [Device().free_memory(), *_free_in_control_groups(), *_share_of_worker()]
         budget = int(_SAFE_SHARE * min(limits))
     return budget if device.is_host else min(budget, int(0.8 * device.free_memory()))
+
+
+def check_room(size: int, budget: int, instead: str) -> None:
+    """Refuse to make weights that would not fit in memory."""
+    if size > budget:
+        raise OutOfMemoryError(
+            f"these weights take {format_size(size)}, and the memory budget is "
+            f"{format_size(budget)}; ask for a block of them at a time with {instead}"
+        )
 
 
 def _share_of_worker() -> list[int]:

@@ -34,7 +34,7 @@ class FeatureSpace(ABC):
 
     def refuse_seen(self, stimulus: Stimulus, run: Run) -> None:
         """Refuse to score `run` if this space was trained on its `stimulus` before any fit."""
-        return None
+        return
 
     @property
     def costly(self) -> bool:

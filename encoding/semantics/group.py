@@ -19,10 +19,9 @@ from encoding.semantics.significance import ComponentTest, compare
 from encoding.semantics.subjects import Indices, Subject, Tunings, Values
 from encoding.semantics.training import Training, nothing_kept
 from encoding.solvers.job import Resources
-from encoding.solvers.plan import OutOfMemoryError
 from streams.devices import Device
 from streams.errors import InputError
-from streams.memory import format_size
+from streams.memory import OutOfMemoryError, format_size
 
 Models = Model | Iterable[Model] | Mapping[str, Model]
 

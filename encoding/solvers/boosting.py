@@ -23,10 +23,9 @@ from encoding.solvers.boosting_whitening import (
 )
 from encoding.solvers.estimator import StreamingRegressor
 from encoding.solvers.lazy_design import LazyDesign
-from encoding.solvers.plan import OutOfMemoryError
 from streams.devices import Device, to_host
 from streams.errors import InputError
-from streams.memory import format_size
+from streams.memory import OutOfMemoryError, format_size
 from streams.sources import spans
 from streams.threads import core_count, side_by_side
 

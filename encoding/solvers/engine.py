@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from encoding.solvers.folds import BLOCKS, MOST_FOLDS, Folds, holds_out_runs
 from encoding.solvers.job import Resources, workspace
 from encoding.solvers.lagged import Band
-from encoding.solvers.plan import Plan, Shape, make_plan
+from encoding.solvers.plan import Plan, Shape
+from encoding.solvers.planning import make_plan
 from encoding.solvers.priors import band_priors
 from encoding.solvers.problem import Penalties, Problem, feature_statistics, has_mixed_units
 from encoding.solvers.reading import default_folds, find_faults, survey_runs, with_copies

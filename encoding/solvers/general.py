@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 from encoding.solvers.job import Resources
 from encoding.solvers.lagged import Band, band_slices, design_rows
 from encoding.solvers.lazy_design import LazyDesign
-from encoding.solvers.plan import OutOfMemoryError
 from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.solvers.recording import Inputs, not_finite
 from encoding.solvers.solution import FAULTS
 from streams.devices import Array, Device, to_host
 from streams.errors import InputError
 from streams.matrices import Matrix
-from streams.memory import format_size
+from streams.memory import OutOfMemoryError, format_size
 from streams.records import storable
 from streams.sources import BLOCK_BYTES, spans
 

@@ -19,11 +19,12 @@ from encoding.solvers.lagged import Band
 from encoding.solvers.lazy_design import LazyDesign
 from encoding.solvers.nystrom import Basis
 from encoding.solvers.nystrom_tiles import Tiles
-from encoding.solvers.plan import EXACT_LIMIT, OutOfMemoryError, Plan, Shape, make_plan
+from encoding.solvers.plan import Plan, Shape
+from encoding.solvers.planning import EXACT_LIMIT, make_plan
 from encoding.solvers.problem import Penalties, Problem
 from encoding.solvers.recording import Inputs
 from encoding.solvers.stages import Solver
-from streams.memory import format_size
+from streams.memory import OutOfMemoryError, format_size
 from streams.work import Workspace
 
 EXACT_SAMPLES = 10_000

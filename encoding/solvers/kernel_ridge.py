@@ -13,7 +13,7 @@ from encoding.solvers import kernel_engine
 from encoding.solvers.estimator import StreamingRegressor
 from encoding.solvers.kernel_function import Kernel, KernelFit
 from encoding.solvers.lazy_design import LazyDesign
-from encoding.solvers.plan import LAPACK_LIMIT
+from encoding.solvers.planning import LAPACK_LIMIT
 from encoding.solvers.problem import feature_statistics
 from encoding.solvers.ridge import RidgeCV
 from streams.devices import Device

@@ -14,14 +14,13 @@ from encoding.solvers.estimator import Regressor
 from encoding.solvers.folds import from_splits
 from encoding.solvers.job import Resources
 from encoding.solvers.lagged import Band
-from encoding.solvers.plan import check_room
 from encoding.solvers.priors import default_candidates
 from encoding.solvers.problem import Penalties
 from encoding.solvers.recording import Inputs
 from encoding.solvers.solution import Solution
 from streams.devices import Device, resolve_device, to_host
 from streams.errors import InputError
-from streams.memory import memory_budget
+from streams.memory import check_room, memory_budget
 
 
 class RidgeCV(Regressor):

@@ -134,12 +134,12 @@ def _moment_factors(
     folds, each_prior = range(len(pooled.splits)), range(len(priors))
     pairs = list(product(each_prior, folds))
     small = pooled.problem.size <= SMALL_GRAM
-    together = small and not plan.shares_axes  # then no fold depends on the whole
+    together = small and not plan.shape.shares_axes  # then no fold depends on the whole
     first = [*((i, None) for i in each_prior), *(pairs if together else [])]
     factorise("Factorising", first, [True] * len(priors))
     if not together:
         wholes = [factors[i, None] for i in each_prior]
-        if plan.shares_axes:
+        if plan.shape.shares_axes:
             add(
                 "Preparing folds",
                 by_moments.rotate,

@@ -8,7 +8,7 @@ import pytest
 import reference
 
 import calcarine as cal
-from encoding.solvers import plan
+from encoding.solvers import planning
 
 stream = cal.Stream.from_array
 
@@ -129,7 +129,7 @@ def test_a_small_signal_on_a_large_offset_survives(rng):
 
 
 def test_one_huge_column_does_not_drown_a_wide_fit(rng, monkeypatch):
-    monkeypatch.setattr(plan, "_DOUBLE_BELOW", 0)
+    monkeypatch.setattr(planning, "_DOUBLE_BELOW", 0)
     X, Y = reference.simulate(260, 300, 5, dtype=np.float32, noise=0.3)
     X[:, -1] *= 1e6
     model = cal.RidgeCV([1.0]).fit(X[:200], Y[:200])
@@ -162,7 +162,7 @@ def test_drift_stays_out_of_the_weights_of_a_sparse_design_in_float32(data, monk
     bars = cal.read_array(folder / "dm_gazecenter.npz", rate)
     run, weights = cal.Run(bars, stream(bold, rate, kind="bold")), []
     for limit in (0, np.inf):
-        monkeypatch.setattr(plan, "_DOUBLE_BELOW", limit)
+        monkeypatch.setattr(planning, "_DOUBLE_BELOW", limit)
         model = cal.Encoder(cal.Raw(), regressor=cal.RidgeCV([500.0])).fit(run)
         weights.append(np.nan_to_num(model.weights().values))
     assert np.linalg.norm(weights[0] - weights[1]) < 0.01 * np.linalg.norm(weights[1])

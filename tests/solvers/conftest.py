@@ -1,10 +1,10 @@
 import pytest
 
-from encoding.solvers import plan
+from encoding.solvers import planning
 
 
 @pytest.fixture
 def as_if_large(monkeypatch):
     """Small problems take the path of large ones: float32, and screened penalties."""
-    monkeypatch.setattr(plan, "_DOUBLE_BELOW", 0)
-    monkeypatch.setattr(plan, "_SCREEN_ABOVE", 0)
+    monkeypatch.setattr(planning, "_DOUBLE_BELOW", 0)
+    monkeypatch.setattr(planning, "_SCREEN_ABOVE", 0)

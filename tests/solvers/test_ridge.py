@@ -11,9 +11,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from encoding.solvers.plan import OutOfMemoryError
 from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
 from streams.errors import InputError
+from streams.memory import OutOfMemoryError
 
 ALPHAS = np.logspace(-1, 5, 7)
 SHAPES = {"moments": (240, 20), "primal": (240, 130), "dual": (120, 200)}
