@@ -1,6 +1,7 @@
 """Classifier: which type of event a response follows."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -82,14 +83,17 @@ class Classifier:
 
     def _samples(
         self, runs: list[Run], preparations: list[Preparation], delay: float
-    ) -> tuple[list[NDArray[np.float32]], NDArray[Any], NDArray[np.intp]]:
-        """The labelled samples as each preparation gives them, their labels and their runs."""
+    ) -> tuple[list[NDArray[np.float32]], NDArray[Any], NDArray[np.intp], list[Run]]:
+        """The labelled samples as each preparation gives them, their labels and their runs.
+
+        Last come the runs with only those samples valid, as events can split one recording.
+        """
         preparations[0].check(runs)
         tables = [_events(run) for run in runs]
         space = Events().learn(tables)
         names = np.array(space.types)
         wanted = np.ones(len(names), bool) if self.types is None else np.isin(names, self.types)
-        values, labels = [], []
+        values, labels, used = [], [], []
         for run, table in zip(runs, tables, strict=True):
             clock = run.response.clock
             earlier = Clock(clock.rate, clock.start - exact(delay, "`delay`"), clock.length)
@@ -97,15 +101,17 @@ class Classifier:
             rows = flags(run) & (cover.max(axis=1) > 1e-6) & wanted[cover.argmax(axis=1)]
             values.append([prepare(run)[rows] for prepare in preparations])
             labels.append(names[cover.argmax(axis=1)[rows]])
+            used.append(copy(run))
+            used[-1].valid = rows
         run_of = np.repeat(np.arange(len(runs)), [len(each) for each in labels])
         if not len(run_of):
             raise InputError(f"no event is followed by a sample {delay:g} s later; check `delay`")
-        return list(np.concatenate(values, axis=1)), np.concatenate(labels), run_of
+        return list(np.concatenate(values, axis=1)), np.concatenate(labels), run_of, used
 
     def fit(self, runs: Run | Sequence[Run]) -> Self:
         runs = as_runs(runs)
         preparations, delay = self._preparations(runs), self._delay(runs)
-        versions, labels, folds = self._samples(runs, preparations, delay)
+        versions, labels, folds, used = self._samples(runs, preparations, delay)
         names, classes = checked_classes(labels)
         if len(runs) == 1:
             folds = folds_within_classes(classes, _FOLDS_IN_ONE_RUN)
@@ -115,7 +121,7 @@ class Classifier:
         # Each class on its own: its evidence against the others' is what a map should show.
         maps = [patterns(values, evidence[:, [k]])[0] for k in range(len(names))]
         scaled = np.array(maps) * evidence.std(axis=0)[:, None]
-        self.state = ClassifierFit(preparation, names, delay, found, scaled, all_stretches(runs))
+        self.state = ClassifierFit(preparation, names, delay, found, scaled, all_stretches(used))
         return self
 
     @property
@@ -151,9 +157,9 @@ class Classifier:
         Samples that the classifier was fitted on are refused, unless `allow_fitted`.
         """
         runs, state = as_runs(runs), fitted(self.state, self)
+        (values,), labels, run_of, used = self._samples(runs, [state.preparation], state.delay)
         if not allow_fitted:
-            refuse_seen(runs, state.seen, "classifier")
-        (values,), labels, run_of = self._samples(runs, [state.preparation], state.delay)
+            refuse_seen(used, state.seen, "classifier")
         for name in np.setdiff1d(labels, state.classes)[:1]:
             raise InputError(f"no training run had an event of type '{name}'; set `types`")
         truth = np.searchsorted(state.classes, labels)
@@ -165,8 +171,9 @@ class Classifier:
         runs = as_runs(runs)
         if len(runs) < 2:
             raise InputError("whole runs are held out, so cross-validation needs two or more")
-        refuse_overlap(runs)
-        versions, labels, run_of = self._samples(runs, self._preparations(runs), self._delay(runs))
+        preparations, delay = self._preparations(runs), self._delay(runs)
+        versions, labels, run_of, used = self._samples(runs, preparations, delay)
+        refuse_overlap(used)
         return classify_versions(versions, labels, run_of, folds)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:

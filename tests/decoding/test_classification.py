@@ -50,6 +50,19 @@ def test_patterns_show_the_signal_where_weights_cancel_noise(tmp_path):
     assert classifier.predict_proba(runs[4]).start == -4
 
 
+def test_events_may_split_one_recording_into_training_and_testing():
+    events, response = (run := block_runs()[0]).stimulus, run.response
+    firsts = np.isin(range(6), np.unique(events.type, return_index=True)[1])
+    early, late = (
+        cal.Run(cal.EventTable(events.onset[rows], 10, events.type[rows]), response)
+        for rows in (firsts, ~firsts)
+    )
+    classifier = cal.Classifier().fit(early)
+    assert classifier.score(late).accuracy > 0.7
+    with pytest.raises(cal.InputError, match="classifier was fitted on samples"):
+        classifier.score(run)
+
+
 def test_slow_noise_in_blocks_is_not_mistaken_for_a_class():
     rng = np.random.default_rng(0)
     labels = np.repeat(np.tile([0, 1], 20), 10)
