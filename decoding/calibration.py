@@ -13,6 +13,8 @@ from decoding.responses import flags, select
 from encoding.encoder import Encoder
 from encoding.model import Model
 from encoding.solvers.general import Linear
+from encoding.solvers.priors import default_candidates
+from encoding.solvers.problem import Penalties
 from encoding.solvers.solution import Solution
 from encoding.statistics.validation import CrossValidation, fit_folds
 from streams.cleaning import SHARED
@@ -123,14 +125,22 @@ def _shortlist(model: Model, allowed: NDArray[np.bool_], count: int) -> NDArray[
 
 
 def _regressor_like(model: Model) -> Any:
-    """An unfitted regressor of the model's kind, with the settings that the model keeps."""
+    """An unfitted regressor of the model's kind, with the settings that the model keeps.
+
+    None stands for an Encoder's default, which spares the second that scikit-learn takes to import.
+    """
+    given, usual = (
+        model.penalties,
+        Penalties(candidates=default_candidates(len(model.design.bands))),
+    )
+    if given is not None and given.alphas is None and vars(given) == vars(usual):
+        return None
     from sklearn.base import clone
     from sklearn.multioutput import MultiOutputRegressor
 
     from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
 
-    if model.penalties is not None:
-        given = model.penalties
+    if given is not None:
         ridge: dict[str, Any] = {"alphas": given.alphas, "fit_intercept": given.fit_intercept}
         ridge |= {"solver": given.solver, "tol": given.tol}
         if given.candidates == 1:

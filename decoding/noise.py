@@ -27,31 +27,44 @@ def whitener(residuals: NDArray[Any]) -> NDArray[np.float64]:
     if len(residuals) < _FEWEST_SAMPLES:
         return np.diag(1 / spread)
     samples = residuals / spread
-    variances, directions = _held_out_variances(samples), _principal(samples)
-    # Directions that no sample took all have the last variance.
-    gains = 1 / np.sqrt(variances)
-    matrix = (directions * (gains[: directions.shape[1]] - gains[-1])) @ directions.T
+    wide = len(samples) < samples.shape[1]
+    products = samples @ samples.T if wide else samples.T @ samples
+    sizes, directions = _principal(products)
+    directions = samples.T @ (directions / np.sqrt(sizes)) if wide else directions
+    gains = 1 / np.sqrt(_held_out_variances(samples, products))
+    # Directions that no sample took all have the last variance, and so the largest gain.
+    directions = directions * np.sqrt(gains[-1] - gains[: len(sizes)])
+    matrix = -(directions @ directions.T)
     matrix[np.diag_indices_from(matrix)] += gains[-1]
     return np.asarray(matrix / spread[:, None])
 
 
-def _principal(samples: NDArray[np.float64]) -> NDArray[np.float64]:
-    """(channels, rank): the directions that the samples take, the largest first."""
-    wide = len(samples) < samples.shape[1]
-    sizes, vectors = np.linalg.eigh(samples @ samples.T if wide else samples.T @ samples)
+def _principal(products: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The eigenvalues that are more than rounding, the largest first, and their vectors."""
+    sizes, vectors = np.linalg.eigh(products)
     real = np.flatnonzero(sizes > 1e-9 * sizes[-1])[::-1]
-    vectors = vectors[:, real]
-    return np.asarray(samples.T @ (vectors / np.sqrt(sizes[real])) if wide else vectors)
+    return sizes[real], vectors[:, real]
 
 
-def _held_out_variances(samples: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Along the first, the second, … principal direction of the other samples."""
+def _held_out_variances(samples: NDArray[Any], products: NDArray[Any]) -> NDArray[np.float64]:
+    """Along the first, the second, … principal direction of the other samples.
+
+    `products` are those of all pairs of channels, or of samples if they are fewer.
+    """
     from scipy.optimize import isotonic_regression
 
-    power = np.zeros(samples.shape[1])
-    for rows in np.array_split(np.arange(len(samples)), _FOLDS):
+    count, width = samples.shape
+    power = np.zeros(width)
+    if count - count // _FOLDS < width <= count:
+        products = samples @ samples.T
+    for rows in np.array_split(np.arange(count), _FOLDS):
         held = samples[rows]
-        along = np.sum((held @ _principal(np.delete(samples, rows, axis=0))) ** 2, axis=0)
+        if count - count // _FOLDS < width:
+            others = np.delete(products, rows, axis=1)
+            sizes, vectors = _principal(np.delete(others, rows, axis=0))
+            along = np.sum((others[rows] @ vectors) ** 2, axis=0) / sizes
+        else:
+            along = np.sum((held @ _principal(products - held.T @ held)[1]) ** 2, axis=0)
         power[: len(along)] += along
         power[len(along) :] += (np.vdot(held, held) - along.sum()) / max(1, len(power) - len(along))
     variances = isotonic_regression(power / len(samples), increasing=False).x
