@@ -43,12 +43,15 @@ class Fold(ABC):
         best = np.empty_like(own)
         for rank in range(own.shape[1]):
             change = overlap[:rank] * (inner[:rank, :rank] @ overlap[:rank] - 2 * crossed[:rank])
-            best[:, rank] = self._best_rival(own[:, :rank], variance + change.sum(axis=0))
+            best[:, rank] = self._best_rival(own, overlap[:rank], variance + change.sum(axis=0))
         return best
 
-    def _best_rival(self, earlier: Values, variance: Values) -> Values:
-        """At unit length. `variance` is along what is left of each rival beyond `earlier`."""
-        overlap = earlier.T @ self.rivals
+    def _best_rival(self, own: Values, overlap: Values, variance: Values) -> Values:
+        """At unit length, beyond the first components, whose `overlap` with the rivals is given.
+
+        `variance` is along what is left of each rival.
+        """
+        earlier = own[:, : len(overlap)]
         left = np.maximum(1 - (overlap**2).sum(axis=0), 1e-12)
         at = np.where(left >= min(_LEAST_LEFT, left.max()), variance / left, -np.inf).argmax()
         return np.asarray((self.rivals[:, at] - earlier @ overlap[:, at]) / np.sqrt(left[at]))
@@ -90,10 +93,10 @@ class StretchFold(Fold):
         held_out, rest = (each - share.astype("f4") @ each for each in (self.held_out, self.rest))
         crossed = (held_out.T * share.astype("f4")) @ rest
         axes = np.hstack([own, self._strongest_rivals(own, (crossed + crossed.T) / 2)])
-        nearest = np.empty_like(own)
-        for rank, tuning in enumerate((crossed @ own).T):
-            beyond = tuning - own[:, :rank] @ (tuning @ own[:, :rank])
-            nearest[:, rank] = self._best_rival(own[:, :rank], (beyond @ self.rivals) ** 2)
+        nearest, overlap, tunings = np.empty_like(own), own.T @ self.rivals, crossed @ own
+        beyond = tunings - own @ np.triu(own.T @ tunings, 1)
+        for rank, along in enumerate(beyond.T @ self.rivals):
+            nearest[:, rank] = self._best_rival(own, overlap[:rank], along**2)
         products = held_out @ np.hstack([axes, nearest]) * (rest @ np.hstack([axes, own]))
         totals = [share @ np.einsum("ij,ij->i", each, each) for each in (held_out, rest)]
         return np.asarray(_by_block(products, self.merit) / max(np.sqrt(np.prod(totals)), 1e-30))

@@ -9,6 +9,7 @@ into the weights too, within the span of (G + α)⁻¹ XᵀB.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +19,9 @@ from encoding.semantics.components import leading
 from encoding.semantics.subjects import Indices, Values
 from encoding.semantics.training import Training, times
 from encoding.solvers.lagged import Band
+from encoding.solvers.spectrum import resolved_spectrum
 from streams.devices import Array, Device
+from streams.threads import side_by_side
 
 _PENALTIES = np.array([1e2, 1, 0.3, 0.1, 0.03, 1e-2, 3e-3, 1e-3, 1e-4, 1e-6])
 """As shares of G's largest eigenvalue."""
@@ -26,6 +29,7 @@ _SPARE_AXES = 10
 _NARROW = 8
 """Any mixture of so few other features is a rival. Of many, some mixture would match any axis."""
 _SKETCH = 256
+_AT_ONCE = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,14 +95,20 @@ class Rivals:
         """Of the first `count` components, for features in units of `scale`."""
         instant, lasting = stimulus.instant, stimulus.lasting
         spread, instant = np.sqrt(instant.diagonal()), instant / instant.diagonal().mean()
-        values, vectors = np.linalg.eigh(lasting / lasting.diagonal().mean())
-        values = np.maximum(values / values[-1], 0)
+        jobs = [partial(_spectrum, each) for each in (lasting, instant)]
+        (values, every), (_, instant_axes) = side_by_side(jobs)
+        # No weights lie where the stimulus never varies, and a taxonomy leaves many such axes.
+        values, vectors = values[values > 0], every[:, values > 0]
 
         def shrunk(prior: NDArray[Any], gain: Any, number: int) -> list[NDArray[Any]]:
             """At each penalty, the axes of `prior` filtered by gain / (G + α)."""
-            filters = (gain * (1 + penalty) / (values + penalty) for penalty in _PENALTIES.tolist())
-            found = (leading(prior * kept * kept[:, None], number)[1] for kept in filters)
-            return [vectors @ each.astype(np.float32) for each in found]
+
+            def axes_at(penalty: float) -> NDArray[Any]:
+                kept = gain * (1 + penalty) / (values + penalty)
+                return vectors @ leading(prior * kept * kept[:, None], number)[1].astype(np.float32)
+
+            # ARPACK alternates between two BLAS libraries, whose threads would fight for the cores.
+            return side_by_side([partial(axes_at, each) for each in _PENALTIES.tolist()], _AT_ONCE)
 
         def leaked(products: NDArray[Any], number: int) -> list[NDArray[Any]]:
             if not products.any():
@@ -106,7 +116,7 @@ class Rivals:
             turned = vectors.T @ (products / np.abs(products).max())
             return shrunk(turned @ turned.T, 1, min(number, turned.shape[1]))
 
-        axes = [vectors, np.linalg.eigh(instant)[1], *leaked(stimulus.wide, count + _SPARE_AXES)]
+        axes = [every, instant_axes, *leaked(stimulus.wide, count + _SPARE_AXES)]
         raw, standardised = scale, 1 / np.maximum(spread, 1e-3 * spread.max())
         for unit in (raw, standardised):
             if np.ptp(unit) < 0.01 * unit.max():
@@ -121,6 +131,17 @@ class Rivals:
         """The axes, and within each span the principal axes of the covariance `learnt`."""
         turned = [span @ np.linalg.eigh(span.T @ (learnt @ span))[1] for span in self.spans]
         return np.concatenate([self.axes, *turned], axis=1) if turned else self.axes
+
+
+def _spectrum(scatter: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """Eigenvalues as shares of the largest, with rounding at zero, and their vectors as columns."""
+    power = scatter.diagonal()
+    # Single precision is twice as quick, but features in large units would drown the others.
+    dtype = np.float32 if power.max() < 1e3 * np.median(power) else np.float64
+    values, vectors = resolved_spectrum(
+        (scatter / power.mean()).astype(dtype), np.float32, Device()
+    )
+    return (values / values[-1]).astype(np.float32), vectors.T.astype(np.float32)
 
 
 def _average(terms: list[Array], band: Band, lags: NDArray[np.bool_]) -> Array:
