@@ -22,6 +22,8 @@ def side_by_side(
     panels: Mapping[str, Iterable[NDArray[np.uint8]]], shape: tuple[int, int], title: str
 ) -> Iterator[NDArray[np.uint8]]:
     """RGB frames with each panel's frame under its name, and `title` below."""
+    from av import VideoFrame
+    from av.video.reformatter import VideoReformatter
     from matplotlib import font_manager
     from PIL import Image, ImageDraw, ImageFont
 
@@ -34,11 +36,16 @@ def side_by_side(
     for left, name in zip(lefts, panels, strict=True):
         pen.text((left + columns / 2, _LINE / 2), name, _INK, font, "mm")
     pen.text((width / 2, rows + 1.5 * _LINE), title, _INK, font, "mm")
+    blank, scaler = np.asarray(page), VideoReformatter()  # three times as quick as Pillow's
     for frames in zip(*panels.values(), strict=False):
+        filled = blank.copy()
         for left, frame in zip(lefts, frames, strict=True):
-            picture = Image.fromarray(frame).resize((columns, rows), Image.Resampling.BICUBIC)
-            page.paste(picture, (left, _LINE))
-        yield np.array(page)
+            small = VideoFrame.from_ndarray(frame, "rgb24" if frame.ndim == 3 else "gray")
+            large = scaler.reformat(
+                small, columns, rows, "gbrp", interpolation="BICUBIC", threads=1
+            )
+            filled[_LINE : _LINE + rows, left : left + columns] = large.to_ndarray()
+        yield filled
 
 
 def write_movie(

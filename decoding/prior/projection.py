@@ -17,8 +17,9 @@ from decoding.prior.shards import DAMAGED, Packed, Shard, read_npy
 from decoding.reconstruction_posterior import Dynamics
 from encoding.solvers.general import Linear
 from encoding.solvers.solution import Solution
+from encoding.solvers.spectrum import eigh
 from streams.archive import load_archive, save_archive
-from streams.devices import to_host
+from streams.devices import Device, to_host
 from streams.files import atomic
 from streams.fingerprints import fingerprint
 from streams.matrices import write_npy
@@ -154,9 +155,10 @@ class Projection:
         z = np.vstack([project(block) for block in blocks])
         mean = z.mean(axis=0)
         z -= mean
-        variances, rotation = np.linalg.eigh((z.T @ z).astype(np.float64) / len(z))
+        variances, directions = eigh(z.T @ z / len(z), Device())
+        rotation = np.ascontiguousarray(directions.T, np.float32)
         variances = np.maximum(variances, 1e-7 * variances[-1] + 1e-12)
-        z = z @ (rotation / np.sqrt(1 + variances)).astype(np.float32)  # so that no axis rules
+        z = z @ rotation / np.sqrt(1 + variances, dtype=np.float32)  # so that no axis rules
         pairs = np.flatnonzero((np.diff(clips) == 1) & (np.diff(index.item[clips]) == 0))
         alike = np.vdot(z[pairs], z[pairs + 1]) / max(1e-30, np.vdot(z[pairs], z[pairs]))
         persistence = np.clip([alike, self.decoder.autocorrelation[1]], 0, _MOST_PERSISTENT)
@@ -166,7 +168,7 @@ class Projection:
         )
         dynamics = Dynamics(self._profile, self._lags[0], variances, *persistence.tolist())
         steady = np.asarray(self._resting + self._profile.sum() * mean, np.float32)
-        axes = Axes(mean, rotation.astype(np.float32), steady, dynamics)
+        axes = Axes(mean, rotation, steady, dynamics)
         shutil.rmtree(self.folder, ignore_errors=True)  # whatever is there lay on other axes
         save_archive(self.folder / "axes.zarr", axes, *_FORMAT, overwrite=True)
         return axes

@@ -132,7 +132,8 @@ class Screen:
 def grey(frames: NDArray[Any]) -> NDArray[np.float32]:
     """(n, rows, columns) brightness, in the frames' own units."""
     if frames.shape[3:] == (3,):
-        return np.asarray(frames @ _LUMA, np.float32)
+        # NumPy's product along so short an axis is several times slower.
+        return np.asarray(sum(frames[..., i] * share for i, share in enumerate(_LUMA)), np.float32)
     return np.asarray(frames.reshape(frames.shape[:3]), np.float32)
 
 
