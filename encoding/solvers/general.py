@@ -98,7 +98,8 @@ class GeneralSolution:
     ) -> NDArray[Any]:
         if only is not None:
             raise InputError(f"a {self.solver}'s prediction cannot be split by feature space")
-        if columns != slice(None) and hasattr(self.regressor, "of_targets"):
+        everything = isinstance(columns, slice) and columns == slice(None)
+        if not everything and hasattr(self.regressor, "of_targets"):
             faults = self.faults[columns]
             places = (np.cumsum(self.faults == 0) - 1)[columns][faults == 0]
             regressor = self.regressor.of_targets(places) if len(places) else None
