@@ -12,6 +12,8 @@ from streams.sources import Source
 
 
 class Prediction(Source):
+    computed = True
+
     def __init__(
         self,
         solution: Solution | GeneralSolution,

@@ -10,13 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.fingerprints import fingerprint, fingerprint_blocks
+from streams.threads import stop_if_abandoned
 
 BLOCK_BYTES = 32 * 2**20
 
 
 def spans(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
-    """[start, stop) in pieces of at most `step`."""
+    """[start, stop) in pieces of at most `step`. A job on another thread can stop between them."""
     for first in range(start, stop, step):
+        stop_if_abandoned()
         yield first, min(first + step, stop)
 
 
@@ -32,6 +34,8 @@ class Source(ABC):
     """What error messages call it: the file's path, if it has one."""
     seeks_columns: bool = False
     """Whether `read_columns` is cheaper than reading whole samples."""
+    computed: bool = False
+    """Whether reading may call a user's function or a network, which two threads must not share."""
 
     @abstractmethod
     def read(self, start: int, stop: int) -> NDArray[Any]:
@@ -123,6 +127,8 @@ def _reopen_mapped(path: str, layout: tuple[Any, ...], name: str) -> MappedSourc
 class DerivedSource(Source):
     """A source computed from another. `recipe` is plain data that says how, or None if unknown."""
 
+    computed = True
+
     def __init__(self, parent: Source, shape: tuple[int, ...], dtype: Any, recipe: Any) -> None:
         self.parent, self.recipe, self.name = parent, recipe, parent.name
         self.shape, self.dtype = shape, np.dtype(dtype)
@@ -138,6 +144,7 @@ class SlicedSource(DerivedSource):
     def __init__(self, parent: Source, first: int, length: int) -> None:
         super().__init__(parent, (length, *parent.shape[1:]), parent.dtype, ("slice", first))
         self.first, self.seeks_columns = first, parent.seeks_columns
+        self.computed = parent.computed
 
     @property
     def block(self) -> int:

@@ -6,10 +6,11 @@ products. So whole jobs go to threads instead, each with BLAS on one core.
 
 import functools
 import operator
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -23,6 +24,8 @@ Job = Callable[[], None]
 _CORES = threading.Lock()
 # The count before it was lowered, for the thread that did so, or 1 in a thread that runs jobs.
 _OWN_COUNT: ContextVar[int] = ContextVar("cores", default=0)
+# In a thread that runs jobs: set once nobody waits for them.
+_ABANDONED: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 _HOST = Device()
 
 
@@ -32,6 +35,17 @@ def core_count(device: Device = _HOST) -> int:
         return 1
     counts = (library.num_threads for library in _blas().lib_controllers)
     return _OWN_COUNT.get() or int(max(counts, default=1))
+
+
+def stop_if_abandoned() -> None:
+    """End a job whose caller has failed or been interrupted. Ctrl-C reaches no other thread."""
+    if (abandoned := _ABANDONED.get()) is not None and abandoned.is_set():
+        raise CancelledError
+
+
+def _begin_thread(abandoned: threading.Event) -> None:
+    _OWN_COUNT.set(1)
+    _ABANDONED.set(abandoned)
 
 
 @contextmanager
@@ -47,8 +61,10 @@ def _pool(device: Device, most: int | None = None) -> Iterator[ThreadPoolExecuto
             stack.callback(_CORES.release)
             stack.enter_context(_blas().limit(limits=cores // threads))
             stack.callback(_OWN_COUNT.reset, _OWN_COUNT.set(cores))
-        pool = ThreadPoolExecutor(threads, initializer=_OWN_COUNT.set, initargs=(1,))
+        abandoned = threading.Event()
+        pool = ThreadPoolExecutor(threads, initializer=_begin_thread, initargs=(abandoned,))
         stack.callback(pool.shutdown, cancel_futures=True)
+        stack.callback(abandoned.set)
         yield pool
 
 
@@ -92,8 +108,13 @@ def _finish(futures: Iterable[Future[None]]) -> None:
         future.result()
 
 
-@functools.cache
 def _blas() -> Any:
+    # SciPy brings a BLAS of its own, and may be imported at any time.
+    return _loaded_blas("scipy.linalg._fblas" in sys.modules)
+
+
+@functools.cache
+def _loaded_blas(with_scipy: bool) -> Any:
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")

@@ -12,7 +12,7 @@ from encoding.solvers.recording import Inputs, Recording, survey
 from encoding.solvers.repeats import Identities, find_repeats
 from streams.cleaning import Cleaned
 from streams.errors import InputError
-from streams.matrices import Matrix
+from streams.matrices import Flattened, Matrix
 from streams.work import Workspace
 
 
@@ -26,7 +26,7 @@ def with_copies(
 ) -> list[Inputs]:
     """The runs, with private copies of what is `slow` to read again, or of all that is named.
 
-    So many `readers` copy responses at once.
+    So many `readers` copy responses at once, unless one has to be computed.
     """
 
     def copied(
@@ -42,7 +42,8 @@ def with_copies(
     x = {f"x{r}-{b}": m for r, each in enumerate(inputs) for b, m in enumerate(each.features)}
     x = copied("Computing features", x, features, 1)  # each spreads over the cores by itself
     y = {f"y{r}": each.response for r, each in enumerate(inputs)}
-    y = copied("Reading responses", y, responses, readers)
+    computed = any(isinstance(each, Flattened) and each.source.computed for each in y.values())
+    y = copied("Reading responses", y, responses, 1 if computed else readers)
     return [
         replace(
             each, features=[x[f"x{r}-{b}"] for b in range(len(each.features))], response=y[f"y{r}"]

@@ -1,12 +1,15 @@
 import threading
+import time
 from functools import partial
 
 import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
+import calcarine as cal
 from streams.devices import Device
 from streams.frames import luminance
+from streams.sources import spans
 from streams.threads import core_count, run_jobs, side_by_side
 
 
@@ -46,6 +49,31 @@ def test_a_failure_gives_the_cores_back():
         side_by_side([int, int], on_done=lambda count: 1 / 0)
     assert (core_count(), blas_threads()) == (2, {2})
     assert side_by_side([core_count] * 2) == [1, 1]
+
+
+def test_an_interruption_does_not_wait_for_long_jobs():
+    begun, pieces = threading.Event(), []
+
+    def long():
+        for piece in spans(0, 500, 1):
+            begun.set()
+            time.sleep(0.01)
+            pieces.append(piece)
+
+    def interrupt(count):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        side_by_side([begun.wait, long], on_done=interrupt)
+    assert 0 < len(pieces) < 500
+
+
+def test_a_users_function_that_gives_responses_is_called_from_one_thread():
+    callers = set()
+    double = cal.Function(lambda block: callers.add(threading.current_thread()) or 2 * block)
+    stimuli = [cal.Stream.from_array(x, 1) for x in np.random.default_rng(0).random((3, 50, 2))]
+    model = cal.Encoder(cal.Raw()).fit([cal.Run(x[1:], double(x)[1:]) for x in stimuli])
+    assert callers == {threading.current_thread()} and model.cv_r2.min() > 0.99
 
 
 def test_threads_remember_the_luminance_that_the_formula_gives():
