@@ -18,7 +18,7 @@ from streams.frames import ScalableSource, Size, shape_at
 from streams.io.video_decoder import SHELF
 from streams.io.video_index import VideoIndex, index_video
 from streams.stream import Stream
-from streams.threads import core_count, side_by_side
+from streams.threads import core_count, side_by_side, stop_if_abandoned
 
 # Opening a file again costs as much as decoding some twenty small frames.
 _SHORTEST_SHARE = 100
@@ -83,6 +83,7 @@ class _Video(ScalableSource):
             near, is_last = int(numbers[first]), last == len(numbers)
             with SHELF.borrow(self.index, self.size, near, threads, keep=is_last) as decoder:
                 for at, number in enumerate(numbers[first:last].tolist(), first):
+                    stop_if_abandoned()
                     decoder.copy_frame(number, frames[at])
 
         side_by_side([partial(decode, *part) for part in parts])
@@ -133,8 +134,9 @@ def write_video(
             pixels = _as_rgb(np.asarray(values), f"{path}: frame {number}")
             rows, columns = pixels.shape[:2]
             if track is None:
-                track = container.add_stream("libx264", hertz, {"crf": "14", "preset": "veryfast"})
-                track.height, track.width = rows, columns
+                options = {"crf": "14", "preset": "superfast"}
+                track = container.add_stream("libx264", hertz, options)
+                track.height, track.width, track.thread_type = rows, columns, "AUTO"
                 # Every player takes halved colour planes, but only even sides can be halved.
                 track.pix_fmt = "yuv444p" if rows % 2 or columns % 2 else "yuv420p"
                 track.codec_context.colorspace = 6  # FFmpeg's tag for the BT.601 matrix

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.io.video_index import VideoIndex, damaged, opened
+from streams.io.video_index import VideoIndex, damaged, is_predicted, opened
 
 _IDLE_DECODERS = 4
 # Filters read overlapping ranges, so a decoder remembers its latest frames.
@@ -31,8 +31,8 @@ class Decoder:
         self.position = 0
         """The number of the next frame."""
         self._frames: Generator[tuple[int, Any]] | None = None
-        self._converter = VideoReformatter()
-        self._lanczos = Interpolation.LANCZOS | Interpolation.FULL_CHR_H_INT
+        self._scaler, self._converter = VideoReformatter(), VideoReformatter()
+        self._lanczos, self._full_colour = Interpolation.LANCZOS, Interpolation.FULL_CHR_H_INT
         room = min(_RECENT_FRAMES, _RECENT_BYTES // (3 * shape[0] * shape[1]))
         self._recent: deque[tuple[int, Any]] = deque(maxlen=max(1, room))
 
@@ -94,10 +94,10 @@ class Decoder:
                 track.thread_type, track.thread_count = "AUTO", self.threads
                 frames = self._numbered(container, track, key)
                 first = list(itertools.islice(frames, 1))
-                if key == 0 or (first and first[0][0] <= number):
+                if key == 0 or any(at <= number and not is_predicted(f) for at, f in first):
                     yield from itertools.chain(first, frames)
                     return
-            # Some containers seek only roughly, and have overshot.
+            # Some containers seek only roughly and have overshot, or the picture is incomplete.
             key = self._key_before(key - 1 - (number - key))
 
     def _numbered(self, container: Any, track: Any, key: int) -> Iterator[tuple[int, Any]]:
@@ -125,9 +125,22 @@ class Decoder:
         if (rows, columns) == (frame.height, frame.width):
             # FFmpeg's default gives the very pixels that other programs show.
             return self._converter.reformat(frame, format="rgb24", threads=1)
+        if frame.format.name == "yuv420p":
+            # One step is no quicker, and would round otherwise than saved models have seen.
+            frame = self._scaler.reformat(
+                frame,
+                columns,
+                rows,
+                "yuv444p",
+                interpolation=self._lanczos,
+                src_color_range=frame.color_range,
+                dst_color_range=frame.color_range,
+                threads=1,
+            )
         # FFmpeg vectorises scaling to separate planes, but not to interleaved colours.
+        method = self._lanczos | self._full_colour
         return self._converter.reformat(
-            frame, columns, rows, "gbrp", interpolation=self._lanczos, threads=1
+            frame, columns, rows, "gbrp", interpolation=method, threads=1
         )
 
 

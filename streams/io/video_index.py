@@ -98,10 +98,10 @@ def opened(path: Path) -> Iterator[tuple[Any, Any]]:
 
 
 def index_video(path: Path) -> VideoIndex:
-    """Read the time stamp of every packet, and decode only the first frame."""
+    """Read the time stamp of every packet, and decode only the first frame and one key frame."""
     version = _version(path)
     with opened(path) as (container, track):
-        first, count = None, 0
+        first, last_key, count = None, None, 0
         ends: dict[int, int] = {}
         packets: list[tuple[int | None, int | None, int, bool]] = []
         for packet in container.demux():
@@ -117,6 +117,7 @@ def index_video(path: Path) -> VideoIndex:
             count += packet.size > 0
             if packet.size and not packet.is_discard:
                 packets.append((packet.pts, packet.dts, packet.duration or 0, packet.is_keyframe))
+                last_key = packet if packet.is_keyframe else last_key
         if first is None:
             raise damaged(path, "no frame can be decoded")
         if not 0 < track.frames <= count:
@@ -135,12 +136,32 @@ def index_video(path: Path) -> VideoIndex:
             # A file that was cut between key frames begins with some that cannot be decoded.
             stamps = np.sort([stamp for stamp in pts if stamp >= first.pts])
             keys = np.flatnonzero(np.isin(stamps, np.compress(is_key, pts)))
-            if container.format.name.split(",")[0] not in _STAMPS_SURVIVE_SEEKING:
+            seeks = container.format.name.split(",")[0] in _STAMPS_SURVIVE_SEEKING
+            if not seeks or (len(keys) > 1 and _refreshes_gradually(track, last_key)):
                 keys = keys[:0]
             last_duration = durations[int(np.argmax(pts))]
         turn = _turn(first)
         shape = (first.width, first.height) if turn[0] else (first.height, first.width)
     return VideoIndex(path, version, stamps, tick, last_duration, keys, rates, shape, turn)
+
+
+def is_predicted(frame: Any) -> bool:
+    from av.video.frame import PictureType
+
+    return frame.pict_type in (PictureType.P, PictureType.B)
+
+
+def _refreshes_gradually(track: Any, key: Any) -> bool:
+    """Whether "key" frames only begin a sweep over the picture, as low-latency encoders' do."""
+    import av
+
+    if track.codec_context.name not in ("h264", "hevc"):
+        return False
+    track.codec_context.flush_buffers()
+    try:
+        return all(map(is_predicted, track.decode(key) + track.decode(None)))
+    except av.FFmpegError:
+        return False  # damage is reported if that frame is read
 
 
 def _check_duration(path: Path, container: Any, ends: dict[int, int]) -> None:

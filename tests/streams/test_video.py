@@ -294,3 +294,19 @@ def test_cores_that_share_a_read_give_the_same_frames(tmp_path, monkeypatch, nam
     assert len(video.source._cuts(np.arange(60), 3)) == (2 if name == "a.h264" else 4)
     for first, last in [(0, 60), (5, 41), (38, 60), (3, 59)]:
         np.testing.assert_array_equal(video.read(first, last), expected[first:last])
+
+
+@pytest.mark.parametrize("noticed", [True, False])
+def test_decoding_does_not_begin_where_the_picture_is_incomplete(tmp_path, monkeypatch, noticed):
+    scene = np.random.default_rng(0).integers(256, size=(50, 60, 3), dtype=np.uint8)
+    scene = scene.repeat(4, axis=0).repeat(4, axis=1)
+    frames = np.stack([scene[at : at + 64, at : at + 96] for at in range(120)])
+    path = encode(tmp_path / "a.mp4", frames, x264="intra-refresh=1:keyint=20:bframes=0")
+    if not noticed:  # as when a cut between scenes makes the last key frame a true one
+        monkeypatch.setattr("streams.io.video_index._refreshes_gradually", lambda *_: False)
+    video = read_video(path)
+    expected = video.read()
+    assert (len(video.source.index.keys) == 0) == noticed
+    for first in range(0, 120, 13):
+        video_decoder.SHELF.trim()
+        np.testing.assert_array_equal(video.read(first, first + 1)[0], expected[first])
