@@ -19,9 +19,9 @@ NOT_HELD_OUT = (
     "its scores would not be held-out; pass other runs, or allow_fitted=True for a training score"
 )
 
-_HEAD, _COLUMNS = 32, 512
-# Fewer distinct samples, or fewer spike counts, can be the same by chance.
-_TELLING_SAMPLES, _TELLING_VALUES = 8, 256
+_HEAD, _COLUMNS, _MOST_VALUES = 32, 512, 2**24
+# Trials with a few spikes can be the same by chance. Many distinct samples need fewer turns.
+_TELLING_TURNS, _TELLING_SAMPLES, _VARIED_TURNS = 64, 8, 12
 _MOST_STRETCHES = 4096
 
 
@@ -31,7 +31,7 @@ def stretches_of(run: Run) -> tuple[Stretch, ...]:
     first = 0
     while isinstance(whole, SlicedSource):
         first, whole = first + whole.first, whole.parent
-    found = [(_beginning(whole) or _content(whole), first)]
+    found = [(_beginning(whole), first)]
     if first:
         found.append((_beginning(own), 0))
     used = [(0, len(run.response))] if run.valid is None else _valid_spans(run.valid)
@@ -39,11 +39,11 @@ def stretches_of(run: Run) -> tuple[Stretch, ...]:
 
 
 def _valid_spans(valid: NDArray[np.bool_]) -> list[tuple[int, int]]:
-    """Past the limit, the shortest gaps count as valid, which errs towards refusing."""
-    starts, stops = np.flatnonzero(np.diff(valid, prepend=False, append=False)).reshape(-1, 2).T
-    gaps = np.sort(np.argsort(stops[:-1] - starts[1:], kind="stable")[: _MOST_STRETCHES - 1])
-    starts, stops = np.r_[starts[:1], starts[1:][gaps]], np.r_[stops[gaps], stops[-1:]]
-    return list(zip(starts.tolist(), stops.tolist(), strict=True))
+    """Past the limit, the longest stand for all. Filling the gaps would refuse an honest split."""
+    edges = np.flatnonzero(np.diff(valid, prepend=False, append=False)).reshape(-1, 2)
+    ties = np.random.default_rng(0).random(len(edges))
+    longest = np.sort(np.argsort(edges[:, 0] - edges[:, 1] + ties)[:_MOST_STRETCHES])
+    return [(first, last) for first, last in edges[longest].tolist()]
 
 
 def all_stretches(runs: Iterable[Run]) -> tuple[Stretch, ...]:
@@ -51,14 +51,26 @@ def all_stretches(runs: Iterable[Run]) -> tuple[Stretch, ...]:
 
 
 def _beginning(source: Source) -> str:
-    """A hash of the first samples, or nothing if they are too plain to know a recording by."""
-    columns = slice(None, None, math.ceil(math.prod(source.shape[1:]) / _COLUMNS))
-    head = source.read_columns(0, min(source.shape[0], _HEAD), columns).astype(np.float32)
-    return fingerprint(head) if len({row.tobytes() for row in head}) > _TELLING_SAMPLES else ""
+    """A hash of the fewest first samples that tell a recording, or nothing if it is too plain."""
+    length, width, count = source.shape[0], math.prod(source.shape[1:]), _HEAD
+    columns = slice(None, None, math.ceil(width / _COLUMNS))
+    while True:
+        head = source.read_columns(0, min(length, count), columns).astype(np.float32)
+        varied = count == _HEAD and len({row.tobytes() for row in head}) > _TELLING_SAMPLES
+        if _turns(head) >= (_VARIED_TURNS if varied else _TELLING_TURNS):
+            return fingerprint(head)
+        if count >= length:
+            return ""
+        count *= 2
+        if min(length, count) * width > _MOST_VALUES:
+            return source.fingerprint() or ""
 
 
-def _content(source: Source) -> str:
-    return (source.fingerprint() or "") if math.prod(source.shape) >= _TELLING_VALUES else ""
+def _turns(head: NDArray[np.float32]) -> int:
+    """How often a channel changes direction: three times a lone spike, smoothed or not."""
+    series = head if len(head) > 2 else head.T
+    slopes = (series[1:] > series[:-1]).astype(np.int8) - (series[1:] < series[:-1])
+    return int(np.count_nonzero(slopes[1:] != slopes[:-1]))
 
 
 def first_seen(runs: Sequence[Run], seen: Iterable[Stretch]) -> Run | None:

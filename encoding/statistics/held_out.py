@@ -91,7 +91,7 @@ def pair_held_out(
 ) -> Paired:
     """Unlike a score, a statistic has no meaning on the training runs."""
     model.check_held_out(runs, "the statistics would not be held-out; pass other runs")
-    return model.pair(runs, device=device, memory=memory)
+    return model.pair(runs, allow_fitted=True, device=device, memory=memory)
 
 
 def pair_plainly(

@@ -48,6 +48,22 @@ def test_one_recording_may_be_split_by_its_valid_samples(sim, monkeypatch):
     assert scores.n_samples == np.sum(~chosen) and scores.r.min() > 0.98
     with pytest.raises(cal.InputError, match="fitted on samples"):
         model.score(sim.run(x, y, valid=~chosen | (np.cumsum(chosen) == 90)))
-    monkeypatch.setattr(seen, "_MOST_STRETCHES", 2)
-    gappy = sim.run(x, y, valid=~np.isin(np.arange(200), [0, 20, 50, 51, 199]))
-    assert [each[1:] for each in seen.stretches_of(gappy)] == [(1, 50), (52, 199)]
+    monkeypatch.setattr(seen, "_MOST_STRETCHES", 5)
+    model = cal.Encoder(cal.Raw()).fit(train)
+    assert len(model.seen) == 5 and model.score(test).r.min() > 0.98
+    with pytest.raises(cal.InputError, match="fitted on samples"):
+        model.score(sim.run(x, y))
+
+
+@pytest.mark.parametrize("window", [[1], np.hanning(25)], ids=["counts", "smoothed"])
+def test_trials_with_the_same_few_spikes_are_not_one_recording(sim, window):
+    spikes = np.zeros((8, 3000))
+    spikes[2:, 15] = 1  # two silent trials, two with one spike, and four that go on to more
+    spikes[4:, 100:] = sim.rng.random((4, 2900)) < 0.04
+    x, y = sim.series(3000, 2), [np.convolve(each, window, "same") for each in spikes]
+    runs = [sim.run(x, each) for each in y]
+    model = cal.Encoder(cal.Raw()).fit(runs[::2])
+    assert model.score(runs[1::2]).n_samples == 12000
+    seen.refuse_overlap(runs)
+    with pytest.raises(cal.InputError, match="fitted on samples"):
+        model.score(sim.run(x[:2500], y[4][:2500].copy()))
