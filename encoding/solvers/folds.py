@@ -113,9 +113,11 @@ def by_run(
             new[again] = False
             own[new] = own[0] + _parts(int(new.sum()), reach)
         own[again] = cells[first]
-        if whole_runs and len(again):
+        if len(again):
             # A fold that kept only a scrap of this run would take its baseline from that scrap.
-            strays = own != np.bincount(own).argmax()
+            # Blocks leave it out too, as more runs may turn them into whole runs.
+            owners = own // _PARTS
+            strays = owners != np.bincount(owners).argmax()
             if strays.mean() < _STRAY_SHARE:
                 own[strays] = _STRAYS
     run_of, part_of = np.divmod(np.arange(MOST_FOLDS * _PARTS), _PARTS)

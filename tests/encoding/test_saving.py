@@ -133,3 +133,13 @@ def test_models_stored_in_format_1_open_whole(solver, tmp_path):
     if "updated" not in case:
         return
     np.testing.assert_allclose(model.update(run).weights().values, case["updated"], atol=1e-7)
+
+
+def test_adding_a_run_that_turns_blocks_into_whole_runs_equals_a_fresh_fit(as_runs):
+    rng = np.random.default_rng(0)
+    stimuli = [rng.standard_normal((length, 8)) for length in (500, 100, 500)]
+    stimuli[1][:9] = stimuli[0][50:59]
+    runs = as_runs(stimuli, [x[:, :3] + rng.standard_normal((len(x), 3)) for x in stimuli])
+    recipe = cal.Encoder(cal.Raw())
+    updated = recipe.fit(runs[:2]).update(runs[2])
+    np.testing.assert_allclose(updated.cv_r2, recipe.fit(runs).cv_r2, atol=1e-9)
