@@ -200,30 +200,40 @@ def kills(report: Report, folder: Path, device: str) -> None:
     )
     (study.folder / "study.toml").write_text('lags = [0, 15]\n[features.x]\nkind = "raw"\n' + runs)
 
+    # A short fit keeps its steps only if they do not fit in memory.
+    plan = study.encoder.plan(study.runs(), device=device)
+    options = ["--device", device, "--memory", f"{(plan.memory - plan.disk // 2) // 1000}kB"]
+
+    def steps(out: str) -> list[Path]:
+        return list(folder.glob(f"{out}.checkpoint/steps/*/[a-z]*"))
+
     def start(out: str) -> "subprocess.Popen[bytes]":
-        command = ["fit", study.folder / "study.toml", "--out", folder / out, "--device", device]
-        return subprocess.Popen(
+        """A fit that has finished its first step."""
+        command = ["fit", str(study.folder / "study.toml"), "--out", str(folder / out), *options]
+        process = subprocess.Popen(
             [sys.executable, "-m", "calcarine", *command],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
+        while process.poll() is None and not steps(out):
+            time.sleep(0.01)
+        return process
 
-    seconds, _ = timed(lambda: start("whole").wait())
+    seconds, _ = timed(start("whole").wait)
     expected = study.sample(cal.load(folder / "whole" / "model.zarr"))
-    same = 0
-    moments = np.random.default_rng(0).uniform(0.3, 0.95, 2 if report.quick else 20) * seconds
+    same = resumed = 0
+    moments = np.random.default_rng(0).uniform(0, 0.95, 2 if report.quick else 20) * seconds
     for index, moment in enumerate(moments):
-        process = start(f"try{index}")
+        process = start(out := f"try{index}")
         time.sleep(moment)
         process.kill()
         process.wait()
-        if not (folder / f"try{index}").exists():
-            start(f"try{index}").wait()
-        same += np.array_equal(
-            study.sample(cal.load(folder / f"try{index}" / "model.zarr")), expected
-        )
-    figure = f"{same} of {len(moments)} resume to identical predictions"
-    report.row("kill -9 at random moments", figure, "all", same == len(moments))
+        if not (folder / out).exists():
+            resumed += bool(steps(out))
+            start(out).wait()
+        same += np.array_equal(study.sample(cal.load(folder / out / "model.zarr")), expected)
+    figure = f"{same} of {len(moments)} end in identical predictions, {resumed} from kept steps"
+    report.row("kill -9 at random moments", figure, "all", same == len(moments) and resumed > 0)
 
 
 CASES = {
