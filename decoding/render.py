@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,10 @@ from streams.frames import Size, shape_at
 from streams.progress import Progress
 from streams.sources import spans
 from streams.stream import Stream
+from streams.threads import core_count, side_by_side
 
 _DEFAULT_ROWS = 128
-_WORKING_BYTES = 2**29
+_WORKING_BYTES, _FETCHED_BYTES = 2**29, 2**26
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +51,20 @@ class Renderer:
 
     def fetch(self, clips: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
         """Each different clip and its frames, in the order in which the files hold them."""
+        wanted, cores = np.unique(clips[clips >= 0]), core_count()
+        size = math.prod(self.clip_shape) * np.dtype(self.screen.layout.dtype).itemsize
+        for first, last in spans(0, len(wanted), max(1, _FETCHED_BYTES // size)):
+            shares = [self._read(each) for each in np.array_split(wanted[first:last], cores)]
+            yield from itertools.chain(*side_by_side([partial(list, each) for each in shares]))
+
+    def _read(self, clips: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
         index, screen, length = self.index, self.screen, self.clip_shape[0]
 
         def origin(clip: int) -> Any:
             item = index.items[index.item[clip]]
             return item.archive if item.kind == "image" else item
 
-        for _, group in itertools.groupby(np.unique(clips[clips >= 0]).tolist(), origin):
+        for _, group in itertools.groupby(clips.tolist(), origin):
             numbers = list(group)
             items = [index.items[number] for number in index.item[numbers]]
             for item in set(items):

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.errors import InputError
-from streams.sources import SlicedSource, Source
+from streams.sources import SlicedSource, Source, spans
+from streams.threads import side_by_side
 
 Size = int | Sequence[int]
 """A number of rows, with the aspect ratio kept, or (rows, columns)."""
@@ -20,6 +21,7 @@ RGB_TO_XYZ = np.array(
 )
 RGB_TO_XYZ = (RGB_TO_XYZ / RGB_TO_XYZ.sum(axis=1, keepdims=True)).astype(np.float32)
 LAB_KNEE = 0.008856
+_VALUES_A_JOB = 2**18
 
 
 class ScalableSource(Source, ABC):
@@ -67,8 +69,16 @@ def resize(frames: NDArray[Any], shape: tuple[int, int]) -> NDArray[Any]:
     from PIL import Image
 
     frames = frames if frames.dtype == np.uint8 else frames.astype(np.float32, copy=False)
-    images = (Image.fromarray(frame) for frame in frames)
-    return np.stack([np.asarray(im.resize(shape[::-1], Image.Resampling.LANCZOS)) for im in images])
+    resized = np.empty((len(frames), *shape, *frames.shape[3:]), frames.dtype)
+
+    # FFmpeg's scaler is quicker, but can be tens of levels from the pixels that models have seen.
+    def scale(first: int, last: int) -> None:
+        for at in range(first, last):
+            resized[at] = Image.fromarray(frames[at]).resize(shape[::-1], Image.Resampling.LANCZOS)
+
+    share = max(1, _VALUES_A_JOB // max(frames[0].size, resized[0].size))
+    side_by_side([functools.partial(scale, *span) for span in spans(0, len(frames), share)])
+    return resized
 
 
 def luminance(frames: NDArray[Any]) -> NDArray[np.float32]:

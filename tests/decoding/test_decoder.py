@@ -314,6 +314,9 @@ def test_the_noise_is_measured_with_the_models_own_settings():
         model = cal.Encoder(cal.Raw(), regressor=kind(**settings)).fit(runs)
         found = _regressor_like(model).get_params()
         assert {name: found[name] for name in settings} == settings
+    assert _regressor_like(cal.Encoder(cal.Raw()).fit(runs)) is None
+    model = cal.Encoder(cal.Raw(), regressor=cal.RidgeCV([3])).fit(runs)
+    assert _regressor_like(model).alphas == [3]
 
 
 def test_a_region_of_zeros_and_ones_is_flags_and_not_two_indices(fitted):
