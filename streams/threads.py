@@ -68,6 +68,13 @@ def _pool(device: Device, most: int | None = None) -> Iterator[ThreadPoolExecuto
         yield pool
 
 
+@contextmanager
+def steady_rounding() -> Iterator[None]:
+    """BLAS on one core, as its rounding changes with its threads. Jobs still go side by side."""
+    with _pool(_HOST):
+        yield
+
+
 def side_by_side(
     jobs: Sequence[Callable[[], T]],
     most: int | None = None,

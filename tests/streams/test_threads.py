@@ -10,7 +10,7 @@ import calcarine as cal
 from streams.devices import Device
 from streams.frames import luminance
 from streams.sources import spans
-from streams.threads import core_count, run_jobs, side_by_side
+from streams.threads import core_count, run_jobs, side_by_side, steady_rounding
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +42,13 @@ def test_the_thread_that_draws_batches_may_use_the_cores_too():
 
     run_jobs(batches(), Device())
     assert sorted(arrivals) == [0, 1]
+
+
+def test_steady_rounding_keeps_blas_on_one_core_and_jobs_on_all():
+    with steady_rounding():
+        assert blas_threads() == {1}
+        assert sorted(side_by_side([threading.Barrier(2, timeout=10).wait] * 2)) == [0, 1]
+    assert blas_threads() == {2}
 
 
 def test_a_failure_gives_the_cores_back():
