@@ -169,7 +169,7 @@ def summarize(
                 origin = block[:64].mean(axis=0, dtype=np.float64).astype(dtype)
             block = block - origin
             count += len(block)
-            total += np.ones(len(block), dtype) @ block
+            total += np.einsum("ij->j", block)  # BLAS would round by its thread count
             squares += np.einsum("ij,ij->j", block, block)
             if basis is not None:
                 loadings += basis[first:last][rows].T @ block
