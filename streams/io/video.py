@@ -134,7 +134,7 @@ def write_video(
             pixels = _as_rgb(np.asarray(values), f"{path}: frame {number}")
             rows, columns = pixels.shape[:2]
             if track is None:
-                options = {"crf": "14", "preset": "superfast"}
+                options = {"crf": "14", "preset": "veryfast"}
                 track = container.add_stream("libx264", hertz, options)
                 track.height, track.width, track.thread_type = rows, columns, "AUTO"
                 # Every player takes halved colour planes, but only even sides can be halved.
