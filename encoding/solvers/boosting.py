@@ -1,6 +1,8 @@
 """BoostedVolterra: a Volterra series fitted by boosting polynomial kernel networks."""
 
+import threading
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from numbers import Integral, Real
 from typing import Any
@@ -10,10 +12,12 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
+from encoding.solvers.boosting_descent import Learner
 from encoding.solvers.boosting_ensemble import Boosted, Ensemble
-from encoding.solvers.boosting_network import Network, monomials
+from encoding.solvers.boosting_network import Network, monomials, step_bytes
+from encoding.solvers.boosting_nuisance import Nuisance, most_signals
 from encoding.solvers.boosting_rounds import Group, Settings, Target
-from encoding.solvers.boosting_samples import BATCH, Samples, roles
+from encoding.solvers.boosting_samples import READ_ROWS, Samples, roles
 from encoding.solvers.boosting_whitening import (
     COMPONENTS,
     Frames,
@@ -27,10 +31,10 @@ from streams.devices import Device, to_host
 from streams.errors import InputError
 from streams.memory import OutOfMemoryError, format_size
 from streams.sources import spans
-from streams.threads import core_count, side_by_side
+from streams.threads import core_count, side_by_side, steady_rounding
 
 MOST_ORDER = 8  # higher powers overflow float32 on heavy-tailed stimuli
-_BYTES_A_RESPONSE, _BYTES_A_ROW = 40, 64
+_BYTES_A_RESPONSE, _BYTES_A_ROW = 40, 32
 # Targets on one minibatch. More would overflow the processor's cache, but a GPU wants them.
 _HOST_GROUP, _DEVICE_GROUP = 4, 16
 _MOST_THREADS = 8  # beyond which they mostly wait for the interpreter
@@ -121,6 +125,8 @@ class BoostedVolterra(StreamingRegressor):
         shares = float(self.learning_rate), float(self.subsample)
         return Settings(int(self.order), int(self.n_units), *shares, int(self.max_rounds), seed)
 
+    # A descent would grow any difference in rounding into another fit.
+    @steady_rounding()
     def fit_design(self, design: LazyDesign) -> Boosted:
         settings, resources = self._settings(), design.resources
         generator = np.random.default_rng(settings.seed)
@@ -138,21 +144,25 @@ class BoostedVolterra(StreamingRegressor):
         threads = min(core_count(resources.device), _MOST_THREADS, affordable)
         _keep_freed_memory(room // 4)
         ensembles: list[Any] = [None] * len(design.level)
-        for group in _boosted(network, samples, settings, together, threads):
+        learner = Learner(network, samples, Nuisance(samples))
+        for group in _boosted(learner, settings, together, threads):
             pairs = zip(group.targets, design.level[group.which], strict=True)
             ensembles[group.which] = [_folded(*pair, network, frames, whitenings) for pair in pairs]
         return Boosted(design.bands, ensembles, settings.order)
 
     def _group_bytes(self, samples: Samples, together: int, whitenings: list[Whitening]) -> int:
-        size = len(samples) * together * _BYTES_A_RESPONSE
-        size += 4 * BATCH * together * self.n_units * (self.order + samples.overhang + 4)
-        return int(size + 12 * min(BATCH, len(samples)) * sum(each.width for each in whitenings))
+        """What a thread holds: its targets' series, and a batch on its way through the network."""
+        widths = [each.width for each in whitenings]
+        size = len(samples) * (together * _BYTES_A_RESPONSE + _BYTES_A_ROW)
+        batch = step_bytes(samples, widths, int(self.n_units), int(self.order), together)
+        return size + batch + 8 * min(len(samples), READ_ROWS) * most_signals(samples)
 
     def _room(self, samples: Samples, together: int, whitenings: list[Whitening]) -> int:
         """The bytes of the budget that are left for the whitened frames and for more threads."""
         design = samples.design
         widths, rank = [band.width for band in design.bands], self.n_components
-        size = len(samples) * _BYTES_A_ROW + self._group_bytes(samples, together, whitenings)
+        size = len(samples) * (_BYTES_A_ROW + 4 * most_signals(samples))
+        size += self._group_bytes(samples, together, whitenings)
         size += sum(whitening_bytes(width, rank) for width in widths)
         if size > design.resources.budget:
             raise OutOfMemoryError(
@@ -197,16 +207,16 @@ def _keep_freed_memory(most: int) -> None:
     np.empty(min(most, 31 * 2**20), np.uint8)
 
 
-def _boosted(
-    network: Network, samples: Samples, settings: Settings, together: int, threads: int
-) -> Iterator[Group]:
+def _boosted(learner: Learner, settings: Settings, together: int, threads: int) -> Iterator[Group]:
     """Each group of targets as it is finished. `threads` groups are at work at a time."""
-    places = [slice(*span) for span in spans(0, len(samples.design.level), together)]
-    waiting = (Group(network, samples, which, settings) for which in places)
-    progress, finished = samples.design.resources.progress, 0
+    design = learner.samples.design
+    places = [slice(*span) for span in spans(0, len(design.level), together)]
+    waiting = (Group(learner, which, settings) for which in places)
+    progress, finished = design.resources.progress, 0
     running: list[Group] = []
     while running := [*running, *islice(waiting, threads - len(running))]:
-        side_by_side([group.advance for group in running])
+        vacancy = threading.Event()
+        side_by_side([partial(group.advance, vacancy) for group in running])
         if progress:
             done = finished * settings.order + sum(group.orders_done for group in running)
             progress("Boosting", done, len(places) * settings.order)

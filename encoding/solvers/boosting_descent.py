@@ -3,13 +3,14 @@
 import math
 from collections.abc import Generator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from encoding.solvers.boosting_network import Network, Parameters, monomials
+from encoding.solvers.boosting_nuisance import Nuisance, RunningNuisance
 from encoding.solvers.boosting_samples import BATCH, STOP, TRAIN, Batch, Samples
 from streams.devices import Array, to_host
 
@@ -29,20 +30,27 @@ class Learner:
 
     network: Network
     samples: Samples
-    order: int
+    nuisance: Nuisance
 
     def _put(self, values: Any) -> Array:
         return self.network.device.put(values, np.float32)
 
     def predict(self, layers: Parameters, segments: NDArray[np.intp]) -> NDArray[np.float32]:
-        """(targets, the samples of `segments`)."""
+        """(targets, rows), with zeros outside `segments`."""
         layers = {name: self._put(values) for name, values in layers.items()}
-        hermite = self._put(monomials(self.order))
-        parts = [
-            to_host(self.network.forward(layers, batch, hermite).values)[:, batch.inside]
-            for batch in self.samples.in_order(segments)
-        ]
-        return np.concatenate(parts, axis=1)
+        hermite = self._put(monomials(layers["outputs"].shape[1]))
+        values = np.zeros((layers["units"].shape[0], len(self.samples)), np.float32)
+        for batch in self.samples.in_order(segments):
+            values[:, batch.rows] = to_host(self.network.forward(layers, batch, hermite).values)
+        return values
+
+    def _predict_cleaned(
+        self, layers: Parameters, segments: NDArray[np.intp], observed: NDArray[np.bool_]
+    ) -> NDArray[np.float32]:
+        """Right within `segments`. Drift and confounds can only be told from whole runs."""
+        if not self.nuisance.bases:
+            return self.predict(layers, segments)
+        return self.nuisance.without_signals(self.predict(layers, self.samples.segments), observed)
 
     def fit(
         self,
@@ -76,10 +84,11 @@ class Learner:
         active, stalled = np.arange(len(residuals)), np.zeros(len(residuals), int)
         for check in range(1, _MOST_CHECKS + 1):
             for batch in islice(batches, interval):
-                where = np.ix_(active, batch.rows)
-                descent.step(batch, residuals[where], training[where] & batch.inside)
+                used = training.take(batch.rows, axis=1)[active]
+                descent.step(batch, residuals.take(batch.rows, axis=1)[active], used)
             yield
-            errors = residuals[np.ix_(active, rows)] - self.predict(descent.averages, held)
+            predicted = self._predict_cleaned(descent.averages, held, observed[active])[:, rows]
+            errors = residuals[np.ix_(active, rows)] - predicted
             error = _variance(errors, stopping[active], groups)
             progress = error < least[active] * (1 - TOLERANCE)
             stalled = np.where(progress, 0, stalled + (descent.steps > _WARM_UP * searching))
@@ -102,78 +111,82 @@ class Learner:
 class _Descent:
     """Adam with one step size a layer, which no rotation of the input changes, and weight decay.
 
-    The result is a running average of the parameters over the last `window` steps.
+    The result is a running average of the parameters over the last `window` steps. All layers lie
+    end to end, as (targets, parameters), since a step would otherwise be mostly small calls.
     """
 
     def __init__(self, learner: Learner, start: Parameters, decay: float, window: int) -> None:
         self.network, self.device = learner.network, learner.network.device
         self.decay, self.window, self.steps = decay, window, 0
-        self.hermite = self.device.put(monomials(learner.order), np.float32)
-        self.layers = {name: self.device.put(each, np.float32) for name, each in start.items()}
-        self.averages = dict(self.layers)
-        self.momenta = {name: 0 * each for name, each in self.layers.items()}
-        self.powers = {name: self._power(each) for name, each in self.momenta.items()}
-        self.groups = learner.samples.baseline
-        self.baselines = np.zeros((len(start["units"]), self.groups.max() + 1))
-        self.rates = np.ones(len(start["units"]), np.float32)
+        put, targets = self.device.put, len(start["units"])
+        self.hermite = put(monomials(start["outputs"].shape[1]), np.float32)
+        sizes = [each[0].size for each in start.values()]
+        self.places = {
+            name: (slice(last - each[0].size, last), (-1, *each.shape[1:]))
+            for (name, each), last in zip(start.items(), accumulate(sizes), strict=True)
+        }
+        self.membership = put(np.repeat(np.eye(len(sizes), dtype=np.float32), sizes, axis=1))
+        self.strides = put([_OUTPUT_STEP if n == "outputs" else _STEP for n in start], np.float32)
+        flat = np.hstack([each.reshape(targets, -1) for each in start.values()])
+        self.weights = self.means = put(flat, np.float32)
+        self.momenta = self.device.zeros(flat.shape, np.float32)
+        self.powers = self.device.zeros((targets, len(sizes)), np.float32)
+        self.nuisance = RunningNuisance(learner.nuisance, targets)
+        self.rates = np.ones(targets, np.float32)
 
-    def _power(self, values: Array) -> Array:
-        """Each target's sum of squares, shaped to multiply `values`."""
-        xp = self.device.xp
-        flat = xp.reshape(values, (values.shape[0], -1))
-        return xp.reshape(xp.vecdot(flat, flat), (-1,) + (1,) * (values.ndim - 1))
+    def _layers(self, flat: Array) -> Parameters:
+        reshape = self.device.xp.reshape
+        return {name: reshape(flat[:, at], shape) for name, (at, shape) in self.places.items()}
+
+    @property
+    def averages(self) -> Parameters:
+        return self._layers(self.means)
 
     def step(self, batch: Batch, residuals: NDArray[np.float32], used: NDArray[np.bool_]) -> None:
         xp, put = self.device.xp, self.device.put
-        self.steps += 1
-        seen = self.network.forward(self.layers, batch, self.hermite)
-        weights = put(used / np.maximum(used.sum(axis=1, keepdims=True), 1), np.float32)
-        if self.baselines.shape[1] > 1:
-            groups = self.groups[batch.rows]
-            left = residuals - to_host(seen.values) - self.baselines[:, groups]
-            self.baselines += 0.1 * _means(left, used, groups, self.baselines.shape[1])
-            residuals = residuals - self.baselines[:, groups].astype(np.float32)
-        errors = seen.values - put(residuals)
-        errors = (errors - xp.vecdot(errors, weights)[:, None]) * weights
-        gradient = self.network.backward(self.layers, batch, self.hermite, seen, errors)
+        layers, shown = self._layers(self.weights), used.astype(np.float32)
+        counts = shown.sum(axis=1, keepdims=True)
+        seen = self.network.forward(layers, batch, self.hermite)
+        errors, shares = seen.values - put(residuals), put(shown / np.maximum(counts, 1))
+        if self.nuisance.needed:
+            errors = put(self.nuisance.removed(to_host(errors), shown, batch))
+        errors = (errors - xp.vecdot(errors, shares)[:, None]) * shares
+        gradient = self.network.backward(layers, batch, self.hermite, seen, errors)
         # A target that the batch does not show stays where it is.
-        rates = put(self.rates * used.any(axis=1))
-        share, settled = max(1 / self.window, 3 / (self.steps + 3)), 1 - 0.98**self.steps
-        before = 1 - 0.98 ** (self.steps - 1)
-        for name, slope in gradient.items():
-            power, usual = self._power(slope), self.powers[name] / max(before, 0.02)
-            # High powers of natural stimuli have heavy tails, and one batch must not undo the rest.
-            limited = xp.where(usual > 0, xp.minimum(power, _CLIP**2 * usual), power)
-            weight = 0.1 * xp.sqrt(limited / (power + 1e-30))
-            self.momenta[name] = 0.9 * self.momenta[name] + weight * slope
-            self.powers[name] = 0.98 * self.powers[name] + 0.02 * limited
-            rate = xp.reshape(rates, self.powers[name].shape)
-            size = _OUTPUT_STEP if name == "outputs" else _STEP
-            stride = size * rate / (xp.sqrt(self.powers[name] / settled) + 1e-20)
-            kept = 1 - _STEP * self.decay * rate
-            self.layers[name] = kept * self.layers[name] - stride * self.momenta[name]
-            self.averages[name] = (1 - share) * self.averages[name] + share * self.layers[name]
+        rates = put(self.rates[:, None] * (counts > 0))
+        self._move([xp.reshape(gradient[name], (len(used), -1)) for name in layers], rates)
+
+    def _move(self, slopes: list[Array], rates: Array) -> None:
+        xp = self.device.xp
+        power = xp.stack([xp.vecdot(each, each) for each in slopes], axis=1)
+        usual = self.powers / max(1 - 0.98**self.steps, 0.02)
+        self.steps += 1
+        # High powers of natural stimuli have heavy tails, and one batch must not undo the rest.
+        limited = xp.where(usual > 0, xp.minimum(power, _CLIP**2 * usual), power)
+        weight = (0.1 * xp.sqrt(limited / (power + 1e-30))) @ self.membership
+        self.momenta = 0.9 * self.momenta + weight * xp.concat(slopes, axis=1)
+        self.powers = 0.98 * self.powers + 0.02 * limited
+        stride = self.strides * rates / (xp.sqrt(self.powers / (1 - 0.98**self.steps)) + 1e-20)
+        kept = 1 - _STEP * self.decay * rates
+        self.weights = kept * self.weights - (stride @ self.membership) * self.momenta
+        share = max(1 / self.window, 3 / (self.steps + 3))
+        self.means = (1 - share) * self.means + share * self.weights
 
     def keep(self, targets: NDArray[np.intp]) -> None:
-        self.rates, self.baselines = self.rates[targets], self.baselines[targets]
-        chosen = self.device.put(targets)
-        for state in (self.layers, self.averages, self.momenta, self.powers):
-            for name, values in state.items():
-                state[name] = self.device.xp.take(values, chosen, axis=0)
-
-
-def _means(
-    values: NDArray[Any], used: NDArray[np.bool_], groups: NDArray[np.intp], count: int
-) -> NDArray[np.float64]:
-    """(targets, groups), over the values that are `used`."""
-    cells = (count * np.arange(len(values))[:, None] + groups)[used]
-    sums, sizes = (np.bincount(cells, each, count * len(values)) for each in (values[used], None))
-    return np.asarray(sums / np.maximum(sizes, 1)).reshape(-1, count)
+        self.rates, chosen = self.rates[targets], self.device.put(targets)
+        self.nuisance.keep(targets)
+        self.weights, self.means, self.momenta, self.powers = (
+            self.device.xp.take(each, chosen, axis=0)
+            for each in (self.weights, self.means, self.momenta, self.powers)
+        )
 
 
 def _variance(
     values: NDArray[Any], used: NDArray[np.bool_], groups: NDArray[np.intp]
 ) -> NDArray[np.float64]:
-    """Each target's, about its baselines."""
-    centred = values - _means(values, used, groups, groups.max() + 1)[:, groups]
-    return np.asarray(np.sum(centred**2, axis=1, where=used) / np.maximum(used.sum(axis=1), 1))
+    """Each target's, about its baselines, over the values that are `used`."""
+    cells = ((groups.max() + 1) * np.arange(len(values))[:, None] + groups)[used]
+    means = np.bincount(cells, values[used]) / np.maximum(np.bincount(cells), 1)
+    centred = np.zeros(values.shape)
+    centred[used] = values[used] - means[cells]
+    return np.asarray(np.sum(centred**2, axis=1) / np.maximum(used.sum(axis=1), 1))

@@ -44,6 +44,8 @@ class _Path:
     width: int
     filters: int
     """Spatial filters. With none, the whitened features go straight to the lags."""
+    multiplied_out: bool
+    """Whether temporal · spatial is formed first: one large product, not several thin ones."""
     to_terms: NDArray[np.float64]
     """(terms, terms): whitens over time."""
     to_lags: Array
@@ -62,6 +64,20 @@ class _Pass:
     values: Array
 
 
+def _multiplies_out(width: int, units: int) -> bool:
+    return width < 2 * units  # where the two ways take the same time
+
+
+def step_bytes(samples: Samples, widths: list[int], units: int, order: int, targets: int) -> int:
+    """The most that one batch holds on its way forward and back."""
+    columns = targets * units * (order + 4.0)
+    for band, width in zip(samples.design.bands, widths, strict=False):
+        lagged = width + 2 if _multiplies_out(width, units) else targets * units
+        columns += band.n_lags * lagged + 2 * width * (1 + samples.overhang / samples.segment)
+    weights = sum(widths) + (samples.overhang + 2) * units * len(widths)
+    return int(4 * samples.largest_batch * columns) + 32 * targets * units * weights
+
+
 class Network:
     """The shapes and the arithmetic. The parameters are passed in."""
 
@@ -76,7 +92,9 @@ class Network:
             to_terms = _inverse_root(basis.T @ _lag_correlations(samples, index) @ basis)
             to_lags = self.device.put((basis @ to_terms)[::-1].copy(), np.float32)
             filters = self.narrow if self.timeless or width > units else 0
-            self.paths.append(_Path(band, width, filters, to_terms, to_lags))
+            self.paths.append(
+                _Path(band, width, filters, _multiplies_out(width, units), to_terms, to_lags)
+            )
 
     def random(self, generator: np.random.Generator, scale: float) -> Parameters:
         """One target's layers, without outputs. `scale` is about the spread of a unit's drive."""
@@ -94,23 +112,25 @@ class Network:
         }
 
     def forward(self, layers: Parameters, batch: Batch, hermite: Array) -> _Pass:
-        xp, count = self.device.xp, len(batch.rows)
-        targets, lagged, parts = layers["units"].shape[0], [], []
+        xp, targets, lagged, parts = self.device.xp, layers["units"].shape[0], [], []
         for index, (path, frames) in enumerate(zip(self.paths, batch.frames, strict=True)):
-            if path.filters:
-                stacked = xp.reshape(layers[f"spatial {index}"], (-1, path.width))
-                filtered = xp.reshape(stacked @ frames.T, (targets, path.filters, -1))
-            else:
-                filtered = xp.reshape(xp.reshape(frames.T, (-1,)), (1, path.width, -1))
+            spatial = layers.get(f"spatial {index}")
             if self.timeless:
-                parts.append(filtered)
+                parts.append(self._filtered(spatial, frames))
                 continue
-            shifts = [filtered[..., lag : lag + count] for lag in range(path.band.n_lags)]
             weights = path.to_lags @ layers[f"temporal {index}"]
-            lagged.append(
-                (xp.reshape(weights, (targets, self.narrow, -1)), xp.concat(shifts, axis=1))
-            )
-            parts.append(lagged[-1][0] @ lagged[-1][1])
+            weights = xp.reshape(weights, (targets, self.narrow * path.band.n_lags, -1))
+            if path.multiplied_out:
+                inputs = xp.take(frames, self.device.put(batch.windows(path.band.n_lags)), axis=0)
+                inputs = xp.reshape(inputs, (len(batch.rows), -1))
+                parts.append(self._filtered(weights @ spatial if path.filters else weights, inputs))
+            else:
+                filtered = self._filtered(spatial, frames)
+                inputs = xp.concat(
+                    [filtered[..., lag] for lag in batch.lags(path.band.n_lags)], axis=1
+                )
+                parts.append(xp.reshape(weights, (targets, self.narrow, -1)) @ inputs)
+            lagged.append((weights, inputs))
         narrow = sum(parts[1:], parts[0])
         powers, outputs = [layers["units"] @ narrow], hermite @ layers["outputs"]
         values = outputs[:, :1, :] @ powers[0]
@@ -133,21 +153,38 @@ class Network:
         gradient = {"outputs": hermite.T @ by_power, "units": slopes @ seen.narrow.mT}
         at_narrow = layers["units"].mT @ slopes
         for index, (path, frames) in enumerate(zip(self.paths, batch.frames, strict=True)):
-            at_filters = at_narrow
-            if not self.timeless:
-                weights, lagged = seen.lagged[index]
-                shape = (targets, self.narrow, path.band.n_lags, -1)
-                by_lag = xp.reshape(at_narrow @ lagged.mT, shape)
-                gradient[f"temporal {index}"] = path.to_lags.T @ by_lag
-                if not path.filters:
-                    continue
-                at_lags = xp.reshape(weights.mT @ at_narrow, (targets, -1, path.filters, count))
-                at_filters = self.device.zeros((targets, path.filters, frames.shape[0]), np.float32)
-                for lag in range(path.band.n_lags):
-                    at_filters[..., lag : lag + count] += at_lags[:, lag, ...]
-            stacked = xp.reshape(at_filters, (-1, frames.shape[0])) @ frames
-            gradient[f"spatial {index}"] = xp.reshape(stacked, (targets, path.filters, -1))
+            spatial = f"spatial {index}"
+            if self.timeless:
+                gradient[spatial] = self._at_filters(at_narrow, frames)
+                continue
+            weights, inputs = seen.lagged[index]
+            if not path.multiplied_out:
+                by_lag = at_narrow @ inputs.mT
+                at_lags = xp.reshape(weights, (targets, self.narrow, -1)).mT @ at_narrow
+                at_lags = xp.reshape(at_lags, (targets, -1, path.filters, count))
+                spread = self.device.zeros((targets, path.filters, frames.shape[0]), np.float32)
+                for place, lag in enumerate(batch.lags(path.band.n_lags)):
+                    spread[..., lag] += at_lags[:, place, ...]
+                gradient[spatial] = self._at_filters(spread, frames)
+            else:
+                by_lag = xp.reshape(self._at_filters(at_narrow, inputs), (targets, -1, path.width))
+                if path.filters:
+                    gradient[spatial], by_lag = weights.mT @ by_lag, by_lag @ layers[spatial].mT
+            by_lag = xp.reshape(by_lag, (targets, self.narrow, path.band.n_lags, -1))
+            gradient[f"temporal {index}"] = path.to_lags.T @ by_lag
         return gradient
+
+    def _filtered(self, filters: Array, inputs: Array) -> Array:
+        """(targets, narrow, samples), in one product, from `inputs` of (samples, columns)."""
+        xp = self.device.xp
+        stacked = xp.reshape(filters, (-1, inputs.shape[1])) @ inputs.T
+        return xp.reshape(stacked, (filters.shape[0], self.narrow, -1))
+
+    def _at_filters(self, slopes: Array, inputs: Array) -> Array:
+        """The gradient at the filters of `_filtered`, from that at its result."""
+        xp = self.device.xp
+        stacked = xp.reshape(slopes, (-1, inputs.shape[0])) @ inputs
+        return xp.reshape(stacked, (slopes.shape[0], self.narrow, -1))
 
     def unfactored(
         self, layers: dict[str, NDArray[np.float32]]
@@ -175,8 +212,7 @@ def _lag_correlations(samples: Samples, index: int) -> NDArray[np.float64]:
     sums = np.zeros(len(lags))
     for batch in islice(samples.in_order(samples.segments[::stride]), 8):
         frames = to_host(batch.frames[index])
-        start = frames[: len(batch.rows)] * batch.inside[:, None]
-        sums += [np.vdot(start, frames[lag : lag + len(start)]) for lag in lags]
+        sums += [np.vdot(frames[: len(batch.rows)], frames[lag]) for lag in batch.lags(len(lags))]
     return sums[np.abs(lags[:, None] - lags)] if sums[0] > 0 else np.eye(len(lags))
 
 

@@ -7,6 +7,7 @@ set bears it out. Later rounds take turns: one looks for new directions from a r
 next works in those of the first network. An order ends when both have failed.
 """
 
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.solvers.boosting_descent import TOLERANCE, Learner
-from encoding.solvers.boosting_network import Network, Parameters
+from encoding.solvers.boosting_network import Parameters
+from encoding.solvers.boosting_nuisance import Nuisance
 from encoding.solvers.boosting_samples import STOP, TRAIN, Samples
 
 # Standard errors by which a target's first network, and a later one, must match the stopping set.
@@ -43,6 +45,7 @@ class Target:
     spread: float
     observed: NDArray[np.bool_]
     samples: Samples
+    nuisance: Nuisance
     networks: list[Parameters] = field(default_factory=list)
     steps: list[NDArray[np.float64]] = field(default_factory=list)
     """For each finished order, what each network so far is multiplied by."""
@@ -59,20 +62,16 @@ class Target:
         self.first: Parameters | None = None
         self.total = self._error(self.fit)
 
-    def _about_baselines(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Baselines are fitted beside the networks, so a day's mean drive is not lost to them."""
-        groups = self.samples.baseline
-        counts = np.maximum(np.bincount(groups, self.observed), 1)
-        means = np.bincount(groups, values * self.observed) / counts
-        return np.where(self.observed, values - means.astype(np.float32)[groups], 0)
+    def _cleaned(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
+        return self.nuisance.removed(values, self.observed)
 
     def _error(self, fit: NDArray[np.float32]) -> float:
-        errors = self._about_baselines(self.response - fit)[self.stopping]
+        errors = self._cleaned(self.response - fit)[self.stopping]
         return _dot(errors, errors)
 
     def residuals(self) -> NDArray[np.float32]:
         """Scaled to unit variance, so that every round is the same problem to the learner."""
-        values = self._about_baselines(self.response - self.fit)
+        values = self._cleaned(self.response - self.fit)
         spread = np.sqrt(_dot(values, values) / self.observed.sum())
         return values / np.float32(spread or 1)
 
@@ -84,8 +83,8 @@ class Target:
         rate: float,
     ) -> bool:
         """Take a step along a network if the stopping set gains. Returns whether much did."""
-        residuals = self._about_baselines(self.response - self.fit)
-        centred, sample = self._about_baselines(values), sample[self.training[sample]]
+        residuals = self._cleaned(self.response - self.fit)
+        centred, sample = self._cleaned(values), sample[self.training[sample]]
         power = _dot(centred[sample], centred[sample])
         if not power > 0:
             return False
@@ -104,8 +103,8 @@ class Target:
         return after < before * (1 - TOLERANCE)
 
     def finish_order(self) -> None:
-        change = self._about_baselines(self.fit - self.below)[self.stopping]
-        left = self._about_baselines(self.response - self.below)[self.stopping]
+        change = self._cleaned(self.fit - self.below)[self.stopping]
+        left = self._cleaned(self.response - self.below)[self.stopping]
         share = 1.0 if self.own else 0.0
         if self.own and self.below.any():
             share = float(np.clip(_dot(left, change) / (_dot(change, change) or 1), 0, 1))
@@ -120,34 +119,35 @@ class Target:
 class Group:
     """The design's targets `which`. They share every minibatch, and nothing else."""
 
-    def __init__(
-        self, network: Network, samples: Samples, which: slice, settings: Settings
-    ) -> None:
-        self.which, self.finished = which, False
+    def __init__(self, learner: Learner, which: slice, settings: Settings) -> None:
+        self.which, self.finished, samples = which, False, learner.samples
         self.targets = []
         for values, observed in zip(*samples.responses(which), strict=True):
             spread = float(values[observed].std()) or 1.0
             response = (values / spread).astype(np.float32)
-            self.targets.append(Target(response, spread, observed, samples))
-        self._work = _boost(network, samples, self.targets, settings)
+            self.targets.append(Target(response, spread, observed, samples, learner.nuisance))
+        self._work = _boost(learner, self.targets, settings)
 
     @property
     def orders_done(self) -> int:
         return len(self.targets[0].steps)
 
-    def advance(self) -> None:
-        """Work for a short turn, so that a fit in threads still shows progress and heeds Ctrl-C."""
+    def advance(self, vacancy: threading.Event) -> None:
+        """Work for a short turn, so that a fit in threads still shows progress and heeds Ctrl-C.
+
+        A group that finishes ends the turn for all with `vacancy`, so that its core is not idle.
+        """
         until = time.monotonic() + _TURN
-        self.finished = all(time.monotonic() < until for _ in self._work)
+        self.finished = all(time.monotonic() < until and not vacancy.is_set() for _ in self._work)
+        if self.finished:
+            vacancy.set()
 
 
-def _boost(
-    network: Network, samples: Samples, targets: list[Target], settings: Settings
-) -> Iterator[None]:
-    training, everywhere = samples.holding(TRAIN), samples.rows_of(samples.segments).ravel()
+def _boost(learner: Learner, targets: list[Target], settings: Settings) -> Iterator[None]:
+    network, samples = learner.network, learner.samples
+    training = samples.holding(TRAIN)
     count = max(1, round(settings.subsample * len(training)))
     for order in range(1, settings.order + 1):
-        learner = Learner(network, samples, order)
         active = [each for each in targets if each.training.any() and each.total > 0]
         for number in range(settings.max_rounds):
             active = [t for t in active if not t.exact and t.failures < min(order, 2)]
@@ -168,9 +168,7 @@ def _boost(
                 searching=order > 1 and (anew or number == 0),
             )
             rows = samples.rows_of(sample).ravel()
-            for index, predicted in enumerate(learner.predict(fitted, samples.segments)):
-                values = np.zeros(len(samples), np.float32)
-                values[everywhere] = predicted
+            for index, values in enumerate(learner.predict(fitted, samples.segments)):
                 own = {name: each[index].copy() for name, each in fitted.items()}
                 gained = active[index].add(own, values, rows, settings.learning_rate)
                 active[index].failures = 0 if gained else active[index].failures + 1

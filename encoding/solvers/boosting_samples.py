@@ -1,12 +1,14 @@
 """The whitened frames, written once and then read in random stretches for every minibatch.
 
 All runs lie end to end in rows. The sample in row i sees rows i to i + lags − 1 of each band, so a
-segment of consecutive samples is one read, and its lags are a convolution.
+segment of consecutive samples is one read, and its lags are a convolution. A batch interleaves its
+segments, so that one lag of them all is a block of consecutive rows.
 """
 
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +23,7 @@ from streams.scratch import Scratch
 from streams.sources import spans
 
 UNUSED, TRAIN, STOP = 0, 1, 2
-BATCH = 1024
+BATCH, READ_ROWS = 1024, 2**14
 
 
 def roles(design: LazyDesign, generator: np.random.Generator) -> list[NDArray[np.int8]]:
@@ -106,21 +108,37 @@ class _OnDisk:
 
     def read(self, rows: NDArray[np.intp]) -> Array:
         values = np.empty((*rows.shape, self.width), np.float32)
+        segment = np.empty((len(rows), self.width), np.float32)
         with self.path.open("rb") as file:
-            for first, segment in zip(rows[:, 0].tolist(), values, strict=True):
+            for place, first in enumerate(rows[0].tolist()):
                 file.seek(4 * first * self.width)
                 if file.readinto(segment.data) != segment.nbytes:
                     raise InputError(f"{self.path} was cut short while in use; fit again")
+                values[:, place] = segment
         return self.device.put(values.reshape(-1, self.width))
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
     frames: list[Array]
-    """For each band, (samples + overhang, whitened features)."""
+    """For each band, ((segment + overhang) × segments, whitened features)."""
     rows: NDArray[np.intp]
-    inside: NDArray[np.bool_]
-    """False for the samples whose lags straddle two segments, which must be ignored."""
+    """The first sample of every segment, then the second, and so on."""
+    segments: NDArray[np.intp]
+
+    def lags(self, count: int) -> list[slice]:
+        """The frames that the samples see at each of `count` lags, the last lag first."""
+        step = len(self.segments)
+        return [slice(lag * step, lag * step + len(self.rows)) for lag in range(count)]
+
+    def windows(self, count: int) -> NDArray[np.intp]:
+        """The same frames, sample by sample."""
+        return _windows(len(self.rows), len(self.segments), count)
+
+
+@lru_cache(maxsize=8)
+def _windows(samples: int, step: int, lags: int) -> NDArray[np.intp]:
+    return (np.arange(samples)[:, None] + step * np.arange(lags)).ravel()
 
 
 class Samples:
@@ -151,6 +169,11 @@ class Samples:
         """Segments."""
         return max(1, BATCH // self.segment)
 
+    @property
+    def largest_batch(self) -> int:
+        """Samples. An epoch is cut into equal batches, so they can be half as large again."""
+        return self.segment * min(len(self.segments), -(-3 * self.per_batch // 2))
+
     def fill(self, frames: Sequence[Frames], whitenings: Sequence[Whitening], room: float) -> None:
         """Read the features, for the last time. They go to disk if they need more than `room`."""
         device, progress = self.design.resources.device, self.design.resources.progress
@@ -171,7 +194,7 @@ class Samples:
         """Some targets' values and where they are observed, both (targets, rows)."""
         shape = (which.stop - which.start, len(self))
         values, observed = np.zeros(shape), np.zeros(shape, bool)
-        for run, start, stop in self.design.blocks(2**14):
+        for run, start, stop in self.design.blocks(READ_ROWS):
             rows = slice(self.firsts[run] + start, self.firsts[run] + stop)
             values[:, rows] = self.design.targets(run, start, stop, np.float64, which).T
             observed[:, rows] = self.design.observed(run, start, stop, which).T
@@ -186,11 +209,9 @@ class Samples:
         return np.asarray(self.segments[(self.role[self.rows_of(self.segments)] == role).any(1)])
 
     def batch(self, segments: NDArray[np.intp]) -> Batch:
-        steps = np.arange(self.segment + self.overhang)
-        rows = segments[:, None] + steps
-        count = rows.size - self.overhang
-        inside = np.tile(steps < self.segment, len(segments))[:count]
-        return Batch([store.read(rows) for store in self.stores], rows.ravel()[:count], inside)
+        rows = np.arange(self.segment + self.overhang)[:, None] + segments
+        frames = [store.read(rows) for store in self.stores]
+        return Batch(frames, rows[: self.segment].ravel(), segments)
 
     def in_order(self, segments: NDArray[np.intp]) -> Iterator[Batch]:
         return (self.batch(segments[a:b]) for a, b in spans(0, len(segments), self.per_batch))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from encoding.solvers.lazy_design import LazyDesign
 from encoding.solvers.problem import feature_statistics
 from streams.devices import Array, Device, to_host
 from streams.sources import BLOCK_BYTES, spans
+from streams.threads import side_by_side
 
 COMPONENTS = 512
 _PLACES = 512  # a sample comes from this many stretches of the runs
+_PIECE_WORK, _PIECE_SIDE = 2**26, 128  # the least that repays a thread: products, and rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +78,28 @@ class Whitening:
         return int(self.basis.shape[1 if self.rest else 0])
 
     def apply(self, frames: Array) -> Array:
-        parts = frames @ self.basis.T
+        parts = _product(frames, self.basis.T)
         if not self.rest:
             return parts * self.gains
-        return self.rest * frames + (parts * (self.gains - self.rest)) @ self.basis
+        return self.rest * frames + _product(parts * (self.gains - self.rest), self.basis)
 
     def fold(self, filters: Array) -> Array:
         """Filters on frames that give what `filters`, one a row, give on whitened frames."""
         return self.apply(filters) if self.rest else (filters * self.gains) @ self.basis
+
+
+def _product(left: Array, right: Array) -> Array:
+    """left @ right on all cores, in pieces that the shapes choose, so that rounding is the same."""
+    if not isinstance(left, np.ndarray):
+        return left @ right
+    result = np.empty((len(left), right.shape[1]), np.result_type(left, right))
+    # The longer side is cut, as each piece reads all of the other matrix.
+    wide = right.shape[1] > len(left)
+    cut, whole, out = (right.T, left.T, result.T) if wide else (left, right, result)
+    rows = max(_PIECE_SIDE, len(cut) // 8, _PIECE_WORK // max(whole.size, 1))
+    pieces = spans(0, len(cut), rows)
+    side_by_side([partial(np.matmul, cut[a:b], whole, out[a:b]) for a, b in pieces])
+    return result
 
 
 def whitening_bytes(width: int, components: int | None) -> int:
@@ -103,7 +120,8 @@ def learn_whitening(
     power, seen = 0.0, 0
     # Variances are taken from other frames than chose the basis, which would overstate them.
     for block in frames.sample(count, 1) if sketched else frames.sample(4 * count):
-        parts = device.xp.astype(block if basis is None else block @ basis.T, device.xp.float64)
+        parts = block if basis is None else _product(block, basis.T)
+        parts = device.xp.astype(parts, device.xp.float64)
         scatter = scatter + to_host(parts.T @ parts)
         power += float(np.sum(to_host(device.xp.vecdot(block, block)), dtype=float))
         seen += block.shape[0]
@@ -117,7 +135,7 @@ def learn_whitening(
     turned = device.put(rotation.T, np.float32)
     rest = 0.0
     if basis is not None:
-        turned = turned @ basis
+        turned = _product(turned, basis)
         left = max(0.0, mean * width - variances.sum()) / (width - len(variances))
         # White noise has a flat spectrum, in which no direction is less likely to matter.
         fall = 0.5 if variances.sum() > 0.8 * mean * width else 0.1
@@ -137,9 +155,9 @@ def _leading(frames: Frames, rank: int, count: int, generator: np.random.Generat
             if basis is None:
                 mix = device.put(generator.standard_normal((block.shape[0], rank)), np.float32)
             else:
-                mix = block @ basis.T
+                mix = _product(block, basis.T)
             for first, last in spans(0, block.shape[1], 8192):
-                sketch[:, first:last] += mix.T @ block[:, first:last]
+                sketch[:, first:last] += _product(mix.T, block[:, first:last])
         basis = None  # its memory is needed
         basis = _orthonormal(sketch, device)
         rank = basis.shape[0]  # fewer, if the frames span fewer directions
@@ -158,5 +176,5 @@ def _orthonormal(rows: Array, device: Device) -> Array:
     kept = sizes > 1e-13 * sizes[-1]
     mix = device.put(vectors.T * (kept / np.sqrt(np.where(kept, sizes, 1)))[:, None])
     for first, last in pieces:
-        rows[:, first:last] = xp.astype(mix @ piece(first, last), xp.float32)
+        rows[:, first:last] = xp.astype(_product(mix, piece(first, last)), xp.float32)
     return rows[min(int(np.sum(~kept)), len(kept) - 1) :, :]

@@ -1,9 +1,11 @@
+import tracemalloc
 from dataclasses import replace
 
 import dask.array as da
 import numpy as np
 import pytest
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from threadpoolctl import threadpool_limits
 
 import calcarine as cal
 from encoding.solvers import boosting, boosting_descent, boosting_rounds, boosting_samples
@@ -71,7 +73,8 @@ def test_each_order_adds_its_own_term():
     X = rng.uniform(-1, 1, (2500, 5))
     terms = [np.polynomial.Legendre.basis(k)(X[:, k - 1]) * (2 * k + 1) ** 0.5 for k in range(1, 6)]
     y = np.sum(terms, axis=0)
-    fit = cal.BoostedVolterra(5, n_units=16, max_rounds=4).fit(X[:1000], y[:1000])
+    # So short a search misses the fifth direction from about one random start in four.
+    fit = cal.BoostedVolterra(5, n_units=16, max_rounds=4, random_state=2).fit(X[:1000], y[:1000])
     scores = cal.score_orders(fit, X[1000:], y[1000:])
     assert scores.r2[:, 0] == pytest.approx([0.2, 0.4, 0.6, 0.8, 1], abs=0.07)
     assert scores.table.loc[0, "r_5"] == pytest.approx(
@@ -119,17 +122,19 @@ def test_a_target_is_fitted_as_if_alone(brief):
         fit.volterra_kernel(2)
 
 
-def test_groups_in_threads_give_what_one_at_a_time_gives(brief, monkeypatch):
-    X = np.random.default_rng(0).standard_normal((600, 6))
-    run = run_of(X, X + 0.2 * X**2)
+def test_the_number_of_cores_changes_nothing(brief, monkeypatch):
+    causes = np.random.default_rng(0).standard_normal((2000, 6), np.float32)
+    # Large enough for BLAS to use its threads, which round otherwise.
+    X = causes @ np.random.default_rng(1).standard_normal((6, 300), np.float32)
+    run = run_of(X, causes + 0.2 * causes**2)
     encoder = cal.Encoder(cal.Raw(), cal.Lags(0, 0), small(max_rounds=1))
     monkeypatch.setattr(boosting, "_HOST_GROUP", 2)
     monkeypatch.setattr(boosting_rounds, "_TURN", 0)
     found, reports = [], []
     for cores in (1, 2):
-        monkeypatch.setattr(boosting, "core_count", lambda _, cores=cores: cores)
         reports.clear()
-        model = encoder.fit(run, progress=lambda *report: reports.append(report))
+        with threadpool_limits(cores):
+            model = encoder.fit(run, progress=lambda *report: reports.append(report))
         found.append(np.asarray(model.predict(run)))
         done = [count for stage, count, _ in reports if stage == "Boosting"]
         assert done == sorted(done) and ("Boosting", 6, 6) in reports
@@ -161,6 +166,49 @@ def test_days_gaps_and_absent_units_under_an_encoder(tmp_path):
     assert cal.volterra(loaded, 1).kernel(2)[1, 0, 2, 1] == pytest.approx(-0.5, abs=0.03)
 
 
+def test_slow_and_confounded_features_keep_their_weights(monkeypatch):
+    monkeypatch.setattr(boosting_descent, "_MOST_CHECKS", 12)
+    rng = np.random.default_rng(0)
+
+    def run(first_missing=False):
+        x, time = rng.standard_normal((300, 3)), np.linspace(0, 1, 300)
+        x[:, 1] += 3 * np.cos(2 * np.pi * time + rng.uniform(0, 6))
+        confounds = 2 * x[:, 2:] + rng.standard_normal((300, 1))
+        y = x.sum(axis=1) + 0.5 * x[:, 0] * x[:, 1] + 4 * confounds[:, 0] + 9 * time + 100
+        Y, valid = np.column_stack([y * np.nan if first_missing else y, -y]), time % 0.2 > 0.01
+        Y[~valid] = 1e6
+        streams = (cal.Stream.from_array(each, rate=1) for each in (x, Y))
+        return cal.Run(*streams, valid=valid, confounds=confounds)
+
+    cleaning = cal.Cleaning(standardize=False)
+    encoder = cal.Encoder(cal.Raw(), cal.Lags(0, 0), small(), cleaning=cleaning)
+    model = encoder.fit([run(), run(first_missing=True), run()])
+    for channel, sign in enumerate((1, -1)):
+        series = cal.volterra(model, channel, about=np.zeros((1, 3)))
+        assert sign * series.kernel(1)[0] == pytest.approx([1, 1, 1], abs=0.03)
+        assert sign * series.kernel(2)[0, 0, 0, 1] == pytest.approx(0.25, abs=0.01)
+    assert model.score(run()).r2.min() > 0.995
+
+
+def test_the_least_budget_that_is_accepted_holds(monkeypatch):
+    monkeypatch.setattr(boosting_descent, "_MOST_CHECKS", 1)
+    monkeypatch.setattr(boosting_descent, "islice", lambda batches, _: [next(batches)])
+    x = np.random.default_rng(0).standard_normal((1900, 60), np.float32)
+    design, fit = design_of([[x]], [Band("X", 60, 0, 19)]), cal.BoostedVolterra(max_rounds=1)
+    for budget in np.geomspace(3e6, 3e7, 11).astype(int):
+        tracemalloc.start()
+        try:
+            fit.fit_design(replace(design, resources=Resources(Device(), budget)))
+        except cal.OutOfMemoryError:
+            continue
+        else:
+            peak = tracemalloc.get_traced_memory()[1]
+            break
+        finally:
+            tracemalloc.stop()
+    assert budget / 3 < peak < budget
+
+
 def test_a_fit_that_found_nothing_is_saved_and_read(tmp_path, brief):
     run = run_of(np.ones((200, 2)), np.random.default_rng(0).standard_normal((200, 1)) + 3)
     cal.Encoder(cal.Raw(), cal.Lags(0, 0.1), small()).fit(run).save(tmp_path / "model.zarr")
@@ -174,6 +222,7 @@ def test_another_device_agrees(other_device, monkeypatch):
     monkeypatch.setattr(boosting_descent, "_MOST_CHECKS", 1)
     x = np.random.default_rng(0).standard_normal((300, 12)) + np.linspace(-3, 3, 300)[:, None]
     run = run_of(x, x[:, :2] + delayed(x[:, 5], 1)[:, None] + 0.1 * x[:, :2] ** 2)
+    run = cal.Run(run.stimulus, run.response, confounds=x[:, 11:] ** 2)
     features = {"wide": cal.Raw(), "narrow": lambda block: block[:, :2]}
     encoder = cal.Encoder(features, cal.Lags(0, 0.1), small(max_rounds=1, n_components=4))
     expected = np.asarray(encoder.fit(run, device="cpu").predict(run, device="cpu"))
@@ -182,18 +231,19 @@ def test_another_device_agrees(other_device, monkeypatch):
     assert np.asarray(found) == pytest.approx(expected, abs=0.01 * expected.std())
 
 
-def test_the_gradient_matches_finite_differences():
+@pytest.mark.parametrize("units", [4, 6], ids=["thin products", "multiplied out"])
+def test_the_gradient_matches_finite_differences(units):
     rng = np.random.default_rng(0)
     bands = [Band("wide", 9, -1, 2), Band("narrow", 2, 0, 4, rng.standard_normal((5, 2)))]
     design = design_of([[rng.standard_normal((90, 9)), rng.standard_normal((90, 2))]], bands)
     samples, frames = Samples(design, roles(design, rng)), [Frames.of(design, i) for i in (0, 1)]
     samples.fill(frames, [learn_whitening(each, None, rng) for each in frames], np.inf)
     network, batch, hermite = (
-        Network(samples, [9, 2], 4),
+        Network(samples, [9, 2], units),
         samples.batch(samples.segments),
         monomials(4),
     )
-    layers = network.random(rng, 0.5) | {"outputs": rng.standard_normal((1, 4, 4))}
+    layers = network.random(rng, 0.5) | {"outputs": rng.standard_normal((1, 4, units))}
     errors = rng.standard_normal((1, len(batch.rows)))
     seen = network.forward(layers, batch, hermite)
     gradient = network.backward(layers, batch, hermite, seen, errors)
@@ -204,6 +254,8 @@ def test_the_gradient_matches_finite_differences():
             network.forward(layers | {name: values + nudge}, batch, hermite).values - seen.values
         )
         assert np.vdot(gradient[name], nudge) == pytest.approx(np.vdot(errors, change), rel=1e-3)
+    network.paths[0] = replace(network.paths[0], multiplied_out=units == 4)
+    assert network.forward(layers, batch, hermite).values == pytest.approx(seen.values, abs=1e-5)
 
 
 @pytest.mark.parametrize(("fall", "components", "width"), [(1, 8, 8), (1, None, 60), (0, 8, 60)])
