@@ -136,7 +136,8 @@ def probe(  # type: ignore[misc]
     screen = Screen.of(next(iter(pictured_spaces(model).values())), contrast, background)
     names = list(map(str, model.channels.describe().get("name", range(len(model.channels)))))
     single, chosen = isinstance(channels, str | int | np.integer), resolve_device(device)
-    places = model.channel_places(channels).tolist()
+    # Names may come as a table's column, whose values NumPy sees as objects.
+    places = model.channel_places(np.asarray(channels, object).tolist()).tolist()
     for at in (at for at in places if at in model.unfitted):
         raise InputError(
             f"channel {names[at]!r} was not fitted, as it is {model.unfitted[at]}; leave it out"

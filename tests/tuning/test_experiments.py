@@ -173,6 +173,8 @@ def test_what_cannot_be_probed(fitted):
     model, run = fitted
     with pytest.raises(cal.InputError, match="'mute' was not fitted, as it is constant"):
         cal.probe(model, "mute")
+    with pytest.raises(cal.InputError, match="'mute' was not fitted"):
+        cal.probe(model, model.channels.table["name"])
     with pytest.raises(cal.InputError, match="has 3 channels"):
         cal.probe(model, 3)
     with pytest.raises(cal.InputError, match="no experiment 'motion'"):
