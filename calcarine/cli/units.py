@@ -21,7 +21,7 @@ class Noise(StrEnum):
 @commands.command()
 def detect(
     voltage: Annotated[
-        Path, typer.Argument(help="An Intan file, or a SpikeGLX or Open Ephys folder.")
+        Path, typer.Argument(help="An Intan or NWB file, or a SpikeGLX or Open Ephys folder.")
     ],
     out: Annotated[Path, typer.Option(help="The .h5 file to write.")],
     threshold: Annotated[float, typer.Option(help="In standard deviations of the noise.")] = -3,
@@ -49,7 +49,7 @@ def detect(
         if out.suffix.lower() not in (".h5", ".hdf5"):
             raise InputError(f"{out}: end the name in .h5")
         stream = read_voltage(
-            voltage, signal=signal, segment=segment, start="recorded" if recorded_clock else 0
+            voltage, signal=signal, segment=segment, start="recorded" if recorded_clock else None
         )
         with progress_bars() as bars:
             spikes = detect_spikes(

@@ -21,7 +21,7 @@ from streams.io.binary import damaged, parsing
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened_nwb(path: Path) -> Iterator[Any]:
     pynwb = import_extra("pynwb", "ephys", "Reading NWB files")
     with parsing(path), warnings.catch_warnings():
         # They are about old schemas and missing metadata, and mean nothing to a reader.
@@ -48,7 +48,7 @@ def _plain_columns(table: Any) -> dict[str, NDArray[Any]]:
 
 def read_nwb(path: Path, sample_rate: float | None) -> Spikes:
     """The units table. Its spike times are read later, straight from the HDF5 file."""
-    with _opened(path) as nwb:
+    with opened_nwb(path) as nwb:
         units = nwb.units
         if units is None or "spike_times" not in units.colnames or not len(units):
             raise InputError(f"{path} has no units with spike times; sort or detect spikes first")
@@ -76,7 +76,7 @@ def read_trials(
     `table` names one of the file's tables of intervals, and `onset` the column to align to.
     """
     found = existing(path, "NWB file")
-    with _opened(found) as nwb:
+    with opened_nwb(found) as nwb:
         if table not in nwb.intervals:
             others = listed(list(nwb.intervals)) or "none"
             raise InputError(f"{found} has no table {table!r}; choose with table=: it has {others}")

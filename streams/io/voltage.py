@@ -1,4 +1,4 @@
-"""Raw voltage from Intan, SpikeGLX and Open Ephys recordings, through neo."""
+"""Raw voltage from Intan, SpikeGLX and Open Ephys recordings, through neo, and from NWB files."""
 
 import threading
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from streams.clock import Number, exact, exact_rate
 from streams.errors import InputError, import_extra, listed
 from streams.files import PathLike, existing
 from streams.io.binary import parsing
+from streams.io.voltage_nwb import find_series
 from streams.sources import Source
 from streams.stream import Stream
 
@@ -27,9 +28,9 @@ def read_voltage(
     signal: str | None = None,
     segment: int | None = None,
     channels: Sequence[str] | None = None,
-    start: Number | Literal["recorded"] = 0,
+    start: Number | Literal["recorded"] | None = None,
 ) -> Stream:
-    """(samples, channels) microvolts from an Intan file, or a SpikeGLX or Open Ephys folder.
+    """(samples, channels) microvolts from an Intan, SpikeGLX, Open Ephys or NWB recording.
 
     Parameters
     ----------
@@ -40,10 +41,13 @@ def read_voltage(
     channels
         The names of those to read, in order.
     start
-        The time of the first sample. Kilosort counts from 0. "recorded" is the acquisition
-        system's own clock, on which Open Ephys gives its events.
+        The time of the first sample. "recorded" is the acquisition system's own clock, on which
+        Open Ephys gives its events. By default it is 0, from which Kilosort counts, but an NWB
+        file keeps the clock of its trials.
     """
     found = existing(path, "recording")
+    if found.suffix.lower() == ".nwb":
+        return _from_nwb(found, signal, segment, channels, start)
     reader = _open(found)
     header = reader.header
     index = _choose_signal(found, header["signal_streams"]["name"].tolist(), signal)
@@ -57,16 +61,38 @@ def read_voltage(
     place = (*segments[segment or 0], index)
     described = header["signal_channels"]
     described = described[described["stream_id"] == header["signal_streams"]["id"][index]]
-    names = described["name"].tolist()
-    for name in [name for name in channels or () if name not in names][:1]:
-        raise InputError(f"{found} has no channel {name!r}; it has {listed(names)}")
-    columns = None if channels is None else [names.index(name) for name in channels]
+    columns = _choose_channels(found, described["name"].tolist(), channels)
     described = described if columns is None else described[columns]
     with parsing(found):
         source = _Voltage(found, reader, place, columns, described)
-        begin = reader.get_signal_t_start(*place) if start == "recorded" else start
+        begin = reader.get_signal_t_start(*place) if start == "recorded" else start or 0
     rate = exact_rate(float(reader.get_signal_sampling_rate(index)))
     return Stream(source, rate, exact(begin, "start"), Columns.of(name=described["name"].tolist()))
+
+
+def _from_nwb(
+    path: Path,
+    signal: str | None,
+    segment: int | None,
+    channels: Sequence[str] | None,
+    start: Number | Literal["recorded"] | None,
+) -> Stream:
+    if segment:
+        raise InputError(f"{path} has no segments; choose its recording with signal=")
+    found = find_series(path)
+    series = list(found.values())[_choose_signal(path, list(found), signal)]
+    columns = _choose_channels(path, series.names, channels)
+    source, begin = series.source(columns), series.start if start in (None, "recorded") else start
+    names = Columns.of(name=list(channels or series.names))
+    return Stream(source, series.hertz(), exact(begin, "start"), names)
+
+
+def _choose_channels(
+    path: Path, names: list[str], channels: Sequence[str] | None
+) -> list[int] | None:
+    for name in [name for name in channels or () if name not in names][:1]:
+        raise InputError(f"{path} has no channel {name!r}; it has {listed(names)}")
+    return None if channels is None else [names.index(name) for name in channels]
 
 
 def _open(path: Path) -> Any:
@@ -79,7 +105,7 @@ def _open(path: Path) -> Any:
         reader = rawio.IntanRawIO(filename=str(headers[0]))
     elif path.is_file():
         raise InputError(
-            f"{path} is not an Intan .rhd or .rhs file; for SpikeGLX and Open Ephys give the "
+            f"{path} is not an .rhd, .rhs or .nwb file; for SpikeGLX and Open Ephys give the "
             "recording's folder, and for plain arrays use read_array"
         )
     elif any(folder.rglob("structure.oebin")):

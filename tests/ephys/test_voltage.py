@@ -1,6 +1,7 @@
 import json
 import pickle
 import struct
+from datetime import UTC, datetime
 
 import numpy as np
 import pytest
@@ -94,6 +95,41 @@ def test_each_format_gives_microvolts(tmp_path, write):
     one = cal.read_voltage(path, channels=[name])
     np.testing.assert_allclose(one, gain * RAW[:, 2:], rtol=1e-6)
     assert len(cal.detect_spikes(voltage, -2)[name]) > 10
+
+
+def test_an_nwb_file_gives_microvolts_on_the_clock_of_its_trials(tmp_path):
+    pynwb = pytest.importorskip("pynwb")
+    nwb = pynwb.NWBFile("simulated", "a", datetime(2020, 1, 1, tzinfo=UTC))
+    group = nwb.create_electrode_group("array", "", "V4", nwb.create_device("amplifier"))
+    for name in (7, 8, 9):
+        nwb.add_electrode(group=group, location="V4", id=name)
+    shared = {
+        "data": RAW,
+        "conversion": 2e-7,
+        "offset": 1e-5,
+        "channel_conversion": [1.0, 2.0, 3.0],
+    }
+    times = 5 + np.arange(2048) / RATE
+    clocks = {
+        "even": {"rate": float(RATE), "starting_time": 5.0},
+        "stamped": {"timestamps": times},
+        "paused": {"timestamps": times + (times > 5.05)},
+    }
+    for name, clock in clocks.items():
+        rows = nwb.create_electrode_table_region([2, 1, 0], "all")
+        series = pynwb.ecephys.ElectricalSeries(name=name, electrodes=rows, **shared, **clock)
+        nwb.add_acquisition(series)
+    with pynwb.NWBHDF5IO(path := tmp_path / "a.nwb", "w") as file:
+        file.write(nwb)
+    expected = 0.2 * RAW * [1, 2, 3] + 10
+    voltage = cal.read_voltage(path, signal="even")
+    assert (voltage.rate, voltage.start, voltage.kind) == (RATE, 5, "signal")
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(voltage)), expected, atol=1e-4)
+    one = cal.read_voltage(path, signal="stamped", channels=["7"], start=0)
+    assert one.start == 0 and one.rate == pytest.approx(RATE)
+    np.testing.assert_allclose(one, expected[:, 2:], atol=1e-4)
+    with pytest.raises(cal.InputError, match="not evenly spaced"):
+        cal.read_voltage(path, signal="paused")
 
 
 def test_several_recordings_are_never_guessed_between(tmp_path):
