@@ -11,7 +11,7 @@ from streams.errors import InputError
 from streams.io.arrays import read_array
 from streams.io.tables import read_table
 
-_SAMPLE_RATE = re.compile(rb"^(?:\xef\xbb\xbf)?sample_rate[ \t]*=([^#\r\n]*)", re.MULTILINE)
+_SAMPLE_RATE = re.compile(r"^sample_rate[ \t]*=([^#\n]*)", re.MULTILINE)
 _UNLABELLED = "unsorted"
 
 
@@ -48,7 +48,8 @@ def _stated_rate(folder: Path) -> float:
     if not path.is_file():
         raise InputError(f"{folder} has no params.py to give its sampling rate; pass sample_rate=")
     try:
-        rate = float(_SAMPLE_RATE.findall(path.read_bytes())[-1])
+        # Only a number is wanted, and MATLAB writes the paths beside it in any encoding.
+        rate = float(_SAMPLE_RATE.findall(path.read_text("utf-8-sig", "replace"))[-1])
     except (IndexError, ValueError):
         rate = np.nan
     if not 1000 <= rate < np.inf:

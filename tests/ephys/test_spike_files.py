@@ -20,7 +20,7 @@ def phy(tmp_path):
     (tmp_path / "cluster_KSLabel.tsv").write_text("cluster_id\tKSLabel\n0\tgood\n2\tgood\n7\tmua\n")
     (tmp_path / "cluster_group.tsv").write_text("cluster_id\tgroup\n2\tnoise\n")
     (tmp_path / "params.py").write_text(
-        "dat_path = 'C:\\Users\\x.bin'\nsample_rate = 30000.  # Hz\n"
+        "dat_path = 'C:\\Users\\é.bin'\nsample_rate = 30000.  # Hz\n", "cp1252"
     )
     return tmp_path
 
