@@ -111,6 +111,8 @@ class WordRate(WordSpace):
 
 
 class _Summed(Source):
+    computed = True
+
     def __init__(
         self, space: WordSpace, table: EventTable, clock: Clock, width: int, device: str | Device
     ) -> None:
