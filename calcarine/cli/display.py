@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from calcarine.jobs.results import StudyResult
 
 _MEANINGS = {"cv_r2": "within the training runs; a little optimistic"}
+_IN_A_STUDY = {
+    "trim=True": "`trim = true`",
+    "Run(valid=)": "`censor`",
+    "Network(..., shared_images=True)": "`shared_images = true`",
+}
 
 
 @contextmanager
@@ -43,7 +48,9 @@ def _message(error: Exception, options: Sequence[str]) -> str:
         return place + error.strerror + ("; make room, and the same command carries on" * full)
     if isinstance(error, MemoryError) and not isinstance(error, InputError):
         return "out of memory; give a smaller budget with --memory"
-    text = str(error).replace("trim=True", "`trim = true`")
+    text = str(error)
+    for python, study in _IN_A_STUDY.items():
+        text = text.replace(python, study)
     argument = rf'(?<![^\s(`])({"|".join([*options, "overwrite"])})=(?:True|"([^"]*)")?(?=\W|$)'
     return re.sub(argument, lambda found: f"--{found[1]} {found[2] or ''}".strip(), text)
 

@@ -44,7 +44,7 @@ def identify_study(
     job: Job, path: PathLike, channels: int, tolerance: float, destination: Destination
 ) -> dict[str, Any]:
     model, runs, entries = open_held_out(job, path)
-    decoder = fit_decoder(job, model, channels)
+    decoder = fit_decoder(job.following(path), model, channels)
     with job.stage("Identifying"):
         found = decoder.identify(runs, tolerance)
     figures = {
@@ -84,7 +84,7 @@ def reconstruct_study(
             f"{path} was not fitted on pictures, so there is no movie to write; use `calcarine "
             "decode`, or `Decoder.reconstruct` with a prior of Streams"
         )
-    decoder = fit_decoder(job, model, channels)
+    decoder = fit_decoder(job.following(path), model, channels)
     figures: dict[str, Any] = {}
 
     def write(draft: Path) -> None:

@@ -19,7 +19,7 @@ from calcarine.study.finding import find_runs
 from calcarine.study.history import RunEntry, entries
 from calcarine.study.runs import RunFiles, split
 from encoding.design import channels_of
-from encoding.model import Model
+from encoding.model import Model, refuse_seen_stimuli
 from encoding.solvers.job import IfNeeded
 from encoding.solvers.plan import Plan
 from streams.devices import Device, resolve_device
@@ -122,6 +122,7 @@ def fit(
         job.check(runs)
     summary: dict[str, Any] = {
         "settings": history.model_settings(study),
+        "settle": study.usual_settle,
         "stimuli": history.stimulus_readers(split(found, found)[0][0]),
     }
     folds = assessor.cross_validate(runs.train) if study.settings.cross_validated else None
@@ -137,7 +138,8 @@ def fit(
 
 
 def update(job: Job, found: Sequence[RunFiles]) -> StudyResult:
-    study, summary = job.study, job.previous()
+    summary = job.previous()
+    study = history.following(job.study, summary)
     model = study.with_files_here(results.open_model(job.output.folder)[0])
     fitted, (train, test) = entries(summary, "fitted"), split(found, found)
     new = list(history.new_runs(study, train, fitted, model.channels))
@@ -150,6 +152,7 @@ def update(job: Job, found: Sequence[RunFiles]) -> StudyResult:
     runs, held_out = history.open_entries(study, test, model.channels)
     history.refuse_fitted(study, held_out, fitted)
     history.refuse_repeats(study, [*added, *held_out])
+    refuse_seen_stimuli(model.feature_spaces, runs)
     picture = flatmap_settings(study, model.channels)
     if new:
         with job.output.fitting() as steps:
@@ -167,7 +170,7 @@ def update(job: Job, found: Sequence[RunFiles]) -> StudyResult:
             "Cross-validation and variance partitioning read every run, so an update leaves "
             "them out; `calcarine fit --overwrite` includes them."
         )
-    kept = {key: summary[key] for key in ("settings", "stimuli")}
+    kept = {key: summary[key] for key in ("settings", "stimuli")} | {"settle": study.usual_settle}
     opened = Opened([], runs, fitted + added, held_out)
     return _write(job, model, scored, opened, picture, kept, summary["files"], added)
 

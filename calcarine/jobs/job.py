@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from calcarine.study.file import Study, read_study
 from calcarine.study.finding import find_runs
 from calcarine.study.history import RunEntry
 from calcarine.study.runs import RunFiles, split
+from calcarine.study.spikes import SpikeFiles
 from encoding.design import channels_of
-from encoding.model import Model
+from encoding.model import Model, refuse_seen_stimuli
 from streams.devices import Device, resolve_device
 from streams.errors import InputError
 from streams.files import PathLike
@@ -72,12 +73,12 @@ class Job:
         yield
         report(name, 1, 1)
 
-    def open(self, found: Sequence[RunFiles]) -> Opened:
+    def open(self, found: Sequence[RunFiles], spikes: SpikeFiles | None = None) -> Opened:
         """Open the runs, and refuse those that do not belong in one fit."""
         if all(run.held_out for run in found):
             raise InputError(f"{self.study.path}: `held_out` and `exclude` leave no run to fit")
         with self.stage("Opening runs"):
-            runs, opened = history.open_entries(self.study, found)
+            runs, opened = history.open_entries(self.study, found, spikes=spikes)
             history.refuse_repeats(self.study, opened)
             _check_alike(runs)
         return Opened(*split(found, runs), *split(found, opened))
@@ -85,6 +86,8 @@ class Job:
     def check(self, runs: Opened) -> None:
         """Refuse now what scoring the held-out runs would refuse only after the fit."""
         self.assessor.check(runs.test)
+        scored = runs.train if self.study.settings.cross_validated else runs.test
+        refuse_seen_stimuli(self.study.features(), scored)
         # Frames of another size may or may not give the same features, and it costs to find out.
         if not set(map(_layout, runs.test)) <= set(map(_layout, runs.train)):
             encoder, device = self.study.encoder(runs.train[0].response), resolve_device("cpu")
@@ -96,8 +99,14 @@ class Job:
         summary = results.read_summary(folder)
         if summary is None or "settings" not in summary:
             raise InputError(f"{folder} holds no fit to add to; run `calcarine fit` first")
-        history.refuse_other_settings(self.study, summary["settings"], folder)
+        history.refuse_other_settings(
+            self.study, summary, folder, lambda: results.open_model(folder)[0]
+        )
         return summary
+
+    def following(self, path: PathLike) -> "Job":
+        """This job, reading runs as the fit of the model at `path` did."""
+        return replace(self, study=history.following(self.study, results.summary_of(path)))
 
     def to_score(self, path: PathLike) -> tuple[Model, list[Run], list[RunEntry]]:
         """A saved model, with the held-out runs, or all the runs if none are held out."""
@@ -105,7 +114,9 @@ class Job:
         model = self.study.with_files_here(model)
         found = find_runs(self.study)
         test = [run for run in found if run.held_out] or found
-        runs, opened = history.open_entries(self.study, test, model.channels)
+        runs, opened = history.open_entries(
+            history.following(self.study, summary), test, model.channels
+        )
         history.refuse_fitted(self.study, opened, history.entries(summary, "fitted"))
         # A model that was saved from Python has no summary, and knows its runs by their samples or,
         # failing that, by their files.

@@ -10,10 +10,9 @@ import numpy as np
 import calcarine as cal
 from calcarine.jobs.job import Job
 from calcarine.jobs.results import Destination
-from calcarine.study import history
 from calcarine.study.finding import find_runs
-from calcarine.study.runs import RunFiles
-from calcarine.study.spikes import spikes_of, trials_of
+from calcarine.study.runs import RunFiles, split
+from calcarine.study.spikes import SpikeFiles, trials_of
 from streams.errors import InputError
 from streams.io.table_writer import write_frame
 from streams.run import Run
@@ -27,13 +26,17 @@ def judge_study(job: Job, blank: Window | None, destination: Destination) -> dic
     flashed = all("trial_table" in files.response.options for files in found)
     if blank and not flashed:
         raise InputError(f"{job.study.path}: --blank needs a response with a `trial_table`")
-    if job.study.settings.parts:
-        raise InputError(f"{job.study.path}: quality is judged on whole runs; leave out `parts`")
-    runs = job.open(found)
+    if job.study.settings.parts and not flashed:
+        raise InputError(
+            f"{job.study.path}: judging units needs a response with a `trial_table`, or else whole "
+            "runs, without `parts`"
+        )
+    spikes = SpikeFiles(job.study.usual_settle)
+    runs = job.open(found, spikes)
     with job.stage("Judging units"):
         if flashed:
             # Choosing sites by the trials that they are later scored on would flatter the scores.
-            table = _by_trials([files for files in found if not files.held_out], blank)
+            table = _by_trials(split(found, found)[0], runs.train, spikes, blank)
         else:
             table = _by_days(job, [*runs.train, *runs.test])
     good = table["verdict"].isin(["included", "reference", "same"])
@@ -45,40 +48,47 @@ def judge_study(job: Job, blank: Window | None, destination: Destination) -> dic
     }
     if flashed and not blank:
         figures["drive"] = "not tested; give a window with no stimulus as --blank FIRST LAST"
+    # The summary names no recordings: a fit of the units that are kept would have other hashes.
     return destination.deliver(
-        lambda draft: write_frame(draft / "units.tsv", table),
-        figures,
-        "quality",
-        fitted=history.listed(runs.fitted),
+        lambda draft: write_frame(draft / "units.tsv", table), figures, "quality"
     )
 
 
-def _by_trials(found: Sequence[RunFiles], blank: Window | None) -> Any:
+def _by_trials(
+    found: Sequence[RunFiles], opened: Sequence[Run], spikes: SpikeFiles, blank: Window | None
+) -> Any:
     """A row for each unit and day."""
     import pandas as pd
 
     days = defaultdict(list)
-    for files in found:
-        days[files.labels.get("day", "all")].append(files)
+    for files, run in zip(found, opened, strict=True):
+        days[files.labels.get("day", "all")].append((files, _used(files, run, spikes)))
     tables = []
     for day, runs in days.items():
         rates, rests, shown, sets = [], [], [], dict[str, int]()
-        for files in runs:
-            spikes, options = spikes_of(files.response), files.response.options
-            trials = trials_of(spikes, options["trial_table"])
-            rates.append(_rates(trials, options["window"]))
+        for files, trials in runs:
+            rates.append(_rates(trials, files.response.options["window"]))
             rests += [_rates(trials, blank)] if blank else []
             # An image's number means the same only among runs that show the same files.
             images = repr([each.paths for each in files.stimuli.values()])
             shown.append(trials.shown * len(runs) + sets.setdefault(images, len(sets)))
         repeats = cal.stack_repeats(np.concatenate(rates), np.concatenate(shown))
         if len(repeats) < 2:
-            raise InputError(f"{runs[0].name}: no image is shown twice, so sites cannot be judged")
+            raise InputError(f"{files.name}: no image is shown twice, so sites cannot be judged")
         rest = np.concatenate(rests) if blank else None
-        quality = cal.site_quality(repeats, rest, names=spikes.names)
+        quality = cal.site_quality(repeats, rest, names=trials.spikes.names)
         tables.append(quality.table.rename_axis("unit").reset_index().assign(day=day))
     table = pd.concat(tables, ignore_index=True)
     return table[["unit", "day", *table.columns[1:-1]]]
+
+
+def _used(files: RunFiles, run: Run, spikes: SpikeFiles) -> "cal.Trials":
+    """The trials behind the run's valid samples, which leaves out other parts and `censor`."""
+    options = files.response.options
+    trials = trials_of(spikes[files.response], options["trial_table"])
+    samples = trials.shown if options.get("average") else np.arange(len(trials))
+    used = (each := np.unique(samples))[files.rows(len(each))]
+    return trials[np.isin(samples, used if run.valid is None else used[run.valid])]
 
 
 def _rates(trials: "cal.Trials", window: Sequence[float]) -> Any:

@@ -123,7 +123,7 @@ def _afresh(folder: Path, model: Model, summary: dict[str, Any], job: Job | None
         note = "Made from the saved model and scores alone. `calcarine report --study` adds the "
         content["checks"].append(("note", note + "study's flatmap and its held-out responses."))
         return content
-    history.refuse_other_settings(job.study, summary["settings"], folder)
+    history.refuse_other_settings(job.study, summary, folder, lambda: model)
     picture = flatmap_settings(job.study, model.channels)
     if (scored := history.entries(summary, "held_out")) and "r" in found.maps:
         _, runs, opened = job.to_score(folder)

@@ -131,9 +131,17 @@ def mark_of(model: Model) -> str:
 
 def open_model(path: PathLike) -> tuple[Model, dict[str, Any] | None]:
     """From a saved model or a fit's output folder, with that folder's summary if there is one."""
+    return load(_model_at(path)), summary_of(path)
+
+
+def summary_of(model: PathLike) -> dict[str, Any] | None:
+    found = _model_at(model)
+    return read_summary(found.parent) if found.name == MODEL else None
+
+
+def _model_at(path: PathLike) -> Path:
     found = existing(path, "model")
-    found = found / MODEL if (found / MODEL).is_dir() else found
-    return load(found), read_summary(found.parent) if found.name == MODEL else None
+    return found / MODEL if (found / MODEL).is_dir() else found
 
 
 def read_maps(folder: Path, summary: Mapping[str, Any]) -> Maps:

@@ -30,6 +30,7 @@ from encoding.lags import Delays
 from encoding.loading import with_features
 from encoding.model import Model
 from streams.cleaning import Cleaning
+from streams.ephys.frames import SETTLE
 from streams.errors import InputError
 from streams.files import PathLike, as_on_disk, existing
 from streams.memory import parse_size
@@ -42,6 +43,8 @@ class Study:
 
     path: Path
     settings: Settings
+    fitted_settle: float | None = None
+    """The `usual_settle` of a fit that this study carries on from."""
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -115,6 +118,12 @@ class Study:
                 LAGS, choose(LAGS, given.kind or "lags", f"{key}.kind"), given.options, key
             )
         return lags
+
+    @property
+    def usual_settle(self) -> float:
+        """The default of `settle`: a dropped frame spoils as many samples as the lags reach."""
+        reaches = (getattr(each, "last", 0) for each in (self.lags() or {}).values())
+        return self.fitted_settle or max([SETTLE, *reaches])
 
     @property
     def _usual_regressor(self) -> str:

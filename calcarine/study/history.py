@@ -2,15 +2,18 @@
 
 import inspect
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from calcarine.study.file import Study
 from calcarine.study.kinds import PATHS, REGRESSORS, TIME_FILES, maker
 from calcarine.study.runs import RunFiles, open_runs
+from calcarine.study.spikes import SpikeFiles
+from encoding.model import Model
 from streams.channels import Channels
+from streams.ephys.frames import SETTLE
 from streams.errors import InputError
 from streams.fingerprints import fingerprint
 from streams.run import Run
@@ -53,6 +56,11 @@ def listed(runs: Sequence[RunEntry]) -> list[dict[str, str]]:
     return [asdict(entry) for entry in runs]
 
 
+def following(study: Study, summary: Mapping[str, Any] | None) -> Study:
+    """`study`, reading runs as the fit did. A fit that does not give its `settle` had the least."""
+    return replace(study, fitted_settle=summary.get("settle", SETTLE)) if summary else study
+
+
 def stamp(run: RunFiles) -> str:
     """Sizes, times and settings, which tell without reading it that a run has not changed."""
 
@@ -68,10 +76,13 @@ def stamp(run: RunFiles) -> str:
 
 
 def open_entries(
-    study: Study, found: Sequence[RunFiles], like: Channels | None = None
+    study: Study,
+    found: Sequence[RunFiles],
+    like: Channels | None = None,
+    spikes: SpikeFiles | None = None,
 ) -> tuple[list[Run], list[RunEntry]]:
     stamps = [stamp(files) for files in found]  # first, so that a change while reading shows later
-    runs = open_runs(study, found, like)
+    runs = open_runs(study, found, like, spikes)
     return runs, [RunEntry.of(*each) for each in zip(found, runs, stamps, strict=True)]
 
 
@@ -150,6 +161,7 @@ def model_settings(study: Study) -> dict[str, Any]:
         record[f"features.{name}"] = repr(space)
         if (kind := study.kind(name)) in PATHS:  # as written, so that the folder may move
             record[f"features.{name}"] = {"kind": kind, **settings.features[name].options}
+            record[f"features.{name}"].pop("shared_images", None)  # it changes no fit
         record[f"features.{name}.lags"] = vars(lags[name]) if lags else None
         if own := settings.features[name].stimulus:
             tables[f"features.{name}.stimulus"] = _portable(own.options)
@@ -172,12 +184,19 @@ def _plain(record: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(json.dumps(record, default=str)))
 
 
-def refuse_other_settings(study: Study, then: Mapping[str, Any], folder: Path) -> None:
-    now = _plain(model_settings(study))
-    if now != then:  # a regressor's setting may be spelt out on one side only
+def refuse_other_settings(
+    study: Study, summary: Mapping[str, Any], folder: Path, model: Callable[[], Model]
+) -> None:
+    """The fit's `model` is opened only if there seems to be a difference."""
+    now, then = _plain(model_settings(study)), summary["settings"]
+    if now != then:  # a default may be spelt out on one side only
         known = inspect.signature(maker(REGRESSORS, study.regressor_kind)).parameters.values()
         usual = _plain({f"regressor.{each.name}": each.default for each in known})
-        now, then = {**usual, **now}, {**usual, **then}
+        usual["response.settle"] = following(study, summary).usual_settle
+        usual["response.time_axis"] = 0
+        lags = {f"features.{k}.lags": vars(v.lags) for k, v in model().design.spaces.items()}
+        spelt = _plain({key: value for key, value in lags.items() if key in now})
+        now, then = {**usual, **now}, {**usual, **spelt, **then}
     for key in (key for key in {**now, **then} if now.get(key) != then.get(key)):
         here, there = ("not set" if each.get(key) is None else each[key] for each in (now, then))
         raise InputError(

@@ -12,7 +12,7 @@ from calcarine.study.file import Study
 from calcarine.study.inputs import Input
 from calcarine.study.kinds import SettingError
 from calcarine.study.schema import ConfoundsTable
-from calcarine.study.spikes import Counted, read_counts
+from calcarine.study.spikes import Counted, SpikeFiles, read_counts
 from streams.channels import Channels
 from streams.geometry import Voxels
 from streams.io import bids
@@ -51,14 +51,19 @@ class RunFiles:
     def complete(self) -> bool:
         return all(path.exists() for path in self.files)
 
-    def open(self, mask: Any = None, reach: float = 0.0) -> Run:
-        """All of its files, with `mask` for its own brain mask. `reach` is the longest lag."""
+    def rows(self, length: int) -> slice:
+        """Its samples, of the `length` that its files have."""
+        number, count = self.part or (1, 1)
+        return slice((number - 1) * length // count, number * length // count)
+
+    def open(self, mask: Any, spikes: SpikeFiles) -> Run:
+        """All of its files, with `mask` for its own brain mask."""
         read: dict[str, Any] = {}
         stimuli = {}
         for name, each in self.stimuli.items():
             key = repr((each.paths, each.kind, each.options))  # a shared file is opened once
             stimuli[name] = read[key] = read[key] if key in read else each.read()
-        stimuli, response, recorded = self._response(mask, stimuli, reach)
+        stimuli, response, recorded = self._response(mask, stimuli, spikes)
         signals, valid, table = None, np.ones(len(response), bool), self.nuisance
         if self.confounds:
             signals, valid = bids.read_nuisance(
@@ -71,13 +76,13 @@ class RunFiles:
         valid &= True if recorded is None else recorded
         return Run(stimuli, response, self.labels, valid=valid, confounds=signals, trim=self.trim)
 
-    def _response(self, mask: Any, stimuli: dict[str, Any], reach: float) -> Counted:
+    def _response(self, mask: Any, stimuli: dict[str, Any], spikes: SpikeFiles) -> Counted:
         source = self.response
         for each, stimulus in zip(self.stimuli.values(), stimuli.values(), strict=True):
             if not isinstance(stimulus, Stimulus):
                 raise SettingError(f"{each.table}.reader", f"cannot be {each.kind!r}")
         if source.kind == "spikes":
-            return read_counts(source, stimuli, reach)
+            return read_counts(source, stimuli, spikes)
         if self.brain_mask:
             chosen = self.brain_mask if mask is None else mask
             source = replace(source, options={**source.options, "mask": chosen})
@@ -115,10 +120,9 @@ def _refuse_on_its_side(response: Stream, stimuli: Mapping[str, Any], table: str
 
 def _part_of(whole: Run, files: RunFiles) -> Run:
     assert files.part and isinstance(whole.stimulus, Mapping)
-    (number, count), length = files.part, len(whole.response)
-    if length < 2 * count:
+    if (length := len(whole.response)) < 2 * files.part[1]:
         raise SettingError("parts", f"is too many for the {length} samples of {whole}")
-    rows = slice((number - 1) * length // count, number * length // count)
+    rows = files.rows(length)
     response, stimuli = whole.response[rows], {}
     for name, shown in whole.stimulus.items():
         if not isinstance(shown, Stream):
@@ -133,17 +137,22 @@ def _part_of(whole: Run, files: RunFiles) -> Run:
     return Run(stimuli, response, files.labels, valid=valid, confounds=confounds)
 
 
-def open_runs(study: Study, found: Sequence[RunFiles], like: Channels | None = None) -> list[Run]:
+def open_runs(
+    study: Study,
+    found: Sequence[RunFiles],
+    like: Channels | None = None,
+    spikes: SpikeFiles | None = None,
+) -> list[Run]:
     """Runs with brain masks get their common one, or that of the channels `like`."""
     mask: Any = like.mask if isinstance(like, Voxels) else None
     if mask is None and (masks := [run.brain_mask for run in found if run.brain_mask]):
         mask = bids.common_mask(masks)
     wholes: dict[int, Run] = {}  # parts of one recording share it
     with study.blamed():
-        reach = max((getattr(lags, "last", 0) for lags in (study.lags() or {}).values()), default=0)
+        spikes = spikes or SpikeFiles(study.usual_settle)
         for run in found:
             if id(run.response) not in wholes:
-                wholes[id(run.response)] = run.open(mask, reach)
+                wholes[id(run.response)] = run.open(mask, spikes)
         opened = [wholes[id(run.response)] for run in found]
         return [_part_of(w, run) if run.part else w for w, run in zip(opened, found, strict=True)]
 

@@ -1,7 +1,7 @@
 """Spike times as a study's response: counted by frame, by trial, or in even bins."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from calcarine.study.inputs import Input
 from calcarine.study.kinds import SettingError, arguments
-from streams.ephys.spikes import SETTLE, Spikes
+from streams.ephys.spikes import Spikes
 from streams.ephys.trials import Trials
 from streams.errors import InputError
 from streams.io.tables import read_table
@@ -23,7 +23,7 @@ Stimuli = Mapping[str, Stimulus]
 
 
 def _by_frame(
-    spikes: Spikes, stimuli: Stimuli, frame_times: float | Path, settle: float = SETTLE
+    spikes: Spikes, stimuli: Stimuli, frame_times: float | Path, settle: float
 ) -> Counted:
     run = spikes.run(_streams(stimuli)[0], frame_times, settle=settle)
     return dict(stimuli), run.response, run.valid
@@ -74,8 +74,21 @@ def _streams(stimuli: Stimuli) -> list[Stream]:
     return [each for each in stimuli.values() if isinstance(each, Stream)]
 
 
-def read_counts(source: Input, stimuli: Stimuli, reach: float) -> Counted:
-    """`reach` is the longest lag, for which a dropped frame spoils the samples after it."""
+@dataclass(frozen=True)
+class SpikeFiles:
+    """Each is read once, however many runs it holds."""
+
+    usual_settle: float
+    _read: dict[str, Spikes] = field(default_factory=dict)
+
+    def __getitem__(self, source: Input) -> Spikes:
+        reading = {key: value for key, value in source.options.items() if key not in _COUNTING}
+        if (key := repr((source.paths, reading))) not in self._read:
+            self._read[key] = replace(source, reader="spikes", options=reading).read()
+        return self._read[key]
+
+
+def read_counts(source: Input, stimuli: Stimuli, files: SpikeFiles) -> Counted:
     counting = {key: value for key, value in source.options.items() if key in _COUNTING}
     ways = [key for key in _COUNTERS if key in counting]
     if len(ways) != 1:
@@ -86,13 +99,7 @@ def read_counts(source: Input, stimuli: Stimuli, reach: float) -> Counted:
     elif len(_streams(stimuli)) < (1 if ways == ["frame_times"] else len(stimuli)):
         raise SettingError(f"{source.table}.{ways[0]}", "needs frames; for events give a `rate`")
     if ways == ["frame_times"]:
-        counting.setdefault("settle", max(SETTLE, reach))
+        counting.setdefault("settle", files.usual_settle)
     count = _COUNTERS[ways[0]]
     arguments(count, counting, source.table, without=("spikes", "stimuli"))
-    return count(spikes_of(source), stimuli, **counting)
-
-
-def spikes_of(source: Input) -> Spikes:
-    reading = {key: value for key, value in source.options.items() if key not in _COUNTING}
-    spikes: Spikes = replace(source, reader="spikes", options=reading).read()
-    return spikes
+    return count(files[source], stimuli, **counting)

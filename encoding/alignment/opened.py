@@ -16,7 +16,7 @@ from encoding.alignment.layers import LayerReader, main_layers
 from encoding.alignment.networks import load_network, network_hash, origin_of
 from encoding.alignment.seen import SeenImages, alignment_of
 from streams.errors import InputError
-from streams.fingerprints import fingerprint
+from streams.fingerprints import code_fingerprint, fingerprint
 from streams.frames import Size
 from streams.stream import Stream
 
@@ -58,7 +58,7 @@ class Opened:
         return record.get("settings", {}).get("size") or record.get("rows"), USUAL_ROWS
 
     def seen_in(self, frames: Stream) -> NDArray[np.bool_]:
-        """Which frames it was aligned on. Every band and statistic asks, so the answer is kept."""
+        """Which frames it was aligned on. Each comparison asks, so the answer is kept."""
         if not self.seen:
             return np.zeros(len(frames), bool)
         if not (key := frames.source.fingerprint()):
@@ -66,6 +66,18 @@ class Opened:
         if key not in self._seen_in:
             self._seen_in[key] = self.seen.among(frames)
         return self._seen_in[key]
+
+    def seen_flags(self, frames: Stream) -> Stream:
+        """`seen_in` as a column of a stream, which the cache of features can keep."""
+        return frames.map_blocks(
+            lambda block: self.seen.among(block)[:, None],
+            sample_shape=(1,),
+            recipe=self._seen_recipe,
+        )
+
+    @functools.cached_property
+    def _seen_recipe(self) -> str:
+        return fingerprint(self.seen.as_record(), code_fingerprint("encoding/alignment"))
 
     def reader(self, layers: Sequence[str], device: str) -> Any:
         with _PREPARING:

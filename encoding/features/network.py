@@ -158,9 +158,11 @@ class Network(FeatureSpace):
         return replace(whole, source=source, channels=self(stimulus, device=device).channels)
 
     def refuse_seen(self, stimulus: Stimulus, run: Run) -> None:
-        if not self.shared_images:
+        if not self.shared_images and (opened := self._opened()).seen:
             frames = require_frames(stimulus, self)
-            seen = self._opened().seen_in(frames) & _scored(frames, run)
+            # Frames are known only from their full size, which can cost more than their features.
+            flags = CachedFeatures(opened.seen_flags(frames))
+            seen = (flags.read(0, len(frames), slice(None))[:, 0] > 0) & _scored(frames, run)
             remedy = f"score other runs, leave those samples out with Run(valid=), {UNLESS_SHARED}"
             refuse_aligned(seen, f"{frames.name}, shown in {run}", remedy)
 

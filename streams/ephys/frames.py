@@ -12,6 +12,9 @@ from streams.files import PathLike
 from streams.io.frame_times import read_frame_times
 from streams.stream import Stream
 
+SETTLE = 0.3
+"""Seconds for which a response is taken to remember a frame that went wrong."""
+
 # In frame periods. 24 frames/s on a 60 Hz screen alternates between 0.8 and 1.2, and is on time.
 _SHORTEST, _LONGEST = 0.6, 1.4
 _RATE_TOLERANCE = 0.02

@@ -14,7 +14,7 @@ from streams.channels import Columns
 from streams.clock import Clock, Number, exact, exact_rate
 from streams.ephys.bins import ROUNDING, Bins, CountSource, EvenBins
 from streams.ephys.coverage import Coverage, Span
-from streams.ephys.frames import FrameTimes
+from streams.ephys.frames import SETTLE, FrameTimes
 from streams.ephys.repeats import Repeats
 from streams.ephys.store import Batch, SpikeStore
 from streams.ephys.trains import store_trains, unit_name
@@ -28,8 +28,6 @@ from streams.stream import Stream
 
 if TYPE_CHECKING:
     import pandas as pd
-
-SETTLE = 0.3
 
 
 @dataclass(frozen=True, eq=False, repr=False)

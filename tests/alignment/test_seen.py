@@ -1,5 +1,6 @@
 """No score of an aligned network is taken on the images that it was aligned on."""
 
+import copy
 import json
 
 import numpy as np
@@ -110,6 +111,31 @@ def test_a_movies_frames_count_only_during_valid_samples(aligned):
     response = cal.Stream.from_array(NEW[1][:11], 1)
     with pytest.raises(cal.InputError, match=r"from 0: 19\)"):
         cal.Network(aligned).refuse_seen(frames, cal.Run(frames, response, valid=[1] * 10 + [0]))
+
+
+def test_a_study_is_refused_before_its_fit(aligned, tmp_path, monkeypatch):
+    for run, arrays in enumerate([[each[20:] for each in NEW], MIXED]):
+        for name, values in zip("xy", arrays, strict=True):
+            np.save(tmp_path / f"{name}{run}.npy", values)
+    (study := tmp_path / "study.toml").write_text("""
+    held_out = 1
+    stimulus = { path = "x{run}.npy", rate = 1 }
+    response = { path = "y{run}.npy", rate = 1 }
+    features.network = { network = "aligned" }
+    """)
+    monkeypatch.setattr("encoding.alignment.opened.load_network", lambda _: copy.deepcopy(aligned))
+    (tmp_path / "aligned").mkdir()
+    monkeypatch.setattr(cal.Encoder, "fit", None)
+    for job in (cal.plan_study, cal.fit_study):
+        with pytest.raises(cal.InputError, match=SHARED):
+            job(study)
+
+
+def test_a_streams_frames_are_looked_through_once(aligned, monkeypatch):
+    for _ in range(2):
+        with pytest.raises(cal.InputError, match=SHARED):
+            cal.Network(aligned).refuse_seen(as_run(*MIXED).stimulus, as_run(*MIXED))
+        monkeypatch.setattr(SeenImages, "among", None)
 
 
 def test_a_network_needs_no_cupy_to_be_sent_to_a_gpu(monkeypatch):

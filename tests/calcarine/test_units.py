@@ -1,5 +1,8 @@
 """The commands for electrophysiology, on simulated units."""
 
+import json
+import os
+
 import numpy as np
 import pandas as pd
 
@@ -7,6 +10,7 @@ import calcarine as cal
 from calcarine.study.file import read_study
 from calcarine.study.finding import find_runs
 from calcarine.study.runs import open_runs
+from streams.io import spikes
 
 
 def save_spikes(path, starts, counts):
@@ -16,7 +20,7 @@ def save_spikes(path, starts, counts):
     pd.DataFrame({"unit": np.array(list("abc"))[unit], "time": times}).to_csv(path, index=False)
 
 
-def test_sites_are_judged_by_their_training_trials(lab, command):
+def test_sites_are_judged_by_their_training_trials(lab, command, monkeypatch):
     random, shown, onsets = np.random.default_rng(0), np.arange(120) % 12, 1 + np.arange(120) / 2
     np.save(lab.folder / "images.npy", np.arange(12.0)[:, None])
     pd.DataFrame({"onset": onsets, "image": shown}).to_csv(lab.folder / "trials.csv", index=False)
@@ -29,13 +33,26 @@ def test_sites_are_judged_by_their_training_trials(lab, command):
     response = { path = "spikes{day}.csv", trial_table = "trials.csv", window = [0.07, 0.17] }
     features.raw = {}
     """
-    printed = command("quality", lab.study(text=text), "--blank", -0.1, 0, "--out", lab.out)
+    read, reader = [], spikes.read_table
+    monkeypatch.setattr(spikes, "read_table", lambda *given: read.append(given) or reader(*given))
+    units = lab.folder / "units"
+    printed = command("quality", lab.study(text=text), "--blank", -0.1, 0, "--out", units)
+    assert len(read) == 3
     assert "1 of 3 units" in printed and '["a"]' in printed
-    table = pd.read_csv(lab.out / "units.tsv", sep="\t")
+    table = pd.read_csv(units / "units.tsv", sep="\t")
     trials = cal.read_spikes(lab.folder / "spikes2.csv").trials(onsets, shown)
     expected = cal.site_quality(trials.rates(0.07, 0.17), trials.rates(-0.1, 0))
     np.testing.assert_allclose(table.query("day == 2").reliability, expected.reliability)
     assert table.day.tolist() == [1, 1, 1, 2, 2, 2]
+
+    command("fit", lab.study(text=text, swap=("window", 'units = ["a"], window')))
+    assert "Wrote" in command("report", lab.out, units)
+
+    cut = ("held_out = 3", "parts = 2\nheld_out = { part = 1 }\ncensor = [60]")
+    command("quality", lab.study(text=text, swap=cut), "--out", units, "--overwrite")
+    table = pd.read_csv(units / "units.tsv", sep="\t")
+    expected = cal.site_quality(trials[61:].rates(0.07, 0.17))
+    np.testing.assert_allclose(table.query("day == 2").reliability, expected.reliability)
 
 
 def test_a_unit_that_changes_between_days_is_found(lab, command):
@@ -61,6 +78,53 @@ def test_a_unit_that_changes_between_days_is_found(lab, command):
     study = read_study(lab.study(text=text))
     valid = open_runs(study, find_runs(study))[0].valid
     assert not valid[100:111].any() and valid[112:].all()
+
+
+def test_a_fit_made_under_earlier_defaults_carries_on(lab, command, monkeypatch):
+    random, times = np.random.default_rng(0), np.arange(200) / 20
+    np.save(lab.folder / "frames.npy", np.where(np.arange(200) == 100, np.nan, times))
+
+    def record(run):
+        np.save(lab.folder / f"clip{run}.npy", clip := random.random((200, 2)))
+        save_spikes(lab.folder / f"spikes{run}.csv", times, random.poisson(1 + 3 * clip))
+
+    text = """
+    held_out = 2
+    lags = [0, 0.6]
+    stimulus = { path = "clip{run}.npy", rate = 20 }
+    response = { path = "spikes{run}.csv", frame_times = "frames.npy" }
+    features.raw = {}
+    """
+    record(1), record(2)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("calcarine.study.file.Study.usual_settle", 0.3)
+        fitted = cal.fit_study(study := lab.study(text=text))
+    del fitted.summary["settle"]
+    (lab.out / "summary.json").write_text(json.dumps(fitted.summary))
+    np.testing.assert_allclose(cal.score_study(lab.out, study).scores.r, fitted.scores.r, 1e-5)
+    os.utime(lab.folder / "spikes1.csv", (0, 0))  # as when the folder is copied
+    record(3)
+    model = cal.update_study(study).model
+    assert [run.samples for run in model.runs] == [fitted.model.runs[0].samples] * 2
+    command("update", lab.study(text=text, swap=('.npy" }', '.npy", settle = 0.3 }')))
+    other = lab.study(text=text, swap=('.npy" }', '.npy", settle = 0.6 }'))
+    assert "`response.settle` is 0.6" in command("update", other, code=1)
+
+
+def test_spelling_out_a_default_does_not_stop_an_update(lab, command):
+    for run in (1, 2):
+        np.save(lab.folder / f"x{run}.npy", np.random.default_rng(run).normal(size=(60, 2)))
+    text = """
+    {top}
+    stimulus = { path = "x{run}.npy", rate = 1 }
+    response = { path = "x{run}.npy", rate = 1 {bottom}}
+    features.raw = {}
+    """
+    command("fit", lab.study(text=text))
+    assert "every run" in command(
+        "update", lab.study("lags = [0, 0]", ", time_axis = 0", text=text)
+    )
+    assert "features.raw.lags" in command("update", lab.study("lags = [0, 1]", text=text), code=1)
 
 
 def test_detected_spikes_are_written_for_a_study(lab, command, monkeypatch):
