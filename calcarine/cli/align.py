@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Sequence
 from enum import StrEnum
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any
 
 import typer
@@ -33,7 +33,12 @@ def align(
     images: Annotated[list[Path], typer.Option(help="A folder, zip or array; one a recording.")],
     responses: Annotated[list[Path], typer.Option(help="Images x units; one a recording.")],
     out: Annotated[Path, typer.Option(help="The folder to write.")],
-    labels: Annotated[Paths, typer.Option(help="A table with a `label` column; one each.")] = None,
+    labels: Annotated[
+        Paths,
+        typer.Option(
+            help="A table with a `label` column; one each. A column of file names orders it."
+        ),
+    ] = None,
     transpose: Annotated[bool, typer.Option("--transpose", help="Units x images.")] = False,
     hold_out: Annotated[int, typer.Option(min=0, help="Only score the last N recordings.")] = 0,
     steps: Annotated[int | None, typer.Option(min=1, help="By default 300.")] = None,
@@ -128,7 +133,26 @@ def _read(images: Path, responses: Path, labels: Path | None, transpose: bool) -
         raise InputError(f"{table.where(row, column)}: the label is missing; fill it in")
     if len(names) != len(frames):
         raise InputError(f"{images} has {len(frames)} images, but {labels} has {len(names)} labels")
-    return frames, values, names
+    return frames, values, [names[row] for row in _image_rows(table, column, frames.source)]
+
+
+def _image_rows(table: Any, labels: int, images: Any) -> Sequence[int]:
+    """Each image's row: by a column of the images' file names, and in order if there is none."""
+    from streams.io.images import IMAGE_ENDINGS
+
+    files = [Path(name).name.casefold() for name in getattr(images, "files", ())]
+    for column in (column for column in range(table.width) if column != labels):
+        cells = [PureWindowsPath(text).name.casefold() for text in table.texts(column)]
+        rows = {cell: row for row, cell in enumerate(cells)}
+        stems = [Path(name).stem for name in files]
+        # Bare numbers may as well count the rows.
+        for names in (files, [] if all(map(str.isdigit, stems)) else stems):
+            if len(rows) == len(names) and rows.keys() == set(names):
+                return [rows[name] for name in names]
+        if files and all(cell.endswith(IMAGE_ENDINGS) for cell in cells):
+            for name in (name for name in files if name not in rows):
+                raise InputError(f"{table.path} names images, but has no row for {name}")
+    return range(len(table))
 
 
 def _training_figures(record: Any) -> dict[str, Any]:
