@@ -6,8 +6,8 @@ first two columns the libraries are loaded, as are WordNet, surfaces and the ind
 Arrays: the estimator on a ready lagged design, a feature space alone, or the Python call on
     what is already in memory.
 Files: an Encoder that fits five runs and scores a sixth, or the Python call, from files.
-Command: a fresh process, so with its imports. `fit` also hashes its inputs, keeps checkpoints,
-    saves the model and writes the report.
+Command: a fresh process, so with its imports. `fit` also saves the model, and writes the maps
+    and the report.
 """
 
 import argparse

@@ -67,19 +67,6 @@ def _shots(rng: np.random.Generator, seconds: int, side: int):
         yield from (128 + rng.uniform(0.8, 2.5) * (shot - 50)).astype(np.uint8)
 
 
-def in_python(folder: Path) -> None:
-    runs = [
-        cal.Run(
-            cal.read_video(folder / f"movie-{run}.mp4"),
-            cal.read_fmri(folder / f"bold-{run}.nii.gz", mask=folder / "mask.nii.gz", tr=1),
-        )
-        for run in range(1, RUNS + 1)
-    ]
-    scores = cal.Encoder(cal.MotionEnergy(size=96), cal.Lags(3, 6)).fit(runs[:-1]).score(runs[-1])
-    cal.flatmap(scores, "S1", transform="fullhead", rois=False).savefig(Path("map.png"))
-    print(np.nanmean(scores.r))
-
-
 def measure(folder: Path, command: Sequence[str]) -> tuple[float, int, float]:
     """Seconds, peak bytes and the mean held-out r, with S1 in a filestore of its own."""
     with tempfile.TemporaryDirectory() as name:
@@ -98,11 +85,7 @@ def measure(folder: Path, command: Sequence[str]) -> tuple[float, int, float]:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser(__doc__)
     arguments.add_argument("--folder", type=Path, help="keep the simulated files here")
-    arguments.add_argument("--in-python", action="store_true", help="only run our side, once")
     options = arguments.parse_args(argv)
-    if options.in_python:
-        in_python(options.folder)
-        return 0
     report, here = Report("A whole movie study, simulated", options.quick), Path(__file__).resolve()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.folder or Path(scratch)).resolve()
@@ -110,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             folder.mkdir(parents=True, exist_ok=True)
             simulate(folder, *((30, 96, 500) if options.quick else (300, 256, None)))
         ours = {
-            "Python": [here, "--in-python", "--folder", folder],
+            "Python": [here.with_name("whole_study_in_python.py"), folder, str(RUNS)],
             "calcarine fit": ["-m", "calcarine", "fit", folder / "study.toml", "--out", "out"],
         }
         results = {name: measure(folder, [sys.executable, *ours[name]]) for name in ours}
