@@ -126,8 +126,10 @@ def _exact(design: LazyDesign, kernel: Kernel, penalties: Penalties) -> _Method:
     held = count * width * design.dtype.itemsize + (0 if kernel.definite else 16 * count**2)
     precise = design.dtype == np.float64 or bool(kernel.origin.any()) or not kernel.definite
     shape = _shape(design, count, held, precise, "or approximate the kernel with `n_centers`")
+    # "auto" screens the penalties of a large fit, but would turn iterative past the limit.
+    solver = "auto" if penalties.solver == "auto" and count <= EXACT_LIMIT else "exact"
     plan = make_plan(
-        shape, replace(penalties, solver="exact"), 1, resources.budget, resources.device
+        shape, replace(penalties, solver=solver), 1, resources.budget, resources.device
     )
     rows = _rows(design, np.arange(count))
     return _Method(

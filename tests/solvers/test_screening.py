@@ -6,6 +6,7 @@ import reference
 from scipy.signal import lfilter
 
 from encoding.solvers import by_samples, leave_out
+from encoding.solvers.kernel_ridge import KernelRidgeCV
 from encoding.solvers.ridge import RidgeCV
 from encoding.solvers.sample_scoring import SampleCandidate
 
@@ -77,3 +78,14 @@ def test_a_singular_fold_spoils_no_other_penalty():
     inverses = leave_out._inverses(matrices, np)
     np.testing.assert_allclose(inverses[::2], np.linalg.inv(matrices[::2]), atol=1e-12)
     assert np.isnan(inverses[1]).all()
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "polynomial", "sigmoid"])
+@pytest.mark.parametrize("noise", ["white", "smooth"])
+def test_kernel_ridge_screens_its_penalties_too(kernel, noise, as_if_large, monkeypatch):
+    X, Y, groups, _, has_signal = recording("moments", noise)
+    exhaustive = KernelRidgeCV(kernel, solver="direct").fit(X, Y, groups=groups)
+    monkeypatch.delattr(SampleCandidate, "loss")  # which only an exhaustive search calls
+    screened = KernelRidgeCV(kernel).fit(X, Y, groups=groups)
+    assert (screened.alpha_ == exhaustive.alpha_)[has_signal].mean() >= 0.98
+    assert (exhaustive.cv_r2_ - screened.cv_r2_).max() < 0.02
