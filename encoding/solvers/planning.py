@@ -112,14 +112,9 @@ def make_plan(
     def peak(block: int) -> int:
         return int(bookkeeping + max(setting_up, solving + block * each_target))
 
-    block = _USUAL_BLOCK
-    while (
-        screened
-        and not shared
-        and 2 * block <= min(_WIDEST_BLOCK, _WIDE_BLOCK_BYTES / each_target)
-        and peak(2 * block) + kept <= budget
-    ):
-        block *= 2
+    block = _WIDEST_BLOCK if screened and not shared else _USUAL_BLOCK
+    while block > _USUAL_BLOCK and block * each_target > _WIDE_BLOCK_BYTES:
+        block //= 2
     while block > _NARROWEST_BLOCK and peak(min(block, v)) > budget:
         block //= 2
     block = min(block, v)
