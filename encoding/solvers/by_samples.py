@@ -23,7 +23,7 @@ from streams.devices import Array, to_host
 from streams.matrices import Matrix
 from streams.records import storable
 from streams.sources import BLOCK_BYTES, spans
-from streams.threads import core_count, run_jobs
+from streams.threads import core_count, side_by_side
 
 # With fewer targets than this, a core spends longer reading the eigenvectors than multiplying.
 _FEWEST_A_CORE = 400
@@ -192,16 +192,13 @@ def solve(
     shares = core_count(problem.device)
     if shares == 1 or len(targets) < shares * _FEWEST_A_CORE:
         return _solve(problem, found, folds, factors, priors, columns, targets)
-    choices = {}
 
-    def job(part: int, some: Indices) -> None:
-        first, last = columns.start + int(some[0]), columns.start + int(some[-1]) + 1
-        own = slice(first, last)
-        choices[part] = _solve(problem, found, folds, factors, priors, own, some - some[0])
+    def job(some: Indices) -> Choice:
+        own = slice(columns.start + int(some[0]), columns.start + int(some[-1]) + 1)
+        return _solve(problem, found, folds, factors, priors, own, some - some[0])
 
-    parts = enumerate(np.array_split(targets, shares))
-    run_jobs([[partial(job, *part) for part in parts]], problem.device)
-    fields = zip(*(vars(choices[part]).values() for part in range(shares)), strict=True)
+    choices = side_by_side([partial(job, some) for some in np.array_split(targets, shares)])
+    fields = zip(*(vars(choice).values() for choice in choices), strict=True)
     return Choice(*map(np.concatenate, fields))
 
 
