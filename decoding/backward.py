@@ -7,9 +7,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.regression import Targets, fit_backward, patterns
+from decoding.regression import fit_backward, patterns
 from decoding.responses import Preparation, Response, as_frames, as_run, clean, fitted, flags
 from decoding.saving import save_decoder
+from decoding.targets import Targets
 from encoding.design import as_runs
 from encoding.features.base import FeatureSpace
 from encoding.features.function import as_feature_space

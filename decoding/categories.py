@@ -13,9 +13,9 @@ from decoding.categories_runs import splits_of
 from decoding.categories_scores import DecodedCategories, score_categories
 from decoding.hierarchical_fit import HierarchicalFit, fit_hierarchy
 from decoding.hierarchical_search import Splits
-from decoding.regression import Targets
 from decoding.responses import Preparation, Response, as_run, check_alike, fitted, flags
 from decoding.saving import save_decoder
+from decoding.targets import Targets
 from encoding.design import as_runs, channels_of
 from encoding.features.base import FeatureSpace
 from encoding.features.categories import Categories

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.regression import Targets
 from decoding.responses import Preparation, flags
+from decoding.targets import Targets
 from encoding.encoder import Encoder
 from encoding.features.base import FeatureSpace, Stimulus
 from encoding.lags import Lags

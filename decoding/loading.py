@@ -12,7 +12,7 @@ from decoding.gaussian import GaussianPrior, LinearGaussian
 from decoding.live import LiveDecoder
 from decoding.responses import fitted
 from decoding.saving import FORMAT, MODEL, STATE
-from encoding.loading import import_stored_classes, load, restored_space
+from encoding.loading import load, restored_space
 from streams.archive import load_archive
 from streams.errors import InputError
 from streams.files import PathLike, existing
@@ -27,7 +27,6 @@ def load_decoder(path: PathLike, *, features: Mapping[str, Any] | None = None) -
     folder = existing(path, "decoder")
     if not (folder / STATE).is_dir():
         raise InputError(f"{path} is not a saved decoder; a model is opened with `load`")
-    import_stored_classes()
     state = load_archive(folder / STATE, *FORMAT)
     if features and isinstance(state, BackwardModel):
         return _with_features(state, list(features.values()), path)

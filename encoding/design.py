@@ -1,7 +1,7 @@
 """From runs to the matrices that the solvers take. A model carries this to new data unchanged."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 import numpy as np
@@ -68,6 +68,8 @@ class Design:
     channels: Channels
     stimuli: dict[str, Layout]
     """For each feature space whose stimulus is a stream."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """How each setting that nobody gave was arrived at, in words, by the setting's name."""
 
     @classmethod
     def learn(

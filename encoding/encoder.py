@@ -6,10 +6,10 @@ from typing import Any
 from encoding.design import Design, as_runs
 from encoding.features.base import FeatureSpace
 from encoding.features.function import as_feature_space
+from encoding.fitting import fit_other, fit_ridge
 from encoding.lags import HRF, Delays, Lags
-from encoding.model import Model, RunRecord
+from encoding.model import Model
 from encoding.solvers import engine
-from encoding.solvers.general import fit_general
 from encoding.solvers.job import Resources
 from encoding.solvers.plan import Plan
 from encoding.solvers.priors import default_candidates
@@ -130,15 +130,9 @@ class Encoder:
         if hasattr(self._regressor, "check_settings"):
             self.regressor.check_settings(sum(len(run.response) for run in runs))
         design = self.design(runs, resources.device)
-        inputs = design.inputs(runs, resources.device)
-        records = [RunRecord.of(run) for run in runs]
-        if not self.fits_ridge:
-            return Model(
-                design, fit_general(self.regressor, inputs, design.bands, resources), records
-            )
-        penalties = self._penalties(design)
-        solution = engine.fit(inputs, design.bands, penalties, resources, updatable=True)
-        return Model(design, solution, records, penalties)
+        if self.fits_ridge:
+            return fit_ridge(design, runs, self._penalties(design), resources)
+        return fit_other(design, runs, self.regressor, resources)
 
     def plan(
         self,

@@ -2,28 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import encoding.features
-import encoding.solvers
 from encoding.features.base import FeatureSpace
 from encoding.features.function import Function
 from encoding.model import FORMAT, Model
 from streams.archive import load_archive
 from streams.errors import InputError
 from streams.files import PathLike
-
-
-def import_stored_classes() -> None:
-    """Importing a class is what lets it be read back."""
-    import_module("streams.geometry")
-    for package in (encoding.features, encoding.solvers):
-        for file in sorted(Path(package.__path__[0]).glob("[a-z]*.py")):
-            # The others include the estimators, and scikit-learn takes a second to import.
-            if b"@storable(" in file.read_bytes():
-                import_module(f"{package.__name__}.{file.stem}")
 
 
 def load(path: PathLike, *, features: Mapping[str, Any] | None = None) -> Model:
@@ -33,7 +20,6 @@ def load(path: PathLike, *, features: Mapping[str, Any] | None = None) -> Model:
     `features={name: function}`. One whose word vectors or network have moved is given anew in the
     same way. Large arrays stay on disk, so leave the folder in place.
     """
-    import_stored_classes()
     inside = Path(path) / "model.zarr"  # as in the folder that `calcarine fit` writes
     model: Model = load_archive(inside if inside.is_dir() else path, *FORMAT)
     return with_features(model, features or {}, path)

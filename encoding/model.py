@@ -337,6 +337,7 @@ class Model:
         }
         for name, space in self.design.spaces.items():
             record[f"space {name}"] = f"{space.band.width:,} of {space.features!r}, {space.lags!r}"
+        record |= self.design.notes
         if isinstance(self.solution, Solution) and np.isfinite(self.cv_r2).any():
             for key, values in (("penalty", self.alpha), ("cross-validated R²", self.cv_r2)):
                 low, middle, high = np.nanpercentile(values, [5, 50, 95])

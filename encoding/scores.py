@@ -94,6 +94,8 @@ class Paired:
         budget: int,
     ) -> None:
         self.inputs, self.width = list(inputs), inputs[0].response.shape[1]
+        self.origins: list[NDArray[np.intp]] | None = None
+        """For each run, where among all samples each one's stimulus is first shown, if known."""
         self.days = np.unique([str(day) for day in days], return_inverse=True)[1]
         series = [[each.response for each in inputs], *predictions]
         size = sum(matrix.dtype.itemsize * np.prod(matrix.shape) for s in series for matrix in s)

@@ -7,11 +7,13 @@ names of its fields are part of the stored format.
 import dataclasses
 from collections.abc import Callable, Mapping
 from fractions import Fraction
+from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
 
 from streams.errors import InputError
+from streams.tags import MODULES
 
 T = TypeVar("T")
 
@@ -19,7 +21,7 @@ _CLASSES: dict[str, type] = {}
 
 
 def storable(tag: str) -> Callable[[type[T]], type[T]]:
-    """Let a dataclass be stored under `tag`.
+    """Let a dataclass be stored under `tag`, which `streams.tags` must list.
 
     A field with `metadata={"stored": False}` is left out, and so must have a default.
     """
@@ -77,6 +79,8 @@ def decode(data: Any, get_array: Callable[[Any], Any]) -> Any:
         case {"array": reference}:
             return get_array(reference)
         case {"type": tag, "fields": fields}:
+            if tag not in _CLASSES and tag in MODULES:
+                import_module(MODULES[tag])
             if tag not in _CLASSES:
                 raise InputError(f"it holds a {tag!r}, which this calcarine does not know")
             return _CLASSES[tag](**{key: decode(item, get_array) for key, item in fields.items()})

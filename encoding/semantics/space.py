@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from encoding.features.words import as_words
 from encoding.lags import Lags
-from encoding.loading import import_stored_classes
 from encoding.model import Model
 from encoding.semantics.features import SharedFeatures
 from encoding.semantics.fitted import Fitted, places_of
@@ -246,7 +245,6 @@ class SemanticSpace:
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """Open a space that `save` wrote. No code from it is run."""
-        import_stored_classes()
         space = cls.__new__(cls)
         space._fitted, space._group = load_archive(path, *FORMAT), None
         return space

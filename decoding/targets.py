@@ -1,0 +1,106 @@
+"""What a backward model decodes, and from which of the responses that follow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.design import channels_of, stimulus_for
+from encoding.features.base import FeatureSpace
+from encoding.lags import Lags
+from encoding.model import refuse_seen_stimuli
+from encoding.solvers.lagged import Band
+from encoding.solvers.recording import not_finite
+from streams.channels import Channels
+from streams.cleaning import is_fmri
+from streams.devices import Device
+from streams.errors import InputError
+from streams.fingerprints import fingerprint
+from streams.records import storable
+from streams.run import Run
+from streams.stream import Stream
+
+_NAME = "features"
+
+
+@storable("targets")
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """What is decoded: a feature space, from the responses `first` to `last` samples later."""
+
+    features: FeatureSpace
+    columns: Channels
+    first: int
+    last: int
+    alike: bool
+    """Whether the features are in one unit, as pixels are, and so share one penalty."""
+
+    @classmethod
+    def learn(
+        cls, features: FeatureSpace, lags: Lags | None, runs: Sequence[Run], device: Device
+    ) -> "Targets":
+        response = runs[0].response
+        lags = lags or (Lags(2, 8) if is_fmri(runs[0]) else Lags(0, 0))
+        if not isinstance(lags, Lags) or lags.smoothness or lags.haemodynamic:
+            raise InputError(f"a backward model takes plain Lags(first, last), not {lags!r}")
+        samples = lags.samples(response.rate)
+        if max(-samples[0], samples[-1]) >= max(len(run.response) for run in runs):
+            raise InputError(f"{lags!r} reach beyond the longest run; lags are in seconds")
+        stimuli = [stimulus_for(_NAME, run.stimulus) for run in runs]
+        features = features.learn(stimuli)
+        columns = channels_of(features.on_clock(stimuli[0], response.clock, device))
+        return cls(features, columns, samples[0], samples[-1], features.shares_scale(stimuli[0]))
+
+    @property
+    def forward(self) -> Band:
+        """What tells repeats apart: as many samples as the lags span, about the decoded one."""
+        span, categorical = self.last - self.first, self.features.categorical
+        first = -(span // 2)
+        return Band(_NAME, len(self.columns), first, first + span, categorical=categorical)
+
+    def backward(self, width: int) -> Band:
+        """The responses as the features see them. Outside a run they are at baseline."""
+        return Band("the responses", width, -self.last, -self.first, None, "together", True)
+
+    def of(self, run: Run, device: Device) -> NDArray[Any]:
+        """(samples, features) on the response's clock."""
+        stimulus = stimulus_for(_NAME, run.stimulus)
+        stream: Stream = self.features.on_clock(stimulus, run.response.clock, device)
+        if difference := self.columns.difference(channels_of(stream)):
+            raise InputError(f"{run} has other features than the first training run: {difference}")
+        values = np.asarray(stream).reshape(len(stream), -1)
+        if not np.isfinite(values).all():
+            raise not_finite(str(run), self.forward, values)
+        return values
+
+    def same_space(self, other: "Targets") -> bool:
+        """Whether both feature spaces have learnt the same."""
+        try:
+            mine, theirs = self.features, other.features
+            return mine is theirs or fingerprint(mine) == fingerprint(theirs)
+        except InputError:  # a user's own space need not be storable
+            return False
+
+    def in_common(self, other: "Targets") -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The places, here and in `other`, of the columns that both have."""
+        if not (difference := self.columns.difference(other.columns)):
+            return np.arange(len(self.columns)), np.arange(len(self.columns))
+        names: list[Any] = [each.columns.describe().get("name", []) for each in (self, other)]
+        _, mine, theirs = np.intersect1d(names[0], names[1], return_indices=True)
+        if not len(mine):
+            raise InputError(
+                f"{self.features!r} learns other columns in each fold ({difference}), so their "
+                "scores cannot be pooled; fit on some runs and score the others"
+            )
+        return mine, theirs
+
+    def refuse_seen(self, runs: Sequence[Run]) -> None:
+        refuse_seen_stimuli({_NAME: self.features}, runs)
+
+    def seen(self, valid: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """The samples that at least one valid response follows."""
+        band, zero = self.backward(1), np.zeros(1)
+        window = band.window(valid[:, None].astype(float), 0, len(valid), zero, zero, float)
+        return np.asarray(sum(band.terms_of(window))[:, 0] > 0)  # type: ignore[index]

@@ -1,0 +1,1 @@
+"""The lags and the cleaning of a fit, where the user has given none."""
