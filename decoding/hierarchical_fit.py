@@ -14,7 +14,7 @@ from decoding.hierarchical_descent import Regressions, minimise
 from decoding.hierarchical_search import PENALTIES, Splits, choose_penalties, held_out_losses
 from decoding.hierarchical_spaces import NARROW, Dual, Primal, Rows, Samples, Space
 from encoding.features.taxonomy import Taxonomy
-from encoding.solvers.folds import BLOCKS
+from encoding.holdout.folds import BLOCKS
 from streams.devices import Array, Device, to_host
 from streams.errors import InputError
 from streams.matrices import Matrix

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from decoding.hierarchical_descent import Regressions, log_loss, minimise
 from decoding.hierarchical_spaces import Space
-from encoding.solvers.folds import BLOCKS, by_run, one_group_out
+from encoding.holdout.folds import BLOCKS, by_run, one_group_out
 
 PENALTIES = 10 ** np.arange(2, -9.1, -0.5)
 """In units of the samples' mean squared length. At a penalty of 1, logits have a prior SD of 1."""

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decoding.targets import Targets
+from encoding.holdout.folds import Folds, by_run
 from encoding.solvers import engine
-from encoding.solvers.folds import Folds, by_run
 from encoding.solvers.job import Resources
 from encoding.solvers.problem import Penalties
 from encoding.solvers.recording import Inputs

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.folds import BLOCKS, MOST_FOLDS, Folds, holds_out_runs
+from encoding.holdout.folds import BLOCKS, MOST_FOLDS, Folds, holds_out_runs
 from encoding.solvers.job import Resources, workspace
 from encoding.solvers.lagged import Band
 from encoding.solvers.plan import Plan, Shape

@@ -8,9 +8,9 @@ import numpy as np
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from encoding.holdout.folds import one_group_out
 from encoding.solvers.arrays import band_matrices, checked_array
 from encoding.solvers.engine import GivenFolds
-from encoding.solvers.folds import one_group_out
 from encoding.solvers.general import Fitted, GeneralSolution
 from encoding.solvers.job import Resources
 from encoding.solvers.lagged import Band

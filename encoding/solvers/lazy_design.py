@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.holdout.folds import Folds
 from encoding.solvers.engine import GivenFolds
-from encoding.solvers.folds import Folds
 from encoding.solvers.job import Resources
 from encoding.solvers.lagged import Band, design_rows
 from encoding.solvers.problem import Penalties, Problem, feature_statistics

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.folds import Folds
+from encoding.holdout.folds import Folds
 from encoding.solvers.lagged import Band
 from encoding.solvers.recording import Recording
 from encoding.solvers.spectrum import distinct_penalties, penalty_grid, sparse_grid

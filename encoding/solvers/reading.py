@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.folds import Folds, by_run
+from encoding.holdout.folds import Folds, by_run
 from encoding.solvers.lagged import Band
 from encoding.solvers.recording import Inputs, Recording, survey
 from encoding.solvers.repeats import Identities, find_repeats

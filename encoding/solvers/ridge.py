@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from sklearn.model_selection import KFold
 from sklearn.utils.validation import check_is_fitted
 
+from encoding.holdout.folds import from_splits
 from encoding.solvers import engine
 from encoding.solvers.estimator import Regressor
-from encoding.solvers.folds import from_splits
 from encoding.solvers.job import Resources
 from encoding.solvers.lagged import Band
 from encoding.solvers.priors import default_candidates

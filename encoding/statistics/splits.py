@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.folds import BLOCKS
+from encoding.holdout.folds import BLOCKS
 from encoding.solvers.lagged import Band
 from encoding.solvers.recording import Inputs
 from encoding.solvers.repeats import find_repeats, identify

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.linalg import block_diag
 
 import calcarine as cal
-from encoding.solvers.folds import by_run
+from encoding.holdout.folds import by_run
 from encoding.solvers.repeats import find_repeats
 
 ALPHAS = np.logspace(-1, 4, 6)

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from sklearn.model_selection import ShuffleSplit
 
 import calcarine as cal
-from encoding.solvers.folds import by_run, from_splits, holds_out_runs, one_group_out
+from encoding.holdout.folds import by_run, from_splits, holds_out_runs, one_group_out
 from encoding.solvers.repeats import find_repeats
 from encoding.statistics.splits import make_splits
 from streams.devices import Device

@@ -8,11 +8,11 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from threadpoolctl import threadpool_limits
 
 import calcarine as cal
+from encoding.holdout.folds import one_group_out
 from encoding.solvers import boosting, boosting_descent, boosting_rounds, boosting_samples
 from encoding.solvers.boosting_network import Network, monomials
 from encoding.solvers.boosting_samples import STOP, TRAIN, Samples, roles
 from encoding.solvers.boosting_whitening import Frames, learn_whitening
-from encoding.solvers.folds import one_group_out
 from encoding.solvers.job import Resources
 from encoding.solvers.lagged import Band
 from encoding.solvers.lazy_design import LazyDesign
