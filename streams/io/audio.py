@@ -15,6 +15,7 @@ from streams.errors import InputError
 from streams.files import PathLike, existing
 from streams.fingerprints import fingerprint, fingerprint_file
 from streams.io.binary import damaged
+from streams.io.ffmpeg import open_container
 from streams.sources import Source
 from streams.stream import Stream
 
@@ -56,7 +57,7 @@ def _opened(path: Path, track: int) -> Iterator[tuple[Any, Any]]:
 
     options = _WAV_OPTIONS if path.suffix.lower() == ".wav" else {}
     try:
-        with av.open(str(path), metadata_errors="ignore", container_options=options) as container:
+        with open_container(path, options) as container:
             count = len(container.streams.audio)
             if track not in range(count):
                 some = f"sound tracks 0 to {count - 1}, not {track!r}"

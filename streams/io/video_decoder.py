@@ -91,7 +91,8 @@ class Decoder:
         key = self._key_before(number)
         while True:
             with opened(self.index.path) as (container, track):
-                track.thread_type, track.thread_count = "AUTO", self.threads
+                codec = track.codec_context
+                codec.thread_type, codec.thread_count = "AUTO", self.threads
                 frames = self._numbered(container, track, key)
                 first = list(itertools.islice(frames, 1))
                 if key == 0 or any(at <= number and not is_predicted(f) for at, f in first):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from streams.clock import Clock
 from streams.errors import InputError
+from streams.io.ffmpeg import open_container
 
 # Elsewhere, as in MPEG program streams, FFmpeg guesses some stamps, and differently after a seek.
 _STAMPS_SURVIVE_SEEKING = ("mov", "matroska", "avi", "mpegts", "flv")
@@ -85,7 +86,7 @@ def opened(path: Path) -> Iterator[tuple[Any, Any]]:
     import av
 
     try:
-        with av.open(str(path), metadata_errors="ignore") as container:
+        with open_container(path) as container:
             cover = av.stream.Disposition.attached_pic
             tracks = [track for track in container.streams.video if not track.disposition & cover]
             if not tracks:

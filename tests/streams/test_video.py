@@ -35,15 +35,16 @@ def encode(path, frames, rate=25, *, codec="libx264", stamps=None, prepare=None,
         options = {"g": "12", "bf": "2", "b_strategy": "0", "sc_threshold": "1000000000"}
         if codec == "libx264":
             options |= {"sc_threshold": "0", "x264-params": settings.pop("x264", "")}
-        track = container.add_stream(codec, rate, options if codec != "mjpeg" else {})
-        track.height, track.width = frames.shape[1:3]
-        track.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        options = {"mjpeg": {}, "libvpx-vp9": {"g": "12"}}.get(codec, options)
+        track = container.add_stream(codec, rate, options)
+        track.codec_context.height, track.codec_context.width = frames.shape[1:3]
+        layout = track.codec_context.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         if stamps is not None:
             track.codec_context.time_base = Fraction(1, 1000)
         if prepare:
             prepare(track)
         for at, pixels in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(pixels).reformat(format=track.pix_fmt, **settings)
+            frame = av.VideoFrame.from_ndarray(pixels).reformat(format=layout, **settings)
             if stamps is not None:
                 frame.pts, frame.time_base = int(stamps[at]), Fraction(1, 1000)
             container.mux(track.encode(frame))
