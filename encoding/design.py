@@ -20,6 +20,7 @@ from streams.matrices import Matrix, as_matrix
 from streams.records import storable
 from streams.run import Run, Stimuli, Stimulus
 from streams.stream import Stream
+from streams.subjects import refuse_pooling
 
 # Headers round the repetition time, each in its own way.
 _RATE_TOLERANCE = 1e-4
@@ -140,6 +141,7 @@ class Design:
 
     def inputs(self, runs: Sequence[Run], device: Device, first: int = 0) -> list[Inputs]:
         """Checked runs, numbered from `first`."""
+        refuse_pooling(runs)
         inputs = []
         for index, run in enumerate(runs, first):
             name, response = f"run {index} ({run})", run.response

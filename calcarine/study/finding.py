@@ -1,7 +1,7 @@
 """Finding a study's runs among its files."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,13 @@ from typing import Any
 from calcarine.study.file import Study
 from calcarine.study.inputs import Input
 from calcarine.study.kinds import TIME_FILES, SettingError, advice
-from calcarine.study.patterns import Pattern, fill
+from calcarine.study.patterns import Pattern, fill, subject_fields
 from calcarine.study.runs import RunFiles
 from calcarine.study.schema import ConfoundsTable, FileTable, RunTable
+from streams.errors import InputError
 from streams.io import bids
 from streams.io.bids_files import BidsRun, Label, NoRunsError, find_bids, label_of
+from streams.subjects import RELABEL, first_clash, names_subjects, subject_of
 
 
 def find_runs(study: Study, *, partial: bool = False) -> list[RunFiles]:
@@ -30,12 +32,32 @@ def find_runs(study: Study, *, partial: bool = False) -> list[RunFiles]:
             runs = [part for run in runs for part in _parts(run, settings.parts)]
         excluded = _selected(runs, settings.exclude, "exclude", insist=False)
         runs = [run for run in runs if run not in excluded]
+        _refuse_pooling(study, runs)
         selectors = [] if settings.cross_validated else settings.held_out
         held_out = _selected(runs, selectors, "held_out", insist=not partial)
         names = [run.name for run in runs]
         for name in (name for at, name in enumerate(names) if name in names[:at]):
             raise SettingError("runs", f"has {name} twice; give each run its own file or `run`")
         return [replace(run, held_out=run.held_out or run in held_out) for run in runs]
+
+
+def _refuse_pooling(study: Study, runs: Sequence[RunFiles]) -> None:
+    subjects = (subject_of(run.labels, str(run.response.paths[0])) for run in runs)
+    if clash := first_clash(zip((f"({run.name})" for run in runs), subjects, strict=True)):
+        raise InputError(
+            f"{study.path}: {clash}, and one model is of one brain; write a study for each "
+            f"subject, with the subject in its paths or the others in `exclude`. {RELABEL}"
+        )
+
+
+def _with_subject(
+    labels: dict[str, Label], responses: Iterable[FileTable | None]
+) -> dict[str, Label]:
+    """`labels`, with a `subject` if one that has another name stands for it in the path."""
+    fields = [f for each in responses if each for text in each.path for f in subject_fields(text)]
+    if not fields or fields[-1] not in labels or any(map(names_subjects, labels)):
+        return labels
+    return {"subject": labels[fields[-1]], **labels}
 
 
 def _parts(run: RunFiles, count: int) -> Iterator[RunFiles]:
@@ -160,7 +182,7 @@ class _Finder:
             raise SettingError(f"{key}confounds.path", "is missing")
         return RunFiles(
             _name(labels),
-            labels,
+            _with_subject(labels, sources.values()),
             response,
             stimuli,
             confounds,

@@ -10,13 +10,20 @@ from streams.errors import InputError
 from streams.files import composed, spellings
 from streams.io.bids_files import Label, label_of
 from streams.ordering import natural_order
+from streams.subjects import names_subjects
 
 _FIELD = re.compile(r"\{([A-Za-z_]\w*)\}")
+_AFTER_WORD = re.compile(r"([A-Za-z]+)[-_]?\{([a-z]|id|name|number|num)\}")
 _WILD = re.compile(r"(\{[A-Za-z_]\w*\}|\*)")
 
 
 def fill(text: str, labels: Mapping[str, Label]) -> str:
     return _FIELD.sub(lambda field: str(labels.get(field[1], field[0])), text)
+
+
+def subject_fields(text: str) -> list[str]:
+    """Labels that only their place explains, and that stand for a subject, as in `monkey_{n}`."""
+    return [field for word, field in _AFTER_WORD.findall(text) if names_subjects(word)]
 
 
 class Pattern:
