@@ -136,19 +136,20 @@ def write_video(
             if track is None:
                 options = {"crf": "14", "preset": "veryfast"}
                 track = container.add_stream("libx264", hertz, options)
-                track.height, track.width, track.thread_type = rows, columns, "AUTO"
+                codec = track.codec_context
+                codec.height, codec.width, codec.thread_type = rows, columns, "AUTO"
                 # Every player takes halved colour planes, but only even sides can be halved.
-                track.pix_fmt = "yuv444p" if rows % 2 or columns % 2 else "yuv420p"
-                track.codec_context.colorspace = 6  # FFmpeg's tag for the BT.601 matrix
-                track.codec_context.color_range = ColorRange.MPEG
-            if (rows, columns) != (track.height, track.width):
+                codec.pix_fmt = "yuv444p" if rows % 2 or columns % 2 else "yuv420p"
+                codec.colorspace = 6  # FFmpeg's tag for the BT.601 matrix
+                codec.color_range = ColorRange.MPEG
+            if (rows, columns) != (codec.height, codec.width):
                 raise InputError(
                     f"{path}: frame {number} has {rows} x {columns} pixels, but the first has "
-                    f"{track.height} x {track.width}; resize the frames to one size"
+                    f"{codec.height} x {codec.width}; resize the frames to one size"
                 )
             frame = scaler.reformat(
                 av.VideoFrame.from_ndarray(pixels, "rgb24"),
-                format=track.pix_fmt,
+                format=codec.pix_fmt,
                 dst_colorspace=Colorspace.ITU601,
                 dst_color_range=ColorRange.MPEG,
                 interpolation=Interpolation.BILINEAR | Interpolation.ACCURATE_RND,
