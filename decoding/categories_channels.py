@@ -70,5 +70,9 @@ class _Learnt(FeatureSpace):
     def categorical(self) -> bool:
         return self.space.categorical
 
+    @property
+    def scale_floor(self) -> float:
+        return self.space.scale_floor
+
     def shares_scale(self, stimulus: Stimulus) -> bool:
         return self.space.shares_scale(stimulus)

@@ -97,7 +97,7 @@ class Design:
             space = space.learn(stimuli)
             example = space.on_clock(stimuli[0], response.clock, device)
             samples = lags[name].samples(response.rate)
-            scaling = "together" if space.shares_scale(stimuli[0]) else "each"
+            scaling = "together" if space.shares_scale(stimuli[0]) else "robust"
             band = Band(
                 name,
                 example.width,
@@ -108,6 +108,7 @@ class Design:
                 space.categorical,
                 repeats_together,
                 3 * float(np.finfo(np.result_type(example.dtype, np.float32)).eps),
+                floor=space.scale_floor,
             )
             spaces[name] = Space(space, lags[name], channels_of(example), band)
             if isinstance(stimuli[0], Stream):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from streams.errors import InputError
 from streams.matrices import Matrix, rows_a_block
+from streams.profiles import Profile
 from streams.records import storable
 from streams.run import Run
 from streams.sources import spans
@@ -138,6 +139,7 @@ class Summary:
     """Columns that the run lacks."""
     loadings: Matrix | None
     """Nᵀ(y − mean), (signals, columns)."""
+    profile: Profile | None = None
 
 
 def summarize(
@@ -145,6 +147,7 @@ def summarize(
     valid: NDArray[np.bool_] | None = None,
     nuisance: Matrix | None = None,
     standardize: bool = False,
+    profiled: bool = False,
 ) -> Summary:
     """A run lacks a column that has no finite value or, if it is to be standardised, only zeros.
 
@@ -155,7 +158,7 @@ def summarize(
     dtype = np.result_type(matrix.dtype, np.float32 if basis is None else np.float64)
     loadings = np.zeros((0 if basis is None else basis.shape[1], width))
     total, squares, absent = np.zeros(width), np.zeros(width), np.ones(width, bool)
-    count, origin = 0, None
+    count, origin, profile = 0, None, None
     step = max(16, min(4096, rows_a_block(matrix, _CACHED_BYTES)))
     with np.errstate(invalid="ignore", over="ignore"):
         for first, last in spans(0, len(matrix), step):
@@ -169,6 +172,9 @@ def summarize(
                 origin = block[:64].mean(axis=0, dtype=np.float64).astype(dtype)
             block = block - origin
             count += len(block)
+            if profiled:
+                own = Profile.of(block, origin)
+                profile = own if profile is None else profile + own
             total += np.einsum("ij->j", block)  # BLAS would round by its thread count
             squares += np.einsum("ij,ij->j", block, block)
             if basis is not None:
@@ -182,7 +188,8 @@ def summarize(
         variance[~np.isfinite(squares)] = np.nan
         assert origin is not None
         absent |= standardize & (squares == 0) & (origin == 0)
-        return Summary(count, origin + shift, variance, absent, None if basis is None else loadings)
+        kept = None if basis is None else loadings
+        return Summary(count, origin + shift, variance, absent, kept, profile)
 
 
 @storable("cleaned")

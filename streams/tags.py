@@ -8,6 +8,7 @@ MODULES = {
     "columns": "streams.channels",
     "cleaned": "streams.cleaning",
     "cleaning": "streams.cleaning",
+    "profile": "streams.profiles",
     "summary": "streams.cleaning",
     "grayordinates": "streams.geometry",
     "vertices": "streams.geometry",

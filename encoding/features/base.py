@@ -46,6 +46,11 @@ class FeatureSpace(ABC):
         """Whether the columns mark conditions: zero before a run begins, and never repeats."""
         return False
 
+    @property
+    def scale_floor(self) -> float:
+        """For columns in one unit: the least that any is divided by, as a share of the usual."""
+        return 0.0
+
     def shares_scale(self, stimulus: Stimulus) -> bool:
         """Whether all columns are in one unit, as pixels are, and so get one scale factor."""
         return False

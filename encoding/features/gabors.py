@@ -61,6 +61,11 @@ class Gabors(FeatureSpace):
     def costly(self) -> bool:
         return True
 
+    @property
+    def scale_floor(self) -> float:
+        # A filter that saw next to nothing is not magnified.
+        return 0.1
+
     def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
         stream, where = require_frames(stimulus, self), resolve_device(device)
         shape = pyramid_shape(stream, self, self.size, self.spatial_frequencies)

@@ -78,6 +78,11 @@ class Spectrogram(FeatureSpace):
     def costly(self) -> bool:
         return True
 
+    @property
+    def scale_floor(self) -> float:
+        # A decibel is a decibel, so a band without sound is not magnified.
+        return 1.0
+
     def learn(self, stimuli: Sequence[Stimulus]) -> Self:
         if self.high is not None:
             return self

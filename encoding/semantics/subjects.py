@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from encoding.design import Space
 from encoding.lags import Lags
 from encoding.model import Model
-from encoding.solvers.problem import feature_statistics
+from encoding.solvers.scaling import feature_statistics
 from encoding.solvers.solution import Solution
 from streams.devices import Device
 from streams.errors import InputError

@@ -83,6 +83,8 @@ class BoostedVolterra(StreamingRegressor):
     2.0
     """
 
+    scales_features = True
+
     def __init__(
         self,
         order: int = 2,

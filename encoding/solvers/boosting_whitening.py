@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.solvers.lazy_design import LazyDesign
-from encoding.solvers.problem import feature_statistics
+from encoding.solvers.scaling import all_scaled, feature_statistics
 from streams.devices import Array, Device, to_host
 from streams.sources import BLOCK_BYTES, spans
 from streams.threads import side_by_side
@@ -29,7 +29,7 @@ class Frames:
 
     @classmethod
     def of(cls, design: LazyDesign, index: int) -> "Frames":
-        bands = [replace(b, scaling=b.scaling.replace("none", "each")) for b in design.bands]
+        bands = all_scaled(design.bands)
         return cls(design, index, feature_statistics(bands, design.recordings, True)[1][index])
 
     @property

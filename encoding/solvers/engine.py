@@ -14,9 +14,10 @@ from encoding.solvers.lagged import Band
 from encoding.solvers.plan import Plan, Shape
 from encoding.solvers.planning import make_plan
 from encoding.solvers.priors import band_priors
-from encoding.solvers.problem import Penalties, Problem, feature_statistics, has_mixed_units
+from encoding.solvers.problem import Penalties, Problem, has_mixed_units
 from encoding.solvers.reading import default_folds, find_faults, survey_runs, with_copies
 from encoding.solvers.recording import Inputs, Recording
+from encoding.solvers.scaling import feature_statistics, with_reach
 from encoding.solvers.search import Choice, Indices
 from encoding.solvers.solution import History, Solution
 from encoding.solvers.stages import Solver, prepare_solver, sum_moments
@@ -129,7 +130,7 @@ def fit(
         history = History(summed, identities, cells, uuid.uuid4().hex)
     support = [each.without_data().holding(each.features, None) for each in recordings]
     return Solution(
-        bands=bands,
+        bands=with_reach(bands, recordings, penalties.fit_intercept),
         centres=centres,
         scales=scales,
         blocks=[choice.coefficients for choice in choices],

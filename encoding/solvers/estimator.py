@@ -6,6 +6,7 @@ from typing import Any, Self
 import array_api_compat
 import numpy as np
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from encoding.holdout.folds import one_group_out
@@ -81,6 +82,27 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignor
         check_is_fitted(self)
         return self._predict_with(self.solution_, X)
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The mean R² of the targets that have one, or NaN if none has.
+
+        A target has none if it is in `unfitted_`, or if it is constant or not finite in `y`.
+        """
+        predicted = to_host(self.predict(X))
+        measured = np.asarray(checked_array(y, "y", ensure_2d=False))
+        predicted, measured = (each.reshape(len(each), -1) for each in (predicted, measured))
+        if predicted.shape != measured.shape:
+            raise InputError(
+                f"X and the fit give (samples, targets) of {predicted.shape}, but y has "
+                f"{measured.shape}"
+            )
+        weights = None if sample_weight is None else to_host(sample_weight)
+        counted = measured if weights is None else measured[weights != 0]
+        scored = np.isfinite(measured).all(axis=0) & (counted != counted[:1]).any(axis=0)
+        scored[list(self.unfitted_)] = False
+        if not scored.any():
+            return np.nan
+        return float(r2_score(measured[:, scored], predicted[:, scored], sample_weight=weights))
+
 
 class StreamingRegressor(Regressor):
     """A subclass sets `device` and `memory` and defines `fit_design`, which an Encoder calls too.
@@ -89,6 +111,8 @@ class StreamingRegressor(Regressor):
     """
 
     solution_: GeneralSolution
+    scales_features = False
+    """Whether it scales columns that come unscaled, and so needs a guard on faint ones."""
 
     def check_settings(self, n_samples: int) -> None:
         """Refuse settings that cannot be used, before any feature is computed."""

@@ -12,6 +12,7 @@ from encoding.solvers.lagged import Band, band_slices, design_rows
 from encoding.solvers.lazy_design import LazyDesign
 from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.solvers.recording import Inputs, not_finite
+from encoding.solvers.scaling import with_reach
 from encoding.solvers.solution import FAULTS
 from streams.devices import Array, Device, to_host
 from streams.errors import InputError
@@ -72,8 +73,9 @@ class GeneralSolution:
         fitted = None
         if np.any(design.faults == 0):
             fitted = regressor.fit_design(design) if streams else _fit_whole(regressor, design)
+        scales = getattr(regressor, "scales_features", False)
         return cls(
-            design.bands,
+            with_reach(design.bands, design.recordings, always_scaled=scales),
             design.problem.centres,
             design.problem.column_factors(np.ones(len(design.bands))),
             fitted,

@@ -14,8 +14,8 @@ from encoding.solvers.estimator import StreamingRegressor
 from encoding.solvers.kernel_function import Kernel, KernelFit
 from encoding.solvers.lazy_design import LazyDesign
 from encoding.solvers.planning import LAPACK_LIMIT
-from encoding.solvers.problem import feature_statistics
 from encoding.solvers.ridge import RidgeCV
+from encoding.solvers.scaling import feature_statistics
 from streams.devices import Device
 from streams.errors import InputError
 

@@ -28,13 +28,18 @@ class Band:
     last: int = 0
     basis: NDArray[np.float64] | None = None
     scaling: str = "none"
-    """Whether features get unit variance: "each", "together" or "none"."""
+    """How features are scaled: "each" to unit variance, each by the "robust" rules of `scaling.py`,
+    all "together" by one factor, or "none"."""
     categorical: bool = False
     """Whether the features are zero outside a run. Otherwise they rest at their mean."""
     identifies: bool = True
     """Whether samples with the same features are repeats, to be held out together."""
     resolution: float = 3e-7
     """The smallest spread, relative to the mean, that is more than rounding."""
+    floor: float = 0.0
+    """The least robust scale, as a share of the root mean square of them all."""
+    reach: NDArray[np.float64] | None = None
+    """How far from its centre each feature counts in full. Beyond, it fades back to the centre."""
 
     @property
     def lags(self) -> range:
@@ -95,8 +100,18 @@ class Band:
         window[:before] = window[before + high - low :] = (
             -centre if self.categorical else rest[columns] - centre
         )
-        centred(features[low:high, columns], centre, dtype, window[before : before + high - low])
+        inside = window[before : before + high - low]
+        centred(features[low:high, columns], centre, dtype, inside)
+        if self.reach is not None:
+            _fade(inside, self.reach[columns])
         return window
+
+
+def _fade(values: NDArray[Any], reach: NDArray[np.float64]) -> None:
+    """x ↦ reach² / x beyond the reach, in place. Infinities stay, to be refused."""
+    rows, columns = np.nonzero(np.abs(values) > reach.astype(values.dtype))
+    far = values[rows, columns]
+    values[rows, columns] = np.where(np.isfinite(far), reach[columns] ** 2 / far, far)
 
 
 def band_slices(bands: Sequence[Band]) -> list[slice]:

@@ -12,10 +12,11 @@ from encoding.holdout.folds import Folds
 from encoding.solvers.engine import GivenFolds
 from encoding.solvers.job import Resources
 from encoding.solvers.lagged import Band, design_rows
-from encoding.solvers.problem import Penalties, Problem, feature_statistics
+from encoding.solvers.problem import Penalties, Problem
 from encoding.solvers.reading import default_folds, find_faults, survey_runs, with_copies
 from encoding.solvers.recording import Inputs, Recording
 from encoding.solvers.repeats import Identities
+from encoding.solvers.scaling import all_scaled, feature_statistics
 from streams.devices import Array
 from streams.errors import InputError
 from streams.sources import spans
@@ -54,7 +55,9 @@ class LazyDesign:
         matrices = [matrix for each in inputs for matrix in (*each.features, each.response)]
         size = sum(len(matrix) * matrix.shape[1] * matrix.dtype.itemsize for matrix in matrices)
         inputs = with_copies(work, inputs, size < _KEPT_SHARE * resources.budget, False, False)
-        recordings, identities = survey_runs(work, inputs, bands, find_repeats=folds is None)
+        recordings, identities = survey_runs(
+            work, inputs, all_scaled(bands), find_repeats=folds is None
+        )
         if folds is None:
             labels, chosen = default_folds(recordings, identities, bands)
         else:

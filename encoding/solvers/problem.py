@@ -141,28 +141,6 @@ def mostly_held_out(trained: NDArray[Any], samples: NDArray[Any]) -> NDArray[np.
     return np.asarray((3 * trained < samples) & (len(samples) > 1))
 
 
-def feature_statistics(
-    bands: Sequence[Band], recordings: Sequence[Recording], fit_intercept: bool
-) -> tuple[list[NDArray[np.float64]], list[NDArray[np.float64]], NDArray[np.float64]]:
-    """Each band's centres and scales, and the total variance of its scaled columns."""
-    share = np.array([each.length for each in recordings]) / sum(r.length for r in recordings)
-    centres, scales, sizes = [], [], []
-    for index, band in enumerate(bands):
-        means = np.array([each.feature_summaries[index].mean for each in recordings])
-        within = np.array([each.feature_summaries[index].variance for each in recordings])
-        centre = means[0] + share @ (means - means[0])
-        variance = share @ (within + (means - centre) ** 2)
-        scale = {"each": variance, "together": variance.mean(), "none": 1.0}[band.scaling]
-        # A feature that varies only by rounding must not be blown up.
-        flat = (scale <= (band.resolution * centre) ** 2) & (band.scaling != "none")
-        scale = np.where(flat, np.inf, np.sqrt(scale))
-        centres.append(centre * fit_intercept)
-        scales.append(scale)
-        lag_power = band.n_lags if band.basis is None else float(np.sum(band.basis**2))
-        sizes.append(lag_power * np.sum(variance / scale**2))
-    return centres, scales, np.array(sizes)
-
-
 def has_mixed_units(recordings: Sequence[Recording], scales: list[NDArray[np.float64]]) -> bool:
     """Whether a few columns are so large that a float32 kernel would lose the others."""
     within = [np.concatenate([s.variance for s in each.feature_summaries]) for each in recordings]

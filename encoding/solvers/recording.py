@@ -102,7 +102,8 @@ def survey(
     inputs: Inputs, bands: Sequence[Band], find_repeats: bool
 ) -> tuple[list[Summary], Summary, Identities | None]:
     """Summaries of each band and of the response, and what each sample shows."""
-    summaries = [summarize(features) for features in inputs.features]
+    pairs = zip(bands, inputs.features, strict=True)
+    summaries = [summarize(each, profiled=band.scaling == "robust") for band, each in pairs]
     for band, features, summary in zip(bands, inputs.features, summaries, strict=True):
         for column in np.flatnonzero(np.isnan(summary.variance))[:1]:
             raise not_finite(inputs.name, band, features[:, column : column + 1], column=column)
