@@ -1,12 +1,13 @@
 """Finding input files, and writing output whole or not at all."""
 
+import errno
 import os
-import shutil
-import tempfile
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+from streams.staging import PREVIOUS, clear_abandoned, staging_folder
 
 PathLike = str | os.PathLike[str]
 
@@ -50,17 +51,21 @@ def refuse_existing(path: PathLike, overwrite: bool) -> Path:
 
 
 @contextmanager
-def atomic(path: PathLike, *, overwrite: bool = False, durable: bool = True) -> Iterator[Path]:
+def atomic(
+    path: PathLike, *, overwrite: bool = False, durable: bool = True, tidy: bool = True
+) -> Iterator[Path]:
     """Yield a place to write a file or a folder, and move it to `path` once that has worked.
 
     If `durable`, its bytes reach the disk first, so that a power cut cannot leave a hollow file.
+    If `tidy`, what killed writers left in the same folder is cleared first.
     """
+    if tidy:
+        clear_abandoned(Path(path).expanduser().absolute().parent)
     target = refuse_existing(path, overwrite)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=target.parent))
-    draft, previous = staging / target.name, staging / f"previous-{target.name}"
-    try:
-        yield draft
+    with explaining_full_disk(target), ExitStack() as stack:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        staging = stack.enter_context(staging_folder(target.parent))
+        yield (draft := staging / target.name)
         for written in (draft, *draft.rglob("*")) if durable else ():
             if written.is_file():
                 with written.open("rb+" if os.name == "nt" else "rb") as file:
@@ -68,13 +73,40 @@ def atomic(path: PathLike, *, overwrite: bool = False, durable: bool = True) -> 
         refuse_existing(path, overwrite)
         if draft.is_file() and target.is_dir() and any(target.iterdir()):
             raise FileExistsError(f"{path} is a folder, which a file never replaces; name a file")
-        if target.exists() and (target.is_dir() or draft.is_dir()):
-            target.rename(previous)  # a rename cannot replace a folder
+        if draft.exists() and target.exists() and (target.is_dir() or draft.is_dir()):
+            target.rename(staging / f"{PREVIOUS}{target.name}")  # a rename cannot replace a folder
         draft.replace(target)
-    finally:
-        if previous.exists() and not target.exists():
-            previous.rename(target)
-        shutil.rmtree(staging, ignore_errors=True)
+
+
+class CacheFullError(OSError):
+    """The disk that holds the cache has no room."""
+
+
+@contextmanager
+def explaining_full_disk(place: Path) -> Iterator[None]:
+    """Where writing to `place` finds no room, say so. The system's own error names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        if isinstance(error, CacheFullError):  # met while computing what was to be written
+            raise
+        raise no_room(place, os.strerror(error.errno), error.errno) from error
+
+
+def no_room(place: Path, cause: str, code: int = errno.ENOSPC) -> OSError:
+    """The error for a write to `place` that does not fit, for the reason `cause`."""
+    cache = cache_folder().absolute()
+    if not place.absolute().is_relative_to(cache):
+        advice = "make room on that disk, or write to another"
+        return OSError(code, f"{place} could not be written ({cause}); {advice}")
+    return CacheFullError(
+        code,
+        f"the cache, {cache}, is full ({cause}); set CALCARINE_CACHE to a folder on a larger disk, "
+        "or make room on this one. CALCARINE_CACHE_LIMIT bounds the features that are kept there, "
+        "and the folder is safe to delete while nothing is using it",
+    )
 
 
 def cache_folder() -> Path:

@@ -1,14 +1,10 @@
 """Keeping a cache folder within its limit."""
 
 import os
-import shutil
-import time
 from contextlib import suppress
 from pathlib import Path
 
 from streams.memory import parse_size
-
-_ABANDONED_SECONDS = 7 * 24 * 3600
 
 
 def cache_limit() -> float:
@@ -18,10 +14,6 @@ def cache_limit() -> float:
 
 def prune(folder: Path, pattern: str, room: float) -> None:
     """Delete the least recently touched files that match, until the rest fit in `room` bytes."""
-    for draft in folder.glob(".partial-*"):  # left by a killed process
-        with suppress(FileNotFoundError):
-            if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
-                shutil.rmtree(draft, ignore_errors=True)
     files = []
     for path in folder.glob(pattern):
         with suppress(FileNotFoundError):

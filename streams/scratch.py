@@ -7,7 +7,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from streams.files import cache_folder
+from streams.files import cache_folder, explaining_full_disk
+from streams.staging import try_lock
 
 _ABANDONED_SECONDS = 14 * 24 * 3600
 
@@ -21,13 +22,14 @@ class Scratch:
 
     def __init__(self, key: str | None = None) -> None:
         root = cache_folder() / "work"
-        root.mkdir(parents=True, exist_ok=True, mode=0o700)
-        _remove_abandoned(root)
-        lock = _try_lock(root / key) if key else None
-        self._resumable = [lock is not None]
-        self.path = root / (key if key and lock else f"private-{uuid.uuid4().hex}")
-        self._lock = lock or _try_lock(self.path)
-        self.path.mkdir(exist_ok=True)
+        with explaining_full_disk(root):
+            root.mkdir(parents=True, exist_ok=True, mode=0o700)
+            _remove_abandoned(root)
+            lock = _try_lock(root / key) if key else None
+            self._resumable = [lock is not None]
+            self.path = root / (key if key and lock else f"private-{uuid.uuid4().hex}")
+            self._lock = lock or _try_lock(self.path)
+            self.path.mkdir(exist_ok=True)
         self._release = weakref.finalize(self, _release, self.path, self._lock, self._resumable)
 
     def finish(self) -> None:
@@ -39,14 +41,7 @@ class Scratch:
 
 
 def _try_lock(folder: Path) -> Any:
-    import filelock
-
-    lock = filelock.FileLock(f"{folder}.lock", thread_local=False)
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        return None
-    return lock
+    return try_lock(Path(f"{folder}.lock"))
 
 
 def _release(folder: Path, lock: Any, resumable: list[bool]) -> None:

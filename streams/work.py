@@ -22,6 +22,7 @@ from streams.files import atomic
 from streams.matrices import LazyMatrix, NpyFile, copy_to_memory, write_npy
 from streams.progress import Progress
 from streams.records import decode, encode
+from streams.staging import clear_abandoned
 from streams.threads import side_by_side
 
 T = TypeVar("T")
@@ -68,6 +69,7 @@ class Workspace:
         """
         if self.folder is None:
             return self.run(stage, function, list(steps.values()), at_once=at_once)
+        clear_abandoned(self.folder)  # once, as the folder may hold thousands of steps
         places = [self.folder / f"{function.__name__.strip('_')}-{name}" for name in steps]
         waiting = [
             (place, function, arguments, self.durable)
@@ -159,7 +161,7 @@ def _run_and_store(
     result = function(*arguments)
     names: list[str] = []
     try:
-        with atomic(place, durable=durable) as draft:
+        with atomic(place, durable=durable, tidy=False) as draft:
             draft.mkdir()
 
             def put_array(array: Any) -> str:

@@ -45,7 +45,9 @@ def _message(error: Exception, options: Sequence[str]) -> str:
     if isinstance(error, OSError) and error.strerror:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         place = f"{error.filename}: " if error.filename else ""
-        return place + error.strerror + ("; make room, and the same command carries on" * full)
+        advised = "make room" in error.strerror
+        then = ". Then" if advised else "; make room, and"
+        return place + error.strerror + f"{then} the same command carries on" * full
     if isinstance(error, MemoryError) and not isinstance(error, InputError):
         return "out of memory; give a smaller budget with --memory"
     text = str(error)

@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from streams.errors import InputError
+from streams.files import explaining_full_disk
+from streams.staging import clear_abandoned
 
 
 class BusyError(InputError):
@@ -79,9 +81,11 @@ class Output:
 
         Of an earlier output, the files that it `replaces` go. Any others are the user's, and stay.
         """
-        self._draft.mkdir()
-        yield self._draft
+        with explaining_full_disk(self.folder):
+            self._draft.mkdir()
+            yield self._draft
         if self.folder.exists():
+            clear_abandoned(self.folder)
             self._keep_others(replaces)
             self.folder.rename(self._previous)
         self._draft.rename(self.folder)

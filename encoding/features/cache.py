@@ -1,6 +1,7 @@
 """Costly features, kept on disk under a hash of their input's content and their settings."""
 
 import os
+import shutil
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.files import atomic, cache_folder
+from streams.files import atomic, cache_folder, explaining_full_disk, no_room
 from streams.fingerprints import code_fingerprint, fingerprint
 from streams.matrices import Flattened, NpyFile, write_npy
+from streams.memory import format_size
 from streams.pruning import cache_limit, prune
 from streams.stream import Stream
 
@@ -36,6 +38,7 @@ class CachedFeatures(Flattened):
         return self.folder / f"{fingerprint(content, code)}.npy" if content else None
 
     def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        keyed_before = "path" in vars(self)
         if self.path is None:
             return super().read(start, stop, columns)
         # Another process may have pruned the file, or a crash left it short.
@@ -44,11 +47,19 @@ class CachedFeatures(Flattened):
             with suppress(OSError):
                 os.utime(self.path)
             return values
+        if keyed_before:  # the stimulus or a function's settings may have changed since
+            del self.path
+            return self.read(start, stop, columns)
         self._compute(self.path)
         return NpyFile(self.path).read(start, stop, columns)
 
     def _compute(self, path: Path) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with explaining_full_disk(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         prune(self.folder, "*.npy", self.limit - self.size)
         with atomic(path, overwrite=True) as draft:
+            total, _, free = shutil.disk_usage(self.folder)
+            if total and self.size > free:  # now, and not after hours of computing
+                needed = f"the features of {self.stream.name} take {format_size(self.size)}"
+                raise no_room(path, f"{needed}, and {format_size(free)} are free")
             write_npy(draft, Flattened(self.stream))

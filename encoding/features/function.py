@@ -1,10 +1,10 @@
 """Any plain function as a feature space."""
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from types import CodeType
 from typing import Any, Self
 
 import numpy as np
@@ -12,16 +12,20 @@ from numpy.typing import NDArray
 
 from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.checks import distinct_names, require_stream
+from encoding.features.traits import OpaqueError, Traits
 from streams.channels import Columns
 from streams.clock import exact
 from streams.devices import Device, to_host
 from streams.errors import InputError
+from streams.fingerprints import fingerprint
 from streams.records import storable
+from streams.sources import FilteredSource, Source
 from streams.stream import Stream
 
 BlockFunction = Callable[[NDArray[Any]], Any]
 
 _PROBE_SAMPLES = 16
+_LOG = logging.getLogger("calcarine")
 
 
 @storable("function")
@@ -41,7 +45,8 @@ class Function(FeatureSpace):
     names : sequence of str, optional
         One for each column of the flattened result.
     version : str or int, optional
-        Give one to have the features cached on disk, and change it when the results change.
+        Give one to have the features cached on disk. Changes to the function's code and settings
+        are noticed; change it when the results change otherwise, as with a file that it reads.
     """
 
     function: BlockFunction | None = field(default=None, metadata={"stored": False})
@@ -101,13 +106,13 @@ class Function(FeatureSpace):
         names = self.names or [f"{self.name} {column}" for column in range(width)]
         if len(names) != width:
             raise InputError(f"{self.name} returns {width} columns, but has {len(names)} names")
-        return stream.map_blocks(
-            call,
-            sample_shape=(width,),
-            channels=Columns.of(name=names),
-            margin=(past, future),
-            recipe=(self, past, future, _traits(self.function), probe) if self.costly else None,
+        features = stream.map_blocks(
+            call, sample_shape=(width,), channels=Columns.of(name=names), margin=(past, future)
         )
+        if not self.costly:
+            return features
+        source = _Versioned(stream.source, call, self, slice(first, first + count))
+        return replace(features, source=source)
 
 
 def as_feature_space(space: "FeatureSpace | BlockFunction") -> FeatureSpace:
@@ -132,7 +137,7 @@ class _CheckedCall:
     width: int | None = None
 
     def __call__(self, block: NDArray[Any]) -> NDArray[Any]:
-        values = self._apply(block)
+        values = self.apply(block)
         inner = values[self.past : max(0, len(block) - self.future)]
         if len(inner) < 2:
             return values
@@ -143,7 +148,7 @@ class _CheckedCall:
         change = int((np.abs(np.diff(finite, axis=0)) / tolerance).sum(axis=1).argmax())
         for at in (change, change + 1):
             with np.errstate(all="ignore"):
-                alone = self._apply(block[at : at + self.past + self.future + 1])[self.past]
+                alone = self.apply(block[at : at + self.past + self.future + 1])[self.past]
                 same = np.isclose(alone, inner[at], rtol=0, atol=tolerance, equal_nan=True)
             if not same.all():
                 raise InputError(
@@ -154,7 +159,7 @@ class _CheckedCall:
                 )
         return values
 
-    def _apply(self, block: NDArray[Any]) -> NDArray[Any]:
+    def apply(self, block: NDArray[Any]) -> NDArray[Any]:
         values = to_host(self.function(block.copy()))  # the function may work in place
         if values.dtype.kind not in "biuf":
             raise InputError(f"{self.where} must return real numbers, not {values.dtype}")
@@ -173,23 +178,39 @@ class _CheckedCall:
         return values
 
 
-def _traits(value: Any, depth: int = 4) -> Any:
-    """Plain data that tells apart two lambdas, closures or partials of one name and version."""
-    if isinstance(value, str | int | float | np.number | None):
-        return repr(value)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return value
-    if isinstance(value, tuple | list):
-        parts = list(value)
-    elif isinstance(value, dict):
-        parts = [*value, *value.values()]
-    elif isinstance(value, functools.partial):
-        parts = [value.func, value.args, tuple(sorted(value.keywords.items()))]
-    elif isinstance(value, CodeType):
-        parts = [value.co_code.hex(), value.co_names, value.co_consts]
-    elif hasattr(value, "__code__"):
-        cells = tuple(cell.cell_contents for cell in value.__closure__ or ())
-        parts = [value.__code__, value.__defaults__, value.__kwdefaults__, cells]
-    else:
-        return type(value).__name__
-    return [_traits(part, depth - 1) for part in parts] if depth else None
+class _Versioned(FilteredSource):
+    """A function's results, known by its input, its traits, and what it makes of `probe`.
+
+    They are looked at only when a hash is asked for, as the stream is lazy and the function's
+    settings may change before it is read.
+    """
+
+    def __init__(self, parent: Source, call: _CheckedCall, space: Function, probe: slice) -> None:
+        assert call.width is not None
+        margin = (call.past, call.future)
+        super().__init__(parent, call, (call.width,), np.float32, (space, margin), margin)
+        self.call, self.probe = call, probe
+
+    def fingerprint(self) -> str | None:
+        if (origin := super().fingerprint()) is None:
+            return None
+        block = self.parent.read(self.probe.start, self.probe.stop)
+        try:
+            values, traits = self.call.apply(block).copy(), Traits.of(self.call.function)
+            # What a second call changes, such as a count of calls, is no setting.
+            self.call.apply(block)
+            settings = traits.shared_with(Traits.of(self.call.function))
+        except OpaqueError as error:
+            _say_uncached(self.recipe[0].name, str(error))
+            return None
+        return fingerprint(origin, settings.digest, values)
+
+
+@functools.cache
+def _say_uncached(name: str, opaque: str) -> None:
+    _LOG.warning(
+        "The features of %s are not cached, as it holds a %s, in which a changed setting cannot be "
+        "seen. To cache them, open that inside the function, or in one under functools.cache",
+        name,
+        opaque,
+    )

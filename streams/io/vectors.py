@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.errors import InputError
-from streams.files import PathLike, cache_folder, composed, existing
+from streams.files import PathLike, cache_folder, composed, existing, explaining_full_disk
 from streams.fingerprints import fingerprint_file
 from streams.io.binary import damaged, parsing
 
@@ -144,9 +144,10 @@ def _mapped(path: Path) -> mmap.mmap:
             file = files.enter_context(path.open("rb"))
         else:
             cache_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-            file = files.enter_context(tempfile.TemporaryFile(dir=cache_folder()))
-            shutil.copyfileobj(packed, file, 2**22)
-            file.flush()
+            with explaining_full_disk(cache_folder()):
+                file = files.enter_context(tempfile.TemporaryFile(dir=cache_folder()))
+                shutil.copyfileobj(packed, file, 2**22)
+                file.flush()
         if not file.seek(0, 2):
             raise InputError(f"{path} is empty")
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
