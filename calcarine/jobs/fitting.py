@@ -24,6 +24,7 @@ from encoding.solvers.job import IfNeeded
 from encoding.solvers.plan import Plan
 from streams.devices import Device, resolve_device
 from streams.files import PathLike
+from streams.fingerprints import recall_hashes
 from streams.progress import Progress
 
 
@@ -142,14 +143,17 @@ def update(job: Job, found: Sequence[RunFiles]) -> StudyResult:
     study = history.following(job.study, summary)
     model = study.with_files_here(results.open_model(job.output.folder)[0])
     fitted, (train, test) = entries(summary, "fitted"), split(found, found)
-    new = list(history.new_runs(study, train, fitted, model.channels))
+    before = {entry.name: entry for entry in entries(summary, "held_out")}
+    for entry in (*fitted, *before.values()):
+        recall_hashes(entry.hashes)
+    new, fitted = history.new_runs(study, train, fitted, model.channels)
     added = [entry for _, entry in new]
-    before = {entry.name: entry.stamp for entry in entries(summary, "held_out")}
     test = [files for files in test if files.complete or files.name not in before]
-    same = [before.get(files.name) == history.stamp(files) for files in test]
-    if not new and all(same):
-        return StudyResult(job.output.folder, summary)
+    if not new and all(f.name in before and before[f.name].stamp == history.stamp(f) for f in test):
+        return _restamped(job, summary, fitted, before)
     runs, held_out = history.open_entries(study, test, model.channels)
+    if not new and all(e.name in before and before[e.name].content == e.content for e in held_out):
+        return _restamped(job, summary, fitted, before | {e.name: e for e in held_out})
     history.refuse_fitted(study, held_out, fitted)
     history.refuse_repeats(study, [*added, *held_out])
     refuse_seen_stimuli(model.feature_spaces, runs)
@@ -173,6 +177,17 @@ def update(job: Job, found: Sequence[RunFiles]) -> StudyResult:
     kept = {key: summary[key] for key in ("settings", "stimuli")} | {"settle": study.usual_settle}
     opened = Opened([], runs, fitted + added, held_out)
     return _write(job, model, scored, opened, picture, kept, summary["files"], added)
+
+
+def _restamped(
+    job: Job, summary: dict[str, Any], fitted: Sequence[RunEntry], held_out: Mapping[str, RunEntry]
+) -> StudyResult:
+    """Nothing has changed. Files that were only touched or copied need not be hashed next time."""
+    now = {"fitted": list(fitted), "held_out": list(held_out.values())}
+    if any(entries(summary, key) != runs for key, runs in now.items()):
+        stamped = {key: history.listed(runs) for key, runs in now.items()}
+        summary = results.write_summary(job.output.folder, summary | stamped)
+    return StudyResult(job.output.folder, summary)
 
 
 def _write(

@@ -2,8 +2,8 @@
 
 import inspect
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,14 @@ from encoding.model import Model
 from streams.channels import Channels
 from streams.ephys.frames import SETTLE
 from streams.errors import InputError
-from streams.fingerprints import fingerprint
+from streams.fingerprints import file_stamp, fingerprint, known_hashes, outwait_tick
 from streams.run import Run
 from streams.sources import SlicedSource
 
 
 @dataclass(frozen=True)
 class RunEntry:
-    """None of it depends on where the study's folder is."""
+    """Only its stamps depend on where the study's folder is."""
 
     name: str
     recording: str
@@ -30,9 +30,11 @@ class RunEntry:
     content: str
     """A hash of all that the fit took from the run."""
     stamp: str
+    hashes: dict[str, str] = field(default_factory=dict)
+    """Those of its files, by their stamps, so that touching one has no other read again."""
 
     @classmethod
-    def of(cls, files: RunFiles, run: Run, stamped: str) -> "RunEntry":
+    def of(cls, files: RunFiles, run: Run, stamped: str, each_file: list[str]) -> "RunEntry":
         assert isinstance(run.stimulus, Mapping)
         stimuli = {name: each.fingerprint() for name, each in sorted(run.stimulus.items())}
         source, clock = run.response.source, run.response.clock
@@ -43,7 +45,7 @@ class RunEntry:
             recording = fingerprint(recording, files.part)
         rest = (clock.rate, clock.start, clock.length, run.valid, run.confounds)
         content = fingerprint(recording, stimuli, rest, run.labels.get("day"))
-        return cls(files.name, str(recording), content, stamped)
+        return cls(files.name, str(recording), content, stamped, known_hashes(each_file))
 
 
 def entries(summary: Mapping[str, Any] | None, key: str) -> list[RunEntry]:
@@ -63,16 +65,10 @@ def following(study: Study, summary: Mapping[str, Any] | None) -> Study:
 
 def stamp(run: RunFiles) -> str:
     """Sizes, times and settings, which tell without reading it that a run has not changed."""
-
-    def listing(path: Path) -> list[Any]:
-        files = sorted(path.rglob("*")) if path.is_dir() else [path]
-        found = [(file.name, file.stat()) for file in files if file.is_file()]
-        return [(name, status.st_size, status.st_mtime_ns) for name, status in found]
-
     options = [_portable(each.options) for each in (run.response, *run.stimuli.values())]
     nuisance = run.nuisance.model_dump(exclude={"path"})
     settings = repr((options, nuisance, run.censor, run.trim, run.labels.get("day")))
-    return fingerprint([listing(path) for path in run.files], settings)
+    return fingerprint([file_stamp(path) for path in run.all_read()], settings)
 
 
 def open_entries(
@@ -81,9 +77,12 @@ def open_entries(
     like: Channels | None = None,
     spikes: SpikeFiles | None = None,
 ) -> tuple[list[Run], list[RunEntry]]:
-    stamps = [stamp(files) for files in found]  # first, so that a change while reading shows later
+    # First, so that a change while reading shows later.
+    stamps = [stamp(files) for files in found]
+    each_file = [[file_stamp(path) for path in files.files if path.is_file()] for files in found]
+    outwait_tick(path for files in found for path in files.all_read())
     runs = open_runs(study, found, like, spikes)
-    return runs, [RunEntry.of(*each) for each in zip(found, runs, stamps, strict=True)]
+    return runs, [RunEntry.of(*each) for each in zip(found, runs, stamps, each_file, strict=True)]
 
 
 def refuse_repeats(study: Study, entries: Sequence[RunEntry]) -> None:
@@ -107,10 +106,14 @@ def refuse_fitted(study: Study, entries: Sequence[RunEntry], fitted: Sequence[Ru
 
 def new_runs(
     study: Study, found: Sequence[RunFiles], fitted: Sequence[RunEntry], like: Channels
-) -> Iterator[tuple[Run, RunEntry]]:
-    """Those of `found` that are not among `fitted`. An old run is opened only if it was touched."""
+) -> tuple[list[tuple[Run, RunEntry]], list[RunEntry]]:
+    """Those of `found` that are not among `fitted`, and `fitted` with the stamps that it has now.
+
+    An old run is opened only if it was touched.
+    """
     by_name = {entry.name: entry for entry in fitted}
     by_recording = {entry.recording: entry for entry in fitted}
+    new = []
     for files in found:
         old = by_name.get(files.name)
         if old and (not files.complete or stamp(files) == old.stamp):
@@ -118,13 +121,16 @@ def new_runs(
         (run,), (entry,) = open_entries(study, [files], like)
         old = by_recording.get(entry.recording, old)
         if old is None:
-            yield run, entry
+            new.append((run, entry))
         elif old.content != entry.content:
             raise InputError(
                 f"{study.path}: {files.name} ({run.response.name}) is in the model as {old.name}, "
                 "but its files or settings have changed since; fit again with --overwrite, or "
                 "give a new recording a new run number"
             )
+        elif old.name == entry.name:
+            by_name[old.name] = entry
+    return new, [by_name[entry.name] for entry in fitted]
 
 
 def _portable(options: Mapping[str, Any]) -> dict[str, Any]:

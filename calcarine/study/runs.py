@@ -17,6 +17,7 @@ from streams.channels import Channels
 from streams.geometry import Voxels
 from streams.io import bids
 from streams.io.bids_files import Label
+from streams.io.repetition import applicable_sidecars
 from streams.run import Run, Stimulus
 from streams.stream import Stream
 
@@ -46,6 +47,15 @@ class RunFiles:
         sidecar = self.sidecar if self.sidecar and self.sidecar.exists() else None
         others = [path for path in (self.confounds, self.brain_mask, sidecar) if path]
         return list(dict.fromkeys([*inputs, *others]))
+
+    def all_read(self) -> list[Path]:
+        """Every file that opening it may read: those in its folders, and masks and sidecars too."""
+        mask = self.response.options.get("mask")
+        masks = [m for m in (mask if isinstance(mask, list) else [mask]) if isinstance(m, Path)]
+        sidecars = [each for path in self.response.paths for each in applicable_sidecars(path)]
+        paths = dict.fromkeys([*self.files, *masks, *sidecars])
+        within = (sorted(path.rglob("*")) if path.is_dir() else [path] for path in paths)
+        return [file for files in within for file in files if file.is_file()]
 
     @property
     def complete(self) -> bool:

@@ -51,7 +51,7 @@ def _from_header(scan: Scan) -> Fraction:
 
 
 def _from_sidecar(path: Path) -> Fraction | None:
-    for sidecar in _sidecars(path):
+    for sidecar in applicable_sidecars(path):
         if (value := read_json(sidecar).get("RepetitionTime")) is not None:
             seconds = exact(value, f"RepetitionTime in {sidecar}")
             return _plausible(seconds, f"{sidecar} gives {value} s")
@@ -67,7 +67,7 @@ def _plausible(seconds: Fraction, claim: str) -> Fraction:
     return seconds
 
 
-def _sidecars(path: Path) -> Iterator[Path]:
+def applicable_sidecars(path: Path) -> Iterator[Path]:
     """The JSON files that apply by BIDS's inheritance principle, the most specific first."""
     yield from own_sidecars(path)
     *entities, suffix = path.name.partition(".")[0].split("_")
