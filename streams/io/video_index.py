@@ -103,12 +103,14 @@ def index_video(path: Path) -> VideoIndex:
     version = _version(path)
     with opened(path) as (container, track):
         first, last_key, count = None, None, 0
-        ends: dict[int, int] = {}
+        spans: dict[int, tuple[int, int]] = {}
         packets: list[tuple[int | None, int | None, int, bool]] = []
         for packet in container.demux():
             owner = packet.stream.index
             if packet.pts is not None:
-                ends[owner] = max(ends.get(owner, 0), packet.pts + (packet.duration or 0))
+                begin, end = spans.get(owner, (0, 0))
+                stop = packet.pts + (packet.duration or 0)
+                spans[owner] = (min(begin, packet.pts), max(end, stop))
             if owner != track.index:
                 continue
             if packet.is_corrupt:
@@ -122,7 +124,7 @@ def index_video(path: Path) -> VideoIndex:
         if first is None:
             raise damaged(path, "no frame can be decoded")
         if not 0 < track.frames <= count:
-            _check_duration(path, container, ends)
+            _check_duration(path, container, spans)
         pts, dts, durations, is_key = zip(*packets, strict=True)
         rates = tuple(Fraction(rate) for rate in (track.guessed_rate, track.average_rate) if rate)
         tick = Fraction(track.time_base)
@@ -165,9 +167,12 @@ def _refreshes_gradually(track: Any, key: Any) -> bool:
         return False  # damage is reported if that frame is read
 
 
-def _check_duration(path: Path, container: Any, ends: dict[int, int]) -> None:
-    """Refuse a file whose tracks, with `ends` in their ticks, all end before its header says."""
-    seconds = (ticks * (container.streams[owner].time_base or 0) for owner, ticks in ends.items())
+def _check_duration(path: Path, container: Any, spans: dict[int, tuple[int, int]]) -> None:
+    """Refuse a file whose tracks, with `spans` in their ticks, are all shorter than it states.
+
+    A sound codec's lead-in lies before zero, and Matroska counts it.
+    """
+    seconds = ((b - a) * (container.streams[at].time_base or 0) for at, (a, b) in spans.items())
     end = float(max(seconds, default=0))
     stated = (container.duration or 0) / 1e6
     if end and end < stated - 0.1:

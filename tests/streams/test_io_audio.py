@@ -27,7 +27,18 @@ def write(path, codec, pieces, video=False):
             frame.sample_rate, frame.pts, frame.time_base = RATE, first, Fraction(1, RATE)
             container.mux(sound.encode(frame))
         container.mux(sound.encode())
+    if codec == "mp3":
+        state_delay(path)
     return path
+
+
+def state_delay(path):
+    """LAME delays sound by 576 samples. PyAV 19 writes 47 in the header, which readers believe."""
+    content = bytearray(path.read_bytes())
+    at = content.index(b"Info") + 141
+    padding = int.from_bytes(content[at : at + 3]) % 4096
+    content[at : at + 3] = (576 * 4096 + padding).to_bytes(3)
+    path.write_bytes(content)
 
 
 @pytest.mark.parametrize(
