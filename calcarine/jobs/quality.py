@@ -36,16 +36,22 @@ def judge_study(job: Job, blank: Window | None, destination: Destination) -> dic
     with job.stage("Judging units"):
         if flashed:
             # Choosing sites by the trials that they are later scored on would flatter the scores.
-            table = _by_trials(split(found, found)[0], runs.train, spikes, blank)
+            table, scored = _by_trials(split(found, found)[0], runs.train, spikes, blank), False
         else:
-            table = _by_days(job, [*runs.train, *runs.test])
-    good = table["verdict"].isin(["included", "reference", "same"])
+            enough = len(_repeated(runs.train)) >= 2
+            table = _by_days(job, runs.train if enough else [*runs.train, *runs.test])
+            scored = not enough or job.study.settings.cross_validated
+    # Runs that are to be scored may show that a cell was lost, but not pick those that did well.
+    weak = ["unclear", "unreliable"] if scored else []
+    good = table["verdict"].isin(["included", "reference", "same", *weak])
     kept = good.groupby(table["unit"], sort=False).all()
     figures = {
         "verdicts": dict(Counter(table["verdict"]).most_common()),
         "kept": f"{kept.sum()} of {len(kept)} units, which pass on every day",
         "units": json.dumps(kept.index[kept].tolist(), ensure_ascii=False),
     }
+    if scored:
+        figures["reliability"] = "drops no unit, as the repeated runs are also those to be scored"
     if flashed and not blank:
         figures["drive"] = "not tested; give a window with no stimulus as --blank FIRST LAST"
     # The summary names no recordings: a fit of the units that are kept would have other hashes.
@@ -96,15 +102,20 @@ def _rates(trials: "cal.Trials", window: Sequence[float]) -> Any:
     return trials.counts(first, last).read() / (last - first)
 
 
-def _by_days(job: Job, runs: Sequence[Run]) -> Any:
-    """A row for each unit and day, from the stimulus that is repeated on the most days."""
+def _repeated(runs: Sequence[Run]) -> dict[Any, list[Run]]:
+    """By day, the runs of the stimulus that is repeated on the most days."""
     clips: dict[Any, dict[Any, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         assert isinstance(run.stimulus, dict)
         shown = tuple(each.fingerprint() for each in run.stimulus.values())
         clips[shown, len(run.response)][run.labels.get("day")].append(run)
     repeated = [{d: each for d, each in days.items() if len(each) > 1} for days in clips.values()]
-    if len(days := max(repeated, key=len)) < 2:
+    return max(repeated, key=len)
+
+
+def _by_days(job: Job, runs: Sequence[Run]) -> Any:
+    """A row for each unit and day."""
+    if len(days := _repeated(runs)) < 2:
         raise InputError(
             f"{job.study.path}: judging units needs a response with a `trial_table`, or else one "
             "stimulus that is shown in two runs on each of two days, labelled `day`"

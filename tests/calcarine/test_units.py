@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pandas as pd
+import pytest
 
 import calcarine as cal
 from calcarine.study.file import read_study
@@ -157,3 +158,26 @@ def test_the_best_channels_of_a_model_are_probed(lab, command):
     assert row.channel == 1 and abs(row.row - 2) < 1 and abs(row.column - 5) < 1
     assert (lab.out / row.picture).exists()
     assert "has no channel 'x'" in command(*arguments, "--channel", "x", code=1)
+
+
+@pytest.mark.parametrize(
+    ("held_out", "kept"),
+    [("[]", '["a"]'), ("[1]", '["a", "c"]'), ('"cross-validation"', '["a", "c"]')],
+)
+def test_runs_that_are_to_be_scored_drop_no_unit_for_being_weak(lab, command, held_out, kept):
+    """Unit a is steady, b changes, and c is noise."""
+    random, times = np.random.default_rng(0), np.arange(400) / 20
+    drive = 4 * (random.random((400, 4)) < 0.3) * [1, 1, 1, 0]
+    np.save(lab.folder / "clip.npy", drive)
+    np.save(lab.folder / "frames.npy", times)
+    for day, run in np.ndindex(2, 2):
+        counts = random.poisson(0.2 + drive[:, [0, 1 + day, 3]])
+        save_spikes(lab.folder / f"spikes{day}-{run}.csv", times, counts)
+    text = f"""
+    held_out = {held_out}
+    lags = [0, 0.5]
+    stimulus = {{ path = "clip.npy", rate = 20 }}
+    response = {{ path = "spikes{{day}}-{{run}}.csv", frame_times = "frames.npy" }}
+    features.raw = {{}}
+    """
+    assert kept in command("quality", lab.study(text=text))
