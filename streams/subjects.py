@@ -63,7 +63,9 @@ def first_clash(named: Iterable[tuple[str, Subject]]) -> str | None:
 
 def refuse_pooling(runs: Iterable[Run]) -> None:
     """Refuse runs of more than one subject."""
-    if clash := first_clash((f"({run})", *subjects_of([run])) for run in runs):
+    if clash := first_clash(
+        (f"({run})", subject_of(run.labels, run.response.name)) for run in runs
+    ):
         raise InputError(
             f"{clash}, and one model is of one brain; take each subject's runs by themselves. "
             + RELABEL
@@ -74,7 +76,7 @@ def refuse_other_subjects(runs: Iterable[Run], fitted: Iterable[Subject], what: 
     """Refuse a run whose subject is none of those that `what` was `fitted` on."""
     fitted = list(dict.fromkeys(fitted))
     for run in runs:
-        (subject,) = subjects_of([run])
+        subject = subject_of(run.labels, run.response.name)
         pairs = [pair for each in fitted if (pair := _compared(each, subject))]
         if pairs and all(then != now for then, now in pairs):
             raise InputError(

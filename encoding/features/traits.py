@@ -39,7 +39,7 @@ class Traits:
     def __init__(self, head: str, parts: Mapping[str, "Traits"] | None = None) -> None:
         self.head, self.parts = head, parts or {}
         text = repr((head, [(key, part.digest) for key, part in self.parts.items()]))
-        self.digest = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+        self.digest: str = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
     @classmethod
     def of(cls, value: Any) -> "Traits":
