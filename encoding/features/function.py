@@ -89,8 +89,9 @@ class Function(FeatureSpace):
         return replace(self, function=function.function)
 
     def mark(self, example: Stream) -> str | None:
-        """A hash of its code, its settings and `example`, or None if some settings are hidden."""
-        return replace(self, version=self.version or 0)(example).fingerprint()
+        """A hash of its code, its settings and a short `example`. None if a setting is hidden."""
+        shown = Stream.from_array(example.read(), example.rate)
+        return replace(self, version=self.version or 0)(shown).fingerprint()
 
     def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
         stream = require_stream(stimulus, self)
