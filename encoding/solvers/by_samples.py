@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.solvers.conditioning import DWARFS
 from encoding.solvers.kernel import dual_centres, lagged_kernel, training_windows
 from encoding.solvers.lagged import design_rows
 from encoding.solvers.leave_out import (
@@ -136,7 +137,7 @@ def _well_penalised(problem: Problem, found: Products, prior: NDArray[np.float64
     else:
         factors = problem.column_factors(prior).astype(problem.dtype)
         largest = np.linalg.norm(np.asarray(found.gram) * factors * factors[:, None])
-    return bool(problem.penalties.alphas.min() > 1e-3 * largest)
+    return bool(problem.penalties.alphas.min() > DWARFS * largest)
 
 
 def factor(

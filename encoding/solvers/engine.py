@@ -3,12 +3,14 @@
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from encoding.holdout.folds import BLOCKS, MOST_FOLDS, Folds, holds_out_runs
+from encoding.solvers.conditioning import TooCoarseError, precise_enough
 from encoding.solvers.job import Resources, workspace
 from encoding.solvers.lagged import Band
 from encoding.solvers.plan import Plan, Shape
@@ -78,7 +80,22 @@ def fit(
     updatable: bool = False,
 ) -> Solution:
     """Fit `inputs`, together with the runs in `history`. Without `folds`, runs are held out."""
-    plan = plan_fit(inputs, bands, penalties, resources, folds, history)
+    return precise_enough(
+        partial(_fit, inputs, bands, penalties, resources, folds, history, updatable)
+    )
+
+
+def _fit(
+    inputs: Sequence[Inputs],
+    bands: list[Band],
+    penalties: Penalties,
+    resources: Resources,
+    folds: GivenFolds | None,
+    history: History | None,
+    updatable: bool,
+    precise: bool,
+) -> Solution:
+    plan = plan_fit(inputs, bands, penalties, resources, folds, history, precise)
     given = folds and [folds[0], folds[1].train, folds[1].test]
     settings = [bands, penalties, given, history and history.token, updatable]
     with workspace(resources, plan, inputs, settings) as work:
@@ -94,8 +111,8 @@ def fit(
             labels, chosen = [folds[0]], folds[1]
         faults = find_faults(recordings)
         centres, scales, sizes = feature_statistics(bands, recordings, penalties.fit_intercept)
-        if plan.solver == "dual" and has_mixed_units(recordings, scales):
-            plan = plan_fit(inputs, bands, penalties, resources, folds, history, precise=True)
+        if (plan.solver, plan.dtype) == ("dual", "f4") and has_mixed_units(recordings, scales):
+            raise TooCoarseError
         priors = band_priors(sizes, penalties.candidates)
         problem = Problem(
             bands,
@@ -111,6 +128,8 @@ def fit(
         )
         _check_enough(problem)
         cells = earlier.cells
+        # Moments that an earlier fit summed in float32 cannot be made more precise.
+        refinable = all(cell.moments.targets[0].products.dtype == "f8" for cell in cells)
         if plan.solver in ("moments", "iterative"):
             cells = sum_moments(work, plan, problem, labels, cells)
         choices = solve_targets(
@@ -118,7 +137,7 @@ def fit(
             plan,
             problem,
             faults,
-            lambda part: prepare_solver(work, plan, part, labels, cells, priors),
+            lambda part: prepare_solver(work, plan, part, labels, cells, priors, refinable),
         )
 
     def joined(field: str) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from encoding.solvers.conditioning import TooCoarseError
 from encoding.solvers.plan import Plan
 from encoding.solvers.recording import Inputs
 from streams.devices import Device, resolve_device
@@ -79,7 +80,8 @@ def workspace(
     if checkpoint is not False:
         steps = [(each,) for each in inputs]
         content = Workspace(None, client, progress).run("Checking inputs", _fingerprint, steps)
-        key = fingerprint(content, settings, plan.solver, code_fingerprint("streams", "encoding"))
+        code = code_fingerprint("streams", "encoding")
+        key = fingerprint(content, settings, plan.solver, plan.dtype.name, code)
     if key and not isinstance(checkpoint, bool):
         yield Workspace(
             Path(checkpoint).expanduser().absolute() / key, client, progress, durable=True
@@ -88,6 +90,9 @@ def workspace(
     scratch = Scratch(key)
     try:
         yield Workspace(scratch.path, client, progress, keeper=scratch, durable=key is not None)
+    except TooCoarseError:
+        scratch.finish()  # nothing will resume it
+        raise
     except BaseException:
         scratch.abandon()
         raise

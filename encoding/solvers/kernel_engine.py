@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.solvers import kernel_exact, nystrom, nystrom_iterative
+from encoding.solvers.conditioning import precise_enough
 from encoding.solvers.engine import solve_targets
 from encoding.solvers.job import workspace
 from encoding.solvers.kernel_function import TILE, Kernel, KernelFit, chosen_rows
@@ -53,13 +54,24 @@ def fit(
     design: LazyDesign, kernel: Kernel, penalties: Penalties, n_centres: int | None, seed: int
 ) -> KernelFit:
     """`penalties.solver` is how a Nyström system is solved, where "exact" means directly."""
+    return precise_enough(partial(_fit, design, kernel, penalties, n_centres, seed))
+
+
+def _fit(
+    design: LazyDesign,
+    kernel: Kernel,
+    penalties: Penalties,
+    n_centres: int | None,
+    seed: int,
+    precise: bool,
+) -> KernelFit:
     count = design.shape[0]
     if n_centres is None:
         n_centres = count if count <= EXACT_SAMPLES else DEFAULT_CENTRES
     if n_centres >= count:
-        method = _exact(design, kernel, penalties)
+        method = _exact(design, kernel, penalties, precise)
     else:
-        method = _nystrom(design, kernel, penalties, n_centres, seed)
+        method = _nystrom(design, kernel, penalties, n_centres, seed, precise)
     plan, size = method.plan, len(method.centres)
     problem = replace(
         design.problem,
@@ -121,10 +133,10 @@ def _rows(design: LazyDesign, positions: NDArray[np.intp]) -> NDArray[Any]:
     return rows
 
 
-def _exact(design: LazyDesign, kernel: Kernel, penalties: Penalties) -> _Method:
+def _exact(design: LazyDesign, kernel: Kernel, penalties: Penalties, precise: bool) -> _Method:
     (count, width), resources = design.shape, design.resources
     held = count * width * design.dtype.itemsize + (0 if kernel.definite else 16 * count**2)
-    precise = design.dtype == np.float64 or bool(kernel.origin.any()) or not kernel.definite
+    precise |= design.dtype == np.float64 or bool(kernel.origin.any()) or not kernel.definite
     shape = _shape(design, count, held, precise, "or approximate the kernel with `n_centers`")
     # "auto" screens the penalties of a large fit, but would turn iterative past the limit.
     solver = "auto" if penalties.solver == "auto" and count <= EXACT_LIMIT else "exact"
@@ -153,7 +165,12 @@ def _iterates(design: LazyDesign, size: int, solver: str) -> bool:
 
 
 def _nystrom(
-    design: LazyDesign, kernel: Kernel, penalties: Penalties, n_centres: int, seed: int
+    design: LazyDesign,
+    kernel: Kernel,
+    penalties: Penalties,
+    n_centres: int,
+    seed: int,
+    precise: bool,
 ) -> _Method:
     (count, width), resources = design.shape, design.resources
     order = np.random.default_rng(seed).permutation(count)
@@ -175,7 +192,7 @@ def _nystrom(
     planned(precise=True)
     centres = np.eye(width) if on_axes else _rows(design, np.sort(order[:n_centres]))
     basis = Basis.of(kernel, centres, resources.device)
-    plan = planned(basis.delicate or (design.dtype == np.float64 and count * size < 1e7))
+    plan = planned(precise or basis.delicate or (design.dtype == np.float64 and count * size < 1e7))
     basis = basis.in_precision(plan.dtype)
     if not iterates:
         return _Method(

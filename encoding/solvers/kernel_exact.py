@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.solvers import by_samples
+from encoding.solvers.conditioning import Resolved, check_samples
 from encoding.solvers.kernel_function import Kernel
 from encoding.solvers.leave_out import HeldOut, SampleFactor
 from encoding.solvers.problem import Problem
@@ -35,6 +36,8 @@ def prepare(
     folds = by_samples.held_out(problem, labels)
     step = {fingerprint(problem.runs): (problem, kernel, rows, folds)}
     ((factor, means),) = work.map("Factorising", _factor_kernel, step)
+    resolved = Resolved(factor.values, factor.vectors)
+    check_samples(problem, resolved, lambda: to_host(kernel.among(rows, problem.device)))
     found = by_samples.Products([], None, None, means)
     return partial(by_samples.solve, problem, found, folds, [factor], np.ones((1, 1)))
 

@@ -1,6 +1,7 @@
 """Choosing a solver from the data's size, and block sizes from the memory budget.
 
 The budget never decides between solvers or precisions, so it changes a result only by rounding.
+A large fit is planned in float32, and planned again if `conditioning` finds that too coarse.
 """
 
 import numpy as np

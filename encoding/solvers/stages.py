@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.solvers import by_moments, by_samples, iterative
+from encoding.solvers.conditioning import Resolved, check_columns, check_samples, check_sketch
 from encoding.solvers.moments import Moments, Piece, accumulate, merge
 from encoding.solvers.plan import SMALL_GRAM, SPAN, Plan
 from encoding.solvers.pooling import Cell, Pooled
@@ -89,8 +90,12 @@ def prepare_solver(
     labels: Labels,
     cells: list[Cell],
     priors: NDArray[np.float64],
+    refinable: bool = True,
 ) -> Solver:
-    """Do all the work that does not depend on the targets."""
+    """Do all the work that does not depend on the targets.
+
+    Raises TooCoarseError where the fit is `refinable`, and float32 loses a part of the design.
+    """
     name = "all" if len(problem.runs) == len(problem.recordings) else fingerprint(problem.runs)
     # One decomposition is cheap beside the rest. Many are not, and their grids stop sooner.
     precise = len(priors) == 1
@@ -103,19 +108,36 @@ def prepare_solver(
             for index, prior in enumerate(priors)
         }
         factors = work.map("Factorising", by_samples.factor, steps)
+        plain = factors[0]
+        if plain.to_weights is None:
+            check_samples(problem, Resolved(plain.values, plain.vectors))
+        else:
+            check_columns(problem, Resolved(plain.values, plain.to_weights, power=2))
         return partial(by_samples.solve, problem, found, folds, factors, priors)
     own = [cell for cell in cells if cell.moments.runs[0] in problem.runs]
     if plan.solver == "iterative":
         streamed = iterative.Streamed(Pooled(problem, own), list(labels), plan.rows)
         steps = {f"{name}-{index}": (streamed, prior) for index, prior in enumerate(priors)}
         sketches = work.map("Sketching", iterative.sketch, steps)
+        check_sketch(problem, sketches[0].values, iterative.SKETCH_RANK)
         return partial(iterative.solve, streamed, sketches, priors)
     pooled = Pooled(problem.without_data(), own)
-    return partial(by_moments.solve, pooled, _moment_factors(work, plan, pooled, priors, name))
+
+    def check(plain: by_moments.MomentFactor) -> None:
+        if refinable:
+            check_columns(problem, Resolved(plain.values, plain.axes))
+
+    moments = _moment_factors(work, plan, pooled, priors, name, check)
+    return partial(by_moments.solve, pooled, moments)
 
 
 def _moment_factors(
-    work: Workspace, plan: Plan, pooled: Pooled, priors: NDArray[np.float64], name: str
+    work: Workspace,
+    plan: Plan,
+    pooled: Pooled,
+    priors: NDArray[np.float64],
+    name: str,
+    check: Callable[[by_moments.MomentFactor], None],
 ) -> list[list[by_moments.MomentFactor]]:
     """For each prior, the factor of all the data and then those of the folds."""
     (total,) = work.map("Pooling moments", by_moments.total_scatter, {name: (pooled,)})
@@ -137,6 +159,7 @@ def _moment_factors(
     together = small and not plan.shape.shares_axes  # then no fold depends on the whole
     first = [*((i, None) for i in each_prior), *(pairs if together else [])]
     factorise("Factorising", first, [True] * len(priors))
+    check(factors[0, None])
     if not together:
         wholes = [factors[i, None] for i in each_prior]
         if plan.shape.shares_axes:
