@@ -8,7 +8,6 @@ import re
 import subprocess
 import sys
 import tarfile
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -60,11 +59,14 @@ def test_a_fresh_process_gets_what_the_release_got(kind, results):
 
 
 def test_every_tag_that_a_user_can_hold_is_in_some_stored_file():
-    texts = list(FILES.values())
-    for path in STORED.glob("*.zip"):
-        with zipfile.ZipFile(path) as zipped:
-            texts += [zipped.read(name) for name in zipped.namelist()]
-    held = {tag.decode() for text in texts for tag in re.findall(rb'"type": "(.+?)"', text)}
+    held = {
+        tag.decode() for text in FILES.values() for tag in re.findall(rb'"type": "(.+?)"', text)
+    }
     released = {tag.strip() for tag in RELEASED_TAGS.split(",")}
     assert released - ONLY_IN_STEPS - NEVER_WRITTEN - held == set()
     assert released <= MODULES.keys()
+
+
+def test_no_stored_file_names_a_folder_of_the_machine_that_wrote_it():
+    for name, content in FILES.items():
+        assert not re.search(rb'"/(tmp|home|root|work|Users|var)/', content), name

@@ -197,6 +197,52 @@ def use_network(path):
     return {"values": values, "knows its images": False}
 
 
+def fixed_network():
+    import torch
+
+    made, rng = network(), np.random.RandomState(0)
+    for weights in made.parameters():
+        weights.data = torch.tensor(np.float32(rng.randint(-8, 8, weights.shape) / 32))
+    return made
+
+
+def recorded(seed):
+    run = inputs.images(seed)
+    return np.asarray(run.stimulus), np.round(64 * np.asarray(run.response)) / 64
+
+
+def resumed(path):
+    """The checkpoint is of a finished training, so a second call only reads it."""
+    tuned = cal.align_network(fixed_network(), "1", [recorded(0)], steps=2, checkpoint=path)
+    return {"weights": tuned[0].weight.detach()}
+
+
+def swept(path):
+    images, responses = recorded(1)
+    tested = cal.ImageSet("test", images, recordings={"area": responses})
+    settings = {"ratios": [1], "seeds": 1, "controls": (), "attacks": (), "steps": 2}
+    sweep = cal.sweep_alignment(fixed_network(), "1", [recorded(0)], [tested], path, **settings)
+    return {"values": sweep.table["value"]}
+
+
+def write_space(path):
+    def wider(seed):
+        run = inputs.events(seed)
+        y = np.asarray(run.response)
+        y = np.hstack([y, y + np.roll(y, 1, axis=1)])
+        return cal.Run(run.stimulus, cal.Stream.from_array(y, 0.5, kind="bold"))
+
+    model = word_spaces().fit(training(wider))
+    model.save(path / "model", updatable=False)
+    cal.SemanticSpace(model, "labels", n_components=3).save(path / "space")
+
+
+def use_space(path):
+    space = cal.SemanticSpace.load(path / "space")
+    maps = space.project(cal.load(path / "model"))
+    return {"places": space.project(["dog", "bus"]), "maps": maps.values}
+
+
 def borrowed_spaces(folder):
     """Those that need files, which format-1-meaning.zip has."""
     shutil.unpack_archive(Path(__file__).with_name("format-1-meaning.zip"), folder)
@@ -311,6 +357,9 @@ KINDS = {
     # The rest.
     "prior": Other(write_prior, reconstructed),
     "aligned network": Other(write_network, use_network),
+    "alignment checkpoint": Other(resumed, resumed),
+    "sweep": Other(swept, swept),
+    "semantic space": Other(write_space, use_space),
     "spikes.h5": Other(
         lambda path: inputs.spikes(0).save(path),
         lambda path: {"counts": cal.read_spikes(path).bin(2, 0, 10)},
