@@ -129,6 +129,12 @@ class CategoryDecoder:
         """The categories, in the order of the columns."""
         return fitted(self.state, self).hierarchy.taxonomy
 
+    def info(self) -> dict[str, str]:
+        """The lags and the cleaning that the fit used, in words."""
+        state = fitted(self.state, self)
+        lags = state.targets.describe(state.preparation.rate)
+        return {"lags": lags, "cleaning": repr(state.preparation.cleaning)}
+
     def predict_proba(self, response: Response) -> Stream:
         """(samples, categories), at the times of the stimulus. NaN where no response follows."""
         state, run = fitted(self.state, self), as_run(response)
@@ -221,7 +227,7 @@ def decode_categories(
     harm = "it is among both the training and the testing runs; choose one"
     refuse_seen(testing, all_stretches(training), "decoder", harm)
     check_alike(testing, channels_of(training[0].response), training[0].response.rate)
-    targets = Targets.learn(decoder.features, lags, training, resolve_device(device))
+    targets = Targets.learn(decoder.features, lags or Lags(0, 0), training, resolve_device(device))
     for run in testing:
         _present(targets, run, resolve_device(device))
     decoder.fit(training, memory=memory)

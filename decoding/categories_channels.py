@@ -27,7 +27,7 @@ def best_channels(
     memory: str | float | None,
 ) -> Preparation:
     """`preparation` for only the `count` channels with the highest cross-validated R² in `runs`."""
-    lags = Lags(float(targets.first / preparation.rate), float(targets.last / preparation.rate))
+    lags = Lags.of(targets.first, targets.last, preparation.rate)
     encoder = Encoder(_Learnt(targets.features), lags, cleaning=preparation.cleaning)
     predicted = encoder.fit(runs, device=device, memory=memory).cv_r2
     best = np.sort(np.argsort(-predicted[preparation.used], kind="stable")[:count])

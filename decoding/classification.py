@@ -207,7 +207,7 @@ def _labelled(
         fold = folds_within_classes(classes, folds or _FOLDS)
     else:
         kinds, which = np.unique(np.asarray(groups), return_inverse=True)
-        fold = which * min(folds or _MOST_GROUPS, len(kinds)) // len(kinds)
+        fold = folds_of_groups(len(kinds), folds)[which]
     for index, name in enumerate(names):
         if len(np.unique(fold[classes == index])) < 2:
             raise InputError(
@@ -215,6 +215,11 @@ def _labelled(
                 "it cannot be both learnt and tested; add more of it, or leave it out"
             )
     return names, classes, fold
+
+
+def folds_of_groups(count: int, folds: int | None) -> NDArray[np.intp]:
+    """The fold of each of `count` groups. Neighbours share one if there are too many."""
+    return np.arange(count) * min(folds or _MOST_GROUPS, count) // count
 
 
 def folds_within_classes(classes: NDArray[np.intp], count: int) -> NDArray[np.intp]:

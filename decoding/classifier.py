@@ -8,18 +8,25 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.classification import Classification, classify_versions, folds_within_classes
+from decoding.classification import (
+    Classification,
+    classify_versions,
+    folds_of_groups,
+    folds_within_classes,
+)
 from decoding.discriminant import Discriminant, checked_classes, fit_discriminant
 from decoding.regression import patterns
 from decoding.responses import Preparation, Response, as_run, fitted, flags
 from decoding.saving import save_decoder
+from encoding.defaults.cleaning import default_cleaning
+from encoding.defaults.completion import delay_after
 from encoding.design import as_runs
 from encoding.features.events import Events
 from streams.channels import Columns
-from streams.cleaning import Cleaning, is_fmri
+from streams.cleaning import Cleaning, kind_of
 from streams.clock import Clock, exact
 from streams.devices import Device
-from streams.errors import InputError
+from streams.errors import InputError, check_count
 from streams.events import EventTable
 from streams.files import PathLike
 from streams.records import storable
@@ -27,7 +34,7 @@ from streams.run import Run
 from streams.seen import Stretch, all_stretches, refuse_overlap, refuse_seen
 from streams.stream import Stream
 
-_BOLD_DELAY = 4.0
+_DELAYS = {"bold": 4.0, "trials": 0.0}
 _FOLDS_IN_ONE_RUN = 3
 
 
@@ -41,6 +48,8 @@ class ClassifierFit:
     patterns: NDArray[Any]
     seen: tuple[Stretch, ...] = ()
     """Marks of the training responses."""
+    note: str = ""
+    """How a delay that nobody gave was measured, in words."""
 
 
 @storable("classifier")
@@ -54,12 +63,13 @@ class Classifier:
     Parameters
     ----------
     delay : float
-        From an event to its response, in seconds. By default 4 for fMRI, and otherwise 0.
+        From an event to its response, in seconds. By default 4 for the kind "bold" and 0 for
+        "trials". Otherwise it is measured on the training runs, and `info()` shows it.
     types : sequence of str
         The event types to tell apart. By default all.
     cleaning : Cleaning
-        By default what suits the response's `kind`. Slow blocks lie in the band of the drift, so
-        held-out runs then also decide whether to remove only a linear trend.
+        By default as for an Encoder. Slow blocks lie in the band of the drift, so held-out runs
+        then also decide whether to remove only a linear trend.
     among : indices or flags
         As for `BackwardModel`.
     """
@@ -70,13 +80,24 @@ class Classifier:
     among: Any = field(default=None, kw_only=True, repr=False, metadata={"stored": False})
     state: ClassifierFit | None = field(default=None, kw_only=True, repr=False)
 
-    def _delay(self, runs: list[Run]) -> float:
-        default = _BOLD_DELAY * is_fmri(runs[0])
-        return default if self.delay is None else self.delay
+    def _delay(self, runs: list[Run]) -> tuple[float, str]:
+        """The delay, and how it was measured if it was."""
+        if self.delay is not None:
+            return self.delay, ""
+        if (kind := kind_of(runs)) in _DELAYS:
+            return _DELAYS[kind], ""
+        plain = [copy(run) for run in runs]
+        for run in plain:
+            run.stimulus = _events(run)
+        space = Events().learn([_events(run) for run in runs])
+        found = delay_after("events", space, plain, Device())
+        if found is None or found.peak < 0:
+            return 0.0, "as no delay showed in the training runs"
+        return float(found.peak / runs[0].response.rate), "measured on the training runs"
 
-    def _preparations(self, runs: list[Run]) -> list[Preparation]:
+    def _preparations(self, runs: list[Run], cleaning: Cleaning | None = None) -> list[Preparation]:
         Events(self.types).learn([_events(run) for run in runs])  # refuses a type that none has
-        usual = Preparation.learn(runs, self.cleaning, self.among)
+        usual = Preparation.learn(runs, cleaning or self.cleaning, self.among)
         if self.cleaning is not None or usual.cleaning.drift is None:
             return [usual]
         return [usual, replace(usual, cleaning=replace(usual.cleaning, drift=np.inf))]
@@ -110,7 +131,7 @@ class Classifier:
 
     def fit(self, runs: Run | Sequence[Run]) -> Self:
         runs = as_runs(runs)
-        preparations, delay = self._preparations(runs), self._delay(runs)
+        preparations, (delay, note) = self._preparations(runs), self._delay(runs)
         versions, labels, folds, used = self._samples(runs, preparations, delay)
         names, classes = checked_classes(labels)
         if len(runs) == 1:
@@ -121,8 +142,15 @@ class Classifier:
         # Each class on its own: its evidence against the others' is what a map should show.
         maps = [patterns(values, evidence[:, [k]])[0] for k in range(len(names))]
         scaled = np.array(maps) * evidence.std(axis=0)[:, None]
-        self.state = ClassifierFit(preparation, names, delay, found, scaled, all_stretches(used))
+        seen = all_stretches(used)
+        self.state = ClassifierFit(preparation, names, delay, found, scaled, seen, note)
         return self
+
+    def info(self) -> dict[str, str]:
+        """The delay and the cleaning that the fit used, in words."""
+        state = fitted(self.state, self)
+        delay = ", ".join(filter(None, [f"{state.delay:.4g} s", state.note]))
+        return {"delay": delay, "cleaning": repr(state.preparation.cleaning)}
 
     @property
     def classes(self) -> NDArray[Any]:
@@ -171,10 +199,28 @@ class Classifier:
         runs = as_runs(runs)
         if len(runs) < 2:
             raise InputError("whole runs are held out, so cross-validation needs two or more")
-        preparations, delay = self._preparations(runs), self._delay(runs)
-        versions, labels, run_of, used = self._samples(runs, preparations, delay)
-        refuse_overlap(used)
-        return classify_versions(versions, labels, run_of, folds)
+        if folds is not None:
+            check_count("folds", folds, 2)
+        fold_of_run = folds_of_groups(len(runs), folds)
+        # Folds whose training runs lead to the same settings are classified together.
+        settings: dict[tuple[float, Cleaning], list[int]] = {}
+        for fold in np.unique(fold_of_run).tolist():
+            training = [run for run, own in zip(runs, fold_of_run, strict=True) if own != fold]
+            setting = self._delay(training)[0], self.cleaning or default_cleaning(training)
+            settings.setdefault(setting, []).append(fold)
+        parts = []
+        for (delay, cleaning), chosen in settings.items():
+            preparations = self._preparations(runs, cleaning)
+            versions, labels, run_of, used = self._samples(runs, preparations, delay)
+            refuse_overlap(used)
+            found = classify_versions(versions, labels, fold_of_run[run_of], len(runs))
+            rows = np.isin(fold_of_run[run_of], chosen)
+            parts.append((run_of[rows], found.truth[rows], found.probabilities[rows]))
+        run_of, truth, probabilities = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(run_of, kind="stable")
+        return Classification(
+            found.classes, truth[order], fold_of_run[run_of[order]], probabilities[order]
+        )
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a folder for `load_decoder`."""

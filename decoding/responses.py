@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.defaults.cleaning import default_cleaning
 from encoding.design import Design, channels_of
 from streams.channels import Channels
 from streams.cleaning import SHARED, Cleaned, Cleaning, summarize
@@ -17,6 +18,7 @@ from streams.matrices import as_matrix
 from streams.records import storable
 from streams.run import Run
 from streams.stream import Stream
+from streams.subjects import Subject, refuse_other_subjects, subjects_of
 
 Response = Stream | Run
 T = TypeVar("T")
@@ -126,14 +128,15 @@ class Preparation:
     """The baseline of the used channels, if all runs share it."""
     variance: NDArray[np.float64] | None = None
     """Their variance in training, which a live decoder starts each run from."""
+    subjects: tuple[Subject, ...] = ()
 
     @classmethod
     def learn(cls, runs: Sequence[Run], cleaning: Cleaning | None, among: Any) -> "Preparation":
         """Use the channels that vary, and are finite in every run."""
         response = runs[0].response
-        cleaning = cleaning or Cleaning.default_for(response, runs[0].valid)
+        check_alike(runs, channels_of(response), response.rate)
+        cleaning = cleaning or default_cleaning(runs)
         everything = cls(channels_of(response), response.rate, cleaning, np.arange(0), None)
-        everything.check(runs)
         summaries = [summarize(as_matrix(run.response), run.valid) for run in runs]
         variances = np.array([each.variance for each in summaries])
         usable = np.isfinite(variances).all(axis=0) & (variances > 0).any(axis=0)
@@ -146,9 +149,12 @@ class Preparation:
         means = np.array([each.mean[used] for each in summaries])
         level = np.average(means, axis=0, weights=[each.count for each in summaries])
         shared = all(cleaning.group(run, index) == SHARED for index, run in enumerate(runs))
-        return replace(everything, used=used, level=level if shared else None)
+        return replace(
+            everything, used=used, level=level if shared else None, subjects=subjects_of(runs)
+        )
 
     def check(self, runs: Sequence[Run]) -> None:
+        refuse_other_subjects(runs, self.subjects, "decoder")
         check_alike(runs, self.channels, self.rate)
 
     def read(self, run: Run) -> NDArray[Any]:

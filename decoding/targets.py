@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.defaults.completion import delay_after
+from encoding.defaults.lags import lags_from, lags_of_kind
 from encoding.design import channels_of, stimulus_for
 from encoding.features.base import FeatureSpace
 from encoding.lags import Lags
@@ -14,7 +17,6 @@ from encoding.model import refuse_seen_stimuli
 from encoding.solvers.lagged import Band
 from encoding.solvers.recording import not_finite
 from streams.channels import Channels
-from streams.cleaning import is_fmri
 from streams.devices import Device
 from streams.errors import InputError
 from streams.fingerprints import fingerprint
@@ -36,22 +38,34 @@ class Targets:
     last: int
     alike: bool
     """Whether the features are in one unit, as pixels are, and so share one penalty."""
+    note: str = ""
+    """How lags that nobody gave were measured, in words."""
 
     @classmethod
     def learn(
         cls, features: FeatureSpace, lags: Lags | None, runs: Sequence[Run], device: Device
     ) -> "Targets":
-        response = runs[0].response
-        lags = lags or (Lags(2, 8) if is_fmri(runs[0]) else Lags(0, 0))
-        if not isinstance(lags, Lags) or lags.smoothness or lags.haemodynamic:
-            raise InputError(f"a backward model takes plain Lags(first, last), not {lags!r}")
-        samples = lags.samples(response.rate)
-        if max(-samples[0], samples[-1]) >= max(len(run.response) for run in runs):
-            raise InputError(f"{lags!r} reach beyond the longest run; lags are in seconds")
+        """Without `lags`, they follow from the responses' kind, or else are measured on `runs`."""
+        response, note = runs[0].response, ""
+        lags = lags or lags_of_kind(runs)
+        if lags is not None:
+            if not isinstance(lags, Lags) or lags.smoothness or lags.haemodynamic:
+                raise InputError(f"a backward model takes plain Lags(first, last), not {lags!r}")
+            samples = lags.samples(response.rate)
+            if max(-samples[0], samples[-1]) >= max(len(run.response) for run in runs):
+                raise InputError(f"{lags!r} reach beyond the longest run; lags are in seconds")
         stimuli = [stimulus_for(_NAME, run.stimulus) for run in runs]
         features = features.learn(stimuli)
         columns = channels_of(features.on_clock(stimuli[0], response.clock, device))
-        return cls(features, columns, samples[0], samples[-1], features.shares_scale(stimuli[0]))
+        if lags is None:
+            found, note = lags_from({_NAME: delay_after(_NAME, features, runs, device)}, runs)
+            samples = found[_NAME].samples(response.rate)
+        alike = features.shares_scale(stimuli[0])
+        return cls(features, columns, samples[0], samples[-1], alike, note)
+
+    def describe(self, rate: Fraction) -> str:
+        """The lags, in words."""
+        return self.note or f"{float(self.first / rate):.4g} to {float(self.last / rate):.4g} s"
 
     @property
     def forward(self) -> Band:
@@ -76,7 +90,9 @@ class Targets:
         return values
 
     def same_space(self, other: "Targets") -> bool:
-        """Whether both feature spaces have learnt the same."""
+        """Whether both feature spaces have learnt the same, and are read at the same lags."""
+        if (self.first, self.last) != (other.first, other.last):
+            return False
         try:
             mine, theirs = self.features, other.features
             return mine is theirs or fingerprint(mine) == fingerprint(theirs)

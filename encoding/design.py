@@ -1,7 +1,7 @@
 """From runs to the matrices that the solvers take. A model carries this to new data unchanged."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 import numpy as np
@@ -114,6 +114,15 @@ class Design:
             if isinstance(stimuli[0], Stream):
                 layouts[name] = Layout.of(stimuli[0])
         return cls(spaces, cleaning, response.rate, channels_of(response), layouts)
+
+    def with_lags(self, lags: Mapping[str, Delays]) -> "Design":
+        """The same design, with other lags for the feature spaces that are named."""
+        spaces = dict(self.spaces)
+        for name, delays in lags.items():
+            samples, basis = delays.samples(self.rate), delays.basis(self.rate)
+            band = replace(spaces[name].band, first=samples[0], last=samples[-1], basis=basis)
+            spaces[name] = replace(spaces[name], lags=delays, band=band)
+        return replace(self, spaces=spaces)
 
     @property
     def bands(self) -> list[Band]:

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from encoding.defaults.cleaning import measures_cleaning
+from encoding.defaults.completion import with_measured_cleaning, with_safe_lags
+from encoding.defaults.lags import lags_of_kind
 from encoding.design import Design, as_runs
 from encoding.features.base import FeatureSpace
 from encoding.features.function import as_feature_space
@@ -14,7 +17,7 @@ from encoding.solvers.job import Resources
 from encoding.solvers.plan import Plan
 from encoding.solvers.priors import default_candidates
 from encoding.solvers.problem import Penalties
-from streams.cleaning import Cleaning, is_fmri
+from streams.cleaning import Cleaning, kind_of
 from streams.devices import Device
 from streams.errors import InputError
 from streams.files import PathLike
@@ -31,12 +34,13 @@ class Encoder:
     ----------
     features : feature space, function, or a mapping of them by name
     lags : Lags, HRF, or a mapping of them by feature space
-        By default 2 to 8 s for fMRI, 0 to 0.2 s for spike counts (at least 10 s at 10 Hz), and
-        none otherwise.
+        By default what the response's `kind` implies: 2 to 8 s for "bold", 0 to 0.2 s for "counts"
+        at 10 Hz or more, and 0 for "trials". Otherwise they are measured on the training runs, and
+        `model.info()` shows them. Features that are made of the response see only its past.
     regressor : scikit-learn regressor
         By default RidgeCV for one feature space, and BandedRidgeCV for several.
     cleaning : Cleaning
-        By default what suits the response's `kind`.
+        By default what the response's `kind` implies, or else what the training runs need.
     standardize : bool
         Scale features to unit variance over the training runs. Pixels share one factor.
     repeats : {"together", "apart"}
@@ -154,15 +158,32 @@ class Encoder:
         memory = self.setting("memory") if memory is None else memory
         return Resources.of(device, memory, checkpoint, progress)
 
+    def measures(self, runs: Sequence[Run]) -> bool:
+        """Whether the lags or the cleaning will be measured, as nobody has said what they are."""
+        lags = self.lags is None and lags_of_kind(runs) is None
+        return lags or (self.cleaning is None and measures_cleaning(runs))
+
     def design(self, runs: list[Run], device: Device) -> Design:
-        """What the feature spaces learn from `runs`, with the defaults that suit their response."""
-        lags = _usual_lags(runs[0]) if self.lags is None else self.lags
+        """What the training `runs` lead to: learnt feature spaces, their lags, and the cleaning."""
+        told = lags_of_kind(runs) if self.lags is None else self.lags
+        lags = Lags(0, 0) if told is None else told
         by_space = lags if isinstance(lags, Mapping) else dict.fromkeys(self.features, lags)
-        cleaning = self.cleaning or Cleaning.default_for(runs[0].response, runs[0].valid)
+        cleaning = self.cleaning or Cleaning.for_kind(kind_of(runs))
         together = self.repeats == "together"
-        return Design.learn(
+        design = Design.learn(
             self.features, by_space, cleaning, self.standardize, together, runs, device
         )
+        if self.cleaning is None and measures_cleaning(runs):
+            design = with_measured_cleaning(design, runs, device)
+        return with_safe_lags(design, runs, device, told is None, self._unseen_by_scan())
+
+    def _unseen_by_scan(self) -> str | None:
+        """Why the regressor may find what the linear measure of the delay cannot."""
+        if self.fits_ridge or self.setting("kernel") == "linear" or self.setting("order") == 1:
+            return None
+        if type(self._regressor).__module__.startswith("sklearn.linear_model"):
+            return None
+        return f"a {type(self._regressor).__name__} may find what this linear measure cannot"
 
     def _penalties(self, design: Design) -> Penalties:
         if self._regressor is None:
@@ -178,12 +199,3 @@ class Encoder:
             )
         penalties: Penalties = self.regressor.penalties(len(design.bands))
         return penalties
-
-
-def _usual_lags(run: Run) -> Lags:
-    response = run.response
-    if is_fmri(run):
-        return Lags(2, 8)
-    # In short bins a neuron answers the frames before, but a short run is one trial's.
-    spikes = response.kind == "counts" and response.rate >= 10 and response.duration >= 10
-    return Lags(0, 0.2) if spikes else Lags(0, 0)

@@ -5,6 +5,7 @@ basis of the nuisance signals, so the same projection can be applied to lagged f
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -17,14 +18,13 @@ from streams.profiles import Profile
 from streams.records import storable
 from streams.run import Run
 from streams.sources import spans
-from streams.stream import Stream
+from streams.stream import Kind
 
 Baseline = Literal["run", "day", "shared"]
 
 SHARED = "shared"
 """The group of runs that have no baseline of their own."""
 
-_SHORTEST_RUN = 100
 _LARGEST_BASIS = 20_000_000
 _CACHED_BYTES = 4 * 2**20
 
@@ -56,20 +56,9 @@ class Cleaning:
             raise InputError(f"baseline must be one of {get_args(Baseline)}, not {self.baseline!r}")
 
     @classmethod
-    def default_for(cls, response: Stream, valid: NDArray[np.bool_] | None = None) -> "Cleaning":
+    def for_kind(cls, kind: Kind) -> "Cleaning":
         """Everything for fMRI. Other responses keep their units, and counts their values too."""
-        if response.kind == "bold":
-            return cls()
-        start = 0 if valid is None else int(valid.argmax())
-        stop, columns = min(len(response), start + 64), math.ceil(response.width / 512)
-        head = response.read(start, stop, slice(None, None, columns)).astype(np.float64)
-        head = head if valid is None else head[valid[start:stop]]
-        head = head[:, np.isfinite(head).all(axis=0)]
-        if response.rate <= 4 and _looks_like_raw_bold(head, response.kind == "counts"):
-            return cls(cls.drift, "run", False)
-        counts = response.kind == "counts" or bool(np.all((head >= 0) & (head % 1 == 0)))
-        # A short run is a trial, whose mean is signal.
-        return cls(None, "day" if counts or len(response) < _SHORTEST_RUN else "run", False)
+        return cls() if kind == "bold" else cls(None, "day" if kind == "counts" else "run", False)
 
     def group(self, run: Run, index: int) -> str:
         """A name that runs with one baseline have in common."""
@@ -92,8 +81,7 @@ class Cleaning:
                     f"{run.response.name}: {run.response.duration:.0f} s is too long to remove "
                     f"drift at {self.drift:g} s; cut it into runs, or pass Cleaning(drift=None)"
                 )
-            position = (np.arange(length)[:, None] + 0.5) / length
-            signals += [position, np.cos(np.pi * position * np.arange(1, cosines + 1))]
+            signals.append(drift_signals(np.arange(length), length, cosines))
         if run.confounds is not None:
             signals.append(run.confounds)
         valid = slice(None) if run.valid is None else run.valid
@@ -112,18 +100,30 @@ class Cleaning:
         return basis
 
 
-def is_fmri(run: Run) -> bool:
-    """Whether responses are late by default. An array at 1 Hz may as well be trials."""
-    response = run.response
-    drifts = Cleaning.default_for(response, run.valid).drift is not None
-    return response.kind == "bold" or (drifts and response.rate != 1)
+def drift_signals(samples: NDArray[np.intp], length: int, cosines: int) -> NDArray[np.float64]:
+    """A line and the slowest `cosines` at some `samples` of a run, as (samples, signals)."""
+    position = (samples[:, None] + 0.5) / length
+    return np.hstack([position, np.cos(np.pi * position * np.arange(1, cosines + 1))])
 
 
-def _looks_like_raw_bold(head: NDArray[np.float64], integers: bool) -> bool:
-    """Far above zero, and too high for spike counts: scanner units, which always drift."""
-    level, spread = head.mean(axis=0), head.std(axis=0)
-    high = (level > 10 * spread) & (level > 300 * integers) & (spread > 0)
-    return len(head) >= 20 and bool(2 * high.sum() > np.sum(spread > 0))
+def can_remove_drift(run: Run, period: float) -> bool:
+    """Whether the run's drift signals are few enough to hold, and leave something of it."""
+    length, cosines = len(run.response), math.floor(2 * run.response.duration / period)
+    valid = length if run.valid is None else int(run.valid.sum())
+    confounds = 0 if run.confounds is None else run.confounds.shape[1]
+    return length * cosines <= _LARGEST_BASIS and cosines + confounds + 4 <= valid
+
+
+def kind_of(runs: Sequence[Run]) -> Kind:
+    """What a reader or the user has said that the runs' responses are, of any one of them."""
+    said = {run.response.kind: run for run in runs if run.response.kind != "signal"}
+    if len(said) > 1:
+        (one, first), (other, second), *_ = said.items()
+        raise InputError(
+            f'{first} is of kind "{one}", but {second} of kind "{other}"; fit them apart, or give '
+            "both `lags` and `cleaning`"
+        )
+    return next(iter(said), "signal")
 
 
 @storable("summary")

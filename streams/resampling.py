@@ -34,10 +34,12 @@ def resample(stream: Stream, to: Clock | Stream | Number | str) -> Stream:
         source = SlicedSource(stream.source, int(offset), to.length)
         return replace(stream, source=source, start=to.start)
     kind = "signal" if stream.kind == "counts" else stream.kind
-    return Stream(_Resampled(stream, to), to.rate, to.start, stream.channels, kind, stream.chunk)
+    return Stream(Resampled(stream, to), to.rate, to.start, stream.channels, kind, stream.chunk)
 
 
-class _Resampled(DerivedSource):
+class Resampled(DerivedSource):
+    """A stream's samples on another clock. Each is made of those within `reach` of its middle."""
+
     def __init__(self, stream: Stream, clock: Clock) -> None:
         # Positions are counted in input samples.
         self.step = stream.rate / clock.rate

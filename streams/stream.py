@@ -27,7 +27,7 @@ from streams.sources import (
 if TYPE_CHECKING:
     import dask.array
 
-Kind = Literal["signal", "bold", "counts"]
+Kind = Literal["signal", "bold", "counts", "trials"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +43,9 @@ class Stream:
         In Hz and in seconds.
     channels : Channels or None
         What the flattened columns are, where that is known.
-    kind : {"signal", "bold", "counts"}
-        What a response measures, which decides how it is cleaned by default.
+    kind : {"signal", "bold", "counts", "trials"}
+        What a reader or the user says that a response is, which gives its default lags and
+        cleaning. For a "signal" a fit measures them.
     """
 
     source: Source
@@ -82,8 +83,8 @@ class Stream:
     ) -> "Stream":
         """Wrap a NumPy, memory-mapped, Zarr, HDF5 or Dask array, with time first. No copy is made.
 
-        `kind` defaults to "counts" for integers and to "signal" otherwise. Pass `kind="bold"` for
-        fMRI, so that its drift is removed.
+        `kind` says what a response is: "bold" for fMRI, "counts" for spikes, or "trials" for one
+        row a trial. Without it, a fit measures the lags and the cleaning that it is not given.
         """
         source: Source
         if hasattr(array, "columns") and hasattr(array, "to_numpy"):  # a table
@@ -100,8 +101,9 @@ class Stream:
             source = ArraySource(array, name or "array")
         if channels is not None and not isinstance(channels, Channels):
             channels = Columns.of(name=list(channels))
-        kind = kind or ("counts" if source.dtype.kind in "biu" else "signal")
-        return cls(source, exact_rate(rate), exact(start, "start"), channels, kind, chunk)
+        return cls(
+            source, exact_rate(rate), exact(start, "start"), channels, kind or "signal", chunk
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:

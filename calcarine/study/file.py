@@ -143,13 +143,13 @@ class Study:
         return make(REGRESSORS, kind, options, "regressor", without=ours)
 
     def encoder(self, response: Stream) -> Encoder:
-        """Cleaning that the study leaves open is what suits `response`."""
+        """The keys that a `[cleaning]` table leaves out go by the kind of `response`."""
         chosen = self.settings.cleaning.model_dump(exclude_unset=True)
         return Encoder(
             self.features(),
             self.lags(),
             self.regressor(),
-            cleaning=replace(Cleaning.default_for(response), **chosen) if chosen else None,
+            cleaning=replace(Cleaning.for_kind(response.kind), **chosen) if chosen else None,
             standardize=self.settings.standardize,
             repeats=self.settings.repeats,
         )

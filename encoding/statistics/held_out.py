@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.defaults.cleaning import default_cleaning
 from encoding.design import Design, as_runs, channels_of
 from encoding.model import Model
 from encoding.scores import Paired, Scores, score
@@ -102,7 +103,7 @@ def pair_plainly(
 ) -> Paired:
     """The runs' cleaned responses beside predictions that no Model made."""
     response = runs[0].response
-    cleaning = cleaning or Cleaning.default_for(response, runs[0].valid)
+    cleaning = cleaning or default_cleaning(runs)
     inputs = Design({}, cleaning, response.rate, channels_of(response), {}).inputs(runs, Device())
     days = [run.labels.get("day") for run in runs]
     return Paired(inputs, predictions, days, memory_budget(memory, Device()))

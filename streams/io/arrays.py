@@ -42,7 +42,7 @@ def read_array(
     time_axis
         The axis that is time. A MATLAB array has its axes as MATLAB shows them.
     kind
-        "counts" by default for integers, and otherwise "signal". Pass "bold" for fMRI.
+        What a response is, as for `Stream.from_array`: "bold", "counts" or "trials".
     header
         Whether a table's first row names its channels. By default it does if it holds text.
         Columns that count the rows or give their times are not channels.
@@ -63,8 +63,7 @@ def read_array(
         with parsing(found):
             container = open_container(found)
             source = _Stored(container, _choose(container, key), time_axis)
-    kind = kind or ("counts" if source.dtype.kind in "biu" else "signal")
-    return Stream(source, hertz, exact(start, "start"), channels, kind)
+    return Stream(source, hertz, exact(start, "start"), channels, kind or "signal")
 
 
 def _choose(container: Container, key: str | None) -> str:

@@ -44,7 +44,7 @@ def read_fmri(
         When the first volume begins, in seconds on the stimulus's clock.
     trials
         Each volume is one trial's estimate, not a time point: the rate is 1, and by default no
-        drift is removed and no lag used.
+        lag is used.
     """
     if trials and tr is not None:
         raise InputError("trials have no repetition time; leave out `tr`")
@@ -66,7 +66,7 @@ def read_fmri(
         else scans[0].channels(masks[0])
     )
     source, first = _Masked(scans, masks), exact(start, "start")
-    return Stream(source, 1 / steps[0], first, channels, "signal" if trials else "bold")
+    return Stream(source, 1 / steps[0], first, channels, "trials" if trials else "bold")
 
 
 def _files(path: PathLike | Sequence[PathLike]) -> Sequence[PathLike]:

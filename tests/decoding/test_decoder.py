@@ -98,7 +98,7 @@ def test_a_volterra_model_identifies_what_a_linear_one_cannot():
     ]
     ranks = []
     for regressor in (cal.BoostedVolterra(order=2, max_rounds=2), None):
-        model = cal.Encoder(cal.Raw(), regressor=regressor).fit(runs[:3])
+        model = cal.Encoder(cal.Raw(), cal.Lags(0, 0), regressor).fit(runs[:3])
         ranks.append(np.median(cal.Decoder(model).fit(runs[:3]).identify(runs[3]).rank))
     assert ranks[0] < 10 < 40 < ranks[1]
 

@@ -56,7 +56,7 @@ def test_a_handful_of_stimuli_are_conditions(rng, count):
 
 
 @pytest.mark.parametrize("form", ["float", "int16", "censored"])
-def test_raw_bold_in_an_array_is_recognised(rng, form):
+def test_raw_bold_in_an_array_gets_its_lags_and_loses_its_drift(rng, form):
     runs = []
     for x in rng.standard_normal((4, 200, 3)):
         y = 8 * np.roll(x, 2, axis=0) + rng.normal(0, 2, x.shape) + rng.normal(1000, 60, 3)
@@ -86,14 +86,17 @@ def test_a_baseline_that_would_absorb_the_features_is_refused(rng):
         cal.Run(stream(np.full(200, k), 20), stream(rng.normal(k, 1, 200), 20)) for k in range(4)
     ]
     with pytest.raises(cal.InputError, match="only between runs"):
-        cal.Encoder(cal.Raw()).fit(runs)
+        cal.Encoder(cal.Raw(), cleaning=cal.Cleaning(None, "run", False)).fit(runs)
+    model = cal.Encoder(cal.Raw(), cal.Lags(0, 0)).fit(runs)
+    np.testing.assert_allclose(model.weights().values, 1, atol=0.1)
 
 
 def test_single_trial_estimates_get_no_lags(rng, tmp_path):
     import nibabel
 
     shown = rng.standard_normal((120, 8))
-    nibabel.save(nibabel.Nifti1Image(shown.T.reshape(2, 2, 2, 120), np.eye(4)), tmp_path / "b.nii")
+    betas = 2 * shown.T.reshape(2, 2, 2, 120)
+    nibabel.save(nibabel.Nifti1Image(betas, np.eye(4)), tmp_path / "b.nii")
     with pytest.raises(cal.InputError, match="trials=True"):
         cal.read_fmri(tmp_path / "b.nii")
     run = cal.Run(stream(shown, 1), cal.read_fmri(tmp_path / "b.nii", trials=True))
@@ -109,7 +112,7 @@ def test_functions_that_differ_do_not_share_cached_features(rng):
             return block[:, [self.column]]
 
     x = rng.standard_normal((200, 2))
-    run = cal.Run(stream(x, 1), stream(x[:, 0], 1))
+    run = cal.Run(stream(x, 1), stream(2 * x[:, 0], 1))
     first, second = (cal.Encoder(cal.Function(Pick(k), version=1)).fit(run) for k in (0, 1))
     assert first.cv_r2[0] > 0.99 and second.cv_r2[0] < 0.1
 

@@ -93,7 +93,7 @@ def test_recovers_planted_weights_and_nothing_from_shuffled_runs(study, as_runs)
 
 def test_scores_are_pearson_and_r_squared(study, as_runs):
     stimuli, responses, _ = study()
-    runs = as_runs(stimuli, np.round(3 * responses + 20).astype(np.int16))
+    runs = as_runs(stimuli, np.round(3 * responses + 20).astype(np.int16), "counts")
     model = encoder().fit(runs[:2])
     measured = np.concatenate([np.asarray(run.response) for run in runs[2:]])
     predicted = np.concatenate([predictions(model, run) for run in runs[2:]])

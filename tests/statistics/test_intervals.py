@@ -20,8 +20,8 @@ def test_intervals_cover_the_truth_and_equal_models_tie(sim):
 
 def test_blocks_that_share_a_baseline_do_not_narrow_the_interval(sim):
     """All variance lies in the levels of each run's two blocks, which mirror each other."""
-    a, b, y = ([sim.series(2, 1000).repeat(50, axis=0) for _ in range(20)] for _ in range(3))
-    found = cal.compare(a, b, [sim.run(None, each) for each in y], block=100, n_resamples=300)
+    a, b, y = ([sim.series(2, 1000).repeat(3, axis=0) for _ in range(20)] for _ in range(3))
+    found = cal.compare(a, b, [sim.run(None, each) for each in y], block=6, n_resamples=300)
     error = (found.high - found.low) / 2 / stats.t.ppf(0.975, 39)
     assert np.mean(error**2) / found.difference.var() == pytest.approx(1, abs=0.2)  # not a half
 

@@ -66,7 +66,7 @@ def test_invalid_samples_and_absent_or_unfitted_channels(sim):
 
 def test_differences_between_runs_are_no_evidence(sim):
     counts = [sim.rng.poisson(level, (100, 200)) for level in (2, 20)]
-    runs = [sim.run(None, each) for each in counts]
+    runs = [sim.run(None, each, "counts") for each in counts]
     test = cal.permutation_test([level + sim.series(100, 200) for level in (2, 20)], runs)
     assert test.r.min() > 0.8
     assert np.mean(test.p < 0.05) < 0.1

@@ -74,7 +74,7 @@ def test_keys_and_kinds(tmp_path):
         with pytest.raises(InputError, match="'spikes', 'movie'"):
             read_array(path, 1, key=key)
     spikes = read_array(path, 1, key="spikes", start=2)
-    assert (spikes.kind, spikes.start, np.asarray(spikes).tolist()) == ("counts", 2, [*range(5)])
+    assert (spikes.kind, spikes.start, np.asarray(spikes).tolist()) == ("signal", 2, [*range(5)])
     assert read_array(path, 1, key="movie", kind="bold").kind == "bold"
     with pytest.raises(InputError, match="time_axis=2"):
         read_array(path, 1, key="movie", time_axis=2)

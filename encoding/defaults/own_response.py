@@ -1,0 +1,174 @@
+"""A response that is given as a feature is seen only from its past, one sample back or more."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.design import Design, Space, stimulus_for
+from encoding.lags import HRF, Delays, Lags
+from streams.devices import Device
+from streams.ephys.bins import ROUNDING, CountSource, EvenBins
+from streams.errors import InputError
+from streams.events import EventTable
+from streams.matrices import as_matrix
+from streams.resampling import Resampled
+from streams.run import Run
+from streams.sources import FilteredSource, SlicedSource, Source
+from streams.stream import Stream
+
+# How much is compared by value.
+_RUNS, _VALUES, _FEWEST_ROWS, _MOST_BINS = 3, 2**17, 64, 100
+_FEWEST_TURNS = 8
+
+
+def earliest_lags(design: Design, runs: Sequence[Run], device: Device) -> dict[str, int]:
+    """For each feature space made of the response, the first lag that sees only its past."""
+    compared = sorted(runs, key=lambda run: -len(run.response))[:_RUNS]
+    found: dict[str, int] = {}
+    for name, space in design.spaces.items():
+        for run in runs:
+            lag = _earliest_lag(name, space, run, run in compared, device)
+            if lag is not None:
+                found[name] = max(lag, found.get(name, lag))
+    return found
+
+
+def from_the_past(name: str, lags: Delays, earliest: int, rate: Fraction) -> Delays:
+    """`lags` without those before `earliest` samples."""
+    samples = lags.samples(rate)
+    if samples[0] + isinstance(lags, HRF) >= earliest:  # an HRF is zero at lag 0
+        return lags
+    if isinstance(lags, HRF) or samples[-1] < min(0, earliest):
+        raise InputError(
+            f"the features {name!r} are made of the response, so {lags!r} would predict it from "
+            f"itself; give them lags of {float(earliest / rate):g} s or more"
+        )
+    kept = Lags.of(earliest, max(earliest, samples[-1]), rate)
+    return replace(lags, first=kept.first, last=kept.last)
+
+
+def _earliest_lag(name: str, space: Space, run: Run, compare: bool, device: Device) -> int | None:
+    stimulus, response = stimulus_for(name, run.stimulus), run.response
+    if isinstance(stimulus, EventTable):
+        return 1 if compare and _are_its_spikes(stimulus, response) else None
+    shown, recorded = _Origin.of(stimulus), _Origin.of(response)
+    early = recorded.start - shown.start
+    if shown.shares_data(recorded) and not recorded.filtered and early < response.duration:
+        early += recorded.reach
+    elif compare and _holds_response(stimulus, run):
+        early = -shown.reach
+    else:
+        return None
+    features = space.features.on_clock(stimulus, response.clock, device)
+    early += max(shown.reach, _Origin.of(features).reach)
+    return 1 + math.ceil(early * response.rate - 1e-6)
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """What a stream is cut, filtered or resampled from."""
+
+    source: Source
+    start: float
+    """When that source's time begins, on the stream's clock."""
+    reach: float
+    """How many seconds beyond its own end a sample of the stream has seen."""
+    filtered: bool
+
+    @classmethod
+    def of(cls, stream: Stream) -> "_Origin":
+        source, rate, start, reach, filtered = stream.source, stream.rate, stream.start, 0.0, False
+        while isinstance(source, SlicedSource | FilteredSource | Resampled):
+            if isinstance(source, SlicedSource):
+                start -= source.first / rate
+            elif isinstance(source, FilteredSource):
+                reach, filtered = reach + float(source.margin[1] / rate), True
+            else:
+                rate *= source.step
+                start -= source.offset / rate
+                reach += (source.reach + float(1 - source.step) / 2) / float(rate)
+            source = source.parent
+        since = source.bins.extent[0] if isinstance(source, CountSource) else 0
+        return cls(source, float(start) - since, reach, filtered)
+
+    def shares_data(self, other: "_Origin") -> bool:
+        mine, theirs = self.source, other.source
+        if isinstance(mine, CountSource) and isinstance(theirs, CountSource):
+            same_units = set(mine.spikes.names) & set(theirs.spikes.names)
+            even = isinstance(mine.bins, EvenBins) and isinstance(theirs.bins, EvenBins)
+            return even and mine.spikes.store is theirs.spikes.store and bool(same_units)
+        return mine is theirs
+
+
+def _holds_response(stimulus: Stream, run: Run) -> bool:
+    """Whether a stimulus column is a channel of the response, in the same bins or others."""
+    response = run.response
+    if stimulus.ndim > 2 and stimulus.shape[1:] != response.shape[1:]:
+        return False
+    rate = min(stimulus.rate, response.rate)
+    begin = max(stimulus.start, response.start)
+    steps = [each.rate / rate for each in (stimulus, response)]
+    firsts = [(begin - each.start) * each.rate for each in (stimulus, response)]
+    if any(each.denominator != 1 for each in (*steps, *firsts)) or max(steps) > _MOST_BINS:
+        return False
+    count = int((min(stimulus.clock.stop, response.clock.stop) - begin) * rate)
+    count = min(count, _rows(int(stimulus.width * steps[0] + response.width * steps[1])))
+    if count <= _FEWEST_TURNS:
+        return False
+    blocks = [
+        as_matrix(each)[int(first) : int(first + count * step)].reshape(count, int(step), -1)
+        for each, first, step in zip((stimulus, response), firsts, steps, strict=True)
+    ]
+    x, y = (each[:, 0] if each.shape[1] == 1 else each.sum(axis=1) for each in blocks)
+    if run.valid is not None and steps[1] == 1:
+        kept = run.valid[int(firsts[1]) :][:count]
+        x, y = x[kept], y[kept]
+    # A stimulus that is alone, and gives the response in other units, is rather a simulation.
+    several = isinstance(run.stimulus, Mapping) and len(set(map(id, run.stimulus.values()))) > 1
+    return _share_a_column(x, y, exactly=not several)
+
+
+def _are_its_spikes(events: EventTable, response: Stream) -> bool:
+    """Whether the events of some type, counted by sample, are a channel of the response."""
+    if response.kind == "bold" or len(events) < _FEWEST_TURNS:
+        return False
+    types, which = np.unique(events.type, return_inverse=True)
+    count = min(len(response), _rows(len(types) + response.width))
+    samples = np.floor((events.onset - float(response.start) + ROUNDING) * float(response.rate))
+    counts, inside = np.zeros((count, len(types))), (samples >= 0) & (samples < count)
+    np.add.at(counts, (samples[inside].astype(int), which[inside]), 1)
+    return _share_a_column(counts, as_matrix(response)[:count], exactly=False)
+
+
+def _rows(width: int) -> int:
+    return max(_FEWEST_ROWS, _VALUES // width)
+
+
+def _share_a_column(x: NDArray[Any], y: NDArray[Any], exactly: bool) -> bool:
+    """Whether two columns are equal or, unless `exactly`, one is a rising function of the other."""
+    known = _courses(y)
+    for course, column in _courses(x).items():
+        if course in known:
+            pair = np.array([x[:, column], y[:, known[course]]], float)
+            one, other = pair[:, np.isfinite(pair).all(axis=0)]
+            if exactly and np.allclose(one, other, rtol=1e-6, atol=0):
+                return True
+            if (
+                not exactly
+                and np.diff(other[np.lexsort((other, one))]).min() >= -1e-5 * other.std()
+            ):
+                return True
+    return False
+
+
+def _courses(values: NDArray[Any]) -> dict[bytes, int]:
+    """The columns by their rises and falls, if those are too many to agree by chance."""
+    rises, falls = values[1:] > values[:-1], values[1:] < values[:-1]
+    steps = np.ascontiguousarray((rises.view(np.int8) - falls.view(np.int8)).T)
+    turns = np.count_nonzero(steps[:, 1:] != steps[:, :-1], axis=1)
+    return {steps[at].tobytes(): int(at) for at in np.flatnonzero(turns >= _FEWEST_TURNS)}
