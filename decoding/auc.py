@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.repeats import MOST_CONDITIONS
+from encoding.holdout.distinctive import MOST_CONDITIONS
 from streams.sources import spans
 
 

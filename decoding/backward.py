@@ -1,6 +1,7 @@
 """Backward models: continuous features read straight from the responses."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -15,20 +16,33 @@ from encoding.design import as_runs
 from encoding.features.base import FeatureSpace
 from encoding.features.function import as_feature_space
 from encoding.features.raw import Raw
+from encoding.holdout.record import (
+    RunRecord,
+    checks_repeats,
+    leaves_out_repeats,
+    none_seen,
+    trained_on,
+    without,
+)
+from encoding.holdout.recordings import Stretch, all_stretches, refuse_overlap, refuse_seen
+from encoding.holdout.showings import Flags, Showings, no_repeats, showings_of
+from encoding.holdout.shown import LazyShown, marked
+from encoding.holdout.splits import make_splits, training_runs
 from encoding.lags import Lags
 from encoding.scores import Paired, Scores, score
 from encoding.solvers.job import Resources
 from encoding.solvers.recording import Inputs
 from encoding.solvers.solution import Solution
-from encoding.statistics.splits import make_splits, training_runs
 from streams.cleaning import SHARED, Cleaning
 from streams.devices import Device, resolve_device
 from streams.files import PathLike
 from streams.memory import memory_budget
 from streams.records import storable
 from streams.run import Run
-from streams.seen import Stretch, all_stretches, refuse_overlap, refuse_seen
 from streams.stream import Stream
+
+# Whatever the lags, a sample is decoded as the one frame at its own time.
+_STIMULUS = {"features": (0, 0)}
 
 
 @storable("backward fit")
@@ -41,6 +55,8 @@ class BackwardFit:
     """Of the training features. The solution gives what is added to it."""
     seen: tuple[Stretch, ...] = ()
     """Marks of the training responses."""
+    runs: list[RunRecord] | None = None
+    """None in a fit by the first release."""
 
     def decode(self, responses: NDArray[Any], device: Device) -> NDArray[Any]:
         """(samples, features) from cleaned responses. A constant feature is that constant."""
@@ -61,7 +77,7 @@ class BackwardModel:
     """Ridge regression from the responses that follow a stimulus to its features.
 
     Each feature's penalty is chosen with whole runs held out, or blocks of a single run. Pixels
-    share one penalty. Exact repeats of a stimulus stay in one fold.
+    share one penalty. Repeats of a stimulus stay in one fold.
 
     Parameters
     ----------
@@ -74,17 +90,21 @@ class BackwardModel:
         By default what suits the response's `kind`.
     among : indices or flags
         The channels to decode from. By default all that vary and are finite.
+    repeats : {"together", "apart"}
+        As an Encoder's: "apart" is for decoding the training stimuli when they are shown again.
     """
 
     features: FeatureSpace = field(default_factory=Raw)
     lags: Lags | None = None
     cleaning: Cleaning | None = field(default=None, kw_only=True)
     among: Any = field(default=None, kw_only=True, repr=False, metadata={"stored": False})
+    repeats: str = field(default="together", kw_only=True)
     device: str | Device = field(default="auto", kw_only=True, metadata={"stored": False})
     state: BackwardFit | None = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         self.features = as_feature_space(self.features)
+        checks_repeats(self.repeats)
 
     def _prepare(self, runs: list[Run]) -> Preparation:
         return Preparation.learn(runs, self.cleaning, self.among)
@@ -118,10 +138,24 @@ class BackwardModel:
             [targets.seen(flags(run)) for run in runs],
         )
 
+    def _showings(self, data: "_Data") -> Showings:
+        if checks_repeats(self.repeats):
+            return showings_of(data.runs, _STIMULUS)
+        return no_repeats([len(run.response) for run in data.runs], _STIMULUS)
+
     def fit(self, runs: Run | Sequence[Run], *, memory: str | float | None = None) -> Self:
-        data = self._learn(as_runs(runs))
-        state = data.fit(data.seen, Resources.of(self.device, memory))
-        self.state = replace(state, seen=all_stretches(data.runs))
+        runs = marked(as_runs(runs), _STIMULUS)
+        data, tracks = self._learn(runs), checks_repeats(self.repeats)
+        state = data.fit(data.seen, self._showings(data), Resources.of(self.device, memory))
+        records = [
+            replace(
+                RunRecord.of(run, LazyShown.of(run, _STIMULUS) if tracks else None),
+                response="",
+                valid=seen,
+            )
+            for run, seen in zip(runs, data.seen, strict=True)
+        ]
+        self.state = replace(state, seen=all_stretches(runs), runs=records)
         return self
 
     def predict(self, response: Response) -> Stream:
@@ -135,13 +169,29 @@ class BackwardModel:
         refuse_seen(runs, state.seen, "decoder")
         state.targets.refuse_seen(runs)
 
-    def score(self, runs: Run | Sequence[Run], *, allow_fitted: bool = False) -> Decoded:
-        """How well each feature of held-out `runs` is decoded. Others need `allow_fitted`."""
+    def unseen(self, runs: Sequence[Run], repeats: str | None = None) -> tuple[dict[int, Run], int]:
+        """Held-out runs by number, less the samples that show training stimuli, and how many."""
+        self.check_held_out(runs)
+        state, seen = fitted(self.state, self), self._trained_on(runs, repeats)
+        return without(runs, seen, state.preparation.cleaning)
+
+    def _trained_on(self, runs: Sequence[Run], repeats: str | None) -> list[Flags]:
+        state = fitted(self.state, self)
+        if not leaves_out_repeats(repeats, checks_repeats(self.repeats)):
+            return none_seen(runs)
+        return trained_on(runs, state.runs, _STIMULUS)
+
+    def score(
+        self, runs: Run | Sequence[Run], *, allow_fitted: bool = False, repeats: str | None = None
+    ) -> Decoded:
+        """How well each feature of held-out `runs` is decoded. The settings are `Model.score`'s."""
         runs, state, device = as_runs(runs), fitted(self.state, self), resolve_device(self.device)
+        data = self._read(runs, state.preparation, state.targets)
         if not allow_fitted:
             self.check_held_out(runs)
-        data = self._read(runs, state.preparation, state.targets)
-        return data.score([state.decode(each, device) for each in data.responses])
+        seen = none_seen(runs) if allow_fitted else self._trained_on(runs, repeats)
+        scores = data.score([state.decode(each, device) for each in data.responses], seen)
+        return replace(scores, repeats_checked=state.runs is not None)
 
     def cross_validate(
         self,
@@ -155,24 +205,29 @@ class BackwardModel:
 
         Each fold learns the feature space and a shared baseline again, from its training runs.
         """
-        runs, resources = as_runs(runs), Resources.of(self.device, memory)
+        runs, resources = marked(as_runs(runs), _STIMULUS), Resources.of(self.device, memory)
         refuse_overlap(runs)
         data = self._learn(runs)
         data.targets.refuse_seen(runs)
-        inputs = [Inputs(str(r), [x], x, "") for r, x in zip(runs, data.shown, strict=True)]
-        splits = make_splits(runs, inputs, [data.targets.forward], folds, by, by_frame=True)
+        showings, span = self._showings(data), data.targets.last - data.targets.first
+        splits, seen = (
+            make_splits(runs, showings, folds, by, span),
+            np.zeros(showings.starts[-1], bool),
+        )
         decoded, wanted = ([np.full(x.shape, np.nan) for x in data.shown] for _ in range(2))
         for fold, name in enumerate(splits.names):
-            allowed = splits.by_run(splits.training(fold))
+            allowed = splits.by_run(training := splits.training_apart(fold))
+            seen |= showings.left_out(training, splits.fold == fold)
             own = self._relearn(data, training_runs(runs, allowed, name))
-            state = own.fit([a & b for a, b in zip(allowed, own.seen, strict=True)], resources)
+            rows = [a & b for a, b in zip(allowed, own.seen, strict=True)]
+            state = own.fit(rows, showings, resources)
             places, columns = data.targets.in_common(own.targets)
             for run, labels in enumerate(splits.by_run(splits.fold)):
                 if (held := labels == fold).any():
                     values = state.decode(own.responses[run], resources.device)
                     decoded[run][np.ix_(held, places)] = values[np.ix_(held, columns)]
                     wanted[run][np.ix_(held, places)] = own.wanted[run][np.ix_(held, columns)]
-        return replace(data, wanted=wanted).score(decoded)
+        return replace(data, wanted=wanted).score(decoded, splits.by_run(seen))
 
     def _relearn(self, data: "_Data", training: list[Run]) -> "_Data":
         """All the runs as a fit on `training` would see them. Only what differs is read again."""
@@ -182,7 +237,8 @@ class BackwardModel:
             preparation = settled._prepare(training)
             responses = [self._responses(preparation, run) for run in data.runs]
             data = replace(data, preparation=preparation, responses=responses)
-        if targets.features.categorical:  # what it learns is only the names of its columns
+        # All that a categorical space learns is the names of its columns.
+        if targets.features.categorical and self.lags is not None:
             return data
         own = Targets.learn(self.features, self.lags, training, resolve_device(self.device))
         return data if own.same_space(targets) else self._read(data.runs, preparation, own)
@@ -229,7 +285,10 @@ class _Data:
     def _level(self, values: NDArray[Any], rows: NDArray[np.bool_]) -> NDArray[np.float64]:
         return np.asarray(values[rows].mean(axis=0, dtype=np.float64))
 
-    def fit(self, allowed: Sequence[NDArray[np.bool_]], resources: Resources) -> BackwardFit:
+    def fit(
+        self, allowed: Sequence[Flags], showings: Showings, resources: Resources
+    ) -> BackwardFit:
+        origins = showings.by_run(showings.origins())
         runs = [run for run, rows in enumerate(allowed) if rows.any()]
         levels = np.array([self._level(self.wanted[run], allowed[run]) for run in runs])
         mean = np.average(levels, axis=0, weights=[allowed[run].sum() for run in runs])
@@ -238,22 +297,27 @@ class _Data:
         solution = fit_backward(
             self.targets,
             [self.responses[run] for run in runs],
-            [self.shown[run] for run in runs],
+            [origins[run] for run in runs],
             [(self.wanted[r] - at).astype(np.float32) for r, at in zip(runs, levels, strict=True)],
             [allowed[run] for run in runs],
             resources,
         )
         return BackwardFit(self.preparation, self.targets, solution, mean)
 
-    def score(self, decoded: list[NDArray[Any]]) -> Decoded:
+    def score(self, decoded: list[NDArray[Any]], trained: Sequence[Flags]) -> Decoded:
+        """Of the samples that a response follows, but for those whose stimuli were `trained` on."""
         shared, columns = self.preparation.level is not None, self.targets.columns
+        followed = [copy(run) for run in self.runs]
+        for run, seen in zip(followed, self.seen, strict=True):
+            run.valid = seen
+        kept, left_out = without(followed, trained, self.preparation.cleaning)
         inputs = [
-            Inputs(str(run), [], wanted, SHARED if shared else f"run {index}", seen)
-            for index, (run, wanted, seen) in enumerate(
-                zip(self.runs, self.wanted, self.seen, strict=True)
-            )
+            Inputs(str(run), [], self.wanted[at], SHARED if shared else f"run {at}", run.valid)
+            for at, run in kept.items()
         ]
-        paired = Paired(inputs, [decoded], [None] * len(inputs), memory_budget(None, Device()))
+        budget = memory_budget(None, Device())
+        paired = Paired(inputs, [[decoded[at] for at in kept]], [None] * len(inputs), budget)
+        paired.n_left_out = left_out
         streams = [
             as_frames(v, columns, r.response) for v, r in zip(decoded, self.runs, strict=True)
         ]

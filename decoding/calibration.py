@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from decoding.noise import autocorrelation, whitener
 from decoding.responses import flags, select
 from encoding.encoder import Encoder
+from encoding.holdout.recordings import Stretch, all_stretches
 from encoding.model import Model
 from encoding.solvers.general import Linear
 from encoding.solvers.priors import default_candidates
@@ -23,7 +24,6 @@ from streams.errors import InputError
 from streams.progress import Progress
 from streams.records import storable
 from streams.run import Run
-from streams.seen import Stretch, all_stretches
 
 _NOISE_LAGS = 16
 # Three refits on two thirds of the samples cost about as much as one fit on them all.
@@ -67,7 +67,7 @@ def calibrate(
         _regressor_like(model) if regressor is None else regressor,
         cleaning=model.design.cleaning,
         standardize=model.design.bands[0].scaling != "none",
-        repeats="together" if model.design.bands[0].identifies else "apart",
+        repeats="together" if model.design.tracks_repeats else "apart",
     )
     narrowed = [copy(run) for run in runs]
     for run in narrowed:
@@ -105,7 +105,7 @@ def _validate(
     """
     for count in dict.fromkeys([folds, _FEW_FOLDS]):
         with suppress(InputError):
-            return fit_folds(encoder, runs, count, None, device, memory, progress, by_frame=True)
+            return fit_folds(encoder, runs, count, None, device, memory, progress, strict=False)
     encoder.repeats = "apart"
     return fit_folds(encoder, runs, min(folds, _FEW_FOLDS), None, device, memory, progress)
 

@@ -20,6 +20,7 @@ from encoding.design import as_runs, channels_of
 from encoding.features.base import FeatureSpace
 from encoding.features.categories import Categories
 from encoding.features.taxonomy import Taxonomy
+from encoding.holdout.recordings import Stretch, all_stretches, refuse_seen
 from encoding.lags import Lags
 from streams.channels import Columns
 from streams.cleaning import Cleaning
@@ -31,7 +32,6 @@ from streams.matrices import LazyMatrix
 from streams.memory import memory_budget
 from streams.records import storable
 from streams.run import Run
-from streams.seen import Stretch, all_stretches, refuse_seen
 from streams.stream import Stream
 
 

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from decoding.hierarchical_search import Splits
 from encoding.features.taxonomy import Taxonomy
+from encoding.holdout.distinctive import MOST_CONDITIONS
 from encoding.holdout.folds import holds_out_runs
-from encoding.solvers.repeats import MOST_CONDITIONS
 
 # A trial's few labels are a class, and say nothing of which stimulus was shown.
 _TELLING_CHANGES = 8

@@ -22,6 +22,7 @@ from encoding.defaults.cleaning import default_cleaning
 from encoding.defaults.completion import delay_after
 from encoding.design import as_runs
 from encoding.features.events import Events
+from encoding.holdout.recordings import Stretch, all_stretches, refuse_overlap, refuse_seen
 from streams.channels import Columns
 from streams.cleaning import Cleaning, kind_of
 from streams.clock import Clock, exact
@@ -31,7 +32,6 @@ from streams.events import EventTable
 from streams.files import PathLike
 from streams.records import storable
 from streams.run import Run
-from streams.seen import Stretch, all_stretches, refuse_overlap, refuse_seen
 from streams.stream import Stream
 
 _DELAYS = {"bold": 4.0, "trials": 0.0}

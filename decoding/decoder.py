@@ -14,6 +14,7 @@ from decoding.reconstruction_choice import Method
 from decoding.responses import Preparation, Response, as_run, channel_flags, clean, fitted
 from decoding.saving import save_decoder
 from encoding.design import as_runs
+from encoding.holdout.recordings import refuse_seen
 from encoding.model import Model, refuse_seen_stimuli
 from streams.clock import Clock, Number
 from streams.devices import Device, resolve_device, to_host
@@ -23,7 +24,6 @@ from streams.frames import Size
 from streams.matrices import Matrix
 from streams.progress import Progress
 from streams.run import Run, Stimuli
-from streams.seen import refuse_seen
 
 MOST_CHANNELS = 10_000
 

@@ -34,7 +34,7 @@ class Splits:
     @classmethod
     def of_blocks(cls, count: int, reach: int = 0) -> Self:
         """Contiguous blocks, with a gap beside each for lags that span `reach` samples."""
-        (cells,), folds = by_run([count], [(np.arange(0), np.arange(0))], reach)
+        (cells,), folds = by_run([count], None, reach)
         return cls(folds.train[:, cells], folds.test[:, cells])
 
 

@@ -19,6 +19,7 @@ from decoding.render import Renderer, overlap
 from decoding.render_pictures import contact_sheet, side_by_side, write_movie
 from decoding.responses import Response, as_run, check_alike
 from encoding.design import stimulus_for
+from encoding.holdout.recordings import NOT_HELD_OUT, first_seen
 from encoding.model import refuse_seen_stimuli
 from streams.clock import Clock
 from streams.devices import Device
@@ -27,7 +28,6 @@ from streams.files import PathLike, atomic, refuse_existing
 from streams.frames import Size
 from streams.progress import Progress
 from streams.run import Run, Stimuli
-from streams.seen import NOT_HELD_OUT, first_seen
 from streams.stream import Stream
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decoding.cosines import unit_rows
-from decoding.prior.likeness import pooling
 from decoding.prior.screen import Screen, grey
 from streams.devices import Device
 from streams.errors import InputError
+from streams.frames import pooling
 from streams.stream import Stream
 
 _PIXEL_ROWS = 32

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decoding.targets import Targets
+from encoding.holdout.exact import first_of
 from encoding.holdout.folds import Folds, by_run
 from encoding.solvers import engine
 from encoding.solvers.job import Resources
 from encoding.solvers.problem import Penalties
 from encoding.solvers.recording import Inputs
-from encoding.solvers.repeats import find_repeats, identify
 from encoding.solvers.solution import Solution
 from streams.errors import InputError
 
@@ -22,12 +22,12 @@ _COMMON_PENALTIES = 8
 def fit_backward(
     targets: Targets,
     responses: Sequence[NDArray[Any]],
-    shown: Sequence[NDArray[Any]],
+    origins: Sequence[NDArray[np.intp]],
     wanted: Sequence[NDArray[Any]],
     allowed: Sequence[NDArray[np.bool_]],
     resources: Resources,
 ) -> Solution:
-    """Fit the `wanted` values at the `allowed` samples. Repeats of what was `shown` share a fold.
+    """Fit the `wanted` values at the `allowed` samples. Those of one origin share a fold.
 
     The runs are laid end to end, with a baseline between them that no lag can cross.
     """
@@ -36,10 +36,8 @@ def fit_backward(
     def joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
         return np.concatenate([np.pad(p, [(0, gap)] + [(0, 0)] * (p.ndim - 1)) for p in parts])
 
-    identities = [identify([each], [band]) for each in shown]
-    kept = [None if i is None else i[rows] for i, rows in zip(identities, allowed, strict=True)]
-    lengths = [int(rows.sum()) for rows in allowed]
-    labels, folds = by_run(lengths, find_repeats(kept, lengths), band.n_lags - 1)
+    first = first_of(np.concatenate(origins)[np.concatenate(allowed)])
+    labels, folds = by_run([int(rows.sum()) for rows in allowed], first, band.n_lags - 1)
     valid = joined(allowed)
     present, compact = np.unique(np.concatenate(labels), return_inverse=True)
     folds = folds.among(present)

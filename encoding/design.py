@@ -8,6 +8,7 @@ import numpy as np
 
 from encoding.features.base import FeatureSpace
 from encoding.features.cache import CachedFeatures
+from encoding.holdout.shown import LazyShown
 from encoding.lags import Delays
 from encoding.solvers.lagged import Band
 from encoding.solvers.recording import Inputs
@@ -128,6 +129,11 @@ class Design:
     def bands(self) -> list[Band]:
         return [space.band for space in self.spaces.values()]
 
+    @property
+    def tracks_repeats(self) -> bool:
+        """False if the same stimuli are meant to be tested again."""
+        return any(band.identifies for band in self.bands)
+
     def features(self, stimuli: Stimuli, clock: Clock, device: Device) -> list[Matrix]:
         """Each space's features on `clock`, lazily."""
         matrices = []
@@ -169,6 +175,7 @@ class Design:
                     run.valid,
                     self.cleaning.nuisance(run),
                     self.cleaning.standardize,
+                    LazyShown.of(run, self.spaces) if self.tracks_repeats else None,
                 )
             )
         return inputs

@@ -3,7 +3,7 @@
 from typing import Any
 
 from encoding.design import Design
-from encoding.model import Model, RunRecord
+from encoding.model import Model, records_of
 from encoding.solvers import engine
 from encoding.solvers.general import fit_general
 from encoding.solvers.job import Resources
@@ -14,10 +14,10 @@ from streams.run import Run
 def fit_ridge(design: Design, runs: list[Run], penalties: Penalties, resources: Resources) -> Model:
     inputs = design.inputs(runs, resources.device)
     solution = engine.fit(inputs, design.bands, penalties, resources, updatable=True)
-    return Model(design, solution, [RunRecord.of(run) for run in runs], penalties)
+    return Model(design, solution, records_of(runs, inputs), penalties)
 
 
 def fit_other(design: Design, runs: list[Run], regressor: Any, resources: Resources) -> Model:
     inputs = design.inputs(runs, resources.device)
     solution = fit_general(regressor, inputs, design.bands, resources)
-    return Model(design, solution, [RunRecord.of(run) for run in runs])
+    return Model(design, solution, records_of(runs, inputs))

@@ -10,13 +10,20 @@ from numpy.typing import NDArray
 from encoding.clocks import prediction_clock
 from encoding.design import Design, as_runs, stimulus_for
 from encoding.features.base import FeatureSpace
+from encoding.features.cache import CachedFeatures
+from encoding.holdout.record import UNCHECKED, RunRecord, leaves_out_repeats, none_seen, trained_on
+from encoding.holdout.recordings import NOT_HELD_OUT, Stretch, refuse_seen
+from encoding.holdout.shown import marked
 from encoding.notebook import pairs_table
+from encoding.pairing import Predicted
 from encoding.prediction import Prediction
 from encoding.scores import Paired, Scores, score
 from encoding.solvers import engine
 from encoding.solvers.general import GeneralSolution
 from encoding.solvers.job import Resources
+from encoding.solvers.lagged import reach_of
 from encoding.solvers.problem import Penalties
+from encoding.solvers.recording import Inputs
 from encoding.solvers.solution import FAULTS, Solution
 from streams.archive import save_archive
 from streams.channels import Channels
@@ -29,8 +36,8 @@ from streams.memory import check_room, memory_budget
 from streams.progress import Progress
 from streams.records import storable
 from streams.run import Run, Stimuli
-from streams.seen import NOT_HELD_OUT, Stretch, refuse_seen, stretches_of
 from streams.stream import Stream
+from streams.subjects import refuse_other_subjects, subject_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,21 +52,15 @@ def refuse_seen_stimuli(spaces: Mapping[str, FeatureSpace], runs: Sequence[Run])
             space.refuse_seen(stimulus_for(name, run.stimulus), run)
 
 
-@storable("run record")
-@dataclass(frozen=True)
-class RunRecord:
-    """What a model remembers of where a training run came from."""
+def compute_cached(inputs: Sequence[Inputs]) -> None:
+    """Costly features first, as one pass over a stimulus's file then marks it too."""
+    for features in (matrix for each in inputs for matrix in each.features):
+        if isinstance(features, CachedFeatures):
+            features[:1]
 
-    response: str
-    labels: dict[str, Any]
-    samples: int
-    stretches: tuple[Stretch, ...] = ()
 
-    @classmethod
-    def of(cls, run: Run) -> "RunRecord":
-        plain = (bool, int, float, str, np.number)
-        labels = {str(k): v if isinstance(v, plain) else str(v) for k, v in run.labels.items()}
-        return cls(run.response.name, labels, len(run.response), stretches_of(run))
+def records_of(runs: Sequence[Run], inputs: Sequence[Inputs]) -> list[RunRecord]:
+    return [RunRecord.of(run, each.shown) for run, each in zip(runs, inputs, strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,55 +199,73 @@ class Model:
         source = Prediction(self.solution, features, only, chosen, name)
         return Stream(source, clock.rate, clock.start, self.channels)
 
-    def pair(
+    def predicted(
         self,
         runs: Run | Sequence[Run],
         *,
         parts: Sequence[str] = (),
         allow_fitted: bool = False,
+        repeats: str | None = None,
         device: str | Device = "auto",
-        memory: str | float | None = None,
-    ) -> Paired:
-        """The runs' cleaned responses beside the prediction, and its `parts` by feature space."""
-        runs, chosen = as_runs(runs), resolve_device(device)
+    ) -> Predicted:
+        """The lazy prediction, its `parts` by feature space, and the samples not to score."""
+        runs, chosen = marked(as_runs(runs), self.design.spaces), resolve_device(device)
+        self.check_subject(runs)
         inputs = self.design.inputs(runs, chosen)
+        checks = leaves_out_repeats(repeats, self.design.tracks_repeats) and not allow_fitted
         if not allow_fitted:
             self.check_held_out(runs)
         predictions = []
         for only in (None, *([self.space_index(name)] for name in parts)):
             sources = [Prediction(self.solution, i.features, only, chosen, i.name) for i in inputs]
             predictions.append([Flattened(Stream(each, self.design.rate)) for each in sources])
-        days = [run.labels.get("day") for run in runs]
-        return Paired(inputs, predictions, days, memory_budget(memory, Device()))
+        if not checks:
+            return Predicted(self.design, runs, predictions, none_seen(runs))
+        compute_cached(inputs)
+        return Predicted(self.design, runs, predictions, self.trained_on(runs), self.knows_stimuli)
+
+    @property
+    def knows_stimuli(self) -> bool:
+        """False for a model from a release that kept no record of its training stimuli."""
+        return all(run.shown is not None for run in self.runs)
+
+    def trained_on(self, runs: Sequence[Run]) -> list[NDArray[np.bool_]]:
+        """For each run, the samples whose lags see a stimulus that the model was trained on."""
+        if not self.design.tracks_repeats:
+            return none_seen(runs)
+        return trained_on(runs, self.runs, reach_of(self.design.bands))
 
     def score(
         self,
         runs: Run | Sequence[Run],
         *,
         allow_fitted: bool = False,
+        repeats: str | None = None,
         device: str | Device = "auto",
         memory: str | float | None = None,
     ) -> Scores:
         """How well held-out `runs` are predicted, after the cleaning that the fit used.
 
-        Samples that the model was fitted on are refused, unless `allow_fitted`.
+        Samples whose lags see a stimulus that the model was trained on are left out, and counted
+        in `n_left_out`.
+
+        Parameters
+        ----------
+        allow_fitted : bool
+            Score all samples, even those that were fitted, which are otherwise refused.
+        repeats : {"together", "apart"}
+            "apart" scores new responses to the training stimuli too. By default the Encoder's.
         """
-        return self.score_paired(runs, allow_fitted=allow_fitted, device=device, memory=memory)[0]
+        options = {"allow_fitted": allow_fitted, "repeats": repeats}
+        return self.score_paired(runs, device=device, memory=memory, **options)[0]
 
     def score_paired(
-        self,
-        runs: Run | Sequence[Run],
-        *,
-        allow_fitted: bool = False,
-        device: str | Device = "auto",
-        memory: str | float | None = None,
+        self, runs: Run | Sequence[Run], *, memory: str | float | None = None, **options: Any
     ) -> tuple[Scores, Paired]:
         """The scores, with the responses and the prediction that they came from."""
         split = len(self.design.spaces) > 1 and isinstance(self.solution, Solution)
         parts = list(self.design.spaces) if split else []
-        paired = self.pair(
-            runs, parts=parts, allow_fitted=allow_fitted, device=device, memory=memory
-        )
+        paired = self.predicted(runs, parts=parts, **options).paired(memory)
         return score(paired, self.channels, parts), paired
 
     def weights(
@@ -288,17 +307,30 @@ class Model:
                 "saved with updatable=False. Fit again on all the runs"
             )
         runs, resources = as_runs(runs), Resources.of(device, memory, checkpoint, progress)
+        self.check_subject(runs)
         inputs = self.design.inputs(runs, resources.device, first=len(self.runs))
         self.refuse_fitted(runs, "they would count twice; pass only the new runs")
+        shown = [run.shown for run in self.runs if run.shown]
         solution = engine.fit(
-            inputs, self.design.bands, self.penalties, resources, history=history, updatable=True
+            inputs,
+            self.design.bands,
+            self.penalties,
+            resources,
+            history=history,
+            shown=shown,
+            updatable=True,
         )
-        return replace(self, solution=solution, runs=self.runs + [RunRecord.of(r) for r in runs])
+        return replace(self, solution=solution, runs=self.runs + records_of(runs, inputs))
 
     @property
     def seen(self) -> tuple[Stretch, ...]:
         """Marks of the training responses."""
         return tuple(each for run in self.runs for each in run.stretches)
+
+    def check_subject(self, runs: Sequence[Run]) -> None:
+        """Refuse runs of another subject than the training runs'."""
+        fitted = (subject_of(run.labels, run.response) for run in self.runs)
+        refuse_other_subjects(runs, fitted, "model")
 
     def refuse_fitted(self, runs: Sequence[Run], harm: str) -> None:
         refuse_seen(runs, self.seen, "model", harm)
@@ -338,6 +370,8 @@ class Model:
         for name, space in self.design.spaces.items():
             record[f"space {name}"] = f"{space.band.width:,} of {space.features!r}, {space.lags!r}"
         record |= self.design.notes
+        if self.design.tracks_repeats and not self.knows_stimuli:
+            record["repeats"] = UNCHECKED
         if isinstance(self.solution, Solution) and np.isfinite(self.cv_r2).any():
             for key, values in (("penalty", self.alpha), ("cross-validated R²", self.cv_r2)):
                 low, middle, high = np.nanpercentile(values, [5, 50, 95])

@@ -1,7 +1,8 @@
 """Predictions set against held-out responses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +37,9 @@ class Scores:
     r : Pearson's correlation between predicted and cleaned responses.
     r2 : The share of the cleaned responses' variance that the predictions explain.
     r2_by_space : For several feature spaces, parts that add up to `r2`.
+    n_samples : How many were scored.
+    n_left_out : How many more were not, as they show stimuli that the model was trained on.
+    repeats_checked : False for a model from a release that kept no record of those stimuli.
     """
 
     r: NDArray[np.float64]
@@ -43,6 +47,14 @@ class Scores:
     channels: Channels
     n_samples: int
     r2_by_space: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    n_left_out: int = 0
+    repeats_checked: bool = True
+
+    @property
+    def _samples(self) -> str:
+        left_out = f", and {self.n_left_out:,} left out as repeats" if self.n_left_out else ""
+        caveat = "" if self.repeats_checked else "; repeats cannot be checked"
+        return f"{self.n_samples:,} samples{left_out}{caveat}"
 
     @property
     def table(self) -> "pd.DataFrame":
@@ -52,13 +64,13 @@ class Scores:
     def __repr__(self) -> str:
         r = self.r[np.isfinite(self.r)]
         figures = f"mean r {r.mean():.3f}, best {r.max():.3f}, " if len(r) else ""
-        sizes = f"{len(r):,} of {len(self.r):,} channels, {self.n_samples:,} samples"
+        sizes = f"{len(r):,} of {len(self.r):,} channels, {self._samples}"
         return f"{type(self).__name__}({figures}{sizes})"
 
     def _repr_html_(self) -> str:
         parts = [(f"R² of {name}", values) for name, values in self.r2_by_space.items()]
         scored = f"{np.isfinite(self.r).sum():,} of {len(self.r):,} channels"
-        caption = f"{type(self).__name__}: {scored}, {self.n_samples:,} samples"
+        caption = f"{type(self).__name__}: {scored}, {self._samples}"
         return distributions_table(caption, [("r", self.r), ("R²", self.r2), *parts])
 
 
@@ -92,10 +104,12 @@ class Paired:
         predictions: Sequence[Sequence[Matrix]],
         days: Sequence[Any],
         budget: int,
+        find_origins: Callable[[], list[NDArray[np.intp]]] | None = None,
     ) -> None:
         self.inputs, self.width = list(inputs), inputs[0].response.shape[1]
-        self.origins: list[NDArray[np.intp]] | None = None
-        """For each run, where among all samples each one's stimulus is first shown, if known."""
+        self.numbers = list(range(len(inputs)))
+        """The runs' places among those that were given, of which some may have been left out."""
+        self.n_left_out, self.checked, self._find_origins = 0, True, find_origins
         self.days = np.unique([str(day) for day in days], return_inverse=True)[1]
         series = [[each.response for each in inputs], *predictions]
         size = sum(matrix.dtype.itemsize * np.prod(matrix.shape) for s in series for matrix in s)
@@ -121,6 +135,11 @@ class Paired:
             for c, n in zip(s, self.counts, strict=True)
         ]
         self.usable = ~np.any(broken, axis=0) & self.counts.any(axis=0)
+
+    @cached_property
+    def origins(self) -> list[NDArray[np.intp]] | None:
+        """For each run, where among all samples each one's stimulus is first shown, if known."""
+        return None if self._find_origins is None else self._find_origins()
 
     def column_blocks(self, width: int = 1024) -> Iterator[slice]:
         return (slice(*span) for span in spans(0, self.width, width))
@@ -202,4 +221,5 @@ def score(paired: Paired, channels: Channels, spaces: Sequence[str] = ()) -> Sco
     r2 = (2 * yp - pp - bias).sum(axis=0) / total
     split = (parts - bias.sum(axis=0) / max(len(spaces), 1)) / total
     n_samples = sum(each.count for each in paired.inputs)
-    return Scores(r, r2, channels, n_samples, dict(zip(spaces, split, strict=True)))
+    by_space = dict(zip(spaces, split, strict=True))
+    return Scores(r, r2, channels, n_samples, by_space, paired.n_left_out, paired.checked)

@@ -4,6 +4,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,17 @@ RGB_TO_XYZ = np.array(
 RGB_TO_XYZ = (RGB_TO_XYZ / RGB_TO_XYZ.sum(axis=1, keepdims=True)).astype(np.float32)
 LAB_KNEE = 0.008856
 _VALUES_A_JOB = 2**18
+
+
+class Listeners(WeakSet[Any]):
+    """Those who `hear(start, frames)` of whatever a source decodes, whoever asked for it."""
+
+    def tell(self, start: int, frames: NDArray[Any]) -> None:
+        for listener in list(self):
+            listener.hear(start, frames)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Listeners, ()
 
 
 class ScalableSource(Source, ABC):
@@ -79,6 +91,13 @@ def resize(frames: NDArray[Any], shape: tuple[int, int]) -> NDArray[Any]:
     share = max(1, _VALUES_A_JOB // max(frames[0].size, resized[0].size))
     side_by_side([functools.partial(scale, *span) for span in spans(0, len(frames), share)])
     return resized
+
+
+def pooling(length: int, cells: int) -> NDArray[np.float32]:
+    """(cells, length) weights that average each of `cells` equal stretches."""
+    edges, pixels = np.linspace(0, length, cells + 1)[:, None], np.arange(length)
+    overlap = np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)
+    return np.asarray(overlap.clip(0) * cells / length, np.float32)
 
 
 def luminance(frames: NDArray[Any]) -> NDArray[np.float32]:

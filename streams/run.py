@@ -14,6 +14,7 @@ from streams.stream import Stream
 
 Stimulus = Stream | EventTable
 Stimuli = Stimulus | Mapping[str, Stimulus]
+Identity = EventTable | NDArray[np.str_]
 
 
 class Run:
@@ -30,6 +31,10 @@ class Run:
         False for samples to leave out, such as censored volumes.
     confounds : array, (response samples, signals)
         Projected out of the responses and of the lagged features.
+    identity : a label, an array with one for each response sample, or an EventTable
+        What is shown, for telling repeats: the run's clip, each trial's image, or clips with their
+        onsets. Give each at the time of the stimulus, and None or NaN where nothing counts. If all
+        runs have it, it replaces comparing the stimuli.
     trim : bool
         Use only the time that stimulus and response both cover. Without it, a difference of more
         than one sample at either end is an error.
@@ -43,6 +48,7 @@ class Run:
         *,
         valid: ArrayLike | None = None,
         confounds: ArrayLike | None = None,
+        identity: Any = None,
         trim: bool = False,
     ) -> None:
         stimuli = list(stimulus.values()) if isinstance(stimulus, Mapping) else [stimulus]
@@ -55,11 +61,13 @@ class Run:
         self.stimulus, self.response, self.labels = stimulus, response, dict(labels or {})
         flags = self._checked_flags(valid)
         signals = self._checked_confounds(confounds, flags)
+        shown = self._checked_identity(identity)
         kept = self._covered(stimuli, trim)
         if kept != slice(0, len(response)):
             self.response = response[kept]
         self.valid = None if flags is None or flags[kept].all() else flags[kept]
         self.confounds = None if signals is None else signals[kept]
+        self.identity = shown[kept] if isinstance(shown, np.ndarray) else shown
         if self.valid is not None and not self.valid.any():
             raise InputError(f"{self}: no sample is valid")
 
@@ -84,6 +92,18 @@ class Run:
         if flags.ndim != 1 or not np.isin(flags, (0, 1)).all():
             raise InputError(f"{self}: `valid` must hold one True or False a sample")
         return flags.astype(bool)
+
+    def _checked_identity(self, identity: Any) -> Identity | None:
+        if identity is None or isinstance(identity, EventTable):
+            return identity
+        ids = np.asarray(identity, dtype=object)
+        if ids.ndim == 0:
+            clock = self.response.clock
+            return EventTable(float(clock.start), float(clock.duration), _as_text(ids.item()))
+        self._check_length(ids, "identity")
+        if ids.ndim != 1:
+            raise InputError(f"{self}: `identity` must hold one label a sample")
+        return np.array([_as_text(each) for each in ids.tolist()], str)
 
     def _checked_confounds(
         self, confounds: ArrayLike | None, valid: NDArray[np.bool_] | None
@@ -140,6 +160,13 @@ class Run:
                 f"{float(clock.stop):g} s (the last at {events.onset[-1]:g} s); onsets must be in "
                 "seconds. Pass trim=True if the recording stopped early"
             )
+
+
+def _as_text(label: Any) -> str:
+    """Nothing for a missing label. A table with gaps holds 7.0 where another holds 7."""
+    if isinstance(label, float | np.floating):
+        return "" if np.isnan(label) else str(int(label) if label % 1 == 0 else label)
+    return "" if label is None or str(label) == "<NA>" else str(label)
 
 
 def _extent(clock: Clock) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from calcarine.reports.traces import Traces
+from encoding.holdout.record import UNCHECKED, left_out_sentence
 from encoding.scores import Scores
 
 if TYPE_CHECKING:
@@ -44,6 +45,10 @@ class Assessment:
         """With the columns of `scores.table`, which would import pandas to list them."""
         parts = {f"r2_{name}": values for name, values in scores.r2_by_space.items()}
         found = cls(scores, {"r": scores.r, "r2": scores.r2, **parts})
+        if count := scores.n_left_out:
+            found.findings.append(left_out_sentence(count, count + scores.n_samples))
+        if not scores.repeats_checked:
+            found.findings.append(f"These scores may not be held-out: {UNCHECKED}.")
         if type(scores) is not Scores:
             found.add(scores)
         return found

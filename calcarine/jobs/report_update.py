@@ -132,6 +132,6 @@ def _afresh(folder: Path, model: Model, summary: dict[str, Any], job: Job | None
                 f"{job.study.path} holds out other runs than {folder} was scored on; run "
                 "`calcarine update`, which writes a new report"
             )
-        found.traces = Traces.of(model.pair(runs, **job.resources), found.maps["r"])
+        found.traces = Traces.of(model.score_paired(runs, **job.resources)[1], found.maps["r"])
     fit = fit_of(model, summary, found, picture, study_settings(job.study))
     return content_of(fit, job.resources)

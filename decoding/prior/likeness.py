@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from decoding.cosines import unit_rows
 from decoding.prior.screen import Screen, grey
+from streams.frames import pooling
 from streams.sources import spans
 from streams.stream import Stream
 
@@ -35,13 +36,6 @@ def signatures(frames: NDArray[Any], screen: Screen) -> NDArray[np.int8]:
     peak = np.abs(values).max(axis=1, keepdims=True)
     blank = peak <= 1e-4 * np.abs(small).max(axis=(1, 2))[:, None]
     return np.asarray(np.rint(127 * values / np.where(blank, np.inf, peak)), np.int8)
-
-
-def pooling(length: int, cells: int) -> NDArray[np.float32]:
-    """(cells, length) weights that average each of `cells` equal stretches."""
-    edges, pixels = np.linspace(0, length, cells + 1)[:, None], np.arange(length)
-    overlap = np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)
-    return np.asarray(overlap.clip(0) * cells / length, np.float32)
 
 
 def occurs_in(shown: Stream, marks: NDArray[np.int8], screen: Screen) -> NDArray[np.bool_]:

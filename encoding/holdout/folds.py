@@ -6,7 +6,7 @@ Moments are summed by cell, so every fold comes from one pass over the data.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ BLOCKS = 5
 _PARTS = 2 * BLOCKS - 1  # a run's blocks, and the gaps between them
 _STRAYS = MOST_FOLDS * _PARTS  # a cell that no fold trains or tests on
 _STRAY_SHARE = 0.1
+_MOST_IN_A_RUN = 0.75
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,36 +83,54 @@ def from_splits(splits: Iterable[Any], length: int) -> tuple[NDArray[np.int32], 
     return cells.astype(np.int32), folds
 
 
-def holds_out_runs(new_samples: NDArray[np.integer]) -> bool:
-    """Whether, at some point, the runs so far had no one run with most of their samples.
+def deal(count: int, folds: int) -> NDArray[np.int32]:
+    """A fold for each of `count` things. Neighbours share one."""
+    return (np.arange(count) * folds // count).astype(np.int32)
 
-    Holding such a run out would leave too little to train on. Once true, it stays true.
+
+def gap_beside_blocks(length: int, span: int) -> int:
+    """The samples that are not trained on, on either side of a held-out fifth of `length`.
+
+    It is twice the lags' `span`, or 1% for noise that persists, but never over 4%.
     """
-    return bool(np.any(np.maximum.accumulate(new_samples) <= 0.75 * np.cumsum(new_samples)))
+    return min(max(2 * span, length // 100), length // 25)
+
+
+def holds_out_runs(new_samples: NDArray[np.integer]) -> bool:
+    """Whether no run has so many of the samples that too few would be left without it."""
+    return bool(new_samples.max() <= _MOST_IN_A_RUN * new_samples.sum())
 
 
 def by_run(
-    lengths: Sequence[int],
-    repeats: Sequence[tuple[NDArray[np.intp], NDArray[np.intp]]],
-    reach: int,
+    lengths: Sequence[int], origins: NDArray[np.intp] | None, span: int, format_1: bool = False
 ) -> tuple[list[NDArray[np.int16]], Folds]:
-    """Whole runs held out or, where one has most of the data, blocks with a gap on either side.
+    """Whole runs held out or, where one has most of the data, blocks of it with gaps beside them.
 
-    `repeats` gives, for each run, its samples that repeat an earlier one, and where that one is
-    among all samples. A repeat joins the cell of the first showing. Cells depend only on earlier
-    runs, so adding runs leaves the old ones' moments valid. `reach` is the span of the lags.
+    `origins` says where, among all samples, each one's stimulus is first shown, and a repeat joins
+    that sample's cell. Adding runs leaves the old ones' moments valid, as a run that has most of
+    the data had them when it came. `span` is that of the lags. Models in `format_1` cut all their
+    runs into blocks, unless they ever held out whole ones.
     """
     starts = np.cumsum([0, *lengths])
+    origins = np.arange(starts[-1]) if origins is None else origins
+    repeats = []
+    for start, stop in pairwise(starts.tolist()):
+        again = np.flatnonzero(origins[start:stop] < np.arange(start, stop))
+        repeats.append((again, origins[start + again]))
     borrowed = [np.count_nonzero(first < starts[run]) for run, (_, first) in enumerate(repeats)]
-    whole_runs = holds_out_runs(np.subtract(lengths, borrowed))
+    own_samples = np.subtract(lengths, borrowed)
+    whole_runs, longest = holds_out_runs(own_samples), int(own_samples.argmax())
+    if format_1:
+        most = np.maximum.accumulate(own_samples)
+        whole_runs = bool(np.any(most <= _MOST_IN_A_RUN * np.cumsum(own_samples)))
     cells = np.empty(starts[-1], np.int16)
     for run, (again, first) in enumerate(repeats):
         own = cells[starts[run] : starts[run + 1]]
         own[:] = run % MOST_FOLDS * _PARTS
-        if not whole_runs:
+        if not whole_runs and (format_1 or run == longest):
             new = np.ones(len(own), bool)
             new[again] = False
-            own[new] = own[0] + _parts(int(new.sum()), reach)
+            own[new] = own[0] + _parts(int(new.sum()), span)
         own[again] = cells[first]
         if len(again):
             # A fold that kept only a scrap of this run would take its baseline from that scrap.
@@ -126,13 +145,14 @@ def by_run(
         folds = Folds(~test, test)
     else:
         distance = np.abs(part_of - 2 * np.arange(BLOCKS)[:, None])
-        folds = Folds(distance > 1, distance == 0)
+        others = (run_of != longest % MOST_FOLDS) & (not format_1)
+        folds = Folds((distance > 1) | others, (distance == 0) & ~others)
     folds = Folds(*(np.pad(each, ((0, 0), (0, 1))) for each in (folds.train, folds.test)))
     return np.split(cells, starts[1:-1]), folds
 
 
-def _parts(length: int, reach: int) -> NDArray[np.int16]:
-    gap = min(max(2 * reach, length // 100), length // 25)
+def _parts(length: int, span: int) -> NDArray[np.int16]:
+    gap = gap_beside_blocks(length, span)
     sizes = np.full(_PARTS, gap)
     sizes[::2] = np.diff(np.linspace(0, length - (BLOCKS - 1) * gap, BLOCKS + 1).round())
     return np.repeat(np.arange(_PARTS, dtype=np.int16), sizes)

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.design import as_runs
-from encoding.model import RunRecord
+from encoding.holdout.record import RunRecord
+from encoding.holdout.recordings import first_seen
 from encoding.semantics.subjects import Indices, Subject, Values, stored_rows
 from encoding.solvers import engine
 from encoding.solvers.job import Resources
@@ -22,7 +23,6 @@ from streams.channels import Columns
 from streams.devices import Array, Device, to_host
 from streams.errors import InputError
 from streams.run import Run
-from streams.seen import first_seen
 from streams.sources import BLOCK_BYTES, spans
 from streams.work import Workspace
 

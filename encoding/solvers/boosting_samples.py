@@ -13,9 +13,9 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.holdout.folds import BLOCKS, gap_beside_blocks
 from encoding.solvers.boosting_whitening import Frames, Whitening
 from encoding.solvers.lazy_design import LazyDesign
-from encoding.solvers.repeats import find_repeats
 from streams.devices import Array, Device, to_host
 from streams.errors import InputError
 from streams.memory import format_size
@@ -35,14 +35,14 @@ def roles(design: LazyDesign, generator: np.random.Generator) -> list[NDArray[np
     share = float(np.clip(10_000 / design.shape[0], 0.05, 0.2))
     cells, lengths = np.concatenate(design.cells), [len(each) for each in design.cells]
     role = np.zeros(len(cells), np.int8)
-    if design.identities is None:
+    if design.origins is None:
         order = generator.permutation(cells.max() + 1)
         held = order[_nearest(np.bincount(cells)[order], share * len(cells))]
         role[:] = np.where(np.isin(cells, held), STOP, TRAIN)
         return [role]
-    starts, repeats = np.cumsum([0, *lengths]), find_repeats(design.identities, lengths)
-    again = np.concatenate([start + own for start, (own, _) in zip(starts, repeats, strict=False)])
-    first = np.concatenate([shown for _, shown in repeats])
+    starts = np.cumsum([0, *lengths])
+    again = np.flatnonzero(design.origins < np.arange(len(cells)))
+    first = design.origins[again]
     new = cells >= 0
     new[first[cells[again] >= 0]] = True
     new[again] = False
@@ -67,7 +67,7 @@ def _blocks(length: int, share: float, runs: int, reach: int) -> NDArray[np.int8
     held = max(1, round(share * length))
     count = min(max(5, 2 * runs), max(1, held // (1 + 8 * reach)))
     size = held // count
-    gap = min(reach, size // 2)
+    gap = max(gap_beside_blocks(BLOCKS * size, reach), min(reach, size // 2))
     role = np.full(length, TRAIN, np.int8)
     for block in range(count):
         first = int((block + 0.5) * length / count - size / 2)

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.holdout.folds import BLOCKS, MOST_FOLDS, Folds, holds_out_runs
+from encoding.holdout import format_1
+from encoding.holdout.folds import BLOCKS, MOST_FOLDS, Folds, by_run, holds_out_runs
+from encoding.holdout.shown import Shown
 from encoding.solvers.conditioning import TooCoarseError, precise_enough
 from encoding.solvers.job import Resources, workspace
 from encoding.solvers.lagged import Band
@@ -77,11 +79,15 @@ def fit(
     *,
     folds: GivenFolds | None = None,
     history: History | None = None,
+    shown: Sequence[Shown] = (),
     updatable: bool = False,
 ) -> Solution:
-    """Fit `inputs`, together with the runs in `history`. Without `folds`, runs are held out."""
+    """Fit `inputs`, together with the runs in `history`, which showed what is `shown`.
+
+    Without `folds`, runs are held out.
+    """
     return precise_enough(
-        partial(_fit, inputs, bands, penalties, resources, folds, history, updatable)
+        partial(_fit, inputs, bands, penalties, resources, folds, history, shown, updatable)
     )
 
 
@@ -92,6 +98,7 @@ def _fit(
     resources: Resources,
     folds: GivenFolds | None,
     history: History | None,
+    shown: Sequence[Shown],
     updatable: bool,
     precise: bool,
 ) -> Solution:
@@ -104,9 +111,12 @@ def _fit(
         features = kept or plan.solver == "dual"
         inputs = with_copies(work, inputs, plan.rereads, features, kept, plan.readers)
         added, found = survey_runs(work, inputs, bands, find_repeats=folds is None)
-        recordings, identities = earlier.recordings + added, earlier.identities + found
-        if folds is None:
-            labels, chosen = default_folds(recordings, identities, bands)
+        recordings, identities = earlier.recordings + added, earlier.identities
+        if identities:
+            identities = identities + [format_1.identify(each.features, bands) for each in inputs]
+            labels, chosen = _format_1_folds(recordings, identities, bands)
+        elif folds is None:
+            labels, chosen, _ = default_folds([*shown, *found], bands)
         else:
             labels, chosen = [folds[0]], folds[1]
         faults = find_faults(recordings)
@@ -164,6 +174,14 @@ def _fit(
         solver=plan.solver,
         history=history,
     )
+
+
+def _format_1_folds(
+    recordings: list[Recording], identities: list[format_1.Identities | None], bands: list[Band]
+) -> tuple[list[NDArray[np.integer]], Folds]:
+    lengths, span = [each.length for each in recordings], max(b.n_lags for b in bands) - 1
+    labels, folds = by_run(lengths, format_1.origins(identities, lengths), span, format_1=True)
+    return list(labels), folds
 
 
 def solve_targets(

@@ -105,4 +105,5 @@ def _fingerprint(inputs: Inputs) -> str:
         return [matrix.shape, known or fingerprint_blocks(row_blocks(matrix))]
 
     matrices = [content(matrix) for matrix in (*inputs.features, inputs.response)]
-    return fingerprint(matrices, inputs.group, inputs.valid, inputs.nuisance, inputs.standardize)
+    cleaning = inputs.group, inputs.valid, inputs.nuisance, inputs.standardize
+    return fingerprint(matrices, *cleaning, inputs.shown and inputs.shown.declared)

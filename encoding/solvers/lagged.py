@@ -124,3 +124,8 @@ def design_rows(bands: Sequence[Band], windows: Sequence[Array], device: Device)
     """(samples, all columns), from each band's window."""
     terms = [t for band, window in zip(bands, windows, strict=True) for t in band.terms_of(window)]
     return terms[0] if len(terms) == 1 else device.xp.concat(terms, axis=1)
+
+
+def reach_of(bands: Sequence[Band]) -> dict[str, tuple[int, int]]:
+    """Each band's first and last lag, by its name."""
+    return {band.name: (band.first, band.last) for band in bands}

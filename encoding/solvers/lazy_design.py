@@ -15,7 +15,6 @@ from encoding.solvers.lagged import Band, design_rows
 from encoding.solvers.problem import Penalties, Problem
 from encoding.solvers.reading import default_folds, find_faults, survey_runs, with_copies
 from encoding.solvers.recording import Inputs, Recording
-from encoding.solvers.repeats import Identities
 from encoding.solvers.scaling import all_scaled, feature_statistics
 from streams.devices import Array
 from streams.errors import InputError
@@ -39,8 +38,8 @@ class LazyDesign:
     """For each run, each sample's cell in `folds`, or −1 if it is invalid."""
     faults: NDArray[np.int8]
     resources: Resources
-    identities: list[Identities | None] | None
-    """What each run's samples show, for finding repeats. None if the caller gave the folds."""
+    origins: NDArray[np.intp] | None
+    """Where, among all samples, each one's stimulus is first shown. None if folds were given."""
 
     @classmethod
     def survey(
@@ -55,13 +54,11 @@ class LazyDesign:
         matrices = [matrix for each in inputs for matrix in (*each.features, each.response)]
         size = sum(len(matrix) * matrix.shape[1] * matrix.dtype.itemsize for matrix in matrices)
         inputs = with_copies(work, inputs, size < _KEPT_SHARE * resources.budget, False, False)
-        recordings, identities = survey_runs(
-            work, inputs, all_scaled(bands), find_repeats=folds is None
-        )
+        recordings, shown = survey_runs(work, inputs, all_scaled(bands), find_repeats=folds is None)
         if folds is None:
-            labels, chosen = default_folds(recordings, identities, bands)
+            labels, chosen, origins = default_folds(shown, bands)
         else:
-            labels, chosen = [folds[0]], folds[1]
+            labels, chosen, origins = [folds[0]], folds[1], None
         count = sum(each.count for each in recordings)
         if count < 2:
             raise InputError(f"a fit needs more data than {count} sample")
@@ -84,8 +81,7 @@ class LazyDesign:
             resources.device,
             False,
         )
-        shown = identities if folds is None else None
-        return cls(problem, cells, find_faults(recordings), resources, shown)
+        return cls(problem, cells, find_faults(recordings), resources, origins)
 
     @property
     def bands(self) -> list[Band]:

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.holdout.folds import Folds, by_run
-from encoding.solvers.lagged import Band
+from encoding.holdout.showings import Showings
+from encoding.holdout.shown import LazyShown, Shown
+from encoding.solvers.lagged import Band, reach_of
 from encoding.solvers.recording import Inputs, Recording, survey
-from encoding.solvers.repeats import Identities, find_repeats
 from streams.cleaning import Cleaned
 from streams.errors import InputError
 from streams.matrices import Flattened, Matrix
@@ -54,27 +55,36 @@ def with_copies(
 
 def survey_runs(
     work: Workspace, inputs: Sequence[Inputs], bands: list[Band], find_repeats: bool
-) -> tuple[list[Recording], list[Identities | None]]:
-    steps = {f"{run}": (each, bands, find_repeats) for run, each in enumerate(inputs)}
-    recordings, identities = [], []
+) -> tuple[list[Recording], list[Shown]]:
+    """The runs' summaries and, to `find_repeats`, what they show."""
+
+    def to_mark(each: Inputs) -> LazyShown | None:
+        if not (find_repeats and bands[0].identifies):
+            return None
+        named = {band.name: matrix for band, matrix in zip(bands, each.features, strict=True)}
+        return each.shown or LazyShown.of_matrices(named)
+
+    inputs = [replace(each, shown=to_mark(each)) for each in inputs]
+    steps = {f"{run}": (each, bands) for run, each in enumerate(inputs)}
+    recordings, shown = [], []
     for each, found in zip(inputs, work.map("Surveying runs", survey, steps), strict=True):
         response = Cleaned(each.response, found[1], each.nuisance, each.standardize)
         length = len(each.response)
         recordings.append(
             Recording(each.name, each.group, length, each.valid, each.features, found[0], response)
         )
-        identities.append(found[2])
-    return recordings, identities
+        shown.append(each.shown.keep(found[2]) if each.shown and found[2] else Shown(length, {}))
+    return recordings, shown
 
 
 def default_folds(
-    recordings: Sequence[Recording], identities: Sequence[Identities | None], bands: Sequence[Band]
-) -> tuple[list[NDArray[np.integer]], Folds]:
-    """Each run's cell labels, and the folds."""
-    lengths = [each.length for each in recordings]
-    reach = max(band.n_lags for band in bands) - 1
-    labels, folds = by_run(lengths, find_repeats(identities, lengths), reach)
-    return list(labels), folds
+    shown: Sequence[Shown], bands: Sequence[Band]
+) -> tuple[list[NDArray[np.integer]], Folds, NDArray[np.intp]]:
+    """Each run's cell labels, the folds, and where each sample's stimulus is first shown."""
+    showings = Showings(shown, reach_of(bands))
+    origins = showings.origins()
+    labels, folds = by_run([each.length for each in shown], origins, showings.span)
+    return list(labels), folds, origins
 
 
 def find_faults(recordings: list[Recording]) -> NDArray[np.int8]:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.holdout.shown import LazyShown, Shown
 from encoding.solvers.lagged import Band, design_rows
-from encoding.solvers.repeats import Identities, identify
 from streams.cleaning import Cleaned, Summary, summarize
 from streams.devices import Array, Device
 from streams.errors import InputError
@@ -27,6 +27,8 @@ class Inputs:
     valid: NDArray[np.bool_] | None = None
     nuisance: NDArray[np.float64] | None = None
     standardize: bool = False
+    shown: LazyShown | None = None
+    """What its stimuli are. Without it, repeats are looked for among the features."""
 
     @property
     def count(self) -> int:
@@ -98,17 +100,15 @@ class Recording:
         return rows[start:stop, :] - varying @ (device.put(basis, dtype).T @ rows)
 
 
-def survey(
-    inputs: Inputs, bands: Sequence[Band], find_repeats: bool
-) -> tuple[list[Summary], Summary, Identities | None]:
-    """Summaries of each band and of the response, and what each sample shows."""
+def survey(inputs: Inputs, bands: Sequence[Band]) -> tuple[list[Summary], Summary, Shown | None]:
+    """Summaries of each band and of the response, and what the run shows."""
     pairs = zip(bands, inputs.features, strict=True)
     summaries = [summarize(each, profiled=band.scaling == "robust") for band, each in pairs]
     for band, features, summary in zip(bands, inputs.features, summaries, strict=True):
         for column in np.flatnonzero(np.isnan(summary.variance))[:1]:
             raise not_finite(inputs.name, band, features[:, column : column + 1], column=column)
     response = summarize(inputs.response, inputs.valid, inputs.nuisance, inputs.standardize)
-    return summaries, response, identify(inputs.features, bands) if find_repeats else None
+    return summaries, response, inputs.shown.read() if inputs.shown else None
 
 
 def not_finite(

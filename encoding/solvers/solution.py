@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.holdout.format_1 import Identities
 from encoding.solvers.kernel import Windows, dual_centres, lagged_kernel, training_windows
 from encoding.solvers.lagged import Band, band_slices, design_rows
 from encoding.solvers.pooling import Cell
 from encoding.solvers.recording import Recording, not_finite
-from encoding.solvers.repeats import Identities
 from streams.devices import Device, to_host
 from streams.matrices import Matrix
 from streams.records import storable
@@ -28,6 +28,7 @@ class History:
 
     recordings: list[Recording]
     identities: list[Identities | None]
+    """Empty, but in a model that the first release fitted."""
     cells: list[Cell]
     token: str
 

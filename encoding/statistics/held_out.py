@@ -1,7 +1,7 @@
 """What the tests work on: held-out responses beside one prediction, wherever that came from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from encoding.defaults.cleaning import default_cleaning
 from encoding.design import Design, as_runs, channels_of
+from encoding.holdout.record import none_seen
 from encoding.model import Model
+from encoding.pairing import Predicted
 from encoding.scores import Paired, Scores, score
 from encoding.statistics.validation import CrossValidation
 from streams.channels import Channels
@@ -18,7 +20,6 @@ from streams.cleaning import Cleaning
 from streams.devices import Device
 from streams.errors import InputError
 from streams.matrices import Matrix, as_matrix
-from streams.memory import memory_budget
 from streams.run import Run
 from streams.stream import Stream
 
@@ -51,29 +52,24 @@ class HeldOut:
         memory: str | float | None,
         like: Predictor | None = None,
     ) -> "HeldOut":
-        """Plain predictions are cleaned as `like` cleans, or else as the responses' kind asks."""
-        if isinstance(predictor, CrossValidation):
-            paired, inflation = predictor.paired, _CROSS_VALIDATED_VARIANCE
-            if runs is not None and len(as_runs(runs)) != len(paired.inputs):
-                raise InputError(
-                    "a cross-validation brings its own held-out runs; leave out `runs`"
-                )
-            return cls(paired, predictor.channels, predictor.rate, inflation, predictor)
-        if isinstance(like, CrossValidation) and not isinstance(predictor, Model):
-            inputs, days = like.paired.inputs, like.paired.days.tolist()
-            matrices = as_matrices(predictor, [each.response.shape for each in inputs])
-            paired = Paired(inputs, [matrices], days, memory_budget(memory, Device()))
-            return cls(paired, like.channels, like.rate)
-        if runs is None:
-            raise InputError("pass the held-out runs as well, or the result of cross_validate")
-        runs = as_runs(runs)
-        if isinstance(predictor, Model):
-            paired = pair_held_out(predictor, runs, device, memory)
-            return cls(paired, predictor.channels, predictor.rate)
-        shapes = [(len(run.response), run.response.width) for run in runs]
-        cleaning = like.design.cleaning if isinstance(like, Model) else None
-        paired = pair_plainly(runs, [as_matrices(predictor, shapes)], cleaning, memory)
-        return cls(paired, channels_of(runs[0].response), float(runs[0].response.rate))
+        """Samples that either `predictor` or `like` was trained on are left out.
+
+        Plain predictions are cleaned as `like` cleans, or else as the responses ask.
+        """
+        own, other = _predicted(predictor, runs, device, like), None
+        if isinstance(like, Model | CrossValidation):
+            other = _predicted(like, runs or own.runs, device, None)
+        if other and [len(each) for each in other.seen] == [len(each) for each in own.seen]:
+            seen = [a | b for a, b in zip(own.seen, other.seen, strict=True)]
+        else:
+            seen = list(own.seen)
+        channels, rate = own.design.channels, float(own.design.rate)
+        if not isinstance(predictor, CrossValidation):
+            return cls(replace(own, seen=seen).paired(memory), channels, rate)
+        if all(map(np.array_equal, seen, own.seen)):
+            return cls(predictor.paired, channels, rate, _CROSS_VALIDATED_VARIANCE, predictor)
+        paired = replace(own, seen=seen).paired(memory)
+        return cls(paired, channels, rate, _CROSS_VALIDATED_VARIANCE)
 
     def scores(self) -> Scores:
         return self.known or score(self.paired, self.channels)
@@ -87,12 +83,42 @@ class HeldOut:
         return round(seconds * self.rate)
 
 
+def _predicted(
+    predictor: Predictor, runs: Runs, device: str | Device, like: Predictor | None
+) -> Predicted:
+    if isinstance(predictor, CrossValidation):
+        if runs is not None and len(as_runs(runs)) != len(predictor.predicted.runs):
+            raise InputError("a cross-validation brings its own held-out runs; leave out `runs`")
+        return predictor.predicted
+    if isinstance(like, CrossValidation) and not isinstance(predictor, Model):
+        matrices = as_matrices(predictor, _shapes(like.predicted.runs))
+        return replace(like.predicted, predictions=[matrices])
+    if runs is None:
+        raise InputError("pass the held-out runs as well, or the result of cross_validate")
+    runs = as_runs(runs)
+    if isinstance(predictor, Model):
+        return held_out_from(predictor, runs, device)
+    matrices = [as_matrices(predictor, _shapes(runs))]
+    if isinstance(like, Model):
+        return Predicted(like.design, runs, matrices, none_seen(runs))
+    return _plainly(runs, matrices, None)
+
+
+def _shapes(runs: Sequence[Run]) -> list[tuple[int, int]]:
+    return [(len(run.response), run.response.width) for run in runs]
+
+
+def held_out_from(model: Model, runs: list[Run], device: str | Device) -> Predicted:
+    """Unlike a score, a statistic has no meaning on the training runs."""
+    model.refuse_fitted(runs, "the statistics would not be held-out; pass other runs")
+    return model.predicted(runs, device=device)
+
+
 def pair_held_out(
     model: Model, runs: list[Run], device: str | Device, memory: str | float | None
 ) -> Paired:
-    """Unlike a score, a statistic has no meaning on the training runs."""
-    model.check_held_out(runs, "the statistics would not be held-out; pass other runs")
-    return model.pair(runs, allow_fitted=True, device=device, memory=memory)
+    """Runs of which nothing is new to the model are missing; `numbers` lists the others."""
+    return held_out_from(model, runs, device).paired(memory)
 
 
 def pair_plainly(
@@ -102,11 +128,16 @@ def pair_plainly(
     memory: str | float | None,
 ) -> Paired:
     """The runs' cleaned responses beside predictions that no Model made."""
+    return _plainly(runs, predictions, cleaning).paired(memory)
+
+
+def _plainly(
+    runs: list[Run], predictions: list[list[Matrix]], cleaning: Cleaning | None
+) -> Predicted:
     response = runs[0].response
     cleaning = cleaning or default_cleaning(runs)
-    inputs = Design({}, cleaning, response.rate, channels_of(response), {}).inputs(runs, Device())
-    days = [run.labels.get("day") for run in runs]
-    return Paired(inputs, predictions, days, memory_budget(memory, Device()))
+    design = Design({}, cleaning, response.rate, channels_of(response), {})
+    return Predicted(design, runs, predictions, none_seen(runs))
 
 
 def as_matrices(predictions: Any, shapes: Sequence[tuple[int, ...]]) -> list[Matrix]:

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.design import as_runs
+from encoding.design import Design, as_runs
 from encoding.encoder import Encoder
+from encoding.holdout.recordings import all_stretches, refuse_seen
+from encoding.holdout.shown import marked
 from encoding.scores import Scores, score
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
 from streams.channels import Channels
@@ -18,7 +20,6 @@ from streams.devices import Device
 from streams.errors import InputError
 from streams.progress import Progress
 from streams.run import Run
-from streams.seen import all_stretches, refuse_seen
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -88,17 +89,24 @@ def partition_variance(
         )
     harm = "the parts would not be held-out; keep `train` and `test` apart"
     refuse_seen(test, all_stretches(train), "model", harm)
-    encoder, _ = for_refitting(encoder, train, device)
+    encoder, train, test = (
+        for_refitting(encoder),
+        *(marked(r, encoder.features) for r in (train, test)),
+    )
     names, chosen = tuple(encoder.features), device_of(encoder, device)
     subsets = [each for size in range(len(names)) for each in combinations(names, size + 1)]
-    r2 = {}
-    for done, subset in enumerate(subsets, 1):
+    r2: dict[Subset, NDArray[np.float64]] = {}
+    seen = None
+    # The full model comes first, as all are scored on the samples that are new to it.
+    for done, subset in enumerate(reversed(subsets), 1):
         model = _restricted(encoder, subset).fit(train, device=device, memory=memory)
-        if subset == names:
+        if seen is None:
             scores = model.score(test, device=chosen, memory=memory)
+            seen, r2[subset] = model.trained_on(test), scores.r2
+            encoder = _settled(encoder, model.design)
         else:
-            scores = score(model.pair(test, device=chosen, memory=memory), model.channels)
-        r2[subset] = scores.r2
+            predicted = replace(model.predicted(test, device=chosen), seen=seen)
+            r2[subset] = score(predicted.paired(memory), model.channels).r2
         del model
         if progress:
             progress("Fitting subsets", done, len(subsets))
@@ -107,7 +115,15 @@ def partition_variance(
     for subset in subsets:
         lost = r2[names] - r2.get(tuple(name for name in names if name not in subset), 0)
         parts[subset] = lost - sum(part for key, part in parts.items() if set(key) < set(subset))
-    return Partition(r2, parts, scores)
+    return Partition({subset: r2[subset] for subset in subsets}, parts, scores)
+
+
+def _settled(encoder: Encoder, design: Design) -> Encoder:
+    """With the lags and the cleaning that were measured, as R² compares only under the same."""
+    settled = copy(encoder)
+    settled.lags = {name: space.lags for name, space in design.spaces.items()}
+    settled.cleaning = design.cleaning
+    return settled
 
 
 def _restricted(encoder: Encoder, names: Subset) -> Encoder:

@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from encoding.design import Design
 from encoding.encoder import Encoder
 from encoding.features.base import FeatureSpace, Stimulus
 from streams.clock import Clock
 from streams.devices import Device, resolve_device
 from streams.matrices import Flattened, write_npy
-from streams.run import Run
 from streams.scratch import Scratch
 from streams.sources import ArraySource, MappedSource
 from streams.stream import Stream
@@ -64,18 +62,14 @@ def checked_encoder(encoder: Encoder) -> Encoder:
     return encoder
 
 
-def for_refitting(
-    encoder: Encoder, runs: list[Run], device: str | Device | None
-) -> tuple[Encoder, Design]:
-    """A copy whose fits share their features and their cleaning, and its design on all `runs`."""
+def for_refitting(encoder: Encoder) -> Encoder:
+    """A copy whose fits share their features."""
     shared, scratch = copy(encoder), Scratch()
     shared.features = {
         name: space if space.costly else _Remembered(space, scratch)  # costly ones are cached
         for name, space in encoder.features.items()
     }
-    design = shared.design(runs, device_of(encoder, device))
-    shared.cleaning = design.cleaning
-    return shared, design
+    return shared
 
 
 def device_of(encoder: Encoder, device: str | Device | None) -> Device:

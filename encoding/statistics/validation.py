@@ -9,19 +9,22 @@ from numpy.typing import NDArray
 
 from encoding.design import as_runs
 from encoding.encoder import Encoder
-from encoding.model import refuse_seen_stimuli
+from encoding.holdout.recordings import refuse_overlap
+from encoding.holdout.showings import no_repeats, showings_of
+from encoding.holdout.shown import marked
+from encoding.holdout.splits import make_splits, training_runs
+from encoding.model import compute_cached, refuse_seen_stimuli
+from encoding.pairing import Predicted
 from encoding.scores import Paired, ReadAhead, Scores, score
+from encoding.solvers.lagged import reach_of
 from encoding.solvers.solution import Solution
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
-from encoding.statistics.splits import make_splits, refuse_shared_stimuli, training_runs
-from streams.cleaning import SHARED
 from streams.devices import Device
 from streams.matrices import Flattened, LazyMatrix, Matrix
 from streams.memory import memory_budget
 from streams.progress import Progress
 from streams.run import Run
 from streams.scratch import Scratch
-from streams.seen import refuse_overlap
 from streams.work import Workspace
 
 
@@ -32,12 +35,14 @@ class CrossValidation(Scores):
     Attributes
     ----------
     folds : What each fold held out, in words.
-    fold_of_sample : For each run, the fold that held out each of its samples.
+    fold_of_sample : For each run, the fold that held out each of its samples, or −1 for one
+        that was not scored, as its lags also see a stimulus that the fold trained on.
     """
 
     folds: list[str]
     fold_of_sample: list[NDArray[Any]]
     paired: Paired
+    predicted: Predicted
     rate: float
 
 
@@ -77,26 +82,36 @@ def fit_folds(
     device: str | Device | None,
     memory: str | float | None,
     progress: Progress | None,
-    by_frame: bool = False,
+    strict: bool = True,
 ) -> CrossValidation:
     """As `cross_validate`, but unguarded: for choices within the training runs.
 
-    With `by_frame`, images that recur in a new order are kept apart as far as they can be.
+    Unless `strict`, a sample goes with the stimulus at its middle lag, and all are scored.
     """
     chosen = device_of(encoder, device)
-    encoder, design = for_refitting(encoder, runs, chosen)
-    inputs = design.inputs(runs, chosen)
-    splits = make_splits(runs, inputs, design.bands, folds, by, by_frame)
-    if not by_frame:
-        refuse_shared_stimuli(splits, inputs, design.bands)
-    fold_of_sample, scratch = splits.by_run(splits.fold), Scratch()
+    encoder, runs = for_refitting(encoder), marked(runs, encoder.features)
+    design = encoder.design(runs, chosen)
+    reach = reach_of(design.bands)
+    compute_cached(design.inputs(runs, chosen))
+    lengths = [len(run.response) for run in runs]
+    showings = showings_of(runs, reach) if design.tracks_repeats else no_repeats(lengths, reach)
+    splits = make_splits(runs, showings, folds, by)
+    fold_of_sample, scratch = splits.by_run(splits.fold.copy()), Scratch()
     work, budget = Workspace(scratch.path, keeper=scratch), memory_budget(memory, Device())
     pieces: dict[tuple[str | None, int], dict[int, Matrix]] = {}
     for fold, name in enumerate(splits.names):
         if progress:
             progress("Cross-validating", fold, len(splits.names))
-        training = training_runs(runs, splits.by_run(splits.training(fold)), name)
+        allowed = splits.training_apart(fold) if strict else splits.training(fold)
+        training = training_runs(runs, splits.by_run(allowed), name)
         model = encoder.fit(training, device=device, memory=memory)
+        if strict and showings.tracks:
+            own = reach_of(model.design.bands)  # a fold measures its own lags
+            seen = (showings if own == reach else showings_of(runs, own)).left_out(
+                allowed, splits.fold == fold
+            )
+            for labels, flags in zip(fold_of_sample, splits.by_run(seen), strict=True):
+                labels[flags] = -1
         parts: list[str] = []
         if isinstance(model.solution, Solution):
             # A fold's intercept is low just where its held-out mean is high, which would give
@@ -111,18 +126,19 @@ def fit_folds(
                 held_out = _Rows(ReadAhead(predicted, budget), rows)
                 (kept,) = work.copy(name, {f"{fold}-{index}-{number}": held_out})
                 pieces.setdefault((part, index), {})[fold] = kept
-        del model, predicted, held_out  # the next fit needs their memory
+        model = predicted = held_out = None  # type: ignore[assignment]  # frees their memory
     if progress:
         progress("Cross-validating", len(splits.names), len(splits.names))
-    paired = Paired(
-        [replace(i, features=[], group="all" if i.group == SHARED else i.group) for i in inputs],
+    merged = [
         [
-            [_Merged(pieces[part, index], labels) for index, labels in enumerate(fold_of_sample)]
-            for part in (None, *parts)
-        ],
-        [run.labels.get("day") for run in runs],
-        budget,
-    )
+            _Merged(pieces.get((part, at), {}), labels, len(design.channels))
+            for at, labels in enumerate(fold_of_sample)
+        ]
+        for part in (None, *parts)
+    ]
+    left_out = [labels < 0 for labels in fold_of_sample]
+    whole = Predicted(design, runs, merged, left_out, baselines=False)
+    paired = whole.paired(memory)
     scores = score(paired, design.channels, parts)
     del paired.series[2:]
     return CrossValidation(
@@ -130,6 +146,7 @@ def fit_folds(
         folds=splits.names,
         fold_of_sample=fold_of_sample,
         paired=paired,
+        predicted=replace(whole, predictions=merged[:1]),
         rate=float(design.rate),
     )
 
@@ -151,13 +168,13 @@ class _Rows(LazyMatrix):
 class _Merged(LazyMatrix):
     """A run's prediction, from the rows that each fold held out."""
 
-    def __init__(self, pieces: dict[int, Matrix], labels: NDArray[Any]) -> None:
+    def __init__(self, pieces: dict[int, Matrix], labels: NDArray[Any], width: int) -> None:
         self.pieces, self.labels = pieces, labels
-        self.shape = (len(labels), next(iter(pieces.values())).shape[1])
-        self.dtype = np.result_type(*(piece.dtype for piece in pieces.values()))
+        self.shape = (len(labels), width)
+        self.dtype = np.result_type(np.float32, *(piece.dtype for piece in pieces.values()))
 
     def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
-        values = np.empty((stop - start, len(range(self.shape[1])[columns])), self.dtype)
+        values = np.zeros((stop - start, len(range(self.shape[1])[columns])), self.dtype)
         for fold, piece in self.pieces.items():
             here = self.labels[start:stop] == fold
             first = np.count_nonzero(self.labels[:start] == fold)

@@ -14,6 +14,7 @@ from streams.clock import Number, exact, exact_rate
 from streams.errors import InputError
 from streams.files import PathLike, existing
 from streams.fingerprints import fingerprint, fingerprint_file
+from streams.frames import Listeners
 from streams.io.binary import parsing
 from streams.ordering import by_name
 from streams.sources import Source
@@ -97,6 +98,7 @@ class Images(Source):
     ) -> None:
         self.name, self.archive, self.files = name, archive, files
         self.size, self.background, self.dtype = size, background, np.dtype(np.uint8)
+        self.listeners = Listeners()
         (first,) = (self._pixels(*opened) for opened in self._opened(0, 1))
         self.shape = (len(files), *first.shape)
         if size is None:
@@ -112,6 +114,7 @@ class Images(Source):
             if pixels.shape != self.shape[1:]:
                 raise self._odd_size(label, pixels.shape)
             values[at] = pixels
+        self.listeners.tell(start, values)
         return values
 
     def fingerprint(self) -> str:

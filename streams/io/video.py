@@ -14,7 +14,7 @@ from streams.clock import Number, exact, exact_rate
 from streams.errors import InputError
 from streams.files import PathLike, atomic, existing
 from streams.fingerprints import fingerprint, fingerprint_file
-from streams.frames import ScalableSource, Size, shape_at
+from streams.frames import Listeners, ScalableSource, Size, shape_at
 from streams.io.video_decoder import SHELF
 from streams.io.video_index import VideoIndex, index_video
 from streams.stream import Stream
@@ -62,13 +62,15 @@ class _Video(ScalableSource):
         self.planar = planar
         """Whether colours lie apart in memory, as the scaler makes and feature spaces use them."""
         self.shape, self.dtype = (len(shown), *size, 3), np.dtype(np.uint8)
-        self.name = str(index.path)
+        self.name, self.listeners = str(index.path), Listeners()
 
     def scaled(self, shape: tuple[int, int]) -> "_Video":
         # Detail that the user has scaled away must not come back.
         if shape[0] > self.size[0] or shape[1] > self.size[1]:
             return self
-        return _Video(self.index, self.shown, shape, planar=shape != self.index.shape)
+        smaller = _Video(self.index, self.shown, shape, planar=shape != self.index.shape)
+        smaller.listeners = self.listeners
+        return smaller
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         if self.planar:
@@ -87,6 +89,7 @@ class _Video(ScalableSource):
                     decoder.copy_frame(number, frames[at])
 
         side_by_side([partial(decode, *part) for part in parts])
+        self.listeners.tell(start, frames)
         return frames
 
     def _cuts(self, numbers: NDArray[Any], cores: int) -> list[int]:

@@ -39,8 +39,8 @@ def test_images_in_a_new_order_under_lags_are_not_scored_as_new(rng):
     images, evoked = rng.standard_normal((100, 150)), rng.standard_normal((100, 5))
     orders = [rng.permutation(100) for _ in range(3)]
     runs = [cal.Run(stream(images[o], 1), stream(evoked[o], 1)) for o in orders]
-    with pytest.raises(cal.InputError, match="in another order"):
-        cal.cross_validate(cal.Encoder(cal.Raw(), cal.Lags(0, 1)), runs)
+    new = cal.cross_validate(cal.Encoder(cal.Raw(), cal.Lags(0, 1)), runs)
+    assert new.r.mean() < 0.1 and new.n_left_out + new.n_samples == 300 and new.n_samples >= 100
     seen = cal.cross_validate(cal.Encoder(cal.Raw(), cal.Lags(0, 1), repeats="apart"), runs)
     assert seen.r.min() > 0.7
 

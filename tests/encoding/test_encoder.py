@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy.linalg import block_diag
 
 import calcarine as cal
+from encoding.holdout.exact import first_of
 from encoding.holdout.folds import by_run
-from encoding.solvers.repeats import find_repeats
 
 ALPHAS = np.logspace(-1, 4, 6)
 LAGS = cal.Lags(0, 2)
@@ -191,11 +191,11 @@ def test_repeated_figures_in_real_fmri_do_not_inflate_accuracy(data):
 
 @given(st.lists(st.lists(st.integers(0, 60), min_size=1, max_size=40), min_size=1, max_size=25))
 def test_no_fold_trains_on_a_stimulus_that_it_tests(shown):
-    identities, lengths = [np.array(run, np.uint64) for run in shown], [len(run) for run in shown]
-    labels, folds = by_run(lengths, find_repeats(identities, lengths), reach=1)
-    cell, identity = np.concatenate(labels), np.concatenate(identities)
+    identity = np.concatenate(shown)
+    labels, folds = by_run([len(run) for run in shown], first_of(identity), span=1)
+    cell = np.concatenate(labels)
     for train, test in zip(folds.train[:, cell], folds.test[:, cell], strict=True):
-        assert set(identity[train]) & set(identity[test]) <= {0}
+        assert not set(identity[train]) & set(identity[test])
 
 
 @given(st.integers(-5, 5), st.integers(0, 4), st.integers(0, 99))

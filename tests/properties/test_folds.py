@@ -5,15 +5,14 @@ from sklearn.model_selection import ShuffleSplit
 
 import calcarine as cal
 from encoding.holdout.folds import by_run, from_splits, holds_out_runs, one_group_out
-from encoding.solvers.repeats import find_repeats
-from encoding.statistics.splits import make_splits
-from streams.devices import Device
+from encoding.holdout.showings import showings_of
+from encoding.holdout.splits import make_splits
 
 LENGTHS = st.lists(st.integers(50, 400), min_size=1, max_size=25)
 
 
 def cells_and_folds(lengths, reach=2):
-    cells, folds = by_run(lengths, find_repeats([None] * len(lengths), lengths), reach)
+    cells, folds = by_run(lengths, None, reach)
     cells = np.concatenate(cells)
     return cells, folds.among(cells)
 
@@ -36,12 +35,25 @@ def test_blocks_of_one_run_are_contiguous_and_kept_apart_from_training(length, r
         assert not train[max(0, held[0] - gap) : held[-1] + gap + 1].any()
 
 
-@given(LENGTHS, LENGTHS)
-def test_adding_runs_moves_no_earlier_sample_unless_blocks_give_way_to_runs(old, new):
-    (before, _), (after, _) = cells_and_folds(old), cells_and_folds(old + new)
-    was, now = holds_out_runs(np.array(old)), holds_out_runs(np.array(old + new))
-    assert now or not was
-    assert was != now or (after[: len(before)] == before).all()
+UNEVEN = st.lists(st.sampled_from([50, 60, 400, 9000]), min_size=1, max_size=6)
+
+
+@given(UNEVEN, UNEVEN)
+def test_cells_from_before_runs_were_added_give_the_same_folds(old, new):
+    (before, _), (after, folds) = cells_and_folds(old), cells_and_folds(old + new)
+    for roles in (folds.train, folds.test):
+        assert (roles[:, before] == roles[:, after[: len(before)]]).all()
+
+
+@given(UNEVEN)
+def test_the_order_of_runs_does_not_change_the_folds(lengths):
+    def tested(order):
+        cells, folds = cells_and_folds([lengths[run] for run in order])
+        names = np.concatenate([10_000 * run + np.arange(lengths[run]) for run in order])
+        roles = zip(folds.train[:, cells], folds.test[:, cells], strict=True)
+        return {(frozenset(names[train]), frozenset(names[test])) for train, test in roles}
+
+    assert tested(range(len(lengths))) == tested(range(len(lengths))[::-1])
 
 
 @given(st.lists(st.sampled_from(["a", "b", "day 10", "é"])).filter(lambda g: len(set(g)) > 1))
@@ -71,8 +83,7 @@ def test_cross_validation_never_trains_on_a_clip_that_it_scores(shown, count, sp
     clips = np.random.default_rng(0).standard_normal((5, 80, 4))
     streams = [cal.Stream.from_array(clips[clip], 1) for clip in shown]
     runs = [cal.Run(each, each) for each in streams]
-    design = cal.Encoder(cal.Raw(), cal.Lags(0, span)).design(runs, Device())
-    splits = make_splits(runs, design.inputs(runs, Device()), design.bands, count, None)
+    splits = make_splits(runs, showings_of(runs, {"features": (0, span)}), count, None)
     frame = np.concatenate([80 * clip + np.arange(80) for clip in shown])
     assert set(splits.fold) == set(range(len(splits.names)))
     for fold in range(len(splits.names)):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import calcarine as cal
-from streams import seen
+from encoding.holdout import recordings
 
 
 def test_a_training_score_has_to_be_asked_for(sim, tmp_path):
@@ -48,7 +48,7 @@ def test_one_recording_may_be_split_by_its_valid_samples(sim, monkeypatch):
     assert scores.n_samples == np.sum(~chosen) and scores.r.min() > 0.98
     with pytest.raises(cal.InputError, match="fitted on samples"):
         model.score(sim.run(x, y, valid=~chosen | (np.cumsum(chosen) == 90)))
-    monkeypatch.setattr(seen, "_MOST_STRETCHES", 5)
+    monkeypatch.setattr(recordings, "_MOST_STRETCHES", 5)
     model = cal.Encoder(cal.Raw()).fit(train)
     assert len(model.seen) == 5 and model.score(test).r.min() > 0.98
     with pytest.raises(cal.InputError, match="fitted on samples"):
@@ -62,8 +62,8 @@ def test_trials_with_the_same_few_spikes_are_not_one_recording(sim, window):
     spikes[4:, 100:] = sim.rng.random((4, 2900)) < 0.04
     x, y = sim.series(3000, 2), [np.convolve(each, window, "same") for each in spikes]
     runs = [sim.run(x, each) for each in y]
-    model = cal.Encoder(cal.Raw()).fit(runs[::2])
+    model = cal.Encoder(cal.Raw(), repeats="apart").fit(runs[::2])
     assert model.score(runs[1::2]).n_samples == 12000
-    seen.refuse_overlap(runs)
+    recordings.refuse_overlap(runs)
     with pytest.raises(cal.InputError, match="fitted on samples"):
         model.score(sim.run(x[:2500], y[4][:2500].copy()))

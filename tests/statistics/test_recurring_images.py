@@ -5,8 +5,7 @@ import pytest
 from scipy.signal import lfilter
 
 import calcarine as cal
-from encoding.solvers.lagged import Band
-from encoding.solvers.repeats import find_repeats, identify
+from encoding.holdout.showings import first_showings
 
 
 @pytest.mark.parametrize("blanks", [0, 1])
@@ -30,28 +29,28 @@ def test_the_penalty_suits_new_images(sim, blanks):
     assert r2 > 0.025 and model.cv_r2.mean() < r2 + 0.02
 
 
-def test_repeats_by_window_and_by_frame_lead_to_one_first_showing():
-    earlier = np.array([1, 2], np.uint64)  # as stored before frames were hashed
-    later = np.array([[2, 7], [3, 7], [4, 0], [5, 0]], np.uint64)
-    _, (again, first) = find_repeats([earlier, later], [2, 4])
-    assert (again.tolist(), first.tolist()) == ([0, 1], [1, 1])
+def repeats_among(runs):
+    """For each matrix of frames, how many repeat an earlier one."""
+    streams = [cal.Stream.from_array(each, 1) for each in runs]
+    origins = first_showings([cal.Run(each, each) for each in streams])
+    starts = np.cumsum([0, *map(len, runs)])
+    return [np.sum(o < at + np.arange(len(o))) for o, at in zip(origins, starts, strict=False)]
 
 
 @pytest.mark.parametrize(("rank", "offset"), [(1, 5), (3, 5), (12, 5), (12, 100)])
 def test_alike_frames_are_no_repeats_but_those_that_differ_by_rounding_are(sim, rank, offset):
     loadings = 1 + sim.series(rank, 200)
     frames = (offset + sim.series(6000, rank, 0.9) @ loadings / rank**0.5).astype(np.float32)
-    band, runs = Band("motion", 200, 3, 6), np.split(frames, 6)
+    runs = np.split(frames, 6)
     runs.append(np.nextafter(runs[0], np.inf)[::-1])
-    *new, (again, _) = find_repeats([identify([run], [band]) for run in runs], [1000] * 7)
-    assert [len(samples) for samples, _ in new] == [0] * 6
-    assert len(again) > 900 or (rank, offset) != (12, 5)
+    *new, again = repeats_among(runs)
+    assert new == [0] * 6
+    assert again > 900 or (rank, offset) != (12, 5)
 
 
 def test_the_places_of_sparse_noise_are_not_held_out(sim):
     frames = np.eye(64).repeat(16, axis=1)[sim.rng.integers(64, size=600)]
-    ((again, _),) = find_repeats([identify([frames], [Band("pixels", 1024, 0, 4)])], [600])
-    assert len(again) == 0
+    assert repeats_among([frames]) == [0]
 
 
 @pytest.mark.parametrize("width", [10, 200])

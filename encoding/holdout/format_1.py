@@ -1,13 +1,16 @@
-"""Finding samples that repeat an earlier stimulus, so that they stay on one side of a fold."""
+"""Repeats as the first release found them: by hashes of lagged features.
+
+Its models hold those hashes, and moments summed by the folds that came of them, so `update` must
+hash their new runs alike. Nothing else uses this, and none of its numbers may change.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.lagged import Band
 from streams.matrices import Matrix, row_blocks
 
 Identities = NDArray[np.uint64]
@@ -16,7 +19,7 @@ Identities = NDArray[np.uint64]
 # One-hot labels carry under 3 bits by the measure below, and a handful of levels about as many.
 _FEWEST_BITS = 6
 # So few stimuli, each shown often, are conditions: nothing could be learnt about unseen ones.
-MOST_CONDITIONS = 8
+_MOST_CONDITIONS = 8
 # Frames that are mostly background, as in sparse noise, map a field one place at a time.
 _FEWEST_BITS_A_FEATURE = 0.5
 _PAIRS = 256
@@ -26,12 +29,21 @@ _DROPPED_BITS, _FINE_DROPPED_BITS = 15, 9
 _SPARE_BITS = 12
 
 
-def identify(
-    features: Sequence[Matrix], bands: Sequence[Band], by_frame: bool = True
-) -> Identities | None:
+class Band(Protocol):
+    @property
+    def width(self) -> int: ...
+    @property
+    def lags(self) -> range: ...
+    @property
+    def identifies(self) -> bool: ...
+    @property
+    def categorical(self) -> bool: ...
+
+
+def identify(features: Sequence[Matrix], bands: Sequence[Band]) -> Identities | None:
     """A hash of all that each sample's lags see, or 0 where that is a blank screen.
 
-    Images that recur in a new order share no such window. So `by_frame` adds a hash of the one
+    Images that recur in a new order share no such window. So a second hash is of the one
     frame at the middle lag, which is the best guess at the one that drives the sample most.
 
     None if the features are so plain, as class labels are, that they would repeat by chance.
@@ -43,11 +55,13 @@ def identify(
         if band.identifies and not band.categorical
     ]
     a_frame, telling = sum(each.bits for *_, each in used), 2 * math.log2(length) + 8
-    if a_frame < _FEWEST_BITS or sum(each.bits * band.n_lags for _, band, each in used) < telling:
+    if (
+        a_frame < _FEWEST_BITS
+        or sum(each.bits * len(band.lags) for _, band, each in used) < telling
+    ):
         return None
     by_frame = (
-        by_frame
-        and any(band.n_lags > 1 for _, band, _ in used)
+        any(len(band.lags) > 1 for _, band, _ in used)
         and a_frame >= _FEWEST_BITS_A_FEATURE * sum(band.width for _, band, _ in used)
         and sum(each.fine_bits() for *_, each in used) >= telling + _SPARE_BITS
     )
@@ -59,11 +73,11 @@ def identify(
         kinds = max(kinds, len(values))
         if len(counts) > 1 and counts.max() > 3 * np.partition(counts, -2)[-2]:
             frames[frames == values[counts.argmax()]] = 0
-        keys = _keys(generator, band.n_lags)
+        keys = _keys(generator, len(band.lags))
         for key, lag in zip(keys, band.lags, strict=True):
             windows += key * _delayed(frames, lag)
         middles += keys[0] * _middle(np.where(frames == 0, 0, fine), band)
-    if kinds <= MOST_CONDITIONS and length >= 4 * kinds:
+    if kinds <= _MOST_CONDITIONS and length >= 4 * kinds:
         return None
     return np.stack([windows, middles], axis=1) if by_frame else windows
 
@@ -74,7 +88,7 @@ def _delayed(frames: Identities, lag: int) -> Identities:
 
 def _middle(frames: Identities, band: Band) -> Identities:
     """The frame at the middle lag or, where that is blank, at a lag beside it."""
-    middle, filled = (band.first + band.last) // 2, frames
+    middle, filled = (band.lags[0] + band.lags[-1]) // 2, frames
     for step in (step for step in (1, -1) if middle + step in band.lags):
         filled = np.where(filled == 0, _delayed(frames, step), filled)
     return _delayed(filled, middle)
@@ -144,12 +158,8 @@ def _bits(sample: NDArray[Any]) -> float:
     return float(-np.log2(agreement).sum())
 
 
-def find_repeats(
-    identities: Sequence[Identities | None], lengths: Sequence[int]
-) -> list[tuple[NDArray[np.intp], NDArray[np.intp]]]:
-    """For each run, its samples that are repeats, and where among all samples each first occurs."""
-    if all(each is None for each in identities):
-        return [(np.arange(0), np.arange(0)) for _ in lengths]
+def origins(identities: Sequence[Identities | None], lengths: Sequence[int]) -> NDArray[np.intp]:
+    """For each sample of all runs, where among them it first occurs."""
     starts = np.cumsum([0, *lengths])
     first = np.arange(starts[-1])
     for column in range(2):
@@ -163,8 +173,4 @@ def find_repeats(
         first[samples] = np.minimum(first[samples], samples[earliest][which])
     while (first[first] != first).any():  # a repeat by one hash of a repeat by the other
         first = first[first]
-    repeats = []
-    for start, own in zip(starts, np.split(first, starts[1:-1]), strict=False):
-        again = np.flatnonzero(own < start + np.arange(len(own)))
-        repeats.append((again, own[again]))
-    return repeats
+    return first

@@ -2,22 +2,19 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.holdout.folds import BLOCKS
-from encoding.solvers.lagged import Band
-from encoding.solvers.recording import Inputs
-from encoding.solvers.repeats import find_repeats, identify
+from encoding.holdout.folds import BLOCKS, deal, gap_beside_blocks
+from encoding.holdout.showings import Flags, Showings
 from streams.errors import InputError
 from streams.run import Run
 
 _MOST_BY_DEFAULT = 10
-_MOST_SHARED = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,18 +26,20 @@ class Splits:
     fold : The fold that holds the sample out.
     origin : Where its stimulus is first shown.
     gap : How many samples on either side of a held-out block are not trained on.
+    whole : Whether a fold is whole runs, whatever they show.
     """
 
     names: list[str]
     fold: NDArray[np.int32]
     origin: NDArray[np.intp]
-    starts: NDArray[np.intp]
-    gap: int
+    showings: Showings
+    gap: int = 0
+    whole: bool = False
 
     def by_run(self, values: NDArray[np.generic]) -> list[NDArray[Any]]:
-        return np.split(values, self.starts[1:-1])
+        return self.showings.by_run(values)
 
-    def training(self, fold: int) -> NDArray[np.bool_]:
+    def training(self, fold: int) -> Flags:
         """The samples that neither show a held-out stimulus nor lie beside one."""
         barred = np.zeros(len(self.fold), bool)
         barred[self.origin[self.fold == fold]] = True
@@ -50,24 +49,29 @@ class Splits:
             barred[new[max(0, first - self.gap) : last + 1 + self.gap]] = True
         return ~barred[self.origin]
 
+    def training_apart(self, fold: int) -> Flags:
+        """Those of them that see no held-out stimulus at any lag.
+
+        In a new order, each showing has new neighbours. Only those of the first are kept out, as
+        nothing might be left otherwise, so later showings that see others cannot be scored.
+        """
+        held = self.fold == fold
+        if not self.whole:
+            held &= self.origin == np.arange(len(held))
+        return self.training(fold) & ~self.showings.sharing(held)
+
 
 def make_splits(
-    runs: Sequence[Run],
-    inputs: Sequence[Inputs],
-    bands: Sequence[Band],
-    folds: int | None,
-    by: str | None,
-    by_frame: bool = False,
+    runs: Sequence[Run], showings: Showings, folds: int | None, by: str | None, span: int = 0
 ) -> Splits:
     """Hold out labels, or runs, or if there are too few distinct runs, contiguous blocks.
 
-    `by_frame` is `identify`'s.
+    The gap beside a block is at least the lags' span, or `span`.
     """
     if folds is not None and not (isinstance(folds, Integral) and folds >= 2):
         raise InputError(f"`folds` must be a whole number of at least 2, not {folds!r}")
-    lengths = np.array([len(each.response) for each in inputs])
-    starts = np.cumsum([0, *lengths])
-    origin, copied = _origins(inputs, bands, starts, by_frame)
+    lengths = np.diff(showings.starts)
+    origin, copied = _origins(showings)
     if by is not None:
         values = _labels(runs, by)
         kinds = list(dict.fromkeys(values))
@@ -75,68 +79,44 @@ def make_splits(
             raise InputError(
                 f"{folds or 2} folds by {by!r} need as many values of it, but the runs have {kinds}"
             )
-        fold = _deal(len(kinds), folds or len(kinds))
-        names = _names(by, kinds, fold)
+        fold = deal(len(kinds), folds or len(kinds))
         chosen = fold[[kinds.index(value) for value in values]]
-        return Splits(names, np.repeat(chosen, lengths), origin, starts, 0)
+        return Splits(
+            _names(by, kinds, fold), np.repeat(chosen, lengths), origin, showings, whole=True
+        )
     distinct = np.flatnonzero(~copied)
     if len(distinct) >= (folds or 2):
         chosen = np.zeros(len(runs), np.int32)
-        chosen[distinct] = _deal(len(distinct), folds or min(len(distinct), _MOST_BY_DEFAULT))
+        chosen[distinct] = deal(len(distinct), folds or min(len(distinct), _MOST_BY_DEFAULT))
         names = _names("run", distinct.tolist(), chosen[distinct])
-        return Splits(names, np.repeat(chosen, lengths)[origin], origin, starts, 0)
+        return Splits(names, np.repeat(chosen, lengths)[origin], origin, showings)
     new, count = np.flatnonzero(origin == np.arange(len(origin))), folds or BLOCKS
-    gap = max(2 * (max(band.n_lags for band in bands) - 1), len(new) // 100, 1)
-    if by_frame and len(new) < len(origin):  # a few images, each shown often, must fill the blocks
-        gap = min(gap, max(len(new) // 25, 1))
+    span = max(span, showings.span)
+    gap = max(gap_beside_blocks(len(new), span), span, 1)
     if len(new) < count * max(gap, 2):
         raise InputError(
             f"{len(new)} distinct samples are too few for {count} blocks with gaps of {gap}; use "
-            "fewer folds or shorter lags"
+            'fewer folds or shorter lags, or repeats="apart" to retest the same stimuli'
         )
     fold = np.zeros(len(origin), np.int32)
-    fold[new] = _deal(len(new), count)
-    return Splits([f"block {i}" for i in range(count)], fold[origin], origin, starts, gap)
+    fold[new] = deal(len(new), count)
+    return Splits([f"block {i}" for i in range(count)], fold[origin], origin, showings, gap)
 
 
-def _origins(
-    inputs: Sequence[Inputs],
-    bands: Sequence[Band],
-    starts: NDArray[np.intp],
-    by_frame: bool = False,
-) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+def _origins(showings: Showings) -> tuple[NDArray[np.intp], Flags]:
     """Where each sample is first shown, and which runs mostly repeat earlier runs."""
-    identities = [identify(each.features, bands, by_frame) for each in inputs]
-    origin, copied = np.arange(starts[-1]), np.zeros(len(inputs), bool)
-    for run, (again, first) in enumerate(find_repeats(identities, np.diff(starts).tolist())):
-        own, hashes = origin[starts[run] : starts[run + 1]], identities[run]
-        own[again] = origin[first]
-        shown = len(own) if hashes is None else hashes.reshape(len(own), -1).any(axis=1).sum()
-        earlier = again[first < starts[run]]
-        if len(earlier) and 2 * len(earlier) >= shown:
+    origin, starts = showings.origins(), showings.starts
+    shown, copied = showings.by_run(~showings.blanks()), np.zeros(len(starts) - 1, bool)
+    for run, own in enumerate(showings.by_run(origin)):
+        own[:] = origin[own]
+        earlier = np.flatnonzero(own < starts[run])
+        if len(earlier) and 2 * shown[run][earlier].sum() >= shown[run].sum():
             copied[run] = True
             # Blank screens and the like go with the repeated samples beside them.
             rest = np.flatnonzero(own >= starts[run])
             beside = np.minimum(np.searchsorted(earlier, own[rest] - starts[run]), len(earlier) - 1)
             own[rest] = own[earlier[beside]]
     return origin, copied
-
-
-def refuse_shared_stimuli(splits: Splits, inputs: Sequence[Inputs], bands: Sequence[Band]) -> None:
-    """Stimuli that recur in a new order share no lag window, so no fold can keep them apart."""
-    if all(band.n_lags == 1 for band in bands):
-        return
-    frames = _origins(inputs, [replace(band, first=0, last=0) for band in bands], splits.starts)[0]
-    seen = sum(
-        np.isin(frames[splits.fold == fold], frames[splits.training(fold)]).sum()
-        for fold in range(len(splits.names))
-    )
-    if seen > _MOST_SHARED * len(frames):
-        raise InputError(
-            f"{seen / len(frames):.0%} of the held-out stimuli also occur, in another order, among "
-            "the training ones, and the lags mix them. Fit single-trial responses with no lags, or "
-            'pass Encoder(..., repeats="apart") to score stimuli that the model has seen'
-        )
 
 
 def training_runs(runs: list[Run], allowed: list[NDArray[Any]], fold: str) -> list[Run]:
@@ -150,8 +130,9 @@ def training_runs(runs: list[Run], allowed: list[NDArray[Any]], fold: str) -> li
             training[-1].valid = None if valid.all() else valid
     if not training:
         raise InputError(
-            f"holding out {fold} leaves nothing to train on, as the other runs show the same "
-            "stimuli; leave out `by`, so that stimuli are held out instead"
+            f"holding out {fold} leaves nothing to train on, as the lags of the other samples see "
+            'the same stimuli. Leave out `by`, use shorter lags, or pass repeats="apart" to retest '
+            "the same stimuli"
         )
     return training
 
@@ -163,11 +144,6 @@ def _labels(runs: Sequence[Run], by: str) -> list[str]:
                 f"run {index} ({run}) has no {by!r} label; pass Run(..., labels={{{by!r}: ...}})"
             )
     return [str(run.labels[by]) for run in runs]
-
-
-def _deal(count: int, folds: int) -> NDArray[np.int32]:
-    """Neighbours share a fold."""
-    return (np.arange(count) * folds // count).astype(np.int32)
 
 
 def _names(kind: str, values: Sequence[object], fold: NDArray[np.int32]) -> list[str]:

@@ -1,0 +1,117 @@
+"""Frames and stretches that come again exactly, or but for rounding."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.holdout.distinctive import telling_bits
+from encoding.holdout.marks import EXACT_SUMS, Hashes, hashed
+from streams.sources import spans
+
+Indices = NDArray[np.intp]
+
+_SHORTEST, _LONGEST = 4, 256
+
+
+def tokens_of(sketches: NDArray[np.float32]) -> tuple[Hashes, float]:
+    """A hash of each frame's cell in a fine grid, and how many bits those cells can tell apart."""
+    sums = sketches[:, :EXACT_SUMS]
+    some = sums[:: max(1, len(sums) // 4096)].astype(np.float64)
+    centre, spread = some.mean(axis=0), some.std(axis=0)
+    spread = np.where(spread > 0, spread, np.maximum(np.abs(centre), 1))
+    variances, axes = np.linalg.eigh(np.atleast_2d(np.cov((some - centre) / spread, rowvar=False)))
+    widths = np.sqrt(np.maximum(variances, 1e-4))
+    cell = min(2e-3, 0.2 / math.sqrt(len(sums)))
+    to_cells = axes / spread[:, None] / (widths * cell)
+    keys = hashed(np.arange(sums.shape[1])) | np.uint64(1)
+    tokens = np.empty(len(sums), np.uint64)
+    for first, last in spans(0, len(sums), 2**14):
+        # Off centre, as symmetric values would lie on the cells' borders.
+        cells = np.floor((sums[first:last] - centre) @ to_cells + 0.371).astype(np.int64)
+        tokens[first:last] = cells.view(np.uint64) @ keys
+    rounding = np.finfo(np.float32).eps * np.abs(centre) / spread
+    levels = np.sqrt(np.maximum(variances, 0)) / np.maximum(
+        widths * cell, np.abs(axes.T) @ rounding
+    )
+    return tokens, float(np.log2(np.maximum(4 * levels, 1)).sum())
+
+
+def recurs(hashes: Hashes) -> bool:
+    ordered = np.sort(hashes)
+    return bool(np.any(ordered[1:] == ordered[:-1]))
+
+
+def first_of(hashes: NDArray[np.integer]) -> Indices:
+    """Where each first occurs."""
+    _, first, which = np.unique(hashes, return_index=True, return_inverse=True)
+    return np.asarray(first[which])
+
+
+def _counts(hashes: Hashes) -> Indices:
+    _, which, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    return np.asarray(counts[which])
+
+
+def _windows(tokens: Hashes, length: int) -> Hashes:
+    """A hash of each `length` consecutive tokens."""
+    covered = 1
+    while covered < length:
+        step = min(covered, length - covered)
+        tokens, covered = hashed(tokens[:-step], tokens[step:]), covered + step
+    return tokens
+
+
+def _beyond_chance(tokens: Hashes, length: int) -> int:
+    """A length at which the stretches that recur are not just the longest of many shorter ones.
+
+    Laps of a track agree for longer than their surprise suggests, but ever fewer do as they go on.
+    """
+
+    def stretches(size: int) -> int:
+        windows = _windows(tokens, size)
+        again = first_of(windows) < np.arange(len(windows))
+        return int(np.count_nonzero(np.diff(again.view(np.int8), prepend=0) > 0))
+
+    shorter = stretches(length // 2)
+    while length < len(tokens) and (longer := stretches(length)) < 0.8 * shorter:
+        length, shorter = 2 * length, longer
+    return length
+
+
+def repeated_stretches(
+    tokens: Hashes, run: NDArray[np.integer], usual_bits: float, wanders: bool = False
+) -> Indices:
+    """For each token, its first showing as part of a stretch too long to recur by chance.
+
+    A token carries as many bits as it surprises, given the two before. The frames of a clip never
+    surprise, so each also has `usual_bits`, shared out among its showings in its run: the cycles
+    of a wave add up to one cycle. A signal that `wanders` may be behaviour.
+    """
+    earlier, needed = np.arange(len(tokens)), telling_bits(len(tokens))
+    if len(tokens) < 2 * _SHORTEST or not recurs(_windows(tokens, _SHORTEST)):
+        return earlier
+    triples = _windows(tokens, 3)
+    counts = _counts(triples)
+    contexts = _counts(_windows(tokens, 2)[:-1])
+    surprise = np.log2(contexts / counts)
+    bits = np.maximum(surprise, usual_bits / _counts(hashed(triples, run[2:])))
+    totals = np.cumsum(np.pad(bits, (3, 0), "edge"))
+    # A stimulus may mix stretches that carry much with stretches that carry little.
+    length = int(np.clip(1.1 * needed / bits[counts > 1].mean() + 1, _SHORTEST, _LONGEST))
+    sizes = [math.ceil(needed / usual_bits), length, 4 * length]
+    if wanders and np.mean(surprise[contexts > 1] > 0) > 0.5 and length < len(tokens):
+        least = _beyond_chance(tokens, length)
+        sizes = [least, max(least, 4 * length)]
+    for size in dict.fromkeys(sizes):
+        if size >= len(tokens):
+            continue
+        starts = np.flatnonzero(run[: len(run) - size + 1] == run[size - 1 :])
+        first = starts[first_of(_windows(tokens, size)[starts])]
+        telling = (first < starts) & (totals[starts + size] - totals[starts] >= needed - 1e-6)
+        latest, shift = np.full(len(tokens), -size), np.zeros(len(tokens), np.intp)
+        latest[starts[telling]], shift[starts] = starts[telling], starts - first
+        latest = np.maximum.accumulate(latest)
+        inside = np.flatnonzero(np.arange(len(tokens)) - latest < size)
+        earlier[inside] = np.minimum(earlier[inside], inside - shift[latest[inside]])
+    return earlier

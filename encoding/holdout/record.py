@@ -1,0 +1,141 @@
+"""What a model was trained on, and which samples of other runs are therefore not held out."""
+
+import logging
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from encoding.holdout.recordings import Stretch, stretches_of
+from encoding.holdout.showings import Flags, Reach, Showings
+from encoding.holdout.shown import LazyShown, Shown
+from streams.cleaning import Cleaning
+from streams.errors import InputError
+from streams.records import storable
+from streams.run import Run
+
+UNCHECKED = (
+    "repeats of its training stimuli cannot be checked, as the release that fitted this model "
+    "kept no record of them; fit it again"
+)
+
+_LOG = logging.getLogger("calcarine")
+
+
+@storable("run record")
+@dataclass(frozen=True)
+class RunRecord:
+    """What a model remembers of a training run: where it came from, and what it showed."""
+
+    response: str
+    labels: dict[str, Any]
+    samples: int
+    stretches: tuple[Stretch, ...] = ()
+    shown: Shown | None = field(default=None, compare=False, repr=False)
+    """None in a model that the first release fitted."""
+    valid: Flags | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, run: Run, shown: LazyShown | None = None) -> "RunRecord":
+        plain = (bool, int, float, str, np.number)
+        labels = {str(k): v if isinstance(v, plain) else str(v) for k, v in run.labels.items()}
+        marks = shown.read() if shown else Shown(len(run.response), {})
+        return cls(run.response.name, labels, marks.length, stretches_of(run), marks, run.valid)
+
+    def is_of(self, other: "RunRecord") -> bool:
+        """Whether both are of one whole recording, as when `valid` splits it in two."""
+        mine, theirs = ({name for name, *_ in each.stretches} for each in (self, other))
+        return bool(mine) and mine == theirs and self.samples == other.samples
+
+    def flags(self) -> Flags:
+        return np.ones(self.samples, bool) if self.valid is None else self.valid
+
+
+def checks_repeats(repeats: str) -> bool:
+    if repeats not in ("together", "apart"):
+        raise InputError(f'repeats must be "together" or "apart", not {repeats!r}')
+    return repeats == "together"
+
+
+def leaves_out_repeats(repeats: str | None, tracked: bool) -> bool:
+    """From a score's own setting, if it has one, and whether the fit `tracked` its stimuli."""
+    if repeats is not None and checks_repeats(repeats) and not tracked:
+        raise InputError('a fit with repeats="apart" keeps no record of its stimuli; fit again')
+    return tracked if repeats is None else checks_repeats(repeats)
+
+
+def none_seen(runs: Sequence[Run]) -> list[Flags]:
+    return [np.zeros(len(run.response), bool) for run in runs]
+
+
+def trained_on(
+    runs: Sequence[Run], records: Sequence[RunRecord] | None, reach: Reach
+) -> list[Flags]:
+    """For each run, the valid samples whose lags see a stimulus that the `records`' lags saw."""
+    known = [each for each in records or () if each.shown is not None]
+    if records is None or len(known) < len(records):
+        _LOG.warning("This score may not be held-out: %s.", UNCHECKED)
+    if not known:
+        return none_seen(runs)
+    tests = [RunRecord.of(run, LazyShown.of(run, reach)) for run in runs]
+    # Both halves of a recording that is split by `valid` are one showing of its stimulus.
+    every, places = list(known), []
+    for test in tests:
+        same = next((at for at, each in enumerate(known) if each.is_of(test)), len(every))
+        every += [test] * (same == len(every))
+        places.append(same)
+    showings = Showings([each.shown for each in every if each.shown], reach)
+    trained, tested = np.zeros((2, showings.starts[-1]), bool)
+    trained[: showings.starts[len(known)]] = np.concatenate([each.flags() for each in known])
+    for place, test in zip(places, tests, strict=True):
+        tested[showings.starts[place] : showings.starts[place + 1]] |= test.flags()
+    seen = showings.by_run(showings.left_out(trained, tested))
+    return [seen[place] & test.flags() for place, test in zip(places, tests, strict=True)]
+
+
+def without(
+    runs: Sequence[Run], seen: Sequence[Flags], cleaning: Cleaning
+) -> tuple[dict[int, Run], int]:
+    """The runs by number, with their `seen` samples invalid, and how many samples that leaves out.
+
+    Drift and baselines then come from the other samples alone, and so carry nothing over. A run
+    with too few of those goes whole.
+    """
+    kept, total, count = {}, 0, 0
+    for number, (run, flags) in enumerate(zip(runs, seen, strict=True)):
+        valid = np.ones(len(flags), bool) if run.valid is None else run.valid
+        rest = valid & ~flags
+        total += int(valid.sum())
+        if not np.any(valid & flags):
+            kept[number] = run
+        elif rest.sum() >= _fewest(run, cleaning):
+            kept[number] = copy(run)
+            kept[number].valid = rest
+        count += int(rest.sum()) * (number in kept)
+    if not kept or count < min(3, total):
+        raise InputError(
+            f"{runs[0]}{' and the other held-out runs' * (len(runs) > 1)}: nothing is left to "
+            "score once the samples whose lags see a training stimulus are left out. Hold out "
+            'other stimuli, or pass repeats="apart" to the Encoder or to `score` if you mean to '
+            "retest the same ones, as in retinotopy"
+        )
+    if count < total:
+        _LOG.warning(left_out_sentence(total - count, total))
+    return kept, total - count
+
+
+def left_out_sentence(count: int, total: int) -> str:
+    return (
+        f"{count:,} of {total:,} held-out samples are not scored, as they show stimuli that the "
+        'model was trained on (repeats="apart" would score them).'
+    )
+
+
+def _fewest(run: Run, cleaning: Cleaning) -> int:
+    """Samples that leave more to score than cleaning takes."""
+    if cleaning.group(run, 0) == cleaning.group(run, 1):  # its baseline is not its own
+        return 1
+    nuisance = cleaning.nuisance(run)
+    return 2 + 2 * (1 if nuisance is None else nuisance.shape[1])

@@ -1,0 +1,96 @@
+"""What a run shows: the marks of each of its stimuli, made once and only when they are needed."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from encoding.holdout.marks import Marks, marker, of_identity, of_rows
+from streams.matrices import Matrix
+from streams.records import storable
+from streams.run import Run
+
+DECLARED = "the declared identity"
+
+
+@storable("shown")
+@dataclass(frozen=True, eq=False)
+class Shown:
+    """The marks of a run of `length` samples, by name. A name in place of marks refers to those."""
+
+    length: int
+    marks: dict[str, Marks | str]
+
+    def of(self, name: str) -> Marks | None:
+        marks = self.marks.get(name)
+        return self.of(marks) if isinstance(marks, str) else marks
+
+
+class LazyShown:
+    """A `Shown` to come. Made before features are computed and read after, it decodes nothing."""
+
+    def __init__(self, length: int, markers: Mapping[str, Callable[[], Marks] | Marks | str]):
+        self.length, self.markers = length, dict(markers)
+
+    @classmethod
+    def of(cls, run: Run, names: Iterable[str]) -> "LazyShown":
+        """The stimuli that feature spaces of these `names` would get."""
+        clock, names = run.response.clock, list(names)
+        known = isinstance(run, _MarkedRun) and run.marked == (id(run.stimulus), clock)
+        if isinstance(run, _MarkedRun) and known and set(names) <= run.shown.markers.keys():
+            return run.shown
+        first: dict[int, str] = {}
+        markers: dict[str, Callable[[], Marks] | Marks | str] = {}
+        for name in names:
+            stimulus = run.stimulus.get(name) if isinstance(run.stimulus, Mapping) else run.stimulus
+            if stimulus is not None:
+                earlier = first.setdefault(id(stimulus), name)
+                markers[name] = marker(stimulus, clock) if earlier == name else earlier
+        if run.identity is not None:
+            markers[DECLARED] = of_identity(run.identity, clock)
+        return cls(clock.length, markers)
+
+    @classmethod
+    def of_matrices(cls, matrices: Mapping[str, Matrix]) -> "LazyShown":
+        """Where there is no stimulus, but only features with a row a sample."""
+        length = len(next(iter(matrices.values())))
+        return cls(length, {name: partial(of_rows, each) for name, each in matrices.items()})
+
+    @property
+    def declared(self) -> Marks | None:
+        marks = self.markers.get(DECLARED)
+        return marks if isinstance(marks, Marks) else None
+
+    def read(self) -> Shown:
+        marks = {name: each() if callable(each) else each for name, each in self.markers.items()}
+        return self.keep(Shown(self.length, marks))
+
+    def keep(self, shown: Shown) -> Shown:
+        """Take what a worker or a checkpoint has read."""
+        marks = {name: _in_memory(each) for name, each in shown.marks.items()}
+        self.markers = dict(marks)
+        return Shown(self.length, marks)
+
+
+def _in_memory(marks: Marks | str) -> Marks | str:
+    if isinstance(marks, str):
+        return marks
+    lazy = {
+        field: np.asarray(values)
+        for field in ("sketches", "times", "examples")
+        if not isinstance(values := getattr(marks, field), np.ndarray | None)
+    }
+    return replace(marks, **lazy) if lazy else marks  # type: ignore[arg-type]
+
+
+class _MarkedRun(Run):
+    def __init__(self, run: Run, shown: LazyShown) -> None:
+        vars(self).update(vars(run))
+        self.shown, self.marked = shown, (id(run.stimulus), run.response.clock)
+
+
+def marked(runs: Sequence[Run], names: Iterable[str]) -> list[Run]:
+    """Private copies of the runs, which remember their marks from one fit or score to the next."""
+    names = list(names)
+    return [_MarkedRun(run, LazyShown.of(run, names)) for run in runs]
