@@ -17,6 +17,7 @@ from decoding.prior.items import Item, read_stills
 from decoding.prior.likeness import LENGTH, signatures
 from decoding.prior.screen import Screen
 from decoding.prior.shards import DAMAGED, Part, Shard, read_npy
+from encoding.features.function import Function
 from streams.devices import Device
 from streams.errors import InputError
 from streams.files import atomic
@@ -43,7 +44,10 @@ def index_folder(parent: Path, screen: Screen, device: Device) -> Path:
     """
     layout = screen.layout
     spaces = list(screen.spaces.values())
-    key = fingerprint(_VERSION, spaces, layout.shape, layout.dtype, layout.rate, screen.clip_rate)
+    # A function's settings need not show on the card.
+    marks = [s.mark(screen.show(screen.test_card())) for s in spaces if isinstance(s, Function)]
+    shown = (layout.shape, layout.dtype, layout.rate, screen.clip_rate)
+    key = fingerprint(_VERSION, spaces, *shown, *marks)
     card = screen.features(screen.test_card(), range(2), device).astype(np.float64)
     for number in itertools.count():
         folder = parent / f"features-{key}-{number}"

@@ -79,6 +79,18 @@ def test_an_edited_function_is_not_served_old_features(folder):
         )
 
 
+def test_nor_is_one_whose_setting_shows_only_on_the_priors_images(folder):
+    special = pictures(6, 1)[0, 0, 0]
+    for value in (1000, 2000):
+
+        def function(frames, value=value):
+            corner = frames[:, 0, 0].astype(float)
+            return np.where((corner == special).all(axis=1, keepdims=True), value, corner)
+
+        index = cal.Prior(folder).index(model_of(function))
+        assert all_features(index).max() == pytest.approx(value, rel=1e-3)
+
+
 def test_unreadable_files_are_reported_and_skipped(folder, caplog):
     for name in ("bad.png", "bad.mp4", "bad.zip", "notes.txt", ".hidden.png"):
         (folder / name).write_bytes(b"not what it claims")
