@@ -42,7 +42,7 @@ def frame_bits(marks: Sequence[Marks]) -> float:
     slack = 0.02 if lossy else 1e-4
     varies = ranges > slack * unit
     frames = (frames - np.median(frames, axis=0))[:, varies] / unit[varies]
-    places = np.median(np.sum(np.abs(frames) > slack, axis=1))
+    places = np.mean(np.sum(np.abs(frames) > slack, axis=1))
     if places < min(_DENSE_SHARE * frames.shape[1], _MANY_PLACES * sampled) or _continuous(frames):
         return 0
     shifts = np.unique(np.linspace(1, len(frames) - 1, 16).astype(int))

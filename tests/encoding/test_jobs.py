@@ -47,16 +47,16 @@ def test_an_interrupted_fit_carries_on(study, as_runs, shape, cache):
 
 
 def test_a_full_disk_loses_no_finished_step(study, as_runs, tmp_path, monkeypatch):
-    runs, write, written = as_runs(*study()[:2]), work.write_npy, []
+    runs, write, stages = as_runs(*study()[:2]), work.write_npy, Steps()
 
     def until_full(path, matrix):
-        written.append(write(path, matrix))
-        if len(written) > 45:
+        write(path, matrix)
+        if "Summing moments" in stages:
             raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(work, "write_npy", until_full)
-        ENCODER.fit(runs, checkpoint=tmp_path)
+        ENCODER.fit(runs, checkpoint=tmp_path, progress=stages)
     resumed = Steps()
     model = ENCODER.fit(runs, checkpoint=tmp_path, progress=resumed)
     assert "Surveying runs" not in resumed
