@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from decoding.regression import fit_backward, patterns
 from decoding.responses import Preparation, Response, as_frames, as_run, clean, fitted, flags
 from decoding.saving import save_decoder
-from decoding.targets import Targets
+from decoding.targets import AT_ONCE, Targets, describe_fit
+from encoding.defaults.cleaning import measures_cleaning
 from encoding.design import as_runs
 from encoding.features.base import FeatureSpace
 from encoding.features.function import as_feature_space
@@ -21,12 +22,13 @@ from encoding.holdout.record import (
     checks_repeats,
     leaves_out_repeats,
     none_seen,
+    records_of_targets,
     trained_on,
     without,
 )
 from encoding.holdout.recordings import Stretch, all_stretches, refuse_overlap, refuse_seen
 from encoding.holdout.showings import Flags, Showings, no_repeats, showings_of
-from encoding.holdout.shown import LazyShown, marked
+from encoding.holdout.shown import marked
 from encoding.holdout.splits import make_splits, training_runs
 from encoding.lags import Lags
 from encoding.scores import Paired, Scores, score
@@ -40,9 +42,6 @@ from streams.memory import memory_budget
 from streams.records import storable
 from streams.run import Run
 from streams.stream import Stream
-
-# Whatever the lags, a sample is decoded as the one frame at its own time.
-_STIMULUS = {"features": (0, 0)}
 
 
 @storable("backward fit")
@@ -84,10 +83,10 @@ class BackwardModel:
     features : feature space or function
         What to decode. By default the stimulus itself.
     lags : Lags
-        How long after the stimulus the responses are read. By default 2 to 8 s for fMRI, and
-        otherwise at once.
+        How long after the stimulus the responses are read. By default as for an Encoder: from the
+        response's `kind`, or measured on the training runs.
     cleaning : Cleaning
-        By default what suits the response's `kind`.
+        By default likewise.
     among : indices or flags
         The channels to decode from. By default all that vary and are finite.
     repeats : {"together", "apart"}
@@ -140,23 +139,21 @@ class BackwardModel:
 
     def _showings(self, data: "_Data") -> Showings:
         if checks_repeats(self.repeats):
-            return showings_of(data.runs, _STIMULUS)
-        return no_repeats([len(run.response) for run in data.runs], _STIMULUS)
+            return showings_of(data.runs, AT_ONCE)
+        return no_repeats([len(run.response) for run in data.runs], AT_ONCE)
 
     def fit(self, runs: Run | Sequence[Run], *, memory: str | float | None = None) -> Self:
-        runs = marked(as_runs(runs), _STIMULUS)
-        data, tracks = self._learn(runs), checks_repeats(self.repeats)
+        runs = marked(as_runs(runs), AT_ONCE)
+        data = self._learn(runs)
         state = data.fit(data.seen, self._showings(data), Resources.of(self.device, memory))
-        records = [
-            replace(
-                RunRecord.of(run, LazyShown.of(run, _STIMULUS) if tracks else None),
-                response="",
-                valid=seen,
-            )
-            for run, seen in zip(runs, data.seen, strict=True)
-        ]
+        records = records_of_targets(runs, data.seen, AT_ONCE, self.repeats)
         self.state = replace(state, seen=all_stretches(runs), runs=records)
         return self
+
+    def info(self) -> dict[str, str]:
+        """The lags and the cleaning that the fit used, in words."""
+        state = fitted(self.state, self)
+        return describe_fit(state.targets, state.preparation)
 
     def predict(self, response: Response) -> Stream:
         """The decoded features, on the response's clock. A Run's stimulus is not looked at."""
@@ -179,7 +176,7 @@ class BackwardModel:
         state = fitted(self.state, self)
         if not leaves_out_repeats(repeats, checks_repeats(self.repeats)):
             return none_seen(runs)
-        return trained_on(runs, state.runs, _STIMULUS)
+        return trained_on(runs, state.runs, AT_ONCE)
 
     def score(
         self, runs: Run | Sequence[Run], *, allow_fitted: bool = False, repeats: str | None = None
@@ -205,7 +202,7 @@ class BackwardModel:
 
         Each fold learns the feature space and a shared baseline again, from its training runs.
         """
-        runs, resources = marked(as_runs(runs), _STIMULUS), Resources.of(self.device, memory)
+        runs, resources = marked(as_runs(runs), AT_ONCE), Resources.of(self.device, memory)
         refuse_overlap(runs)
         data = self._learn(runs)
         data.targets.refuse_seen(runs)
@@ -232,11 +229,14 @@ class BackwardModel:
     def _relearn(self, data: "_Data", training: list[Run]) -> "_Data":
         """All the runs as a fit on `training` would see them. Only what differs is read again."""
         preparation, targets = data.preparation, data.targets
-        if preparation.level is not None or preparation.variance is not None:
-            settled = replace(self, cleaning=preparation.cleaning, among=preparation.used)
-            preparation = settled._prepare(training)
-            responses = [self._responses(preparation, run) for run in data.runs]
-            data = replace(data, preparation=preparation, responses=responses)
+        measured = self.cleaning is None and measures_cleaning(training)
+        if measured or preparation.level is not None or preparation.variance is not None:
+            preparation = replace(self, among=preparation.used)._prepare(training)
+            if preparation.cleaning == data.preparation.cleaning:
+                responses = [self._responses(preparation, run) for run in data.runs]
+                data = replace(data, preparation=preparation, responses=responses)
+            else:
+                data = self._read(data.runs, preparation, targets)
         # All that a categorical space learns is the names of its columns.
         if targets.features.categorical and self.lags is not None:
             return data

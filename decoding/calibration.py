@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from decoding.noise import autocorrelation, whitener
 from decoding.responses import flags, select
 from encoding.encoder import Encoder
+from encoding.holdout.record import RunRecord
 from encoding.holdout.recordings import Stretch, all_stretches
-from encoding.model import Model
+from encoding.holdout.shown import marked
+from encoding.model import Model, records_of
 from encoding.solvers.general import Linear
 from encoding.solvers.priors import default_candidates
 from encoding.solvers.problem import Penalties
@@ -45,6 +47,8 @@ class Calibration:
     autocorrelation: NDArray[np.float64]
     seen: tuple[Stretch, ...] = ()
     """Marks of the training responses."""
+    runs: tuple[RunRecord, ...] = ()
+    """Those of its runs that the model was not fitted on."""
 
 
 def calibrate(
@@ -58,6 +62,7 @@ def calibrate(
     progress: Progress | None,
 ) -> Calibration:
     """Refit on a shortlist with each fold held out, and keep the `count` best channels."""
+    runs = marked(runs, model.design.spaces)
     inputs = model.design.inputs(runs, device)
     shortlist = _shortlist(model, allowed, count)
     spaces = model.design.spaces
@@ -79,7 +84,7 @@ def calibrate(
     residuals = _residuals(held, best)
     valid = [errors[flags(run)] for errors, run in zip(residuals, runs, strict=True)]
     matrix = whitener(np.concatenate(valid)).astype(np.float32)
-    counts = [each.count for each in inputs]
+    counts, records = [each.count for each in inputs], records_of(runs, inputs)
     return Calibration(
         shortlist[best],
         held.r[best],
@@ -88,6 +93,7 @@ def calibrate(
         all(each.group == SHARED for each in inputs),
         autocorrelation([each @ matrix for each in residuals], _NOISE_LAGS),
         all_stretches(runs),
+        tuple(each.unnamed() for each in records if not any(map(each.is_of, model.runs))),
     )
 
 

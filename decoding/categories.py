@@ -2,25 +2,34 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from decoding.categories_channels import best_channels, restricted
-from decoding.categories_runs import splits_of
+from decoding.categories_runs import as_scenes, splits_of
 from decoding.categories_scores import DecodedCategories, score_categories
 from decoding.hierarchical_fit import HierarchicalFit, fit_hierarchy
 from decoding.hierarchical_search import Splits
 from decoding.responses import Preparation, Response, as_run, check_alike, fitted, flags
 from decoding.saving import save_decoder
-from decoding.targets import Targets
+from decoding.targets import AT_ONCE, Targets, describe_fit
 from encoding.design import as_runs, channels_of
 from encoding.features.base import FeatureSpace
 from encoding.features.categories import Categories
 from encoding.features.taxonomy import Taxonomy
+from encoding.holdout.record import (
+    RunRecord,
+    checks_repeats,
+    leaves_out_repeats,
+    records_of_targets,
+    trained_on,
+    without,
+)
 from encoding.holdout.recordings import Stretch, all_stretches, refuse_seen
+from encoding.holdout.showings import first_showings
 from encoding.lags import Lags
 from streams.channels import Columns
 from streams.cleaning import Cleaning
@@ -43,6 +52,8 @@ class CategoryFit:
     hierarchy: HierarchicalFit
     recordings: tuple[Stretch, ...] = ()
     """Those that were fitted, which may not be scored."""
+    runs: list[RunRecord] | None = None
+    """None in a fit by the first release."""
 
 
 @storable("category decoder")
@@ -57,7 +68,7 @@ class CategoryDecoder:
     Parameters
     ----------
     features : Categories, Events, or a feature space whose values are 0 and 1
-    lags, cleaning, among
+    lags, cleaning, among, repeats
         As for `BackwardModel`.
     n_channels : int
         Keep only this many: those that the categories predict best within the training runs.
@@ -71,6 +82,7 @@ class CategoryDecoder:
     among: Any = field(default=None, kw_only=True, repr=False, metadata={"stored": False})
     n_channels: int | None = field(default=None, kw_only=True)
     stimulus: str | None = field(default=None, kw_only=True)
+    repeats: str = field(default="together", kw_only=True)
     device: str | Device = field(default="auto", kw_only=True, metadata={"stored": False})
     state: CategoryFit | None = field(default=None, kw_only=True, repr=False)
 
@@ -86,7 +98,10 @@ class CategoryDecoder:
         preparation = Preparation.learn(runs, self.cleaning, self.among)
         seen = [targets.seen(flags(run)) for run in runs]
         labels = [_present(targets, run, device) for run in runs]
-        splits = splits_of(labels, [int(rows.sum()) for rows in seen], targets.last - targets.first)
+        taxonomy, counts = _taxonomy(targets), [int(rows.sum()) for rows in seen]
+        scenes = [as_scenes(*pair, taxonomy) for pair in zip(runs, labels, strict=True)]
+        together = checks_repeats(self.repeats)
+        splits = splits_of(scenes, counts, targets.last - targets.first, together)
         searched = None
         if (count := self.n_channels) is not None and count < len(preparation.used):
             # Channels chosen with a fold's help would flatter it, and its penalty would be too
@@ -100,14 +115,15 @@ class CategoryDecoder:
         hierarchy = fit_hierarchy(
             _Following(preparation, targets, runs, seen),
             np.concatenate([each[rows] for each, rows in zip(labels, seen, strict=True)]),
-            _taxonomy(targets),
+            taxonomy,
             splits,
             None,
             device,
             memory_budget(memory, device),
             searched,
         )
-        self.state = CategoryFit(preparation, targets, hierarchy, all_stretches(runs))
+        records = records_of_targets(scenes, seen, AT_ONCE, self.repeats)
+        self.state = CategoryFit(preparation, targets, hierarchy, all_stretches(runs), records)
         return self
 
     def _labelled(self, runs: Run | Sequence[Run]) -> list[Run]:
@@ -132,8 +148,7 @@ class CategoryDecoder:
     def info(self) -> dict[str, str]:
         """The lags and the cleaning that the fit used, in words."""
         state = fitted(self.state, self)
-        lags = state.targets.describe(state.preparation.rate)
-        return {"lags": lags, "cleaning": repr(state.preparation.cleaning)}
+        return describe_fit(state.targets, state.preparation)
 
     def predict_proba(self, response: Response) -> Stream:
         """(samples, categories), at the times of the stimulus. NaN where no response follows."""
@@ -161,10 +176,11 @@ class CategoryDecoder:
         n_permutations: int = 1000,
         seed: int = 0,
         allow_fitted: bool = False,
+        repeats: str | None = None,
     ) -> DecodedCategories:
         """How well each category of held-out `runs` is decoded, and whether that beats chance.
 
-        Samples that the decoder was fitted on are refused, unless `allow_fitted`.
+        `allow_fitted` and `repeats` are those of `Model.score`.
         """
         check_count("n_permutations", n_permutations, 1)
         check_count("seed", seed, 0)
@@ -177,7 +193,13 @@ class CategoryDecoder:
             self._as_stream(run, state.hierarchy.probabilities(each))
             for run, each in zip(runs, logits, strict=True)
         ]
-        return score_categories(self, decoded, logits, truth, n_permutations, seed)
+        scenes = [as_scenes(*pair, self.taxonomy) for pair in zip(runs, truth, strict=True)]
+        left_out = 0
+        if leaves_out_repeats(repeats, checks_repeats(self.repeats)) and not allow_fitted:
+            left_out = _blank_trained(scenes, logits, state.runs)
+        origins = first_showings(scenes, AT_ONCE, conditions=True)
+        found = score_categories(self, decoded, logits, truth, origins, n_permutations, seed)
+        return replace(found, n_left_out=left_out)
 
     def weights(self) -> NDArray[Any]:
         """(lags, categories, channels), of each category's logit given its parents.
@@ -205,6 +227,7 @@ def decode_categories(
     among: Any = None,
     n_channels: int | None = None,
     stimulus: str | None = None,
+    repeats: str = "together",
     n_permutations: int = 1000,
     seed: int = 0,
     device: str | Device = "auto",
@@ -220,6 +243,7 @@ def decode_categories(
         among=among,
         n_channels=n_channels,
         stimulus=stimulus,
+        repeats=repeats,
         device=device,
     )
     # A fault in the held-out runs is better found before the fit than after it.
@@ -232,6 +256,19 @@ def decode_categories(
         _present(targets, run, resolve_device(device))
     decoder.fit(training, memory=memory)
     return decoder.score(testing, n_permutations=n_permutations, seed=seed)
+
+
+def _blank_trained(
+    scenes: list[Run], logits: list[NDArray[np.float64]], records: list[RunRecord] | None
+) -> int:
+    """Set the logits of the samples that were trained on to NaN, and count those."""
+    followed = [copy.copy(run) for run in scenes]
+    for run, each in zip(followed, logits, strict=True):
+        run.valid = ~np.isnan(each[:, 0])
+    seen = trained_on(followed, records, AT_ONCE)
+    for each, rows in zip(logits, seen, strict=True):
+        each[rows] = np.nan
+    return without(followed, seen, Cleaning(None, "shared", False))[1]
 
 
 def _taxonomy(targets: Targets) -> Taxonomy:

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decoding.auc import area_under_curve, shift_test
-from decoding.categories_runs import first_showings
 from decoding.hierarchical_fit import ALWAYS, NEVER, conditional_signs
 from decoding.responses import fitted
 from encoding.features.taxonomy import Taxonomy
+from encoding.holdout.exact import first_of
 from encoding.statistics.held_out import q_values
 from streams.errors import InputError
 from streams.files import PathLike, atomic
@@ -38,6 +38,7 @@ class DecodedCategories:
     z : How far the AUC is above that of the rotations, in their standard deviations.
     n_present : The held-out samples that have the category.
     decoded, truth : For each run, the probabilities as a Stream, and the labels as an array.
+    n_left_out : Samples that were not scored, as they show what the decoder was trained on.
     """
 
     decoder: "CategoryDecoder"
@@ -50,6 +51,7 @@ class DecodedCategories:
     notes: tuple[str, ...]
     decoded: list[Stream]
     truth: list[NDArray[np.bool_]]
+    n_left_out: int = 0
 
     @property
     def taxonomy(self) -> Taxonomy:
@@ -124,6 +126,7 @@ def score_categories(
     decoded: list[Stream],
     logits: list[NDArray[Any]],
     truth: list[NDArray[np.bool_]],
+    origins: list[NDArray[np.intp]],
     n_permutations: int,
     seed: int,
 ) -> DecodedCategories:
@@ -149,11 +152,9 @@ def score_categories(
     for column in set(range(len(signs))) - held_out.keys() - hierarchy.unfitted.keys():
         rows = np.ix_(signs[column] != 0, [column])
         given_parents[column] = area_under_curve(conditional[rows], pooled[rows])[0]
-    origin = first_showings([truth[run] for run in seen], hierarchy.taxonomy)
-    # The first showing that a response follows stands for the others.
-    origin = origin[np.concatenate(list(seen.values()))]
-    _, first, which = np.unique(origin, return_index=True, return_inverse=True)
-    tested = shift_test(scores, labels, n_permutations, seed, first[which])
+    # The first showing that is scored stands for the others.
+    first = first_of(np.concatenate([origins[run][rows] for run, rows in seen.items()]))
+    tested = shift_test(scores, labels, n_permutations, seed, first)
     p, z = np.where(np.isnan(auc), np.nan, tested)
     counts = pooled.sum(axis=0)
     return DecodedCategories(

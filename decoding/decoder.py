@@ -1,6 +1,7 @@
 """Decoder: an encoding model run backwards, through a Gaussian likelihood."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,9 +14,13 @@ from decoding.reconstruction import Reconstruction, reconstruct
 from decoding.reconstruction_choice import Method
 from decoding.responses import Preparation, Response, as_run, channel_flags, clean, fitted
 from decoding.saving import save_decoder
+from decoding.unseen import on_unseen
 from encoding.design import as_runs
+from encoding.holdout.record import leaves_out_repeats, none_seen, trained_on, without
 from encoding.holdout.recordings import refuse_seen
+from encoding.holdout.showings import Flags, Reach
 from encoding.model import Model, refuse_seen_stimuli
+from encoding.solvers.lagged import reach_of
 from streams.clock import Clock, Number
 from streams.devices import Device, resolve_device, to_host
 from streams.errors import InputError, check_count
@@ -122,6 +127,21 @@ class Decoder:
         refuse_seen(runs, self.calibration.seen + self.model.seen, "decoder")
         refuse_seen_stimuli(self.model.feature_spaces, runs)
 
+    def trained_on(
+        self, runs: Sequence[Run], repeats: str | None = None, reach: Reach | None = None
+    ) -> list[Flags]:
+        """For each run, the samples that show what the model or the decoder was trained on."""
+        design = self.model.design
+        if not leaves_out_repeats(repeats, design.tracks_repeats):
+            return none_seen(runs)
+        records = self.model.runs + list(self.calibration.runs)
+        return trained_on(runs, records, reach or reach_of(design.bands))
+
+    def unseen(self, runs: Sequence[Run], repeats: str | None = None) -> tuple[dict[int, Run], int]:
+        """Held-out runs by number, less the samples that show training stimuli, and how many."""
+        self.check_held_out(runs)
+        return without(runs, self.trained_on(runs, repeats), self.model.design.cleaning)
+
     def reconstruct(
         self,
         response: Response,
@@ -219,6 +239,7 @@ class Decoder:
         *,
         distractors: Distractors | None = None,
         allow_fitted: bool = False,
+        repeats: str | None = None,
     ) -> Identification:
         """Pick, for each sample of held-out `runs`, the stimulus that most likely caused it.
 
@@ -233,11 +254,11 @@ class Decoder:
             More candidates, besides those shown. They are read in tiles, so any number will do.
         allow_fitted : bool
             Take runs that the decoder or its model was fitted on, for a training score.
+        repeats : {"together", "apart"}
+            "apart" also identifies stimuli that were trained on. By default the Encoder's.
         """
-        runs = as_runs(runs)
-        if not allow_fitted:
-            self.check_held_out(runs)
-        return identify(self, runs, tolerance, distractors)
+        find = partial(identify, self, tolerance=tolerance, distractors=distractors)
+        return on_unseen(find, self, as_runs(runs), allow_fitted, repeats)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a folder for `load_decoder`, with the model but none of the training responses."""

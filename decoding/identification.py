@@ -13,6 +13,7 @@ from scipy.special import gammaln
 from decoding.moments import Distinct, Signatures, complete
 from decoding.prior.screen import Screen
 from decoding.responses import flags
+from encoding.holdout.record import and_left_out
 from encoding.model import Model
 from streams.devices import Array, Device, to_host
 from streams.errors import InputError
@@ -52,6 +53,7 @@ class Identification:
     n_candidates : The distinct stimuli shown, and the `n_distractors`.
     n_excluded : Distractors that were left out because they were also shown.
     log_likelihood : (responses, stimuli at those same samples), for the first 2,000 samples.
+    n_left_out : Samples that were not identified, as they show stimuli that were trained on.
     """
 
     run: NDArray[np.intp]
@@ -65,6 +67,7 @@ class Identification:
     n_excluded: int
     tolerance: float
     log_likelihood: NDArray[np.float32]
+    n_left_out: int = 0
 
     def _mean(self, values: NDArray[Any]) -> Any:
         return np.average(values, axis=-1, weights=1 / np.bincount(self.stimulus)[self.stimulus])
@@ -115,7 +118,7 @@ class Identification:
         return (
             f"Identification({self.accuracy:.1%} right{within} among {self.n_candidates:,}, chance "
             f"{100 * self.chance:.2g}%; median rank {np.median(self.rank):g}; "
-            f"{len(self.rank):,} samples)"
+            f"{len(self.rank):,} samples{and_left_out(self.n_left_out)})"
         )
 
 

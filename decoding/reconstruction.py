@@ -17,10 +17,12 @@ from decoding.reconstruction_choice import Evidence, Method, choose
 from decoding.reconstruction_scores import ReconstructionScores, compare_movies
 from decoding.render import Renderer, overlap
 from decoding.render_pictures import contact_sheet, side_by_side, write_movie
-from decoding.responses import Response, as_run, check_alike
+from decoding.responses import Response, as_run, check_alike, flags
 from encoding.design import stimulus_for
+from encoding.holdout.record import without
 from encoding.holdout.recordings import NOT_HELD_OUT, first_seen
 from encoding.model import refuse_seen_stimuli
+from streams.cleaning import Cleaning
 from streams.clock import Clock
 from streams.devices import Device
 from streams.errors import InputError, check_count
@@ -81,6 +83,7 @@ def reconstruct(
         decoder.device,
         progress,
         first_seen([run], decoder.calibration.seen + model.seen) is None,
+        decoder,
     )
 
 
@@ -118,6 +121,7 @@ class Reconstruction:
     device: Device = field(default_factory=Device)
     progress: Progress | None = None
     held_out: bool = True
+    decoder: "Decoder | None" = None
 
     def __repr__(self) -> str:
         sizes = f"{len(self.clips):,} samples from {len(self.index):,} clips"
@@ -156,28 +160,44 @@ class Reconstruction:
         )
 
     def score(
-        self, shown: Stimuli | None = None, *, allow_fitted: bool = False
+        self,
+        shown: Stimuli | None = None,
+        *,
+        allow_fitted: bool = False,
+        repeats: str | None = None,
     ) -> ReconstructionScores:
-        """Correlations with the `shown` stimulus, in features and in pixels, and their chance."""
+        """Correlations with the `shown` stimulus, in features and in pixels, and their chance.
+
+        Frames that were trained on are left out, unless `repeats="apart"`.
+        """
         if not (self.held_out or allow_fitted):
             raise InputError(f"the decoder was fitted on samples of this run, so {NOT_HELD_OUT}")
         seen, screen = self._shown(shown), self.index.screen
         if seen is None:
             raise InputError("scoring needs the stimulus; pass it as score(run.stimulus)")
-        if not allow_fitted and self.informed.any():
-            response = Stream.from_array(
-                np.zeros(len(self.clips)),
-                self.clock.rate,
-                start=self.clock.start,
-                name="the reconstructed run",
-            )
-            refuse_seen_stimuli(
-                screen.spaces, [Run(seen, response, valid=self.informed, trim=True)]
-            )
+        informed = self.informed
+        if not allow_fitted and informed.any():
+            informed = self._unseen(seen, repeats)
         seen, made, first = overlap(seen, self.frames, screen.clip_rate)
         step = float(self.clock.rate / screen.clip_rate)
-        scored = self.informed[np.arange(step / 2, len(self.informed), step).astype(np.intp)]
+        scored = informed[np.arange(step / 2, len(informed), step).astype(np.intp)]
         return compare_movies(seen, made, screen, scored[first:], self.device)
+
+    def _unseen(self, shown: Stream, repeats: str | None) -> NDArray[np.bool_]:
+        """The informed samples that show no training stimulus."""
+        spaces, clock = self.index.screen.spaces, self.clock
+        blank = np.zeros(len(self.clips))
+        response = Stream.from_array(
+            blank, clock.rate, start=clock.start, name="the reconstruction"
+        )
+        run = Run(shown, response, valid=self.informed, trim=True)
+        refuse_seen_stimuli(spaces, [run])
+        if self.decoder is None:
+            return self.informed
+        seen = self.decoder.trained_on([run], repeats, dict.fromkeys(spaces, (0, 0)))
+        kept = without([run], seen, Cleaning(None, "shared", False))[0][0]
+        first = round((run.response.start - clock.start) * clock.rate)
+        return np.pad(flags(kept), (first, len(blank) - first - len(run.response)))
 
     def save(
         self,

@@ -1,6 +1,7 @@
 """Retrieval of passages: which stretch of a story, of all those given, goes with each response."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -13,6 +14,7 @@ from decoding.decoder import Decoder
 from decoding.identification import Identification
 from decoding.moments import Distinct, Signatures
 from decoding.responses import fitted, flags
+from decoding.unseen import on_unseen
 from encoding.design import as_runs, stimulus_for
 from encoding.features.base import FeatureSpace
 from encoding.features.words import WordRate, WordSpace
@@ -38,6 +40,7 @@ def retrieve_passages(
     *,
     word_rate: bool = False,
     allow_fitted: bool = False,
+    repeats: str | None = None,
 ) -> Identification:
     """Cut held-out `runs` into passages, and pick for each response the passage that fits it best.
 
@@ -50,7 +53,7 @@ def retrieve_passages(
     Parameters
     ----------
     decoder : BackwardModel or Decoder
-        Fitted on other runs, unless `allow_fitted`.
+        Fitted on other runs, unless `allow_fitted`, and on other stories, unless `repeats="apart"`.
     seconds : float
         The length of a passage, rounded to whole samples.
     word_rate : bool
@@ -60,8 +63,13 @@ def retrieve_passages(
     runs = as_runs(runs)
     if not isinstance(decoder, BackwardModel | Decoder):
         raise TypeError(f"expected a BackwardModel or a Decoder, not a {type(decoder).__name__}")
-    if not allow_fitted:
-        decoder.check_held_out(runs)
+    find = partial(_retrieve, decoder, seconds, word_rate)
+    return on_unseen(find, decoder, runs, allow_fitted, repeats)
+
+
+def _retrieve(
+    decoder: BackwardModel | Decoder, seconds: float, word_rate: bool, runs: list[Run]
+) -> Identification:
     device, rate = resolve_device(decoder.device), float(runs[0].response.rate)
     if not (isinstance(seconds, Real) and 0.5 < seconds * rate < np.inf):
         raise InputError(f"a passage must last at least a sample, {1 / rate:g} s, not {seconds!r}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,9 +11,12 @@ from numpy.typing import NDArray
 from decoding.backward import BackwardModel
 from decoding.cosines import level_and_spread, unit_rows
 from decoding.responses import Response, as_run, fitted, flags
+from decoding.targets import AT_ONCE
+from decoding.unseen import on_unseen
 from encoding.design import as_runs, stimulus_for
 from encoding.features.vocabulary import VocabularySpace, bare
 from encoding.features.words import Words, WordSpace, as_words, require_words
+from encoding.holdout.showings import showings_of
 from streams.devices import resolve_device, to_host
 from streams.errors import InputError, check_count
 from streams.run import Run
@@ -55,6 +59,8 @@ class WordRetrieval:
     chance_percentile: float
     chance_accuracy: float
     p: float
+    n_left_out: int = 0
+    """Samples that were not used, as they are of stories that were trained on."""
 
     @property
     def table(self) -> "pd.DataFrame":
@@ -107,29 +113,40 @@ def retrieve_words(
     n_shifts: int = 999,
     seed: int = 0,
     allow_fitted: bool = False,
+    repeats: str | None = None,
 ) -> WordRetrieval:
     """Rank the words of held-out `runs` among candidates, against the same words at wrong times.
 
     Parameters
     ----------
     decoder : BackwardModel
-        Of a word space, fitted on other runs unless `allow_fitted`.
+        Of a word space, fitted on other runs unless `allow_fitted`, and on other stories unless
+        `repeats="apart"`.
     candidates : words
         By default those of the runs. Letter case and punctuation are ignored.
     """
     check_count("top", top, 1)
     check_count("n_shifts", n_shifts, 1)
     check_count("seed", seed, 0)
-    runs, space = as_runs(runs), _space_of(decoder)
-    if not allow_fitted:
-        decoder.check_held_out(runs)
+    find = partial(_retrieve, decoder, _space_of(decoder), candidates, top, n_shifts, seed)
+    return on_unseen(find, decoder, as_runs(runs), allow_fitted, repeats)
+
+
+def _retrieve(
+    decoder: BackwardModel,
+    space: WordSpace,
+    candidates: Words | None,
+    top: int,
+    n_shifts: int,
+    seed: int,
+    runs: list[Run],
+) -> WordRetrieval:
     tables = [require_words(stimulus_for("features", run.stimulus), space) for run in runs]
     spoken = [word for table in tables for word in as_words(table)]
     known = _Candidates(decoder, spoken if candidates is None else candidates)
     parts, ranks, offsets = [], [], np.random.default_rng(seed).random((len(runs), n_shifts))
     # Responses to one story are alike, and so are no independent chances.
-    heard = [tuple(as_words(table)) for table in tables]
-    offsets = offsets[[heard.index(words) for words in heard]]
+    offsets = offsets[showings_of(runs, AT_ONCE, conditions=True).first_runs()]
     for index, (run, table) in enumerate(zip(runs, tables, strict=True)):
         which, clock = known.find(as_words(table)), run.response.clock
         seen, sample = np.flatnonzero(known.seen(run)), np.floor(space.positions(table, clock))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from decoding.responses import Preparation
 from encoding.defaults.completion import delay_after
 from encoding.defaults.lags import lags_from, lags_of_kind
 from encoding.design import channels_of, stimulus_for
@@ -25,6 +26,8 @@ from streams.run import Run
 from streams.stream import Stream
 
 _NAME = "features"
+AT_ONCE = {_NAME: (0, 0)}
+"""The reach of a decoder: whatever its lags, a sample is decoded as the frame at its own time."""
 
 
 @storable("targets")
@@ -120,3 +123,8 @@ class Targets:
         band, zero = self.backward(1), np.zeros(1)
         window = band.window(valid[:, None].astype(float), 0, len(valid), zero, zero, float)
         return np.asarray(sum(band.terms_of(window))[:, 0] > 0)  # type: ignore[index]
+
+
+def describe_fit(targets: Targets, preparation: Preparation) -> dict[str, str]:
+    """A decoder's lags and cleaning, in words."""
+    return {"lags": targets.describe(preparation.rate), "cleaning": repr(preparation.cleaning)}

@@ -351,7 +351,7 @@ class Model:
         """
         model = self
         if not updatable:
-            model = replace(model, runs=[replace(run, response="") for run in self.runs])
+            model = replace(model, runs=[run.unnamed() for run in self.runs])
             if isinstance(self.solution, Solution):
                 model = replace(model, solution=self.solution.without_history())
         save_archive(path, model, *FORMAT, overwrite=overwrite)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.holdout.record import and_left_out
 from encoding.notebook import distributions_table
 from encoding.solvers.recording import Inputs
 from streams.channels import Channels
@@ -52,9 +53,8 @@ class Scores:
 
     @property
     def _samples(self) -> str:
-        left_out = f", and {self.n_left_out:,} left out as repeats" if self.n_left_out else ""
         caveat = "" if self.repeats_checked else "; repeats cannot be checked"
-        return f"{self.n_samples:,} samples{left_out}{caveat}"
+        return f"{self.n_samples:,} samples{and_left_out(self.n_left_out)}{caveat}"
 
     @property
     def table(self) -> "pd.DataFrame":

@@ -26,6 +26,8 @@ _USUAL_BITS = {"values": 2.0, "sound": 1.0, "pictures": 4.0, "events": 4.0}
 _FLICKER, _BRIEFEST_STILL, _STRIDE = 0.25, 0.04, 0.2
 # Compression moves a thumbnail by less than this share of white.
 _COMPRESSION = 0.02
+# One in eight such scenes would recur by chance.
+_RARE_BITS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +66,7 @@ def match(marks: Sequence[Marks], conditions: bool = False) -> Matches | None:
     count, dwell = len(np.unique(tokens[~blank])), _duration(marks) / len(heads)
     first, images = frames, False
     if kind == "events":
-        telling = np.concatenate([np.asarray(each.examples) for each in marks])
-        first = np.where(telling >= telling_bits(len(tokens)), first_of(tokens), frames)
+        first = np.where(_telling_scenes(marks, tokens, changes), first_of(tokens), frames)
     elif kind != "sound" and count > MOST_CONDITIONS:
         images = frame_bits(marks) >= telling_bits(count)
     if kind != "events" and (
@@ -99,6 +100,18 @@ def _duration(marks: Sequence[Marks]) -> float:
     """Of all the runs' frames, in seconds."""
     ends = (each.extents(np.array([0, len(each) - 1])) for each in marks if len(each))
     return float(sum(np.ptp(each) for each in ends) * marks[0].seconds)
+
+
+def _telling_scenes(
+    marks: Sequence[Marks], tokens: Hashes, changes: NDArray[np.bool_]
+) -> NDArray[np.bool_]:
+    """Sets of labels too unlikely to recur by chance or, if most of those do, somewhat unlikely."""
+    bits = np.concatenate([np.asarray(each.examples) for each in marks])
+    rare = bits >= np.log2(len(tokens)) + _RARE_BITS
+    counts = np.unique(tokens[rare & changes], return_counts=True)[1]
+    if len(counts) > MOST_PLAIN_CONDITIONS and np.mean(counts > 1) > 0.5:
+        return np.asarray(np.isin(tokens, tokens[rare]))
+    return np.asarray(bits >= telling_bits(len(tokens)))
 
 
 def _are_trials(count: int, held: Indices, dwell: float) -> bool:

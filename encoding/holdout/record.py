@@ -1,9 +1,9 @@
 """What a model was trained on, and which samples of other runs are therefore not held out."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -49,8 +49,25 @@ class RunRecord:
         mine, theirs = ({name for name, *_ in each.stretches} for each in (self, other))
         return bool(mine) and mine == theirs and self.samples == other.samples
 
+    def unnamed(self) -> "RunRecord":
+        """Without the name of its file."""
+        return replace(self, response="")
+
     def flags(self) -> Flags:
         return np.ones(self.samples, bool) if self.valid is None else self.valid
+
+
+def records_of_targets(
+    runs: Sequence[Run], used: Sequence[Flags], names: Iterable[str], repeats: str
+) -> list[RunRecord]:
+    """For a decoder, which is trained on the stimuli at the `used` samples, valid or not."""
+    tracked = checks_repeats(repeats)
+    return [
+        replace(
+            RunRecord.of(run, LazyShown.of(run, names) if tracked else None), valid=rows
+        ).unnamed()
+        for run, rows in zip(runs, used, strict=True)
+    ]
 
 
 def checks_repeats(repeats: str) -> bool:
@@ -118,12 +135,17 @@ def without(
         raise InputError(
             f"{runs[0]}{' and the other held-out runs' * (len(runs) > 1)}: nothing is left to "
             "score once the samples whose lags see a training stimulus are left out. Hold out "
-            'other stimuli, or pass repeats="apart" to the Encoder or to `score` if you mean to '
+            'other stimuli, or pass repeats="apart" to the fit or to this call if you mean to '
             "retest the same ones, as in retinotopy"
         )
     if count < total:
         _LOG.warning(left_out_sentence(total - count, total))
     return kept, total - count
+
+
+def and_left_out(count: int) -> str:
+    """What a result's repr adds to its number of samples."""
+    return f", and {count:,} left out as repeats" if count else ""
 
 
 def left_out_sentence(count: int, total: int) -> str:

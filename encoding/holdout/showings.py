@@ -124,6 +124,13 @@ class Showings:
             np.minimum(found, track.origins(sum(track.lags) // 2), out=found)
         return roots(found) if self.tracks else found
 
+    def first_runs(self) -> Indices:
+        """For each run, the one that first showed most of what it shows."""
+        owners = np.searchsorted(self.starts, self.origins(), "right") - 1
+        pairs = zip(self.by_run(owners), self.by_run(~self.blanks()), strict=True)
+        most = [np.bincount(own[shown] if shown.any() else own).argmax() for own, shown in pairs]
+        return roots(np.array(most))
+
     def blanks(self) -> Flags:
         """The samples that see nothing of the stimuli that have repeats."""
         found = np.full(self.starts[-1], bool(self.tracks))

@@ -6,7 +6,8 @@ from sklearn.metrics import roc_auc_score
 
 import calcarine as cal
 from decoding.auc import shift_test
-from decoding.categories_runs import first_showings, showings, splits_of
+from decoding.categories_runs import as_scenes, splits_of
+from encoding.holdout.showings import first_showings, showings_of
 
 KINDS = {"dog": "animal", "cat": "animal", "car": "vehicle", "$bus$": "vehicle", "yak": "animal"}
 SHOWN = ["dog", "cat", "car", "$bus$"]
@@ -113,13 +114,23 @@ def test_p_values_are_calibrated_when_clips_recur_within_a_run(clips, scenes, le
     assert 0.02 < np.mean(result.p <= 0.05) < 0.07 and not result.significant().any()
 
 
+def scenes(labels, taxonomy=None):
+    stream = cal.Stream.from_array(labels.astype(float), 1)
+    names = [f"label {at}" for at in range(labels.shape[1])]
+    return as_scenes(cal.Run(stream, stream), labels, taxonomy or cal.Taxonomy(names))
+
+
+def showings(labels):
+    return showings_of([scenes(each) for each in labels]).first_runs()
+
+
 def test_trials_of_a_class_are_no_recurring_clip_however_many_ancestors_it_has():
     chains = {f"{kind}{level}": f"{kind}{level + 1}" for kind in "abcdef" for level in range(8)}
     taxonomy = cal.Taxonomy.from_mapping(chains)
     leaves = [taxonomy.column(f"{kind}0") for kind in "abcdef"]
     order = np.random.default_rng(0).choice(leaves, 100)
     labels = taxonomy.complete(np.eye(len(taxonomy), dtype=bool)[order])
-    assert first_showings([labels], taxonomy).tolist() == list(range(100))
+    assert first_showings([scenes(labels, taxonomy)])[0].tolist() == list(range(100))
 
 
 def test_showings_of_one_movie_share_a_fold_but_trials_of_one_class_do_not():
@@ -127,9 +138,11 @@ def test_showings_of_one_movie_share_a_fold_but_trials_of_one_class_do_not():
     jittered = a[:-1].copy()
     jittered[10, 0] ^= True
     assert showings([a, b, jittered, c, b]).tolist() == [0, 1, 0, 3, 1]
-    splits = splits_of([a, b, a, c], [60] * 4, 0)
+    splits = splits_of(list(map(scenes, [a, b, a, c])), [60] * 4, 0, True)
     assert splits.test[:, ::60].astype(int).tolist() == [[1, 0, 1, 0], [0, 1, 0, 0], [0, 0, 0, 1]]
-    assert splits_of([a, a], [60, 60], 0).test[:, ::60].tolist() == np.eye(2).tolist()
+    assert (
+        splits_of([scenes(a)] * 2, [60, 60], 0, True).test[:, ::60].tolist() == np.eye(2).tolist()
+    )
     assert showings([np.arange(9)[:, None] < 3] * 3).tolist() == [0, 1, 2]
 
 

@@ -262,7 +262,10 @@ def test_stimuli_that_recur_in_new_orders_can_be_decoded():
     frames = brain.rng.standard_normal((60, 12))
     runs = [brain.run(brain.rng.permutation(frames)) for _ in range(4)]
     model = cal.Encoder(cal.Raw(), cal.Lags(1, 2)).fit(runs[:3])
-    assert cal.Decoder(model).fit(runs[:3]).identify(runs[3]).accuracy > 0.8
+    decoder = cal.Decoder(model).fit(runs[:3])
+    assert decoder.identify(runs[3], repeats="apart").accuracy > 0.8
+    with pytest.raises(cal.InputError, match='repeats="apart"'):
+        decoder.identify(runs[3])
 
 
 def test_saved_decoders_give_the_same_answers(fitted, tmp_path):
