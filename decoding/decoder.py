@@ -90,9 +90,10 @@ class Decoder:
         progress: Progress | None = None,
     ) -> Self:
         """Choose channels and estimate their noise, by cross-validation on the training `runs`."""
+        self.model.check_subject(runs := as_runs(runs))
         self._calibration = calibrate(
             self.model,
-            as_runs(runs),
+            runs,
             self.n_channels,
             self._allowed,
             self.regressor,
@@ -183,7 +184,8 @@ class Decoder:
         design, known = self.model.design, self.calibration
         level = known.level if known.shared else None
         prepare = Preparation(design.channels, design.rate, design.cleaning, self.channels, level)
-        return self.whiten(prepare(as_run(response)))
+        self.model.check_subject([run := as_run(response)])
+        return self.whiten(prepare(run))
 
     def predict(
         self, stimulus: Stimuli | Run, *, duration: Number | None = None

@@ -1,5 +1,7 @@
 """One model is of one brain. Simulated data."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -85,3 +87,51 @@ def test_a_study_is_of_one_subject(tmp_path, response):
 def test_a_label_that_explains_itself_names_no_subject(tmp_path):
     study = write_study(tmp_path, "monkey_{run}.npy", brains="a")
     assert cal.fit_study(study).scores.r.min() > 0.8
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model, own, other: model.score(other),
+        lambda model, own, other: model.update(other),
+        lambda model, own, other: cal.permutation_test(model, other),
+        lambda model, own, other: cal.Decoder(model).fit(other),
+        lambda model, own, other: cal.Decoder(model).fit(own).identify(other),
+        lambda model, own, other: cal.BackwardModel(lags=cal.Lags(0, 0)).fit(own).score(other),
+    ],
+)
+@pytest.mark.parametrize("told", ["label", "path"])
+def test_a_saved_model_refuses_another_subject(tmp_path, use, told):
+    own, other = (
+        run(brain, n, subject=brain) if told == "label" else run(brain, n, f"sub-{brain}_bold.nii")
+        for n, brain in enumerate("ab")
+    )
+    ENCODER.fit(own).save(tmp_path / "model")
+    with pytest.raises(cal.InputError, match=r"of subject b, but the \w+ was fitted on subject a"):
+        use(cal.load(tmp_path / "model"), own, other)
+
+
+def test_an_update_tells_a_model_whose_it_is():
+    model = ENCODER.fit(run("a", 0)).update(run("a", 1, subject="a"))
+    with pytest.raises(cal.InputError, match="fitted on subject a"):
+        model.update(run("b", 2, subject="b"))
+
+
+def test_a_study_neither_adds_nor_scores_another_subject(tmp_path):
+    study = write_study(tmp_path, "sub-{subject}_{run}.npy", brains="a")
+    folder = cal.fit_study(study).folder
+    for path in tmp_path.glob("sub-a*"):
+        path.unlink()
+    write_study(tmp_path, "sub-{subject}_{run}.npy", brains="b")
+    for job in (cal.update_study, lambda study: cal.score_study(folder, study)):
+        with pytest.raises(cal.InputError, match="fitted on subject a"):
+            job(study)
+
+
+def test_a_model_that_was_pooled_still_serves_each_of_its_subjects():
+    model = ENCODER.fit([run("a", 0), run("a", 1)])
+    records = [replace(each, labels={"subject": n}) for n, each in enumerate(model.runs)]
+    pooled = replace(model, runs=records)
+    assert pooled.score(run("a", 2, subject=1)).r.min() > 0.8
+    with pytest.raises(cal.InputError, match="of subject 2"):
+        pooled.score(run("a", 2, subject=2))
