@@ -24,9 +24,9 @@ def as_scenes(run: Run, present: NDArray[np.bool_], taxonomy: Taxonomy) -> Run:
         specific[:, list(taxonomy.parents[column])] &= ~present[:, [column]]
     starts = np.flatnonzero(np.append(True, np.diff(specific, axis=0).any(axis=1)))
     seconds = np.diff(starts, append=len(specific)) / float(run.response.rate)
-    scene, column = np.nonzero(specific[starts])
+    scene, label = np.nonzero(specific[starts])
     labelled = copy(run)
-    labelled.stimulus = EventTable(run.response.times[starts][scene], seconds[scene], column)
+    labelled.stimulus = EventTable(run.response.times[starts][scene], seconds[scene], label)
     return labelled
 
 

@@ -174,7 +174,11 @@ def _retrieve(
     truth, null = summary(rank), np.array([summary(ranks_at(turns)) for turns in offsets.T])
     p = (1 + np.count_nonzero(null[:, 0] >= truth[0])) / (1 + n_shifts)
     counts = len(known.words), len(spoken) - len(rank), top
-    figures = (*truth.tolist(), *null.mean(axis=0).tolist(), float(p))
+    (percentile, accuracy), (by_chance, right_by_chance) = (
+        truth.tolist(),
+        null.mean(axis=0).tolist(),
+    )
+    figures = (percentile, accuracy, by_chance, right_by_chance, float(p))
     return WordRetrieval(run_of, time, known.words[which], rank, *counts, *figures)
 
 

@@ -15,6 +15,7 @@ from calcarine.study.schema import ConfoundsTable, FileTable, RunTable
 from streams.errors import InputError
 from streams.io import bids
 from streams.io.bids_files import BidsRun, Label, NoRunsError, find_bids, label_of
+from streams.io.identities import read_identity
 from streams.subjects import RELABEL, first_clash, names_subjects, subject_of
 
 
@@ -190,7 +191,20 @@ class _Finder:
             sorted({*settings.censor, *table.censor}),
             settings.trim if table.trim is None else table.trim,
             table.held_out,
+            identity=self.identity(labels),
         )
+
+    def identity(self, labels: Mapping[str, Label]) -> Input | str | None:
+        table = self.settings.identity
+        if table is None:
+            return None
+        if table.label is not None:
+            if table.label not in labels:
+                raise SettingError("identity", f"is no label; {advice(table.label, labels)}")
+            return str(labels[table.label])
+        path = self.path(str(table.path), labels, "identity")
+        options = {"column": table.column, "onsets": table.onsets}
+        return Input([path], "array", options, "identity", function=read_identity)
 
     def from_tables(self) -> Iterator[RunFiles]:
         for number, table in enumerate(self.settings.runs, 1):

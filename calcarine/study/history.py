@@ -150,6 +150,7 @@ def model_settings(study: Study) -> dict[str, Any]:
         "parts": settings.parts,
         "standardize": settings.standardize,
         "repeats": settings.repeats,
+        "identity": settings.identity and (settings.identity.label or settings.identity.column),
         "censor": sorted(set(settings.censor)),
     }
     tables = {

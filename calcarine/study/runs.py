@@ -40,11 +40,13 @@ class RunFiles:
     sidecar: Path | None = None
     part: tuple[int, int] | None = None
     """Which part of its files it is, from 1, and of how many."""
+    identity: Input | str | None = None
 
     @property
     def files(self) -> list[Path]:
         inputs = [path for each in (self.response, *self.stimuli.values()) for path in each.files]
         sidecar = self.sidecar if self.sidecar and self.sidecar.exists() else None
+        inputs += self.identity.files if isinstance(self.identity, Input) else []
         others = [path for path in (self.confounds, self.brain_mask, sidecar) if path]
         return list(dict.fromkeys([*inputs, *others]))
 
@@ -84,7 +86,16 @@ class RunFiles:
             raise SettingError("censor", problem)
         valid[self.censor] = False
         valid &= True if recorded is None else recorded
-        return Run(stimuli, response, self.labels, valid=valid, confounds=signals, trim=self.trim)
+        shown = self.identity.read() if isinstance(self.identity, Input) else self.identity
+        return Run(
+            stimuli,
+            response,
+            self.labels,
+            valid=valid,
+            confounds=signals,
+            identity=shown,
+            trim=self.trim,
+        )
 
     def _response(self, mask: Any, stimuli: dict[str, Any], spikes: SpikeFiles) -> Counted:
         source = self.response
@@ -141,10 +152,13 @@ def _part_of(whole: Run, files: RunFiles) -> Run:
             (t - shown.start) * shown.rate for t in (response.start, response.clock.stop)
         )
         stimuli[name] = shown[max(0, math.floor(first)) : math.ceil(last)]
-    valid, confounds = (
-        None if each is None else each[rows] for each in (whole.valid, whole.confounds)
+    valid, confounds, shown_ids = (
+        each[rows] if isinstance(each, np.ndarray) else each
+        for each in (whole.valid, whole.confounds, whole.identity)
     )
-    return Run(stimuli, response, files.labels, valid=valid, confounds=confounds)
+    return Run(
+        stimuli, response, files.labels, valid=valid, confounds=confounds, identity=shown_ids
+    )
 
 
 def open_runs(

@@ -77,6 +77,20 @@ class ConfoundsTable(_Table):
     max_displacement: float | None = Field(None, gt=0)
 
 
+class IdentityTable(_Table):
+    short = "label"
+    label: str | None = None
+    path: str | None = None
+    column: str | None = None
+    onsets: bool = False
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.label is None) != bool(self.path) or bool(self.path) != bool(self.column):
+            raise ValueError("should be the name of a label, or a table with `path` and `column`")
+        return self
+
+
 class KindTable(_Open):
     short = "kind"
     kind: str | None = None
@@ -184,6 +198,7 @@ class Settings(_Table):
     cleaning: CleaningTable = CleaningTable()
     standardize: bool = True
     repeats: Literal["together", "apart"] = "together"
+    identity: IdentityTable | None = None
     memory: str | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     output: str | None = Field(None, min_length=1)

@@ -51,12 +51,15 @@ class HeldOut:
         device: str | Device,
         memory: str | float | None,
         like: Predictor | None = None,
+        metric: str = "r",
     ) -> "HeldOut":
         """Samples that either `predictor` or `like` was trained on are left out.
 
         Plain predictions are cleaned as `like` cleans, or else as the responses ask.
         """
         own, other = _predicted(predictor, runs, device, like), None
+        if isinstance(predictor, CrossValidation) and metric == "r2":
+            own = predictor.unscaled
         if isinstance(like, Model | CrossValidation):
             other = _predicted(like, runs or own.runs, device, None)
         if other and [len(each) for each in other.seen] == [len(each) for each in own.seen]:
@@ -66,7 +69,7 @@ class HeldOut:
         channels, rate = own.design.channels, float(own.design.rate)
         if not isinstance(predictor, CrossValidation):
             return cls(replace(own, seen=seen).paired(memory), channels, rate)
-        if all(map(np.array_equal, seen, own.seen)):
+        if own is predictor.predicted and all(map(np.array_equal, seen, own.seen)):
             return cls(predictor.paired, channels, rate, _CROSS_VALIDATED_VARIANCE, predictor)
         paired = replace(own, seen=seen).paired(memory)
         return cls(paired, channels, rate, _CROSS_VALIDATED_VARIANCE)

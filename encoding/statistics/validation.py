@@ -1,5 +1,6 @@
 """Nested cross-validation: each sample is predicted by a model that never saw it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,20 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.design import as_runs
+from encoding.design import Design, as_runs
 from encoding.encoder import Encoder
 from encoding.holdout.recordings import refuse_overlap
-from encoding.holdout.showings import no_repeats, showings_of
+from encoding.holdout.showings import Flags, no_repeats, showings_of
 from encoding.holdout.shown import marked
 from encoding.holdout.splits import make_splits, training_runs
-from encoding.model import compute_cached, refuse_seen_stimuli
+from encoding.model import Model, compute_cached, refuse_seen_stimuli
 from encoding.pairing import Predicted
 from encoding.scores import Paired, ReadAhead, Scores, score
 from encoding.solvers.lagged import reach_of
 from encoding.solvers.solution import Solution
+from encoding.statistics.pooling import Merged, Rows, even_gains, spread_of_predictions
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
 from streams.devices import Device
-from streams.matrices import Flattened, LazyMatrix, Matrix
+from streams.matrices import Flattened, Matrix
 from streams.memory import memory_budget
 from streams.progress import Progress
 from streams.run import Run
@@ -43,6 +45,9 @@ class CrossValidation(Scores):
     fold_of_sample: list[NDArray[Any]]
     paired: Paired
     predicted: Predicted
+    """What r is of. Under `repeats="apart"`, each fold's predictions are brought to one scale."""
+    unscaled: Predicted
+    """What R² is of."""
     rate: float
 
 
@@ -91,92 +96,92 @@ def fit_folds(
     chosen = device_of(encoder, device)
     encoder, runs = for_refitting(encoder), marked(runs, encoder.features)
     design = encoder.design(runs, chosen)
-    reach = reach_of(design.bands)
     compute_cached(design.inputs(runs, chosen))
-    lengths = [len(run.response) for run in runs]
+    reach, lengths = reach_of(design.bands), [len(run.response) for run in runs]
     showings = showings_of(runs, reach) if design.tracks_repeats else no_repeats(lengths, reach)
     splits = make_splits(runs, showings, folds, by)
-    fold_of_sample, scratch = splits.by_run(splits.fold.copy()), Scratch()
-    work, budget = Workspace(scratch.path, keeper=scratch), memory_budget(memory, Device())
-    pieces: dict[tuple[str | None, int], dict[int, Matrix]] = {}
+    held = _HeldRows(runs, splits.by_run(splits.fold.copy()), chosen, memory)
+    # On a retest, folds can choose penalties decades apart, and the least shrunk would decide r.
+    evens, spreads = strict and not design.tracks_repeats, []
     for fold, name in enumerate(splits.names):
         if progress:
             progress("Cross-validating", fold, len(splits.names))
         allowed = splits.training_apart(fold) if strict else splits.training(fold)
         training = training_runs(runs, splits.by_run(allowed), name)
-        model = encoder.fit(training, device=device, memory=memory)
+        model = _about_zero(encoder.fit(training, device=device, memory=memory))
         if strict and showings.tracks:
             own = reach_of(model.design.bands)  # a fold measures its own lags
-            seen = (showings if own == reach else showings_of(runs, own)).left_out(
-                allowed, splits.fold == fold
-            )
-            for labels, flags in zip(fold_of_sample, splits.by_run(seen), strict=True):
-                labels[flags] = -1
-        parts: list[str] = []
-        if isinstance(model.solution, Solution):
-            # A fold's intercept is low just where its held-out mean is high, which would give
-            # every weak channel a negative score.
-            level = np.where(np.isnan(model.solution.intercept), np.nan, 0)
-            model = replace(model, solution=replace(model.solution, intercept=level))
-            parts = list(design.spaces) if len(design.spaces) > 1 else []
-        for index, labels in enumerate(fold_of_sample):
-            rows = np.flatnonzero(labels == fold)
-            for number, part in enumerate([None, *parts] if len(rows) else []):
-                predicted = Flattened(model.predict(runs[index], space=part, device=chosen))
-                held_out = _Rows(ReadAhead(predicted, budget), rows)
-                (kept,) = work.copy(name, {f"{fold}-{index}-{number}": held_out})
-                pieces.setdefault((part, index), {})[fold] = kept
-        model = predicted = held_out = None  # type: ignore[assignment]  # frees their memory
+            seeing = showings if own == reach else showings_of(runs, own)
+            held.leave_out(splits.by_run(seeing.left_out(allowed, splits.fold == fold)))
+        held.predict(model, fold)
+        spreads += [spread_of_predictions(model, runs, chosen)] if evens else []
+        del model  # the next fit needs its memory
     if progress:
         progress("Cross-validating", len(splits.names), len(splits.names))
-    merged = [
-        [
-            _Merged(pieces.get((part, at), {}), labels, len(design.channels))
-            for at, labels in enumerate(fold_of_sample)
-        ]
-        for part in (None, *parts)
-    ]
-    left_out = [labels < 0 for labels in fold_of_sample]
-    whole = Predicted(design, runs, merged, left_out, baselines=False)
-    paired = whole.paired(memory)
-    scores = score(paired, design.channels, parts)
+    predicted = held.merged(design, [None, *held.parts])
+    paired = predicted.paired(memory)
+    scores = score(paired, design.channels, held.parts)
     del paired.series[2:]
+    predicted = unscaled = replace(predicted, predictions=predicted.predictions[:1])
+    if evens:
+        predicted = held.merged(design, [None], even_gains(np.array(spreads)))
+        paired = predicted.paired(memory)
+        scores = replace(scores, r=score(paired, design.channels).r)
     return CrossValidation(
         **vars(scores),
         folds=splits.names,
-        fold_of_sample=fold_of_sample,
+        fold_of_sample=held.folds,
         paired=paired,
-        predicted=replace(whole, predictions=merged[:1]),
+        predicted=predicted,
+        unscaled=unscaled,
         rate=float(design.rate),
     )
 
 
-class _Rows(LazyMatrix):
-    """Some rows of a matrix, in rising order."""
+def _about_zero(model: Model) -> Model:
+    """Without the intercept, which is low just where the held-out mean is high.
 
-    def __init__(self, matrix: Matrix, rows: NDArray[np.intp]) -> None:
-        self.matrix, self.rows = matrix, rows
-        self.shape, self.dtype = (len(rows), matrix.shape[1]), matrix.dtype
-
-    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
-        rows = self.rows[start:stop]
-        window = (rows - rows[0]) // max(len(rows), 256)  # scattered rows are read in bounded spans
-        groups = np.split(rows, np.flatnonzero(np.diff(window)) + 1)
-        return np.concatenate([self.matrix[g[0] : g[-1] + 1, columns][g - g[0]] for g in groups])
+    That would give every weak channel a negative score.
+    """
+    if not isinstance(model.solution, Solution):
+        return model
+    level = np.where(np.isnan(model.solution.intercept), np.nan, 0)
+    return replace(model, solution=replace(model.solution, intercept=level))
 
 
-class _Merged(LazyMatrix):
-    """A run's prediction, from the rows that each fold held out."""
+class _HeldRows:
+    """Each fold's predictions of its own samples, on disk. `folds` are by run and sample."""
 
-    def __init__(self, pieces: dict[int, Matrix], labels: NDArray[Any], width: int) -> None:
-        self.pieces, self.labels = pieces, labels
-        self.shape = (len(labels), width)
-        self.dtype = np.result_type(np.float32, *(piece.dtype for piece in pieces.values()))
+    def __init__(
+        self, runs: list[Run], folds: list[NDArray[Any]], device: Device, memory: str | float | None
+    ) -> None:
+        self.runs, self.folds, self.device = runs, folds, device
+        scratch, self.budget = Scratch(), memory_budget(memory, Device())
+        self.work = Workspace(scratch.path, keeper=scratch)
+        self.pieces: dict[tuple[str | None, int], dict[int, Matrix]] = defaultdict(dict)
+        self.parts: list[str] = []
 
-    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
-        values = np.zeros((stop - start, len(range(self.shape[1])[columns])), self.dtype)
-        for fold, piece in self.pieces.items():
-            here = self.labels[start:stop] == fold
-            first = np.count_nonzero(self.labels[:start] == fold)
-            values[here] = piece[first : first + np.count_nonzero(here), columns]
-        return values
+    def leave_out(self, seen: list[Flags]) -> None:
+        for folds, flags in zip(self.folds, seen, strict=True):
+            folds[flags] = -1
+
+    def predict(self, model: Model, fold: int) -> None:
+        spaces = list(model.design.spaces)
+        self.parts = spaces if isinstance(model.solution, Solution) and len(spaces) > 1 else []
+        for at, (run, folds) in enumerate(zip(self.runs, self.folds, strict=True)):
+            rows = np.flatnonzero(folds == fold)
+            for number, part in enumerate([None, *self.parts] if len(rows) else []):
+                whole = Flattened(model.predict(run, space=part, device=self.device))
+                wanted = {f"{fold}-{at}-{number}": Rows(ReadAhead(whole, self.budget), rows)}
+                (self.pieces[part, at][fold],) = self.work.copy("Predicting", wanted)
+
+    def merged(
+        self, design: Design, parts: list[str | None], gains: NDArray[np.float64] | None = None
+    ) -> Predicted:
+        width, places = len(design.channels), list(enumerate(self.folds))
+        predictions = [
+            [Merged(self.pieces[part, at], folds, width, gains) for at, folds in places]
+            for part in parts
+        ]
+        left_out = [folds < 0 for folds in self.folds]
+        return Predicted(design, self.runs, predictions, left_out, baselines=False)
