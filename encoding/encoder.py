@@ -42,7 +42,8 @@ class Encoder:
     cleaning : Cleaning
         By default what the response's `kind` implies, or else what the training runs need.
     standardize : bool
-        Scale features to unit variance over the training runs. Pixels share one factor.
+        Scale features to unit variance over the training runs, without magnifying rare or nearly
+        silent ones. Pixels share one factor.
     repeats : {"together", "apart"}
         Whether a repeated stimulus is held out with its first showing, so that penalties suit new
         stimuli, or stays in its own run, so that they suit the same stimuli shown again.

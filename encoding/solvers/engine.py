@@ -121,7 +121,7 @@ def _fit(
             labels, chosen = [folds[0]], folds[1]
         faults = find_faults(recordings)
         centres, scales, sizes = feature_statistics(bands, recordings, penalties.fit_intercept)
-        if (plan.solver, plan.dtype) == ("dual", "f4") and has_mixed_units(recordings, scales):
+        if plan.solver == "dual" and plan.dtype == "f4" and has_mixed_units(recordings, scales):
             raise TooCoarseError
         priors = band_priors(sizes, penalties.candidates)
         problem = Problem(

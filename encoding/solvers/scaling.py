@@ -75,16 +75,14 @@ def with_reach(
 ) -> list[Band]:
     """The bands through which a fitted model sees new data: with a `reach` for faint columns."""
     scaled, guarded = all_scaled(bands) if always_scaled else bands, list(bands)
-    unsure = [
-        index
-        for index, band in enumerate(scaled)
-        if band.scaling == "robust" and not band.floor and not band.categorical
-    ]
+    unsure = [at for at, band in enumerate(scaled) if band.scaling == "robust" and not band.floor]
     if not unsure:
         return guarded
     centres, scales, _ = feature_statistics(scaled, recordings, fit_intercept)
-    loudest = max(scale[np.isfinite(scale)].max(initial=0) for scale in scales)
+    largest = [scale[np.isfinite(scale)].max(initial=0) for scale in scales]
     for index in unsure:
+        # An event is not faint merely because another band is in large units.
+        loudest = largest[index] if bands[index].categorical else max(largest)
         if (faint := _FAINT * scales[index] < loudest).any():
             profile, centre = _profile(recordings, index), centres[index]
             farthest = np.maximum(profile.high - centre, centre - profile.low)

@@ -73,6 +73,18 @@ def test_a_nearly_silent_band_is_judged_against_the_others():
     assert held_out(named, y, features={"live": cal.Raw(), "silent": cal.Raw()})[1] > 0.6
 
 
+def test_an_event_type_of_next_to_no_amplitude_is_not_magnified():
+    rng, runs = np.random.default_rng(0), []
+    for amplitude in (1e-6, 1e-6, 1e-6, 1):
+        onsets = rng.permutation(200)[:80]
+        types, sizes = np.repeat(["loud", "faint"], 40), np.repeat([1, amplitude], 40)
+        y = 5 * np.bincount(onsets[:40], minlength=200)[:, None] + rng.standard_normal((200, 2))
+        table = cal.EventTable(onsets, np.ones(80), types, sizes)
+        runs.append(cal.Run(table, cal.Stream.from_array(y, 1)))
+    model = cal.Encoder(cal.Events(), NOW, cleaning=AS_THEY_ARE).fit(runs[:3])
+    assert model.score(runs[3]).r2.min() > 0.7
+
+
 def test_boosting_guards_the_arrays_that_it_scales():
     x, y = waking(1e-6)
     fit = clone(REGRESSORS["volterra"]).fit(np.vstack(x[:4]), np.vstack(y[:4]))
@@ -135,6 +147,6 @@ def test_the_largest_weight_is_not_in_a_band_without_sound():
         runs.append(cal.Run(sound, response))
     model = cal.Encoder(space, cal.Lags(0, 0.02), cleaning=AS_THEY_ARE).fit(runs)
     spread = np.asarray(space(runs[0].stimulus)).std(axis=0)
-    assert spread[-1] < 0.01 * spread[3]
-    largest = np.abs(model.weights().values).max(axis=(0, 2))
-    assert largest[spread < 0.1 * spread[3]].max() < largest[3]
+    empty = spread < 0.02 * spread.max()
+    assert empty.sum() == 5
+    assert not empty[np.abs(model.weights().values).max(axis=0).argmax(axis=0)].any()
