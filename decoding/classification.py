@@ -117,7 +117,8 @@ def classify(
     ----------
     groups : one label a sample, such as its run
         Whole groups are held out. Without them, each class is cut into `folds` parts (5 by
-        default), and neighbours with one label stay together, as in a block design.
+        default), and neighbours with one label stay together, as in a block design. A class
+        that is one block is then refused, as it cannot be told from drift.
     """
     return classify_versions([_numbers(responses, 2, "(samples, channels)")], labels, groups, folds)
 
@@ -154,8 +155,10 @@ def decode_over_time(
         raise InputError(f"no bin of {width!r} s fits from {first:g} to {last:g} s")
     edges = np.round(first + width * np.arange(int((last - first) / width + 1e-6) + 1), 9)
     binned: Any = trials
+    order = None
     if isinstance(trials, Trials):
         labels = trials.shown if labels is None else labels
+        order = np.argsort(trials.onsets, kind="stable")
         binned = np.stack([trials.counts(*edges[i : i + 2]) for i in range(len(edges) - 1)], 1)
     values = _numbers(binned, 3, "(trials, bins, channels)")
     if values.shape[1] != len(edges) - 1:
@@ -163,7 +166,7 @@ def decode_over_time(
             f"{first:g} to {last:g} s hold {len(edges) - 1} bins of {width:g} s, but the trials "
             f"have {values.shape[1]}"
         )
-    names, classes, fold = _labelled(len(values), labels, groups, folds)
+    names, classes, fold = _labelled(len(values), labels, groups, folds, order)
     bins = range(values.shape[1])
     correct = np.empty((len(bins), len(bins), len(values)), bool)
     for held in (fold == each for each in np.unique(fold)):
@@ -191,9 +194,13 @@ def _numbers(responses: ArrayLike, ndim: int, shape: str) -> NDArray[np.float64]
 
 
 def _labelled(
-    count: int, labels: ArrayLike | None, groups: ArrayLike | None, folds: int | None
+    count: int,
+    labels: ArrayLike | None,
+    groups: ArrayLike | None,
+    folds: int | None,
+    order: NDArray[np.intp] | None = None,
 ) -> tuple[NDArray[Any], NDArray[np.intp], NDArray[np.intp]]:
-    """The distinct labels, each sample's class, and its fold."""
+    """The distinct labels, each sample's class, and its fold. `order` is that of recording."""
     for name, given in (("labels", labels), ("groups", labels if groups is None else groups)):
         values = np.asarray(given)
         if values.shape != (count,):
@@ -204,7 +211,10 @@ def _labelled(
         check_count("folds", folds, 2)
     names, classes = checked_classes(as_labels(np.asarray(labels)))
     if groups is None:
-        fold = folds_within_classes(classes, folds or _FOLDS)
+        order = np.arange(count) if order is None else order
+        _refuse_single_blocks(names, classes[order])
+        fold = np.empty(count, np.intp)
+        fold[order] = folds_within_classes(classes[order], folds or _FOLDS)
     else:
         kinds, which = np.unique(np.asarray(groups), return_inverse=True)
         fold = folds_of_groups(len(kinds), folds)[which]
@@ -220,6 +230,18 @@ def _labelled(
 def folds_of_groups(count: int, folds: int | None) -> NDArray[np.intp]:
     """The fold of each of `count` groups. Neighbours share one if there are too many."""
     return np.arange(count) * min(folds or _MOST_GROUPS, count) // count
+
+
+def _refuse_single_blocks(names: NDArray[Any], classes: NDArray[np.intp]) -> None:
+    """No test of the responses can tell a class from an offset that lasts as long as it does."""
+    blocks = np.bincount(classes[np.diff(classes, prepend=-1) != 0])
+    for index in np.flatnonzero((blocks == 1) & (np.bincount(classes) > 1))[:1]:
+        raise InputError(
+            f"all {np.sum(classes == index)} samples of class '{names[index]}' are consecutive, so "
+            "any slow drift would be decoded as that class; it needs two separate blocks or more. "
+            "If the trials were recorded in mixed order and sorted afterwards, give them in the "
+            "order of recording, or pass `groups`, such as each trial's run or repeat"
+        )
 
 
 def folds_within_classes(classes: NDArray[np.intp], count: int) -> NDArray[np.intp]:

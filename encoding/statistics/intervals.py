@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from encoding.scores import Paired
+from encoding.statistics.block_sums import BlockSums
 from encoding.statistics.held_out import HeldOut, Predictor, Runs, q_values
-from encoding.statistics.resampling import Draws, Estimate, Spread, Values, block_sums
+from encoding.statistics.resampling import Draws, Estimate, Spread
+from encoding.statistics.rotation import Values
 from streams.channels import Channels
 from streams.devices import Device
 from streams.errors import InputError
@@ -96,9 +98,9 @@ def bootstrap(
     draws = Draws(held, confidence, n_resamples, block, seed)
     r, r2 = Spread(draws), Spread(draws)
     for columns in draws.column_blocks():
-        sums = block_sums(held.paired, draws.blocks, columns)
-        r.add(draws.scores(sums, "r"), sums[0], _fisher)
-        r2.add(draws.scores(sums, "r2"), sums[0], _log_unexplained)
+        sums = BlockSums(draws, [held.paired], columns)
+        r.add(sums.scored("r")[0], _fisher)
+        r2.add(sums.scored("r2")[0], _log_unexplained)
     r_limits = np.tanh(_fisher(r.value) + np.outer([-1, 1], r.margin))
     r2_limits = -np.expm1(_log_unexplained(r2.value) + np.outer([1, -1], r2.margin))
     limits = (r.value, r_limits[0], r_limits[1], r2.value, r2_limits[0], r2_limits[1])
@@ -134,10 +136,9 @@ def compare(
     )
     spread, (a, b) = Spread(draws), np.empty((2, first.paired.width))
     for columns in draws.column_blocks():
-        sums = [block_sums(held.paired, draws.blocks, columns) for held in (first, second)]
-        scores = [draws.scores(each, metric) for each in sums]
-        a[columns], b[columns] = scores[0][0], scores[1][0]
-        spread.add(scores[0] - scores[1], sums[0][0])
+        sums = BlockSums(draws, [first.paired, second.paired], columns, metric)
+        difference, (a[columns], b[columns]) = sums.scored(metric)
+        spread.add(difference)
     value, margin, p = spread.value, spread.margin, spread.p
     limits = (value, value - margin, value + margin, p, q_values(p))
     return Comparison(a, b, *limits, spread.mean(), first.channels, metric, confidence)

@@ -3,7 +3,8 @@
 The statistic is s = Σ y·ŷ. Shuffling blocks of ŷ within a run gives its null distribution, with
 whatever skew and tails the data have, but too narrow: it cuts the correlations that cross the
 blocks' edges, and moves ŷ into the frequencies that cleaning took out of y. So the variance that s
-really has is estimated from the two spectra, and what the shuffles lack is added as Gaussian noise.
+really has is estimated from the two spectra and from how the two series overlap in time, and what
+the shuffles lack is added as Gaussian noise. A stimulus that is shown again is shuffled as one.
 """
 
 import math
@@ -17,6 +18,9 @@ from scipy.special import ndtri
 
 from encoding.scores import BLOCK_VALUES, Paired, Span
 from encoding.statistics.held_out import HeldOut, Predictor, Runs, q_values
+from encoding.statistics.layers import Layers, Piece
+from encoding.statistics.overlap import Overlap, overlap_sums
+from encoding.statistics.rotation import Values
 from streams.channels import Channels
 from streams.devices import Array, Device, resolve_device, to_host
 from streams.errors import check_count
@@ -94,32 +98,36 @@ def permutation_test(
     chosen = resolve_device(device)
     held = HeldOut.of(model, runs, chosen, memory)
     paired, length = held.paired, None if block is None else held.samples(block)
+    layers = Layers(paired)
     pieces = [
         piece
-        for run, each in enumerate(paired.inputs)
-        for piece in paired.cut(run, math.ceil(each.count / _LONGEST_PIECE))
+        for (layer, run), count in np.ndenumerate(layers.counts)
+        for piece in layers.cut(run, layer, math.ceil(count / _LONGEST_PIECE))
     ]
-    spectra = [_Cosines(paired, piece, few=len(pieces) < 3) for piece in pieces]
-    longest = max(last - first for _, first, last in pieces)
-    width = int(np.clip(BLOCK_VALUES // max(longest, n_permutations // 2), 1, 1024))
-    exceeded = np.zeros(paired.width)
-    for columns in paired.column_blocks(width):
+    distinct = [piece.count for piece in pieces if not piece.layer]
+    spectra = [_Cosines(layers, piece, few=len(distinct) < 3) for piece in pieces]
+    longest = max(piece.last - piece.first for piece in pieces)
+    p = np.zeros(paired.width)
+    for columns in paired.column_blocks(layers.most_columns(max(longest, n_permutations // 2))):
         null = _Null(n_permutations, columns.stop - columns.start, seed, chosen)
-        for cosines, (y, predicted) in zip(
-            spectra, _normalised(paired, columns, pieces), strict=True
-        ):
+        blocks = _normalised(paired, columns, layers.spans_for(pieces, _LONGEST_PIECE))
+        rotated, inflation = layers.rotated(blocks, pieces, columns)
+        for cosines, series in zip(spectra, rotated, strict=True):
+            if layers.rotation is not None:
+                series = [each - each.mean(axis=0) for each in series]
+            y, predicted = (np.ascontiguousarray(each.T, np.float32) for each in series)
             null.add(y, predicted, cosines.chance_variance(y, predicted), length)
-        exceeded[columns] = null.exceedances(held.inflation)
+        p[columns] = null.p_values(held.inflation * inflation)
         if progress:
             progress("Permuting", columns.stop, paired.width)
     r = held.scores().r
-    p = np.where(np.isnan(r), np.nan, (1 + exceeded) / (1 + n_permutations))
-    length = length or math.ceil(np.median([each.length for each in spectra]) / _BLOCKS)
+    p[np.isnan(r)] = np.nan
+    length = length or math.ceil(np.median(distinct) / _BLOCKS)
     return Significance(r, p, q_values(p), held.channels, n_permutations, length / held.rate)
 
 
-def _normalised(paired: Paired, columns: slice, pieces: list[Span]) -> Iterator[list[Series]]:
-    """Each piece about its own mean, as (channels, samples), weighted by day as `r` is."""
+def _normalised(paired: Paired, columns: slice, pieces: list[Span]) -> Iterator[list[Values]]:
+    """Each piece about its own mean, weighted by day as `r` is."""
     power = [
         np.array([c.summary.variance[columns] * c.scale(columns) ** 2 for c in series])
         for series in paired.series[:2]
@@ -129,10 +137,10 @@ def _normalised(paired: Paired, columns: slice, pieces: list[Span]) -> Iterator[
     # Heavily penalised predictions would underflow when squared.
     scale = 1 / np.sqrt(np.where(predicted.any(axis=0), predicted.max(axis=0), np.inf))
     for run, blocks in paired.blocks(columns, np.float64, pieces):
-        yield [
-            np.ascontiguousarray(((block - block.mean(axis=0)) * factor).T, np.float32)
-            for block, factor in zip(blocks, (gains[run], scale), strict=True)
-        ]
+        for block, factor in zip(blocks, (gains[run], scale), strict=True):
+            block -= block.mean(axis=0)
+            block *= factor
+        yield blocks
 
 
 class _Cosines:
@@ -142,15 +150,12 @@ class _Cosines:
     are steep, and none at the lowest unless the pieces are too `few` to average over.
     """
 
-    def __init__(self, paired: Paired, piece: Span, few: bool) -> None:
+    def __init__(self, layers: Layers, piece: Piece, few: bool) -> None:
         from scipy.fft import dct
 
-        run, first, last = piece
-        each = paired.inputs[run]
-        valid = np.ones(last - first, bool) if each.valid is None else each.valid[first:last]
-        free = np.ones(np.count_nonzero(valid))
-        if each.nuisance is not None:
-            free -= np.sum(dct(each.nuisance[first:last][valid], axis=0, norm="ortho") ** 2, axis=1)
+        free, nuisance = np.ones(piece.count), layers.nuisance(piece)
+        if nuisance is not None:
+            free -= np.sum(dct(nuisance, axis=0, norm="ortho") ** 2, axis=1)
         free[0] = 0
         self.few, self.length = few, len(free)
         self.free = np.maximum(self._nearby(np.maximum(free, 0)), 1e-6).astype(np.float32)
@@ -182,6 +187,7 @@ class _Null:
         self.count, self.device, self.generator = count, device, np.random.default_rng(seed)
         self.permuted: Array = device.zeros((count, width), np.float32)
         self.observed, self.variance, self.permuted_variance = np.zeros((3, width))
+        self.overlap = Overlap(*np.zeros((7, 1, width)))
 
     def add(
         self, measured: Series, predicted: Series, variance: NDArray[np.float64], length: int | None
@@ -190,6 +196,7 @@ class _Null:
         length = length or math.ceil(samples / _BLOCKS)
         self.observed += np.einsum("vt,vt->v", measured, predicted, dtype=np.float64)
         self.variance += variance
+        self.overlap += Overlap.of(overlap_sums(measured.T, predicted.T, skew=True))
         for first, last in spans(0, samples, _BLOCKS * length):
             if last - first > length:
                 self._shuffle(measured[:, first:last], predicted[:, first:last], length)
@@ -212,12 +219,16 @@ class _Null:
             chosen = np.eye(blocks, dtype=np.float32)[orders[first:last]].reshape(last - first, -1)
             self.permuted[first:last, :] += self.device.put(chosen) @ products.T
 
-    def exceedances(self, inflation: float) -> NDArray[Any]:
-        """How many permutations reach the observed statistic, for each channel."""
+    def p_values(self, inflation: Values | float) -> Values:
+        """The share of permutations that reach the observed statistic, for each channel."""
         xp, put = self.device.xp, self.device.put
-        lacking = np.sqrt(np.maximum(self.variance - self.permuted_variance, 0))
+        variance = self.variance * self.overlap.inflation()
+        lacking = np.sqrt(np.maximum(variance - self.permuted_variance, 0))
         # Quantiles, since the luck of a random sample would be every channel's luck.
         noise = ndtri((np.arange(self.count)[:, None] + 0.5) / self.count)
         null = self.permuted + put(noise, np.float32) * put(lacking, np.float32)
-        reached = null >= put(self.observed / math.sqrt(inflation), np.float32)
-        return to_host(xp.sum(xp.astype(reached, xp.int32), axis=0))
+        observed = self.observed / np.sqrt(inflation)
+        reached = to_host(xp.sum(xp.astype(null >= put(observed, np.float32), xp.int32), axis=0))
+        # Sixteen blocks offer too few alignments to show how often rare events meet.
+        least = self.overlap.tail(observed, variance)
+        return np.asarray(np.maximum((1 + reached) / (1 + self.count), least))

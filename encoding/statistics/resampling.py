@@ -2,6 +2,8 @@
 
 Whole blocks of time are drawn with replacement, the same ones for every channel and both models.
 Blocks are few and long, so that they are independent; Student's t allows for their being few.
+What blocks have in common is not drawn with them: a stimulus that is shown again (see `layers`),
+and slow levels (see `levels`), whose variance is found by leaving out each in turn.
 """
 
 import math
@@ -10,20 +12,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import stdtr, stdtrit
 
-from encoding.scores import BLOCK_VALUES, Paired, Span
+from encoding.scores import Paired
 from encoding.statistics.held_out import HeldOut
+from encoding.statistics.layers import Layers, Piece
+from encoding.statistics.levels import Levels
+from encoding.statistics.rotation import Values
 from streams.errors import InputError, check_count
-from streams.sources import spans
-
-Values = NDArray[np.float64]
 
 _BLOCKS = (5, 10)
 _CORRELATION_TIMES = 15
 _MOST_BLOCKS = 1024
 _FEWEST_BLOCKS = 4
+LONGEST_READ = 2**12
 
 
 @dataclass(frozen=True)
@@ -39,52 +41,8 @@ class Estimate:
         return f"{self.value:.3g} [{self.low:.3g}, {self.high:.3g}]"
 
 
-def block_sums(paired: Paired, blocks: list[Span], columns: slice) -> Values:
-    """(6, blocks, channels): samples; y², yŷ and ŷ² as r weights them; y² and squared error.
-
-    Blocks that lose one baseline are not independent: of two, one lies as far above it as the
-    other below, and the product of their means counts twice. So for a block with a share h of its
-    baseline's samples, that product varies 1 / √(1 − h) times as much here. Totals are unchanged.
-    """
-    width = columns.stop - columns.start
-    step, offsets = max(1, BLOCK_VALUES // width), paired.offsets(columns)
-    pieces = [
-        (index, (run, *span))
-        for index, (run, first, last) in enumerate(blocks)
-        for span in spans(first, last, step)
-    ]
-    sums, totals = np.zeros((6, len(blocks), width)), np.zeros((2, len(blocks), width))
-    read = paired.blocks(columns, pieces=[piece for _, piece in pieces])
-    for (index, _), (run, (y, predicted)) in zip(pieces, read, strict=True):
-        present = paired.counts[run, columns] > 0
-        error = y - predicted + offsets[run] * present
-        sums[0, index] += len(y) * present
-        sums[2:, index] += [np.einsum("ij,ij->j", *pair) for pair in _pairs(y, predicted, error)]
-        totals[:, index] += y.sum(axis=0), predicted.sum(axis=0)
-    runs, counts = np.array([run for run, _, _ in blocks]), sums[0]
-    gains = paired.gains((runs == np.arange(len(paired.inputs))[:, None]) @ sums[4], columns)[runs]
-    groups = np.unique([each.group for each in paired.inputs], return_inverse=True)[1][runs]
-    others = (groups[:, None] == groups) @ counts - counts
-    lacking = (np.sqrt(1 + counts / np.where(others > 0, others, np.inf)) - 1) / counts.clip(1)
-    added = np.zeros_like(sums)
-    added[2:] = [lacking * a * b for a, b in _pairs(totals[0], totals[1], totals[0] - totals[1])]
-    for each in (sums, added):
-        each[1], each[2] = each[4] * gains**2, each[2] * gains
-    sums += added
-    # Taken back in proportion to each block's size, so that no sum of squares turns negative.
-    sizes = sums.copy()
-    sizes[2] = np.sqrt(sums[1] * sums[3])
-    whole = sizes.sum(axis=1, keepdims=True)
-    sums -= added.sum(axis=1, keepdims=True) * sizes / np.where(whole > 0, whole, np.inf)
-    return np.asarray(sums * paired.usable[columns])
-
-
-def _pairs(y: Values, predicted: Values, error: Values) -> list[tuple[Values, Values]]:
-    return [(y, predicted), (predicted, predicted), (y, y), (error, error)]
-
-
-def _default_length(paired: Paired) -> float:
-    """A tenth of all samples, or up to a fifth if the responses are too smooth for that."""
+def _default_length(paired: Paired, samples: int) -> float:
+    """A tenth of the `samples`, or up to a fifth if the responses are too smooth for that."""
     counts = [each.count for each in paired.inputs]
     run, columns = int(np.argmax(counts)), slice(None, None, math.ceil(paired.width / 256))
     head = paired.cut(run, math.ceil(counts[run] / 4096))[:1]
@@ -93,11 +51,15 @@ def _default_length(paired: Paired) -> float:
     y = y[:, y.any(axis=0)]
     rho = np.median(np.sum(y[1:] * y[:-1], axis=0) / np.sum(y**2, axis=0)) if y.size else 0
     wanted = _CORRELATION_TIMES * (1 + abs(rho)) / (1 - abs(rho))
-    return float(np.clip(wanted, sum(counts) / max(_BLOCKS), sum(counts) / min(_BLOCKS)))
+    return float(np.clip(wanted, samples / max(_BLOCKS), samples / min(_BLOCKS)))
 
 
 class Draws:
-    """The blocks, and how often each is drawn. The first draw is the data as they are."""
+    """The blocks, and how much each block and each contrast of their levels weighs in each draw.
+
+    The first draw is the data as they are. Then come `count` resamples of the blocks, and last one
+    draw without each contrast.
+    """
 
     def __init__(
         self, held: HeldOut, confidence: float, count: int, block: float | None, seed: int
@@ -106,34 +68,56 @@ class Draws:
         check_count("seed", seed, 0)
         if not 0 < confidence < 1:
             raise InputError(f"confidence must lie between 0 and 1, as 0.95 does, not {confidence}")
-        self.held, self.confidence = held, confidence
-        counts = np.array([each.count for each in held.paired.inputs])
-        length = _default_length(held.paired) if block is None else held.samples(block)
-        parts = np.maximum(np.rint(counts / max(length, counts.sum() / _MOST_BLOCKS)), 1)
-        while block is None and parts.sum() < _FEWEST_BLOCKS:  # as rounding may leave
-            parts[np.argmax(counts / parts)] += 1
-        self.blocks = [b for run, n in enumerate(parts) for b in held.paired.cut(run, int(n))]
-        size = len(self.blocks)
-        if size < _FEWEST_BLOCKS:
+        self.held, self.confidence, self.count = held, confidence, count
+        self.layers = Layers(held.paired)
+        by_layer = [self._cut(layer, block) for layer in range(len(self.layers.counts))]
+        self.blocks, self.distinct = [each for own in by_layer for each in own], len(by_layer[0])
+        if self.distinct < _FEWEST_BLOCKS:
+            once = ", with repeats of a stimulus counted once" * (len(by_layer) > 1)
             raise InputError(
-                f"the runs hold {size} blocks, and an interval needs {_FEWEST_BLOCKS}; pass more "
-                "data, or a shorter `block` (in seconds)"
+                f"the runs hold {self.distinct} blocks{once}, and an interval needs "
+                f"{_FEWEST_BLOCKS}; pass more data, or a shorter `block` (in seconds)"
             )
-        # Drawing one block fewer than there are makes the variance of a mean unbiased.
-        drawn = np.random.default_rng(seed).multinomial(size - 1, np.full(size, 1 / size), count)
-        self.weights = np.vstack([np.ones(size), drawn])
+        self.levels = Levels(held.paired, self.blocks, centred=len(by_layer) == 1)
+        generator, size = np.random.default_rng(seed), len(self.blocks)
+        contrasts = len(self.levels)
+        self.weights = np.ones((1 + count + contrasts, size + contrasts))
+        drawn = [_drawn(generator, len(own), count) for own in by_layer]
+        self.weights[1 : 1 + count, :size] = np.hstack(drawn)
+        self.weights[1 + count :, size:] -= np.eye(contrasts)
+
+    def _cut(self, layer: int, block: float | None) -> list[Piece]:
+        total, weights = self.layers.counts[layer].sum(), self.layers.weights[layer]
+        held = self.held
+        length = _default_length(held.paired, total) if block is None else held.samples(block)
+        wanted = min(total / length, _MOST_BLOCKS) * weights / weights.sum()
+        parts = np.maximum(np.rint(wanted), weights > 0)
+        while (block is None or layer) and parts.sum() < _FEWEST_BLOCKS:  # as rounding may leave
+            parts[np.argmax(weights / parts.clip(1))] += 1
+        return [b for run, n in enumerate(parts) for b in self.layers.cut(run, layer, int(n))]
 
     def column_blocks(self) -> Iterator[slice]:
-        width = BLOCK_VALUES // (2 * max(self.weights.shape))
-        return self.held.paired.column_blocks(int(np.clip(width, 1, 1024)))
+        longest = min(max(block.last - block.first for block in self.blocks), LONGEST_READ)
+        rows = max(2 * max(self.weights.shape), longest)
+        return self.held.paired.column_blocks(self.layers.most_columns(rows))
 
-    def scores(self, sums: Values, metric: str) -> Values:
-        """(draws, channels), NaN where a draw holds nothing of a channel."""
-        if metric == "r2":
-            total, error = self.weights @ sums[4:]
-            return np.asarray(1 - error / np.where(total > 0, total, np.nan))
-        yy, yp, pp = self.weights @ sums[1:4]
-        return np.asarray(yp / np.sqrt(np.where(yy > 0, yy, np.nan) * np.where(pp > 0, pp, np.inf)))
+
+def _drawn(generator: np.random.Generator, size: int, count: int) -> Values:
+    """Drawing one block fewer than there are makes the variance of a mean unbiased."""
+    drawn = max(size - 1, 1)
+    return generator.multinomial(drawn, np.full(size, 1 / size), count) * size / drawn
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A score in each draw, (draws, channels), and the variance of it that no draw can show."""
+
+    values: Values
+    unseen: Values
+    inflation: Values | float
+    """How many times as much the score varies as the draws do."""
+    samples: Values
+    """In each block of first showings, (blocks, channels)."""
 
 
 class Spread:
@@ -142,22 +126,32 @@ class Spread:
     def __init__(self, draws: Draws) -> None:
         self.draws = draws
         self.parts: list[Values] = []
-        self.total, self.samples = np.zeros(len(draws.weights)), np.zeros(len(draws.blocks))
+        self.total, self.samples = np.zeros(len(draws.weights)), np.zeros(draws.distinct)
+        self.unseen, self.inflation = 0.0, 0.0
 
-    def add(self, scores: Values, samples: Values, transform: Any = np.asarray) -> None:
+    def add(self, found: Scored, transform: Any = np.asarray) -> None:
         """`transform` gives the scale on which a channel's score is nearest to normal."""
-        scored = np.isfinite(scores[0])
-        scores = np.where(np.isnan(scores), scores[0], scores)
-        self.parts.append(np.array([scores[0], *self._error(transform(scores), samples)]))
+        value, samples, scored = found.values[0], found.samples, np.isfinite(found.values[0])
+        scores = np.where(np.isnan(found.values), value, found.values)
+        unseen = (transform(value) - transform(value - np.sqrt(found.unseen))) ** 2
+        error, freedom = self._error(transform(scores), unseen, samples)
+        self.parts.append(np.array([value, error * np.sqrt(found.inflation), freedom]))
+        self.inflation += np.sum(found.inflation * scored)
         self.total += scores @ scored if scored.all() else scores[:, scored].sum(axis=1)
         self.samples += samples @ scored
+        self.unseen += found.unseen[scored].sum()
 
-    def _error(self, scores: Values, samples: Values) -> tuple[Values, Values]:
+    def _error(self, scores: Values, unseen: Any, samples: Values) -> tuple[Values, Values]:
         """The standard error and its degrees of freedom. Unequal blocks count as fewer."""
         blocks = samples.sum(axis=0) ** 2 / np.maximum(np.sum(samples**2, axis=0), 1)
         freedom = np.where(blocks > 1.5, blocks - 1, np.nan)
-        variance = scores[1:].var(axis=0, ddof=1) * blocks / freedom * (1 - 1 / len(samples))
-        return np.sqrt(variance * self.draws.held.inflation), freedom
+        drawn, without = np.split(scores[1:], [self.draws.count])
+        variance = drawn.var(axis=0, ddof=1) * blocks / freedom * (1 - 1 / len(samples))
+        if len(without) < _FEWEST_BLOCKS:  # too few to tell what they add alike from chance
+            slow = np.sum((without - scores[0]) ** 2, axis=0)
+        else:
+            slow = len(without) * without.var(axis=0, ddof=1)
+        return np.sqrt((variance + slow + unseen) * self.draws.held.inflation), freedom
 
     def _inferred(self, value: Values, error: Values, freedom: Values) -> tuple[Values, Values]:
         """Half the interval's width, and the p-value."""
@@ -178,6 +172,8 @@ class Spread:
         return self._inferred(*np.hstack(self.parts))[1]
 
     def mean(self) -> Estimate:
-        means = self.total / (np.isfinite(self.value).sum() or np.nan)
-        margin, p = self._inferred(means[0], *self._error(means, self.samples))
+        count = np.isfinite(self.value).sum() or np.nan
+        means = self.total / count
+        error, freedom = self._error(means, self.unseen / count**2, self.samples)
+        margin, p = self._inferred(means[0], error * np.sqrt(self.inflation / count), freedom)
         return Estimate(*map(float, (means[0], means[0] - margin, means[0] + margin, p)))

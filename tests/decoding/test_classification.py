@@ -70,6 +70,26 @@ def test_slow_noise_in_blocks_is_not_mistaken_for_a_class():
     assert cal.classify(y, labels).accuracy < 0.7
 
 
+@pytest.mark.parametrize("blocks", [[0, 1, 2, 3], [0, 1, 0, 1, 2]])
+def test_a_class_that_is_one_block_is_refused(blocks):
+    labels = np.repeat(blocks, 30)
+    drift = np.cumsum(np.random.default_rng(0).standard_normal((len(labels), 2, 20)), axis=0)
+    with pytest.raises(cal.InputError, match=r"30 samples of class '[02]' are consecutive"):
+        cal.classify(drift[:, 0], labels)
+    with pytest.raises(cal.InputError, match="pass `groups`"):
+        cal.decode_over_time(drift, 0, 0.2, 0.1, labels=labels)
+
+
+def test_sorted_trials_are_classified_by_their_groups_or_their_onsets():
+    rng = np.random.default_rng(0)
+    labels = np.repeat([0, 1], 30)
+    y = rng.standard_normal((60, 5)) + 3 * labels[:, None]
+    assert cal.classify(y, labels, groups=np.arange(60) % 5).accuracy > 0.95
+    onsets = 1.0 + rng.permutation(60)
+    spikes = cal.Spikes.from_times([np.sort(onsets[labels == 1]) + 0.05, np.array([0.0, 62.0])])
+    assert cal.decode_over_time(spikes.trials(onsets, labels), 0, 0.1, 0.1).accuracy[0] == 1
+
+
 def test_a_common_class_does_not_raise_chance():
     rng = np.random.default_rng(0)
     held = cal.classify(rng.standard_normal((600, 5)), rng.random(600) < 0.1)

@@ -1,0 +1,151 @@
+"""Sums of squares and products in each block, from which any draw of blocks is scored."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from encoding.scores import Paired, Span
+from encoding.statistics.overlap import Overlap, overlap_sums, ratio
+from encoding.statistics.resampling import LONGEST_READ, Draws, Scored
+from encoding.statistics.rotation import Values
+from streams.cleaning import SHARED
+from streams.sources import spans
+
+_MOST_LEVERAGE = 0.5
+
+
+class BlockSums:
+    """Some channels' sums, for one model or for two whose difference in `metric` is wanted.
+
+    The series are y as r weights it by day, y itself, and each model's ŷ. With one day, the first
+    two are one.
+    """
+
+    def __init__(
+        self, draws: Draws, models: Sequence[Paired], columns: slice, metric: str = "r"
+    ) -> None:
+        self.draws, self.models, self.columns = draws, models, columns
+        paired, first = models[0], draws.blocks[: draws.distinct]
+        self.plain = int(paired.days.any())
+        self.predicted = range(self.plain + 1, self.plain + 1 + len(models))
+        wanted = {(y, other) for y in (0, self.plain) for other in (y, *self.predicted)}
+        self.pairs = sorted(wanted | {(each, each) for each in self.predicted})
+        powers = [_power(paired, 0, columns), *(_power(each, 1, columns) for each in models)]
+        self.gains = paired.gains(powers[0], columns)
+        self.lengths = np.sqrt(np.sum(powers, axis=1))
+        if metric == "r2":  # to which a prediction's scale matters
+            self.lengths[1:] = self.lengths[1:].max(axis=0)
+        present = draws.layers.present(draws.blocks, columns)
+        self.counts = present * np.array([[float(block.count)] for block in draws.blocks])
+        self.samples = present[: len(first)] * np.array([[draws.layers.weight(b)] for b in first])
+        self.totals, products, self.unseen, self.inflation = self._read()
+        parts = draws.levels.split(self.counts, self.totals, products, np.transpose(self.pairs))
+        usable = np.all([each.usable[columns] for each in models], axis=0)
+        self.sums = dict(zip(self.pairs, np.hstack(parts) * usable, strict=True))
+
+    def _series(self, wanted: list[Span]) -> Iterator[list[Values]]:
+        read = (each.blocks(self.columns, pieces=wanted) for each in self.models)
+        for (run, (y, predicted)), *others in zip(*read, strict=True):
+            weighted = [y * self.gains[run]] if self.plain else []
+            yield [*weighted, y, predicted, *(other for _, (_, other) in others)]
+
+    def _tested(self, series: list[Values]) -> list[Values]:
+        """y, and ŷ or the difference of two, from series of unit length."""
+        y, predicted, *other = (
+            np.multiply(each, ratio(1, length), out=np.empty(each.shape, np.float32))
+            for each, length in zip(series[self.plain :], self.lengths, strict=True)
+        )
+        return [y, predicted - other[0] if other else predicted]
+
+    def _read(self) -> tuple[Values, Values, Values, Values]:
+        """The blocks' totals and products, and the variance to add to theirs and to multiply it by.
+
+        Drift and confounds were removed from whole runs, which ties a run's blocks together. What
+        the blocks then lack is the share of each, on its own, that cleaning would remove again.
+        """
+        layers, blocks, columns = self.draws.layers, self.draws.blocks, self.columns
+        owners, pieces = zip(
+            *(
+                (index, replace(block, first=first, last=last))
+                for index, block in enumerate(blocks)
+                for first, last in spans(block.first, block.last, LONGEST_READ)
+            ),
+            strict=True,
+        )
+        totals = np.zeros((self.predicted.stop, *self.counts.shape))
+        products = np.zeros((len(self.pairs), *self.counts.shape))
+        overlaps, loadings = dict[int, Any](), dict[int, Any]()
+        recorded = self._series(layers.spans_for(pieces, LONGEST_READ))
+        read, inflation = layers.rotated(recorded, pieces, columns, self._tested)
+        for index, piece, series in zip(owners, pieces, read, strict=True):
+            totals[:, index] += [np.einsum("ij->j", each) for each in series]
+            products[:, index] += [
+                np.einsum("ij,ij->j", series[a], series[b]) for a, b in self.pairs
+            ]
+            tested = self._tested(series)
+            sums = overlap_sums(tested[0], tested[1])
+            sums[0] *= self.counts[index] > 0
+            overlaps[piece.layer] = overlaps.get(piece.layer, 0) + sums
+            if (nuisance := layers.nuisance(piece)) is not None:
+                basis = nuisance.T.astype(np.float32)
+                loadings[index] = loadings.get(index, 0) + np.array([basis @ e for e in tested])
+        removed = sum(np.sum(each**2, axis=1) for each in loadings.values())
+        leverage = ratio(removed, sum(each[1:3, 0] for each in overlaps.values()))
+        inflation = inflation / np.prod(1 - leverage.clip(max=_MOST_LEVERAGE), axis=0)
+        unseen = np.sum([Overlap.of(each).unseen() for each in overlaps.values()], axis=0)
+        return totals, products, unseen, inflation
+
+    def scored(self, metric: str) -> tuple[Scored, list[Values]]:
+        """The one model's score or the two's difference, and each model's score."""
+        scores = [self._scores(metric, index) for index in range(len(self.models))]
+        unseen = self.unseen
+        if metric == "r2":  # R² = (2 Σ y·ŷ − Σ ŷ² − the baseline's error) / Σ y²
+            y, predicted = self.lengths[:2]
+            unseen = ratio(unseen * (2 * predicted * y) ** 2 + self._baseline_by_run(), y**4)
+        values = scores[0] if len(scores) == 1 else scores[0] - scores[1]
+        return Scored(values, unseen, self.inflation, self.samples), [each[0] for each in scores]
+
+    def _scores(self, metric: str, model: int) -> Values:
+        """(draws, channels), NaN where a draw holds nothing of a channel."""
+        y, p = self.plain if metric == "r2" else 0, self.predicted[model]
+        weights, sums = self.draws.weights, self.sums
+        yy = weights @ sums[y, y]
+        yy[yy <= 1e-12 * yy[0]] = np.nan
+        if metric == "r2":
+            explained = 2 * sums[y, p] - sums[p, p]
+            explained[: self.draws.distinct] -= np.add(*self._baseline(model))
+            return np.asarray(weights @ explained / yy)
+        pp = weights @ sums[p, p]
+        pp[pp <= 1e-12 * pp[0]] = np.inf
+        return np.asarray(weights @ sums[y, p] / np.sqrt(yy * pp))
+
+    def _baseline(self, model: int) -> tuple[Values, Values]:
+        """What the error of a predicted baseline adds to each block's: evenly, and by chance."""
+        paired, first = self.models[model], slice(self.draws.distinct)
+        runs = [block.run for block in self.draws.blocks[first]]
+        shared = np.array([[paired.inputs[run].group == SHARED] for run in runs])
+        samples = self.samples * shared if shared.any() else self.samples
+        share, offsets = ratio(samples, samples.sum(axis=0)), paired.offsets(self.columns)
+        errors = (self.totals[self.plain] - self.totals[self.predicted[model]])[first]
+        crossed = 2 * offsets[runs] * errors * np.sqrt(ratio(self.samples, self.counts[first]))
+        whole = np.sum(paired.counts[:, self.columns] * offsets**2, axis=0)
+        return share * whole, crossed - share * crossed.sum(axis=0)
+
+    def _baseline_by_run(self) -> Values:
+        """How much more that error varies if each run's offset is one draw, not one a block."""
+        first, *other = (self._baseline(model)[1] for model in range(len(self.models)))
+        by_block = first - other[0] if other else first
+        runs = np.array([block.run for block in self.draws.blocks[: self.draws.distinct]])
+        by_run = (runs == np.unique(runs)[:, None]) @ by_block
+        between = np.sum(by_run**2, axis=0) * len(by_run) / max(len(by_run) - 1, 1)
+        return np.asarray(np.maximum(between - np.sum(by_block**2, axis=0), 0))
+
+
+def _power(paired: Paired, series: int, columns: slice) -> Values:
+    """Each run's sum of squares about its baseline, (runs, channels)."""
+    runs = paired.series[series]
+    within = [each.summary.variance[columns] * each.scale(columns) ** 2 for each in runs]
+    levels = np.array([each.level(columns) for each in runs]) - paired.baselines(series, columns)
+    return np.asarray(paired.counts[:, columns] * np.nan_to_num(within + levels**2))

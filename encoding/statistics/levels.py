@@ -1,0 +1,133 @@
+"""The slowest part of the data, taken out of the blocks that share it.
+
+Blocks are not independent if their run has an offset of its own, or drifts like a random walk: one
+chance agreement of two levels then counts in every block. So the blocks' means are rewritten as
+contrasts: one half of the days against the other, then of a day's runs, and then cosines over a
+run's blocks. These are nearly independent whatever the spectrum. Each is a unit of its own, with
+the product c_y · c_ŷ, and the blocks keep what varies about those means. Totals are unchanged.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.scores import Paired
+from encoding.statistics.layers import Piece
+from encoding.statistics.rotation import Values
+
+# Short runs are blocks, and their means go with their other samples. Only several have a level.
+_RUNS_A_LEVEL, _MOST_LEVELS = 5, 8
+_MOST_IN_A_RUN = 16
+
+
+class _Place(NamedTuple):
+    """`run` is -1 for the runs that are one block each."""
+
+    layer: int
+    baseline: str
+    day: int
+    run: int
+
+
+class Levels:
+    """Consecutive blocks make a cell, which has one level. Its length is the number of contrasts.
+
+    With `centred`, the runs that share a baseline have a mean of zero, which is then no contrast.
+    """
+
+    def __init__(self, paired: Paired, blocks: Sequence[Piece], centred: bool) -> None:
+        cut = np.bincount([block.run for block in blocks]) > 1
+        places = [
+            _Place(
+                b.layer, paired.inputs[b.run].group, paired.days[b.run], b.run if cut[b.run] else -1
+            )
+            for b in blocks
+        ]
+        self.cell, self.places = np.empty(len(blocks), int), list[_Place]()
+        for place, own in _stretches(sorted(range(len(blocks)), key=places.__getitem__), places):
+            count = min(len(own), _MOST_IN_A_RUN)
+            if place.run < 0:
+                count = min(max(len(own) // _RUNS_A_LEVEL, 1), _MOST_LEVELS)
+            self.cell[own] = len(self.places) + np.arange(len(own)) * count // len(own)
+            self.places += [place] * count
+        cells, edges = range(len(self.places)), list[tuple[int, int, int]]()
+        for _, own in _stretches(cells, [place[:2] for place in self.places]):
+            first, stop = own[0], own[-1] + 1
+            edges += self._halves(first, stop)
+            if not centred or self.places[first].day != self.places[stop - 1].day:  # by its gain
+                edges.append((first, stop, stop))
+        self.halves = np.array(edges, int).reshape(-1, 3)
+        """Cells [a, b) against [b, c), or against zero if b is c."""
+        sizes = np.bincount(self.cell, [block.count for block in blocks])
+        self.cosines = np.zeros((0, len(cells)))
+        """(cosines, cells): what makes contrasts of the cells' totals."""
+        for place, own in _stretches(cells, self.places):
+            if place.run >= 0:
+                self.cosines = np.pad(self.cosines, ((len(own) - 1, 0), (0, 0)))
+                self.cosines[: len(own) - 1, own] = _cosines(sizes[own])
+
+    def __len__(self) -> int:
+        return len(self.halves) + len(self.cosines)
+
+    def _halves(self, first: int, stop: int) -> list[tuple[int, int, int]]:
+        """Cut near the middle, between days if there are several, and never within a run."""
+        cuts = [
+            (before.day == after.day, abs(2 * cut - first - stop), cut)
+            for cut, (before, after) in enumerate(pairwise(self.places[first:stop]), first + 1)
+            if before != after or before.run < 0
+        ]
+        if not cuts:
+            return []
+        cut = min(cuts)[-1]
+        return [(first, cut, stop), *self._halves(first, cut), *self._halves(cut, stop)]
+
+    def split(
+        self, counts: Values, totals: Values, products: Values, pairs: NDArray[np.intp]
+    ) -> tuple[Values, Values]:
+        """The `products` of `pairs` of series within the blocks, and those of the contrasts.
+
+        `counts` is (blocks, channels), `totals` (series, blocks, channels), `products` (pairs,
+        blocks, channels) and `pairs` (2, pairs).
+        """
+        members = (self.cell == np.arange(len(self.places))[:, None]).astype(float)
+        sizes, sums = members @ counts, members @ totals
+        own = totals - counts * (sums / sizes.clip(1))[:, self.cell]
+        about_own, about_cell = (
+            each[pairs].prod(axis=0) / counts.clip(1) for each in (totals, own)
+        )
+        within = products - about_own + about_cell
+        # Of two blocks, one lies as far above their level as the other below, and the product of
+        # their means counts twice. So for a block with a share h of its cell, that product varies
+        # 1 / √(1 − h) times as much. Taking it back in proportion to size keeps squares positive.
+        others = sizes[self.cell] - counts
+        added = (np.sqrt(1 + counts / np.where(others > 0, others, np.inf)) - 1) * about_cell
+        within += added
+        squares = {a: within[i].clip(0) for i, (a, b) in enumerate(pairs.T) if a == b}
+        shares = np.sqrt([squares[a] * squares[b] for a, b in pairs.T])
+        whole = shares.sum(axis=1, keepdims=True)
+        within -= added.sum(axis=1, keepdims=True) * shares / np.where(whole > 0, whole, np.inf)
+        return within, self._contrasts(sizes, sums)[pairs].prod(axis=0)
+
+    def _contrasts(self, sizes: Values, sums: Values) -> Values:
+        """(series, contrasts, channels), of unit length."""
+        cells, (a, b, c) = np.arange(len(sizes)), self.halves.T[:, :, None]
+        sides = [((low <= cells) & (cells < high)).astype(float) for low, high in ((a, b), (b, c))]
+        m, n = (side @ sizes for side in sides)
+        difference = sides[0] @ sums / m.clip(1) - sides[1] @ sums / n.clip(1)
+        halves = difference * np.sqrt(np.where(b == c, m, m * n / (m + n).clip(1)))
+        return np.concatenate([halves, self.cosines @ sums], axis=1)
+
+
+def _cosines(sizes: Values) -> Values:
+    """The terms of a random walk that are independent, made orthonormal for cells of any sizes."""
+    middles, roots = (np.cumsum(sizes) - sizes / 2) / sizes.sum(), np.sqrt(sizes)
+    waves = np.cos(np.pi * middles[:, None] * np.arange(len(sizes)))
+    return np.asarray(np.linalg.qr(waves * roots[:, None])[0].T[1:] / roots)
+
+
+def _stretches(indices: Iterable[int], keys: Sequence[Any]) -> list[tuple[Any, list[int]]]:
+    """Consecutive indices that have one key."""
+    return [(key, list(own)) for key, own in groupby(indices, keys.__getitem__)]
