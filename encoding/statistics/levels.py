@@ -5,6 +5,8 @@ chance agreement of two levels then counts in every block. So the blocks' means 
 contrasts: one half of the days against the other, then of a day's runs, and then cosines over a
 run's blocks. These are nearly independent whatever the spectrum. Each is a unit of its own, with
 the product c_y · c_ŷ, and the blocks keep what varies about those means. Totals are unchanged.
+
+Cosines would spread one loud block over all of them, so a run's levels are also given one by one.
 """
 
 from collections.abc import Iterable, Sequence
@@ -64,8 +66,13 @@ class Levels:
         sizes = np.bincount(self.cell, [block.count for block in blocks])
         self.cosines = np.zeros((0, len(cells)))
         """(cosines, cells): what makes contrasts of the cells' totals."""
+        self.singles = np.zeros((0, len(cells)))
+        """The same for each cell of a run against the run's mean."""
         for place, own in _stretches(cells, self.places):
             if place.run >= 0:
+                roots = np.sqrt(sizes[own])[:, None]
+                self.singles = np.pad(self.singles, ((len(own), 0), (0, 0)))
+                self.singles[: len(own), own] = np.eye(len(own)) / roots - roots / sizes[own].sum()
                 self.cosines = np.pad(self.cosines, ((len(own) - 1, 0), (0, 0)))
                 self.cosines[: len(own) - 1, own] = _cosines(sizes[own])
 
@@ -87,7 +94,8 @@ class Levels:
     def split(
         self, counts: Values, totals: Values, products: Values, pairs: NDArray[np.intp]
     ) -> tuple[Values, Values]:
-        """The `products` of `pairs` of series within the blocks, and those of the contrasts.
+        """The `products` of `pairs` of series within the blocks, and those of the contrasts
+        and singles.
 
         `counts` is (blocks, channels), `totals` (series, blocks, channels), `products` (pairs,
         blocks, channels) and `pairs` (2, pairs).
@@ -112,13 +120,13 @@ class Levels:
         return within, self._contrasts(sizes, sums)[pairs].prod(axis=0)
 
     def _contrasts(self, sizes: Values, sums: Values) -> Values:
-        """(series, contrasts, channels), of unit length."""
+        """(series, contrasts and singles, channels)."""
         cells, (a, b, c) = np.arange(len(sizes)), self.halves.T[:, :, None]
         sides = [((low <= cells) & (cells < high)).astype(float) for low, high in ((a, b), (b, c))]
         m, n = (side @ sizes for side in sides)
         difference = sides[0] @ sums / m.clip(1) - sides[1] @ sums / n.clip(1)
         halves = difference * np.sqrt(np.where(b == c, m, m * n / (m + n).clip(1)))
-        return np.concatenate([halves, self.cosines @ sums], axis=1)
+        return np.concatenate([halves, self.cosines @ sums, self.singles @ sums], axis=1)
 
 
 def _cosines(sizes: Values) -> Values:

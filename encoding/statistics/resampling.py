@@ -58,7 +58,7 @@ class Draws:
     """The blocks, and how much each block and each contrast of their levels weighs in each draw.
 
     The first draw is the data as they are. Then come `count` resamples of the blocks, and last one
-    draw without each contrast.
+    draw without each contrast and each single level.
     """
 
     def __init__(
@@ -80,11 +80,13 @@ class Draws:
             )
         self.levels = Levels(held.paired, self.blocks, centred=len(by_layer) == 1)
         generator, size = np.random.default_rng(seed), len(self.blocks)
-        contrasts = len(self.levels)
-        self.weights = np.ones((1 + count + contrasts, size + contrasts))
+        # Singles repeat what the cosines hold, so they weigh nothing until one is taken away.
+        slow = len(self.levels) + len(self.levels.singles)
+        self.weights = np.ones((1 + count + slow, size + slow))
+        self.weights[:, size + len(self.levels) :] = 0
+        self.weights[1 + count :, size:] -= np.eye(slow)
         drawn = [_drawn(generator, len(own), count) for own in by_layer]
         self.weights[1 : 1 + count, :size] = np.hstack(drawn)
-        self.weights[1 + count :, size:] -= np.eye(contrasts)
 
     def _cut(self, layer: int, block: float | None) -> list[Piece]:
         total, weights = self.layers.counts[layer].sum(), self.layers.weights[layer]
@@ -147,10 +149,9 @@ class Spread:
         freedom = np.where(blocks > 1.5, blocks - 1, np.nan)
         drawn, without = np.split(scores[1:], [self.draws.count])
         variance = drawn.var(axis=0, ddof=1) * blocks / freedom * (1 - 1 / len(samples))
-        if len(without) < _FEWEST_BLOCKS:  # too few to tell what they add alike from chance
-            slow = np.sum((without - scores[0]) ** 2, axis=0)
-        else:
-            slow = len(without) * without.var(axis=0, ddof=1)
+        contrasts, singles = np.split(without - scores[0], [len(self.draws.levels)])
+        halves = contrasts[: len(self.draws.levels.halves)]
+        slow = np.maximum(_jackknife(contrasts), _jackknife(halves) + _jackknife(singles))
         return np.sqrt((variance + slow + unseen) * self.draws.held.inflation), freedom
 
     def _inferred(self, value: Values, error: Values, freedom: Values) -> tuple[Values, Values]:
@@ -177,3 +178,14 @@ class Spread:
         error, freedom = self._error(means, self.unseen / count**2, self.samples)
         margin, p = self._inferred(means[0], error * np.sqrt(self.inflation / count), freedom)
         return Estimate(*map(float, (means[0], means[0] - margin, means[0] + margin, p)))
+
+
+def _jackknife(changes: Values) -> Values:
+    """The variance that some units give a score, from how it `changes` without each.
+
+    What they all add alike is signal, where there are enough of them to tell it from chance.
+    """
+    squares = np.sum(changes**2, axis=0)
+    if len(changes) < _FEWEST_BLOCKS:
+        return np.asarray(squares)
+    return np.asarray(np.minimum(squares, (len(changes) + 1) * changes.var(axis=0, ddof=1)))
