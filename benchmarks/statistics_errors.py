@@ -20,13 +20,16 @@ HAEMODYNAMIC = stats.gamma.pdf(np.arange(12) * 2, 6)
 
 @dataclass
 class Design:
-    """`orders` says which of the distinct samples each run shows. Without it, none is repeated."""
+    """`orders` says which of the distinct samples each run shows. Without it, none is repeated.
+
+    Responses of the `kind` "counts" keep their drift and share a baseline; "bold" has neither.
+    """
 
     name: str
     lengths: list[int]
     response: Series
     prediction: Series | None = None
-    kind: str = "signal"
+    kind: str = "counts"
     orders: list[np.ndarray] = field(default_factory=list)
     lagged: bool = False
     noise: Series = WHITE
@@ -97,7 +100,7 @@ def designs() -> list[Design]:
         Design("ordinary: fMRI, 3 x 121", [121] * 3, AR6, AR9, "bold", effect=0.3),
         Design("ordinary: AR(1) 0.9, 1 x 3,600", [3600], AR9),
         Design("ordinary: spikes, 1 x 2,000", [2000], spikes, rates, effect=0.008),
-        Design("ordinary: 30 trials of 20", [20] * 30, AR6, kind="counts"),
+        Design("ordinary: 30 trials of 20", [20] * 30, AR6),
         Design("short and smooth: AR(1) 0.9, 1 x 300", [300], AR9, effect=0.5),
         Design("a clip shown 10 times", [], WHITE, kind="bold", orders=[clip] * 10, effect=0.25),
         Design("a smooth clip shown twice", [], AR6, orders=[clip] * 2, noise=AR6, effect=0.3),
@@ -124,11 +127,12 @@ def designs() -> list[Design]:
         Design("5 times as loud for a tenth", [600], louder(WHITE, 40, 4, 5), effect=0.3),
         Design("twice as loud for a quarter", [300] * 2, louder(WHITE, 20, 5, 2)),
         Design("smooth, 3 times as loud in blocks", [400] * 2, louder(AR9, 200, 40, 3), effect=0.5),
-        Design("own offsets, 2 runs", [200] * 2, offset(WHITE, 1), kind="counts", effect=0.3),
-        Design("own offsets, 3 runs", [80] * 3, offset(WHITE, 1), kind="counts", effect=0.3),
-        Design("small own offsets, 4 runs", [200] * 4, offset(WHITE, 0.3), kind="counts"),
-        Design("own offsets, 12 runs", [80] * 12, offset(WHITE, 1), kind="counts", effect=0.3),
+        Design("own offsets, 2 runs", [200] * 2, offset(WHITE, 1), effect=0.3),
+        Design("own offsets, 3 runs", [80] * 3, offset(WHITE, 1), effect=0.3),
+        Design("small own offsets, 4 runs", [200] * 4, offset(WHITE, 0.3)),
+        Design("own offsets, 12 runs", [80] * 12, offset(WHITE, 1), effect=0.3),
         Design("a random walk, 1 x 1,000", [1000], walk, effect=1),
+        Design("the same, less its drift", [1000], walk, kind="bold"),
         Design("a walk under noise, 1 x 1,000", [1000], added(WHITE, walk, 0.05), effect=0.3),
         Design("random walks, 3 x 300", [300] * 3, walk, effect=1),
     ]

@@ -5,6 +5,7 @@ import doctest
 import gpu
 import interfaces
 import pytest
+import statistics_errors
 from harness import Report
 from typer.main import get_command
 
@@ -37,3 +38,8 @@ def test_the_table_of_interfaces_has_a_row_a_job(capsys):
     assert interfaces.main(["--quick", "--only", "word_rate"]) == 0
     header, _, row = (line.split("|") for line in capsys.readouterr().out.splitlines())
     assert len(row) == len(header) and float(row[4]) > 0
+
+
+def test_the_table_of_error_rates_has_a_row_a_design(capsys):
+    assert statistics_errors.main(["--quick", "--only", "offsets"]) == 0
+    assert capsys.readouterr().out.count("own offsets") == 4

@@ -14,6 +14,8 @@ from streams.cleaning import SHARED
 from streams.sources import spans
 
 _MOST_LEVERAGE = 0.5
+# 1 would be right for white noise. Real noise is stronger near the drift than on average.
+_SMOOTHNESS = 1.5
 
 
 class BlockSums:
@@ -93,7 +95,7 @@ class BlockSums:
                 loadings[index] = loadings.get(index, 0) + np.array([basis @ e for e in tested])
         removed = sum(np.sum(each**2, axis=1) for each in loadings.values())
         leverage = ratio(removed, sum(each[1:3, 0] for each in overlaps.values()))
-        inflation = inflation / np.prod(1 - leverage.clip(max=_MOST_LEVERAGE), axis=0)
+        inflation = inflation / np.prod(1 - leverage.clip(max=_MOST_LEVERAGE), 0) ** _SMOOTHNESS
         unseen = np.sum([Overlap.of(each).unseen() for each in overlaps.values()], axis=0)
         return totals, products, unseen, inflation
 
@@ -134,10 +136,20 @@ class BlockSums:
         return share * whole, crossed - share * crossed.sum(axis=0)
 
     def _baseline_by_run(self) -> Values:
-        """How much more that error varies if each run's offset is one draw, not one a block."""
+        """How much more that error varies if each run's offset is one draw, not one a block.
+
+        One run cannot show how its level varies. If it drifts, the level is taken to vary as a
+        random walk's does: 3.3 times as much as its slowest cosine.
+        """
         first, *other = (self._baseline(model)[1] for model in range(len(self.models)))
         by_block = first - other[0] if other else first
         runs = np.array([block.run for block in self.draws.blocks[: self.draws.distinct]])
+        if not np.ptp(runs):
+            wave = np.cos(np.pi * (np.arange(len(runs)) + 0.5) / len(runs))
+            steady = (
+                np.sum(np.diff(by_block, axis=0) ** 2, axis=0) * len(runs) / (len(runs) - 1) / 2
+            )
+            return np.asarray(np.pi**2 / 3 * np.maximum(2 * (wave @ by_block) ** 2 - steady, 0))
         by_run = (runs == np.unique(runs)[:, None]) @ by_block
         between = np.sum(by_run**2, axis=0) * len(by_run) / max(len(by_run) - 1, 1)
         return np.asarray(np.maximum(between - np.sum(by_block**2, axis=0), 0))

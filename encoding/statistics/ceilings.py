@@ -4,8 +4,8 @@ Signal is what two repeats share, so its power is their covariance, pooled over 
 the samples that both have. Without gaps that is Schoppe et al.'s (2016) estimate.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,21 +14,24 @@ from numpy.typing import NDArray
 from encoding.design import as_runs, channels_of
 from encoding.model import Model
 from encoding.scores import BLOCK_VALUES, Paired
+from encoding.solvers.lagged import reach_of
 from encoding.statistics.held_out import Prediction, as_matrices, pair_held_out, pair_plainly
+from encoding.statistics.repeat_tables import RepeatTable, repeat_tables
+from encoding.statistics.resampling import left_out
 from streams.channels import Channels, Columns
-from streams.cleaning import Cleaning
+from streams.cleaning import Cleaning, kind_of
 from streams.devices import Device
 from streams.errors import InputError
-from streams.fingerprints import fingerprint
 from streams.matrices import Matrix
-from streams.run import Run, Stimulus
+from streams.run import Run
 from streams.sources import spans
-from streams.stream import Stream
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Values = NDArray[np.float64]
+
+_BOLD_DELAY = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +44,7 @@ class NoiseCeiling:
     signal_power, noise_power : The variance that repeats share, and the rest, in cleaned units.
     cc_max : The best r to expect with the repeats' mean. NaN unless `signal_power` is positive.
     cc_abs, cc_norm : Given a model, its r with that mean, and `cc_abs / cc_max`.
+    n_left_out : The samples that were not used, as they show what the model was trained on.
     """
 
     explainable_variance: Values
@@ -50,6 +54,7 @@ class NoiseCeiling:
     channels: Channels
     cc_abs: Values | None = None
     cc_norm: Values | None = None
+    n_left_out: int = 0
 
     @property
     def table(self) -> "pd.DataFrame":
@@ -64,7 +69,8 @@ class NoiseCeiling:
             for name, values in shown.items()
             if np.isfinite(values).any()
         ]
-        return f"NoiseCeiling({''.join(medians)}{len(self.channels):,} channels)"
+        sizes = f"{len(self.channels):,} channels{left_out(self.n_left_out)}"
+        return f"NoiseCeiling({''.join(medians)}{sizes})"
 
 
 def noise_ceiling(
@@ -80,7 +86,8 @@ def noise_ceiling(
     Parameters
     ----------
     repeats : runs, or an array (repeats, samples, channels)
-        Runs may show several stimuli, each at least twice. An array may have gaps of NaN.
+        Runs may repeat each other whole, or show their trials or clips in any order. An array may
+        have gaps of NaN.
     model : Model, or a prediction (samples, channels)
         A Model needs runs, which it must not have been fitted on.
     cleaning : Cleaning
@@ -112,51 +119,37 @@ def noise_ceiling(
 def _of_runs(
     runs: list[Run], model: Any, cleaning: Cleaning | None, device: str | Device, memory: Any
 ) -> NoiseCeiling:
-    groups = _same_stimulus(runs)
+    tables = repeat_tables(runs, _delay(runs, model))
     if isinstance(model, Model):
         if cleaning not in (None, model.design.cleaning):
             raise InputError("a Model cleans as it was fitted; leave out `cleaning`")
         paired = pair_held_out(model, runs, device, memory)
     else:
         shapes = [(len(run.response), run.response.width) for run in runs]
-        alike = len(groups) == 1 and not isinstance(model, list | tuple)
+        alike = len(tables) == 1 and tables[0].in_order and not isinstance(model, list | tuple)
         given = (
             [] if model is None else [as_matrices([model] * len(runs) if alike else model, shapes)]
         )
         paired = pair_plainly(runs, given, cleaning, memory)
+    # Shuffled trials are read all at once, for fewer channels.
+    scattered = max(1 if each.in_order else each.runs.size for each in tables)
+    width = min(_width(max(len(each.runs) for each in tables)), BLOCK_VALUES // (2 * scattered))
     sums = np.hstack(
         [
-            np.sum([_pooled(_run_blocks(paired, group, columns)) for group in groups], axis=0)
-            for columns in paired.column_blocks(_width(max(map(len, groups))))
+            np.sum([_pooled(_run_blocks(paired, table, columns)) for table in tables], axis=0)
+            for columns in paired.column_blocks(max(width, 1))
         ]
     )
-    return _result(sums, channels_of(runs[0].response), model is not None)
+    found = _result(sums, channels_of(runs[0].response), model is not None)
+    return replace(found, n_left_out=paired.n_left_out)
 
 
-def _same_stimulus(runs: list[Run]) -> list[list[int]]:
-    """The runs' numbers, grouped by what they show."""
-    known: dict[int, Any] = {}
-
-    def content(stimulus: Stimulus, run: Run) -> Any:
-        start = run.response.start
-        if not isinstance(stimulus, Stream):
-            return stimulus.fingerprint(), start
-        if id(stimulus) not in known:
-            known[id(stimulus)] = stimulus.source.fingerprint() or id(stimulus)
-        return known[id(stimulus)], stimulus.rate, stimulus.start - start
-
-    groups: dict[str, list[int]] = {}
-    for index, run in enumerate(runs):
-        named = run.stimulus if isinstance(run.stimulus, Mapping) else {"": run.stimulus}
-        key = fingerprint([content(named[name], run) for name in sorted(named)])
-        groups.setdefault(key, []).append(index)
-    for index, *others in groups.values():
-        if not others:
-            raise InputError(
-                f"no other run shows the stimulus of run {index} ({runs[index]}); leave it out or, "
-                "if it is a repeat in all but name, give the runs one and the same stimulus"
-            )
-    return list(groups.values())
+def _delay(runs: list[Run], model: Any) -> int:
+    """How many samples a response follows its stimulus by."""
+    if isinstance(model, Model):
+        reach = reach_of(model.design.bands).values()
+        return (min(first for first, _ in reach) + max(last for _, last in reach)) // 2
+    return round(_BOLD_DELAY * runs[0].response.rate) if kind_of(runs) == "bold" else 0
 
 
 def _width(repeats: int) -> int:
@@ -174,19 +167,25 @@ def _array_blocks(array: Any, prediction: Matrix | None, columns: slice) -> Iter
         yield [block, predicted + np.zeros_like(block)]
 
 
-def _run_blocks(paired: Paired, group: list[int], columns: slice) -> Iterator[list[Values]]:
-    """A repeat that stopped early has a gap at its end."""
-    lengths = [len(paired.inputs[run].response) for run in group]
-    for first, last in _rows(max(lengths), len(group), columns):
-        blocks = np.zeros((2, len(group), last - first, columns.stop - columns.start))
+def _run_blocks(paired: Paired, table: RepeatTable, columns: slice) -> Iterator[list[Values]]:
+    """Invalid samples are gaps, as are those that a repeat does not show."""
+    places = {number: place for place, number in enumerate(paired.numbers)}
+    baselines = [paired.baselines(series, columns) for series in range(len(paired.series))]
+    for first, last in _rows(table.runs.shape[1], len(table.runs), columns):
+        runs, times = table.runs[:, first:last], table.times[:, first:last]
+        blocks = np.zeros((2, *runs.shape, columns.stop - columns.start))
         blocks[0] = np.nan
-        for place, (run, length) in enumerate(zip(group, lengths, strict=True)):
-            stop, valid = min(last, length), paired.inputs[run].valid
-            for block, series in zip(blocks, paired.series if stop > first else [], strict=False):
-                block[place, : stop - first] = series[run].read(first, stop, columns, np.float64)
-                block[place][:, np.isnan(series[run].summary.variance[columns])] = np.nan
-            if valid is not None:
-                blocks[0, place, np.flatnonzero(~valid[first:last])] = np.nan
+        for number in places.keys() & set(np.unique(runs).tolist()):
+            run, here = places[number], runs == number
+            if (valid := paired.inputs[run].valid) is not None:
+                here[here] = valid[times[here]]
+            rows = times[here]
+            for block, series, baseline in zip(blocks, paired.series, baselines, strict=False):
+                if len(rows):
+                    own = series[run]
+                    values = own.read(rows.min(), rows.max() + 1, columns, np.float64)
+                    level = own.level(columns) - baseline[run] + 0 * own.summary.variance[columns]
+                    block[here] = values[rows - rows.min()] + level
         yield list(blocks)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from encoding.scores import Paired
 from encoding.statistics.block_sums import BlockSums
 from encoding.statistics.held_out import HeldOut, Predictor, Runs, q_values
-from encoding.statistics.resampling import Draws, Estimate, Spread
+from encoding.statistics.resampling import Draws, Estimate, Spread, left_out
 from encoding.statistics.rotation import Values
 from streams.channels import Channels
 from streams.devices import Device
@@ -33,6 +33,8 @@ class Intervals:
     mean_r2: Estimate
     channels: Channels
     confidence: float
+    n_left_out: int = 0
+    """The samples that were not scored, as they show what a model was trained on."""
 
     @property
     def table(self) -> "pd.DataFrame":
@@ -40,7 +42,8 @@ class Intervals:
         return self.channels.table.assign(**{name: getattr(self, name) for name in names})
 
     def __repr__(self) -> str:
-        return f"Intervals({self.confidence:.0%}: mean r {self.mean_r}, mean R² {self.mean_r2})"
+        means = f"mean r {self.mean_r}, mean R² {self.mean_r2}"
+        return f"Intervals({self.confidence:.0%}: {means}{left_out(self.n_left_out)})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +64,8 @@ class Comparison:
     channels: Channels
     metric: str
     confidence: float
+    n_left_out: int = 0
+    """The samples that were not scored, as they show what a model was trained on."""
 
     @property
     def table(self) -> "pd.DataFrame":
@@ -71,7 +76,8 @@ class Comparison:
         better, worse = (np.sum((self.q <= 0.05) & (s * self.difference > 0)) for s in (1, -1))
         return (
             f"Comparison(mean difference in {self.metric} {self.mean}, p {self.mean.p:.2g}; "
-            f"{better:,} channels better and {worse:,} worse at q ≤ 0.05)"
+            f"{better:,} channels better and {worse:,} worse at q ≤ 0.05"
+            f"{left_out(self.n_left_out)})"
         )
 
 
@@ -104,7 +110,9 @@ def bootstrap(
     r_limits = np.tanh(_fisher(r.value) + np.outer([-1, 1], r.margin))
     r2_limits = -np.expm1(_log_unexplained(r2.value) + np.outer([1, -1], r2.margin))
     limits = (r.value, r_limits[0], r_limits[1], r2.value, r2_limits[0], r2_limits[1])
-    return Intervals(*limits, r.mean(), r2.mean(), held.channels, confidence)
+    return Intervals(
+        *limits, r.mean(), r2.mean(), held.channels, confidence, held.paired.n_left_out
+    )
 
 
 def compare(
@@ -141,7 +149,8 @@ def compare(
         spread.add(difference)
     value, margin, p = spread.value, spread.margin, spread.p
     limits = (value, value - margin, value + margin, p, q_values(p))
-    return Comparison(a, b, *limits, spread.mean(), first.channels, metric, confidence)
+    settings = metric, confidence, first.paired.n_left_out
+    return Comparison(a, b, *limits, spread.mean(), first.channels, *settings)
 
 
 def _check_alike(first: Paired, second: Paired) -> None:

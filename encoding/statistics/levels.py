@@ -6,7 +6,8 @@ contrasts: one half of the days against the other, then of a day's runs, and the
 run's blocks. These are nearly independent whatever the spectrum. Each is a unit of its own, with
 the product c_y · c_ŷ, and the blocks keep what varies about those means. Totals are unchanged.
 
-Cosines would spread one loud block over all of them, so a run's levels are also given one by one.
+Cosines would spread one loud block over all of them, and a run's mean may go with its slope. So the
+levels are also given one by one, and run by run. The view that shows the most variance counts.
 """
 
 from collections.abc import Iterable, Sequence
@@ -23,6 +24,7 @@ from encoding.statistics.rotation import Values
 # Short runs are blocks, and their means go with their other samples. Only several have a level.
 _RUNS_A_LEVEL, _MOST_LEVELS = 5, 8
 _MOST_IN_A_RUN = 16
+_ENOUGH_UNITS = 4
 
 
 class _Place(NamedTuple):
@@ -35,7 +37,7 @@ class _Place(NamedTuple):
 
 
 class Levels:
-    """Consecutive blocks make a cell, which has one level. Its length is the number of contrasts.
+    """Consecutive blocks make a cell, which has one level.
 
     With `centred`, the runs that share a baseline have a mean of zero, which is then no contrast.
     """
@@ -76,8 +78,23 @@ class Levels:
                 self.cosines = np.pad(self.cosines, ((len(own) - 1, 0), (0, 0)))
                 self.cosines[: len(own) - 1, own] = _cosines(sizes[own])
 
-    def __len__(self) -> int:
-        return len(self.halves) + len(self.cosines)
+        baselines = np.unique([f"{p.layer} {p.baseline}" for p in self.places], return_inverse=True)
+        self.baseline = baselines[1]
+        runs = [
+            own
+            for place, own in _stretches(cells, self.places)
+            if place.run >= 0 and len(own) < np.sum(self.baseline == self.baseline[own[0]])
+        ]
+        self.runs = np.array([np.isin(cells, own) for own in runs], float).reshape(-1, len(cells))
+        """(runs, cells), for the runs of several blocks that share their baseline."""
+        self.contrasts = len(self.halves) + len(self.cosines)
+        self.units = self.contrasts + len(self.singles) + len(self.runs)
+
+    def variance(self, changes: Values) -> Values:
+        """The variance that the levels give a score, from how it `changes` without each unit."""
+        ends = np.cumsum([len(self.halves), len(self.cosines), len(self.singles)])
+        halves, _, singles, runs = map(_jackknife, np.split(changes, ends))
+        return np.asarray(np.max([_jackknife(changes[: ends[1]]), halves + singles, runs], axis=0))
 
     def _halves(self, first: int, stop: int) -> list[tuple[int, int, int]]:
         """Cut near the middle, between days if there are several, and never within a run."""
@@ -94,8 +111,9 @@ class Levels:
     def split(
         self, counts: Values, totals: Values, products: Values, pairs: NDArray[np.intp]
     ) -> tuple[Values, Values]:
-        """The `products` of `pairs` of series within the blocks, and those of the contrasts
-        and singles.
+        """The `products` of `pairs` of series within the blocks, and in each of the units.
+
+        The units are the contrasts, which add up with the blocks, and then the two other views.
 
         `counts` is (blocks, channels), `totals` (series, blocks, channels), `products` (pairs,
         blocks, channels) and `pairs` (2, pairs).
@@ -117,7 +135,12 @@ class Levels:
         shares = np.sqrt([squares[a] * squares[b] for a, b in pairs.T])
         whole = shares.sum(axis=1, keepdims=True)
         within -= added.sum(axis=1, keepdims=True) * shares / np.where(whole > 0, whole, np.inf)
-        return within, self._contrasts(sizes, sums)[pairs].prod(axis=0)
+        units = [self._contrasts(sizes, sums)[pairs].prod(axis=0)]
+        if len(self.runs):
+            alike = (self.baseline[:, None] == self.baseline).astype(float)
+            about = sums - sizes * (alike @ sums) / (alike @ sizes).clip(1)
+            units.append(self.runs @ (about[pairs].prod(axis=0) / sizes.clip(1)))
+        return within, np.hstack(units)
 
     def _contrasts(self, sizes: Values, sums: Values) -> Values:
         """(series, contrasts and singles, channels)."""
@@ -139,3 +162,14 @@ def _cosines(sizes: Values) -> Values:
 def _stretches(indices: Iterable[int], keys: Sequence[Any]) -> list[tuple[Any, list[int]]]:
     """Consecutive indices that have one key."""
     return [(key, list(own)) for key, own in groupby(indices, keys.__getitem__)]
+
+
+def _jackknife(changes: Values) -> Values:
+    """The variance that some units give a score, from how it `changes` without each.
+
+    What they all add alike is signal, where there are enough of them to tell it from chance.
+    """
+    squares = np.sum(changes**2, axis=0)
+    if len(changes) < _ENOUGH_UNITS:
+        return np.asarray(squares)
+    return np.asarray(np.minimum(squares, (len(changes) + 1) * changes.var(axis=0, ddof=1)))

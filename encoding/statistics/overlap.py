@@ -68,7 +68,8 @@ class Overlap:
 
     Attributes
     ----------
-    total, seen : Σ z, and Σ z² less what Gaussian series would owe to their correlation.
+    total, seen : Σ z and Σ z².
+    correlated : What `seen` owes to the correlation itself, in Gaussian series.
     expected, third, fourth : Σ z², Σ z³ and Σ z⁴, on average over all pairings of the samples.
     luck : The variance of `seen` − `expected` for steady Gaussian series.
     doubt : Σ z⁴, the variance of `seen` if it comes from a few meetings.
@@ -76,6 +77,7 @@ class Overlap:
 
     total: Values
     seen: Values
+    correlated: Values
     expected: Values
     third: Values
     fourth: Values
@@ -86,10 +88,14 @@ class Overlap:
     def of(cls, sums: Values) -> "Overlap":
         count, yy, pp, total, seen, y3, p3, y4, p4, z4 = sums * (sums[0] >= _FEWEST_SUMS)
         count = np.maximum(count, 1)
-        expected, seen = yy * pp / count, np.maximum(seen - 2 * total**2 / count, 0)
+        expected, correlated = yy * pp / count, 2 * total**2 / count
         # Smooth series hold fewer independent values, which shows as more on the coarser scales.
         luck = 4 * expected * np.maximum.accumulate(expected[::-1])[::-1] / count
-        return cls(total, seen, expected, y3 * p3 / count, y4 * p4 / count, luck, z4)
+        return cls(total, seen, correlated, expected, y3 * p3 / count, y4 * p4 / count, luck, z4)
+
+    @classmethod
+    def of_nothing(cls, width: int) -> "Overlap":
+        return cls.of(np.zeros((10, _SCALES, width)))
 
     def __add__(self, other: "Overlap") -> "Overlap":
         return Overlap(*(mine + vars(other)[name] for name, mine in vars(self).items()))
@@ -104,7 +110,7 @@ class Overlap:
         # Meetings that raise Σ z raise Σ z² too. That much is `tail`'s to judge.
         owed = ratio(self.third.clip(0), self.expected) * self.total.clip(0)
         luck = np.maximum(self.luck, self.doubt * self._counted)
-        excess = _beyond(luck, self.seen - self.expected - owed)
+        excess = _beyond(luck, self.seen - self.expected - self.correlated - owed)
         return 1 + ratio(excess, self.expected.max(axis=0))
 
     def tail(self, observed: Values, variance: Values) -> Values:

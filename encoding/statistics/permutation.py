@@ -20,6 +20,7 @@ from encoding.scores import BLOCK_VALUES, Paired, Span
 from encoding.statistics.held_out import HeldOut, Predictor, Runs, q_values
 from encoding.statistics.layers import Layers, Piece
 from encoding.statistics.overlap import Overlap, overlap_sums
+from encoding.statistics.resampling import left_out
 from encoding.statistics.rotation import Values
 from streams.channels import Channels
 from streams.devices import Array, Device, resolve_device, to_host
@@ -48,6 +49,7 @@ class Significance:
     p : The chance of so high an `r` if prediction and response were unrelated. One-sided.
     q : The smallest false discovery rate at which the channel counts (Benjamini-Hochberg).
     block : The blocks' typical length, in seconds.
+    n_left_out : The samples that were not tested, as they show what the model was trained on.
     """
 
     r: NDArray[np.float64]
@@ -56,6 +58,7 @@ class Significance:
     channels: Channels
     n_permutations: int
     block: float
+    n_left_out: int = 0
 
     def significant(self, fdr: float = 0.05) -> NDArray[np.bool_]:
         return self.q <= fdr
@@ -67,7 +70,8 @@ class Significance:
     def __repr__(self) -> str:
         return (
             f"Significance({self.significant().sum():,} of {np.isfinite(self.p).sum():,} channels "
-            f"at q ≤ 0.05, {self.n_permutations:,} permutations of {self.block:.3g} s blocks)"
+            f"at q ≤ 0.05, {self.n_permutations:,} permutations of {self.block:.3g} s blocks"
+            f"{left_out(self.n_left_out)})"
         )
 
 
@@ -115,7 +119,7 @@ def permutation_test(
         for cosines, series in zip(spectra, rotated, strict=True):
             if layers.rotation is not None:
                 series = [each - each.mean(axis=0) for each in series]
-            y, predicted = (np.ascontiguousarray(each.T, np.float32) for each in series)
+            y, predicted = (np.ascontiguousarray(each.astype(np.float32).T) for each in series)
             null.add(y, predicted, cosines.chance_variance(y, predicted), length)
         p[columns] = null.p_values(held.inflation * inflation)
         if progress:
@@ -123,7 +127,8 @@ def permutation_test(
     r = held.scores().r
     p[np.isnan(r)] = np.nan
     length = length or math.ceil(np.median(distinct) / _BLOCKS)
-    return Significance(r, p, q_values(p), held.channels, n_permutations, length / held.rate)
+    settings = n_permutations, length / held.rate
+    return Significance(r, p, q_values(p), held.channels, *settings, paired.n_left_out)
 
 
 def _normalised(paired: Paired, columns: slice, pieces: list[Span]) -> Iterator[list[Values]]:
@@ -157,16 +162,20 @@ class _Cosines:
         if nuisance is not None:
             free -= np.sum(dct(nuisance, axis=0, norm="ortho") ** 2, axis=1)
         free[0] = 0
-        self.few, self.length = few, len(free)
+        cosines = np.arange(min(len(free), 5 * _MOST_NEIGHBOURS))
+        lowest = cosines[: 4 * _MOST_NEIGHBOURS, None]
+        self.lowest = (np.abs(cosines - lowest) <= np.maximum(lowest // 4, few)).astype(np.float32)
+        """The neighbours of the cosines that have fewer."""
         self.free = np.maximum(self._nearby(np.maximum(free, 0)), 1e-6).astype(np.float32)
         """How many of each cosine's neighbours cleaning has left."""
 
-    def _nearby(self, values: NDArray[Any]) -> NDArray[np.float64]:
-        cosines = np.arange(self.length)
-        reach = np.clip(cosines // 4, int(self.few), _MOST_NEIGHBOURS)
-        low, high = np.maximum(cosines - reach, 0), np.minimum(cosines + reach + 1, self.length)
-        sums = np.cumulative_sum(values, axis=-1, dtype=np.float64, include_initial=True)
-        return np.asarray(np.take(sums, high, axis=-1) - np.take(sums, low, axis=-1))
+    def _nearby(self, values: NDArray[Any]) -> NDArray[Any]:
+        from scipy.ndimage import uniform_filter1d
+
+        most, (lowest, read) = 2 * _MOST_NEIGHBOURS + 1, self.lowest.shape
+        sums = uniform_filter1d(values, most, mode="constant") * most
+        sums[..., :lowest] = np.einsum("...f,gf->...g", values[..., :read], self.lowest)
+        return np.asarray(sums)
 
     def chance_variance(self, measured: Series, predicted: Series) -> NDArray[np.float64]:
         """Var Σ y·ŷ = Σ S(f) Ŷ(f)², where S is the power spectrum of y."""
@@ -174,7 +183,7 @@ class _Cosines:
 
         spectrum = self._nearby(dct(measured, norm="ortho") ** 2) / self.free
         variance = np.einsum("vf,vf->v", spectrum, dct(predicted, norm="ortho") ** 2)
-        return np.asarray(variance)
+        return np.asarray(variance, np.float64)
 
 
 class _Null:
@@ -187,7 +196,7 @@ class _Null:
         self.count, self.device, self.generator = count, device, np.random.default_rng(seed)
         self.permuted: Array = device.zeros((count, width), np.float32)
         self.observed, self.variance, self.permuted_variance = np.zeros((3, width))
-        self.overlap = Overlap(*np.zeros((7, 1, width)))
+        self.overlap = Overlap.of_nothing(width)
 
     def add(
         self, measured: Series, predicted: Series, variance: NDArray[np.float64], length: int | None

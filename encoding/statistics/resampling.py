@@ -41,6 +41,11 @@ class Estimate:
         return f"{self.value:.3g} [{self.low:.3g}, {self.high:.3g}]"
 
 
+def left_out(count: int) -> str:
+    """The end of a result's repr."""
+    return f"; {count:,} samples left out as repeats" if count else ""
+
+
 def _default_length(paired: Paired, samples: int) -> float:
     """A tenth of the `samples`, or up to a fifth if the responses are too smooth for that."""
     counts = [each.count for each in paired.inputs]
@@ -55,10 +60,10 @@ def _default_length(paired: Paired, samples: int) -> float:
 
 
 class Draws:
-    """The blocks, and how much each block and each contrast of their levels weighs in each draw.
+    """The blocks, and how much each block and each unit of their levels weighs in each draw.
 
     The first draw is the data as they are. Then come `count` resamples of the blocks, and last one
-    draw without each contrast and each single level.
+    draw without each unit of the levels.
     """
 
     def __init__(
@@ -80,10 +85,10 @@ class Draws:
             )
         self.levels = Levels(held.paired, self.blocks, centred=len(by_layer) == 1)
         generator, size = np.random.default_rng(seed), len(self.blocks)
-        # Singles repeat what the cosines hold, so they weigh nothing until one is taken away.
-        slow = len(self.levels) + len(self.levels.singles)
+        # The other units repeat the contrasts, so they weigh nothing until one is taken away.
+        slow = self.levels.units
         self.weights = np.ones((1 + count + slow, size + slow))
-        self.weights[:, size + len(self.levels) :] = 0
+        self.weights[:, size + self.levels.contrasts :] = 0
         self.weights[1 + count :, size:] -= np.eye(slow)
         drawn = [_drawn(generator, len(own), count) for own in by_layer]
         self.weights[1 : 1 + count, :size] = np.hstack(drawn)
@@ -135,7 +140,9 @@ class Spread:
         """`transform` gives the scale on which a channel's score is nearest to normal."""
         value, samples, scored = found.values[0], found.samples, np.isfinite(found.values[0])
         scores = np.where(np.isnan(found.values), value, found.values)
-        unseen = (transform(value) - transform(value - np.sqrt(found.unseen))) ** 2
+        unseen = (
+            transform(value) - transform(value - np.copysign(np.sqrt(found.unseen), value))
+        ) ** 2
         error, freedom = self._error(transform(scores), unseen, samples)
         self.parts.append(np.array([value, error * np.sqrt(found.inflation), freedom]))
         self.inflation += np.sum(found.inflation * scored)
@@ -149,9 +156,7 @@ class Spread:
         freedom = np.where(blocks > 1.5, blocks - 1, np.nan)
         drawn, without = np.split(scores[1:], [self.draws.count])
         variance = drawn.var(axis=0, ddof=1) * blocks / freedom * (1 - 1 / len(samples))
-        contrasts, singles = np.split(without - scores[0], [len(self.draws.levels)])
-        halves = contrasts[: len(self.draws.levels.halves)]
-        slow = np.maximum(_jackknife(contrasts), _jackknife(halves) + _jackknife(singles))
+        slow = self.draws.levels.variance(without - scores[0])
         return np.sqrt((variance + slow + unseen) * self.draws.held.inflation), freedom
 
     def _inferred(self, value: Values, error: Values, freedom: Values) -> tuple[Values, Values]:
@@ -178,14 +183,3 @@ class Spread:
         error, freedom = self._error(means, self.unseen / count**2, self.samples)
         margin, p = self._inferred(means[0], error * np.sqrt(self.inflation / count), freedom)
         return Estimate(*map(float, (means[0], means[0] - margin, means[0] + margin, p)))
-
-
-def _jackknife(changes: Values) -> Values:
-    """The variance that some units give a score, from how it `changes` without each.
-
-    What they all add alike is signal, where there are enough of them to tell it from chance.
-    """
-    squares = np.sum(changes**2, axis=0)
-    if len(changes) < _FEWEST_BLOCKS:
-        return np.asarray(squares)
-    return np.asarray(np.minimum(squares, (len(changes) + 1) * changes.var(axis=0, ddof=1)))

@@ -61,3 +61,81 @@ def test_what_is_no_repeat_is_refused(sim):
         cal.noise_ceiling(sim.planted(2))
     with pytest.raises(cal.InputError, match=r"\(repeats, samples, channels\)"):
         cal.noise_ceiling(np.zeros((10, 3)))
+
+
+def trials(sim, stimuli, signal, order, **options):
+    noisy = signal[order] + sim.series(len(order), signal.shape[1])
+    return sim.run(stimuli[order], noisy, "counts", **options)
+
+
+@pytest.mark.parametrize("count", [1, 4, 7])
+def test_shuffled_trials_give_what_the_sorted_array_gives(sim, count):
+    images, signal = sim.series(70, 40), sim.series(70, 5)
+    order = sim.rng.permutation(np.tile(np.arange(70), 4))
+    runs = [trials(sim, images, signal, own) for own in np.split(order, count)]
+    y = np.concatenate([np.asarray(run.response) for run in runs])
+    array = y[np.argsort(order, kind="stable")].reshape(70, 4, 5).swapaxes(0, 1)
+    found = cal.noise_ceiling(runs, [signal[own] for own in np.split(order, count)])
+    np.testing.assert_allclose(
+        found.table.iloc[:, -6:], cal.noise_ceiling(array, signal).table.iloc[:, -6:]
+    )
+
+
+@pytest.mark.parametrize(("distinct", "declared"), [(6, False), (100, False), (100, True)])
+def test_trials_with_uneven_repeats_blanks_and_gaps(sim, distinct, declared):
+    images, signal = sim.series(distinct, 40), zscore(sim.series(distinct, 300), ddof=1)
+    images[0] = 0
+    orders = [np.r_[sim.rng.integers(distinct, size=100), [0] * 8] for _ in range(3)]
+    runs = [
+        trials(
+            sim,
+            images[:, :1] * 0 if declared else images,
+            signal,
+            sim.rng.permuted(order, out=order),
+            valid=sim.rng.random(108) > 0.1,
+            identity=order + 1 if declared else None,
+        )
+        for order in orders
+    ]
+    found = cal.noise_ceiling(runs)
+    assert found.signal_power.mean() == pytest.approx(1, abs=0.05)
+    assert found.noise_power.mean() == pytest.approx(1, abs=0.05)
+
+
+def test_reshuffled_clips_are_aligned_by_the_delay(sim):
+    frames, signal = sim.series(200, 40), sim.series(200, 100)
+    orders = [sim.rng.permutation(np.arange(200).reshape(10, 20)).ravel() for _ in range(4)]
+    runs = [
+        sim.run(frames[order], signal[np.roll(order, 2)] + sim.series(200, 100), "bold")
+        for order in orders
+    ]
+    assert cal.noise_ceiling(runs).explainable_variance.mean() == pytest.approx(0.5, abs=0.02)
+
+
+def test_a_shared_covariate_does_not_make_runs_repeats(sim):
+    clips, signals, ramp = sim.series(2, 4000), sim.series(2, 10000), np.arange(100.0)
+    runs = [
+        sim.run(
+            {"clip": clips[i].reshape(100, 40), "ramp": ramp, "pupil": sim.series(100, 1)},
+            signals[i].reshape(100, 100) + sim.series(100, 100),
+            "counts",
+        )
+        for i in (0, 1, 0, 1)
+    ]
+    assert cal.noise_ceiling(runs).explainable_variance.mean() == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.parametrize("shown", ["clip", "nothing", "zeros"])
+def test_a_repeat_may_stop_early(sim, shown):
+    clip, y = sim.series(80, 3), repeats_of(sim, sim.series(80, 5), 3)
+    y[0, 50:] = np.nan
+    stimulus = {"clip": clip, "zeros": clip * 0}.get(shown)
+    runs = [
+        cal.Run(
+            {} if stimulus is None else cal.Stream.from_array(stimulus, 1),
+            cal.Stream.from_array(each[np.isfinite(each[:, 0])], 1, kind="counts"),
+            trim=True,
+        )
+        for each in y
+    ]
+    np.testing.assert_allclose(cal.noise_ceiling(runs).cc_max, cal.noise_ceiling(y).cc_max)

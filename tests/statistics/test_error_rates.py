@@ -5,6 +5,7 @@ import pytest
 from statistics_errors import designs, three_tests
 
 import calcarine as cal
+from encoding.statistics.held_out import HeldOut
 
 DESIGNS = {design.name: design for design in designs()}
 
@@ -12,6 +13,12 @@ DESIGNS = {design.name: design for design in designs()}
 @pytest.mark.parametrize(
     "name",
     [
+        "a clip shown 10 times",
+        "a clip 8 times in a run",
+        "10 clips in 6 orders",
+        "100 images in 8 orders",
+        "the same through lags",
+        "a repeated clip beside others",
         "sparse: 0.2 meetings expected",
         "sparse, events of either sign",
         "sparse and slow",
@@ -61,3 +68,56 @@ def test_intervals_allow_for_drift_and_confounds(sim):
     ]
     found = cal.bootstrap([sim.series(200, 2000, 0.9) for _ in runs], runs)
     assert 0.035 < np.mean((found.r_low > 0) | (found.r_high < 0)) < 0.07
+
+
+def test_showings_add_power_and_what_differs_between_them_is_tested(sim):
+    clip, locked = sim.series(100, 40), sim.series(100, 300)
+    pupil = [sim.series(100, 300) for _ in range(10)]
+    for predicted in ([locked] * 10, pupil):
+        runs = [sim.run(clip, 0.13 * own + sim.series(100, 300), "counts") for own in predicted]
+        once = cal.permutation_test(predicted[:1], runs[:1])
+        assert np.mean(once.p < 0.05) < 0.5
+        assert np.mean(cal.permutation_test(predicted, runs).p < 0.05) > 0.95
+        assert np.mean(cal.bootstrap(predicted, runs).r_low > 0) > 0.85
+
+
+def test_pooling_changes_no_score_with_gaps_days_and_absent_channels(sim):
+    images, runs, predicted = sim.series(60, 40), [], []
+    for index in range(5):
+        order = sim.rng.integers(60, size=90)
+        y = (1 + index) * (images[order, :3] + sim.series(90, 3)) + index
+        y[:, 2] = np.nan if index in (0, 3) else y[:, 2]
+        options = {"labels": {"day": index // 2}, "valid": sim.rng.random(90) > 0.1}
+        runs.append(sim.run(images[order], y, "counts", **options))
+        predicted.append(images[order, :3] + sim.series(90, 3))
+    found = cal.bootstrap(predicted, runs)
+    scores = HeldOut.of(predicted, runs, "cpu", None).scores()
+    np.testing.assert_allclose([found.r, found.r2], [scores.r, scores.r2], atol=1e-9)
+    assert found.r_low.min() > 0 and cal.permutation_test(predicted, runs).p.max() < 0.002
+    assert found.table.equals(cal.bootstrap(predicted, runs, memory="1kB").table)
+
+
+def test_a_near_perfect_block_design_has_a_narrow_interval(sim):
+    blocks = np.tile(np.arange(400)[:, None] // 10 % 2, 200) * 1.0
+    found = cal.bootstrap(blocks, sim.run(None, blocks + 0.05 * sim.series(400, 200), "counts"))
+    assert found.r_low.min() > 0.99
+
+
+def test_results_say_how_many_samples_were_left_out(sim):
+    old, new, weights = sim.series(150, 40), sim.series(100, 40), sim.series(40, 3)
+
+    def showing(x):
+        return sim.run(x, x @ weights + sim.series(len(x), 3), "counts")
+
+    model = cal.Encoder(cal.Raw(), lags=cal.Lags(0, 0)).fit(showing(old))
+    runs = [showing(old), showing(new), showing(old), showing(new)]
+    noise = [sim.series(len(run.response), 3) for run in runs]
+    ceiling = cal.noise_ceiling(runs, model)
+    for found in (
+        cal.permutation_test(model, runs),
+        cal.bootstrap(model, runs),
+        cal.compare(noise, model, runs),
+        ceiling,
+    ):
+        assert found.n_left_out == 300 and "300 samples left out" in repr(found)
+    np.testing.assert_allclose(ceiling.cc_norm, cal.noise_ceiling(runs[1::2], model).cc_norm)
