@@ -76,7 +76,7 @@ class Levels:
                 self.singles = np.pad(self.singles, ((len(own), 0), (0, 0)))
                 self.singles[: len(own), own] = np.eye(len(own)) / roots - roots / sizes[own].sum()
                 self.cosines = np.pad(self.cosines, ((len(own) - 1, 0), (0, 0)))
-                self.cosines[: len(own) - 1, own] = _cosines(sizes[own])
+                self.cosines[: len(own) - 1, own] = _cosines(sizes[own].astype(float))
 
         baselines = np.unique([f"{p.layer} {p.baseline}" for p in self.places], return_inverse=True)
         self.baseline = baselines[1]
