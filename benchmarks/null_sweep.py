@@ -59,9 +59,11 @@ def sounds(rng: np.random.Generator, count: int, seconds: int) -> Callable[[np.n
     )
 
 
-def tables(rng: np.random.Generator, count: int, seconds: int) -> Callable[[np.ndarray], Any]:
+def tables(
+    rng: np.random.Generator, count: int, seconds: int, kinds: int = len(WORDS)
+) -> Callable[[np.ndarray], Any]:
     """Four words a second or, for an image, four labels at once."""
-    labels = rng.choice(WORDS, (count, 4 * seconds))
+    labels = rng.choice(WORDS[:kinds], (count, 4 * seconds))
     within = np.sort(rng.uniform(0, seconds - 0.2, labels.shape)) * (seconds > 1)
 
     def table(order: np.ndarray) -> cal.EventTable:
@@ -76,7 +78,7 @@ def _network() -> Any:
 
     torch.manual_seed(0)
     layers = torch.nn.Sequential(torch.nn.Conv2d(3, 6, 5, 4), torch.nn.ReLU())
-    return cal.Network(layers.eval(), "1", size=16, step=FRAME_RATE // 2)
+    return cal.Network(layers.eval(), "1", size=16)
 
 
 def _embedding(folder: Path) -> Any:
@@ -100,7 +102,7 @@ def spaces(folder: Path) -> dict[str, tuple[Callable[[], Any], Maker]]:
         "network": (_network, frames),
         "function": (partial(cal.Function, _row_means), frames),
         "spectrogram": (partial(cal.Spectrogram, 24, 150, 3800), sounds),
-        "events": (partial(cal.Events, WORDS.tolist()), tables),
+        "events": (cal.Events, partial(tables, kinds=40)),
         "categories": (partial(cal.Categories, taxonomy="flat"), tables),
         "word_rate": (cal.WordRate, tables),
         "word_embedding": (partial(_embedding, folder), tables),

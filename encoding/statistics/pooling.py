@@ -1,6 +1,7 @@
 """One prediction of each run, from the rows that each fold of a cross-validation held out."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,32 +12,43 @@ from streams.devices import Device
 from streams.matrices import Flattened, LazyMatrix, Matrix
 from streams.run import Run
 
-_PROBES, _PROBE_ROWS = 16, 64
+_PROBES, _PROBE_ROWS = 16, 48
+Values = NDArray[np.float64]
 
 
-def spread_of_predictions(model: Model, runs: Sequence[Run], device: Device) -> NDArray[np.float64]:
-    """Each channel's standard deviation over stretches from all the runs. No response is read."""
+def level_and_spread(model: Model, runs: Sequence[Run], device: Device) -> Values:
+    """(2, channels): of its predictions of stretches from all the runs. No response is read."""
     starts = np.cumsum([0, *(len(run.response) for run in runs)])
-    count, (total, squares) = 0, np.zeros((2, len(model.channels)))
-    origin = None
+    counts, means, variances = [], [], []
     for place in np.unique(np.arange(_PROBES) * starts[-1] // _PROBES).tolist():
         run = int(np.searchsorted(starts, place, "right")) - 1
         predicted, first = Flattened(model.predict(runs[run], device=device)), place - starts[run]
-        block = predicted[first : first + _PROBE_ROWS].astype(np.float64)
-        origin = block[0].copy() if origin is None else origin
-        block -= origin
-        count, total, squares = (
-            count + len(block),
-            total + block.sum(0),
-            squares + (block**2).sum(0),
-        )
-    return np.asarray(np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0)))
+        block = predicted[first : first + _PROBE_ROWS]
+        counts.append(len(block))
+        means.append(block.mean(axis=0, dtype=np.float64))
+        variances.append(block.var(axis=0, dtype=np.float64))
+    level = np.average(means, axis=0, weights=counts)
+    variance = np.average(np.add(variances, (means - level) ** 2), axis=0, weights=counts)
+    # What is left of a constant is rounding.
+    varies = variance > (np.finfo(block.dtype).eps * level) ** 2
+    return np.array([level, np.sqrt(variance * varies)])
 
 
-def even_gains(spreads: NDArray[np.float64]) -> NDArray[np.float64]:
-    """(folds, channels): what gives each fold's predictions the folds' mean spread."""
-    spreads = np.nan_to_num(spreads)
-    return np.asarray(spreads.mean(axis=0) / np.where(spreads > 0, spreads, np.inf))
+@dataclass(frozen=True, eq=False)
+class OneScale:
+    """Brings each fold's predictions to the folds' mean level and spread.
+
+    Folds choose penalties decades apart, so the least shrunk would otherwise decide a pooled r.
+    And those are the folds whose held-out part agrees least with the rest, which lowers it.
+    """
+
+    levels: Values
+    spreads: Values
+
+    def __call__(self, rows: NDArray[Any], fold: int, columns: slice) -> NDArray[Any]:
+        levels, spreads = self.levels[:, columns], np.nan_to_num(self.spreads[:, columns])
+        gain = spreads.mean(axis=0) / np.where(spreads[fold] > 0, spreads[fold], np.inf)
+        return np.asarray((rows - levels[fold]) * gain + np.nan_to_num(levels).mean(axis=0))
 
 
 class Rows(LazyMatrix):
@@ -61,9 +73,9 @@ class Merged(LazyMatrix):
         pieces: Mapping[int, Matrix],
         labels: NDArray[Any],
         width: int,
-        gains: NDArray[np.float64] | None = None,
+        scale: OneScale | None = None,
     ) -> None:
-        self.pieces, self.labels, self.gains = pieces, labels, gains
+        self.pieces, self.labels, self.scale = pieces, labels, scale
         self.shape = (len(labels), width)
         self.dtype = np.result_type(np.float32, *(piece.dtype for piece in pieces.values()))
 
@@ -73,5 +85,5 @@ class Merged(LazyMatrix):
             here = self.labels[start:stop] == fold
             first = np.count_nonzero(self.labels[:start] == fold)
             rows = piece[first : first + np.count_nonzero(here), columns]
-            values[here] = rows if self.gains is None else rows * self.gains[fold, columns]
+            values[here] = rows if self.scale is None else self.scale(rows, fold, columns)
         return values

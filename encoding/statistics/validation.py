@@ -19,7 +19,7 @@ from encoding.pairing import Predicted
 from encoding.scores import Paired, ReadAhead, Scores, score
 from encoding.solvers.lagged import reach_of
 from encoding.solvers.solution import Solution
-from encoding.statistics.pooling import Merged, Rows, even_gains, spread_of_predictions
+from encoding.statistics.pooling import Merged, OneScale, Rows, level_and_spread
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
 from streams.devices import Device
 from streams.matrices import Flattened, Matrix
@@ -45,7 +45,7 @@ class CrossValidation(Scores):
     fold_of_sample: list[NDArray[Any]]
     paired: Paired
     predicted: Predicted
-    """What r is of. Under `repeats="apart"`, each fold's predictions are brought to one scale."""
+    """What r is of: each fold's predictions, brought to one scale."""
     unscaled: Predicted
     """What R² is of."""
     rate: float
@@ -91,7 +91,8 @@ def fit_folds(
 ) -> CrossValidation:
     """As `cross_validate`, but unguarded: for choices within the training runs.
 
-    Unless `strict`, a sample goes with the stimulus at its middle lag, and all are scored.
+    Unless `strict`, a sample goes with the stimulus at its middle lag, and all are scored as
+    they were predicted.
     """
     chosen = device_of(encoder, device)
     encoder, runs = for_refitting(encoder), marked(runs, encoder.features)
@@ -101,8 +102,7 @@ def fit_folds(
     showings = showings_of(runs, reach) if design.tracks_repeats else no_repeats(lengths, reach)
     splits = make_splits(runs, showings, folds, by)
     held = _HeldRows(runs, splits.by_run(splits.fold.copy()), chosen, memory)
-    # On a retest, folds can choose penalties decades apart, and the least shrunk would decide r.
-    evens, spreads = strict and not design.tracks_repeats, []
+    probes = []
     for fold, name in enumerate(splits.names):
         if progress:
             progress("Cross-validating", fold, len(splits.names))
@@ -114,7 +114,7 @@ def fit_folds(
             seeing = showings if own == reach else showings_of(runs, own)
             held.leave_out(splits.by_run(seeing.left_out(allowed, splits.fold == fold)))
         held.predict(model, fold)
-        spreads += [spread_of_predictions(model, runs, chosen)] if evens else []
+        probes += [level_and_spread(model, runs, chosen)] if strict else []
         del model  # the next fit needs its memory
     if progress:
         progress("Cross-validating", len(splits.names), len(splits.names))
@@ -123,8 +123,9 @@ def fit_folds(
     scores = score(paired, design.channels, held.parts)
     del paired.series[2:]
     predicted = unscaled = replace(predicted, predictions=predicted.predictions[:1])
-    if evens:
-        predicted = held.merged(design, [None], even_gains(np.array(spreads)))
+    if strict:
+        del paired
+        predicted = held.merged(design, [None], OneScale(*np.swapaxes(probes, 0, 1)))
         paired = predicted.paired(memory)
         scores = replace(scores, r=score(paired, design.channels).r)
     return CrossValidation(
@@ -176,11 +177,11 @@ class _HeldRows:
                 (self.pieces[part, at][fold],) = self.work.copy("Predicting", wanted)
 
     def merged(
-        self, design: Design, parts: list[str | None], gains: NDArray[np.float64] | None = None
+        self, design: Design, parts: list[str | None], scale: OneScale | None = None
     ) -> Predicted:
         width, places = len(design.channels), list(enumerate(self.folds))
         predictions = [
-            [Merged(self.pieces[part, at], folds, width, gains) for at, folds in places]
+            [Merged(self.pieces[part, at], folds, width, scale) for at, folds in places]
             for part in parts
         ]
         left_out = [folds < 0 for folds in self.folds]

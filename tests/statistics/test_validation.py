@@ -15,11 +15,39 @@ def test_it_equals_fitting_each_fold_by_hand(sim):
         predictions += [model.predict(run) for run in runs if run.labels["day"] == day]
     by_hand, found = cal.bootstrap(predictions, runs), cal.cross_validate(encoder, runs, by="day")
     assert found.folds == ["day 0", "day 1", "day 2"] and found.n_samples == 720
-    np.testing.assert_allclose([found.r, found.r2], [by_hand.r, by_hand.r2], atol=1e-6)
+    np.testing.assert_allclose(found.r2, by_hand.r2, atol=1e-6)
+    np.testing.assert_allclose(found.r[:3], by_hand.r[:3], atol=1e-3)
     small = cal.cross_validate(encoder, runs, by="day", memory="3MB")
     np.testing.assert_allclose(small.r, found.r, atol=1e-9)
     assert cal.permutation_test(found).significant().tolist() == [True] * 3 + [False] * 3
-    assert np.abs(cal.compare(found, predictions).difference).max() < 1e-6
+    assert np.abs(cal.compare(found, predictions, metric="r2").difference).max() < 1e-6
+
+
+@pytest.mark.parametrize("repeats", ["together", "apart"])
+@pytest.mark.parametrize("gain", [0, 0.05])
+def test_pooled_r_is_the_mean_of_the_folds_though_their_penalties_differ(sim, repeats, gain):
+    shown, weights = sim.series(60, 30), gain * sim.series(30, 600)
+    stimuli = [
+        shown[sim.rng.permutation(60)] if repeats == "apart" else sim.series(60, 30)
+        for _ in range(4)
+    ]
+    runs = [sim.run(x, x @ weights + sim.series(60, 600), "bold") for x in stimuli]
+    encoder = cal.Encoder(cal.Raw(), cal.Lags(0, 0), repeats=repeats)
+    models = [encoder.fit(runs[:at] + runs[at + 1 :]) for at in range(4)]
+    assert np.median(np.ptp(np.log10([model.alpha for model in models]), axis=0)) > 0.9
+    by_fold = np.mean([model.score(run).r for model, run in zip(models, runs, strict=True)])
+    assert cal.cross_validate(encoder, runs).r.mean() == pytest.approx(by_fold, abs=0.005)
+
+
+def test_a_kernel_model_s_level_is_not_scaled_with_its_folds(sim):
+    runs = [
+        sim.run(x, 50 + x[:, :1] ** 2 + 0.3 * sim.series(80, 1))
+        for x in sim.series(240, 2).reshape(3, 80, 2)
+    ]
+    encoder = cal.Encoder(
+        cal.Raw(), cal.Lags(0, 0), cal.KernelRidgeCV(), cleaning=cal.Cleaning(None, "shared", False)
+    )
+    assert cal.cross_validate(encoder, runs).r[0] > 0.85
 
 
 @dataclass(frozen=True)
