@@ -133,6 +133,11 @@ def show_result(result: "StudyResult") -> None:
     if result.added:
         count, total = len(result.added), len(result.summary["fitted"])
         typer.echo(f"Fitted ({count} of the model's {total}): {some(result.added)}")
+    for key, text in result.summary.get("model", {}).items():
+        if result.added and key.startswith("lags"):
+            typer.echo(f"{key[0].upper()}{key[1:]}: {text}")
+        elif result.added and key == "why this cleaning":
+            typer.echo(f"{result.summary['model']['cleaning']}, {text}")
     show_scores(result.summary)
     if "files" in result.summary:
         typer.echo(f"Wrote {result.folder}")

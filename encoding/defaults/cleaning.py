@@ -6,11 +6,12 @@ could account for. Only shares of variance are compared, which no offset, scale 
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from encoding.defaults.excerpts import (
-    Excerpt,
+    Indices,
     Values,
     about_mean,
     in_own_order,
@@ -33,7 +34,17 @@ _MOST_ROWS, _FEWEST_RUNS = 1024, 8
 _MOST_COSINES = 12
 _STRETCHES = 5
 # Shares of variance.
-_SLIGHT, _NEARLY_ALL = 0.05, 0.9
+_SLIGHT, _MUCH, _NEARLY_ALL = 0.05, 0.25, 0.9
+
+
+@dataclass(frozen=True, eq=False)
+class _Excerpt:
+    """Some `rows` of a run of `length` samples."""
+
+    length: int
+    rows: Indices
+    features: Values
+    response: Values
 
 
 def default_cleaning(runs: Sequence[Run]) -> Cleaning:
@@ -82,9 +93,9 @@ def _plainly(runs: Sequence[Run]) -> list[Inputs]:
     return inputs
 
 
-def _excerpts(inputs: Sequence[Inputs]) -> list[Excerpt]:
+def _excerpts(inputs: Sequence[Inputs]) -> list[_Excerpt]:
     """Samples from all over each of some runs, far enough apart to be nearly independent."""
-    excerpts: list[Excerpt] = []
+    excerpts: list[_Excerpt] = []
     alike = len({tuple(each.shape[1] for each in run.features) for run in inputs}) == 1
     for run in in_own_order(inputs):
         if len(excerpts) >= _FEWEST_RUNS and sum(len(e.rows) for e in excerpts) >= _MOST_ROWS:
@@ -95,24 +106,26 @@ def _excerpts(inputs: Sequence[Inputs]) -> list[Excerpt]:
             rows = rows[np.unique((places * len(rows) / _ROWS).astype(int))]
         shown = [read_rows(each, rows, _COLUMNS) for each in run.features if alike]
         features = np.hstack([np.zeros((len(rows), 1)), *shown])
-        excerpts.append(Excerpt(run, rows, [features], read_rows(run.response, rows, _COLUMNS)))
+        response = read_rows(run.response, rows, _COLUMNS)
+        excerpts.append(_Excerpt(len(run.response), rows, features, response))
     return excerpts
 
 
-def _all_between_runs(excerpts: list[Excerpt]) -> bool:
+def _all_between_runs(excerpts: list[_Excerpt]) -> bool:
     """Whether a baseline for each run would leave next to nothing of the features."""
-    _, shares, chance = _between([each.features[0] for each in excerpts])
+    _, shares, chance = _between([each.features for each in excerpts])
     return bool(max(shares.mean(), chance) > _NEARLY_ALL)
 
 
-def _drifts(excerpts: list[Excerpt], period: float) -> bool:
+def _drifts(excerpts: list[_Excerpt], period: float) -> bool:
     """Whether signals slower than `period` samples hold too much of the responses."""
     bases = {}
     for each in excerpts:
-        length = len(each.run.response)
-        cosines = min(int(2 * length / period), _MOST_COSINES)
+        cosines = min(int(2 * each.length / period), _MOST_COSINES)
         if len(each.rows) >= 4 * (cosines + 2):
-            bases[each] = np.linalg.qr(about_mean(drift_signals(each.rows, length, cosines)))[0]
+            bases[each] = np.linalg.qr(about_mean(drift_signals(each.rows, each.length, cosines)))[
+                0
+            ]
     if not bases:
         return False
 
@@ -124,7 +137,7 @@ def _drifts(excerpts: list[Excerpt], period: float) -> bool:
         return part[:, total > 0] / np.sqrt(total[total > 0]), _shares(_power(part), total)
 
     responses, shares = slow_part([each.response for each in bases])
-    features, feature_shares = slow_part([each.features[0] for each in bases])
+    features, feature_shares = slow_part([each.features for each in bases])
     chance = len(responses) / sum(len(each.rows) - 1 for each in bases)
     # In the channels that show it most, as air and dead channels have no drift.
     share, lost = float(np.quantile(shares, 0.75)), float(feature_shares.mean())
@@ -135,9 +148,9 @@ def _drifts(excerpts: list[Excerpt], period: float) -> bool:
     return lost < 0.5 and not _predicted(responses, features)
 
 
-def _own_baselines(excerpts: list[Excerpt]) -> tuple[bool, str]:
+def _own_baselines(excerpts: list[_Excerpt]) -> tuple[bool, str]:
     """Whether each run needs a baseline of its own, and why."""
-    responses, features = [e.response for e in excerpts], [e.features[0] for e in excerpts]
+    responses, features = [e.response for e in excerpts], [e.features for e in excerpts]
     if len(excerpts) == 1:
         parts = np.array_split(responses[0], max(1, min(_STRETCHES, len(responses[0]) // 4)))
         _, shares, chance = _between(parts)
@@ -146,12 +159,12 @@ def _own_baselines(excerpts: list[Excerpt]) -> tuple[bool, str]:
         return False, "the level is steady"
     levels, shares, chance = _between(responses)
     means, feature_shares, _ = _between(features)
-    if feature_shares.max() > _SLIGHT + 2 * chance and _predicted(levels, means):
-        return False, "the features predict each run's mean"
+    if feature_shares.max() > _MUCH + 2 * chance and _predicted(levels, means):
+        return False, "the features predict the runs' means"
     # Means that agree far better than chance were taken out run by run.
-    if feature_shares.mean() > _SLIGHT and chance / 4 < shares.mean() < 1.5 * chance:
+    if feature_shares.mean() > _MUCH and chance / 4 < shares.mean() < 1.5 * chance:
         return False, "the runs share one level"
-    return True, "the features do not account for each run's mean"
+    return True, "the features do not account for the runs' means"
 
 
 def _between(

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,29 +15,7 @@ Flags = NDArray[np.bool_]
 Indices = NDArray[np.intp]
 Values = NDArray[np.float64]
 
-_TELLING_ROWS, _TELLING_COLUMNS = 64, 8
-
-
-@dataclass(frozen=True, eq=False)
-class Excerpt:
-    """Some `rows` of one run, as (rows, columns) of each feature space and of the response."""
-
-    run: Inputs
-    rows: Indices
-    features: list[Values]
-    response: Values
-
-    @classmethod
-    def of(cls, run: Inputs, rows: Indices, features: int, channels: int) -> "Excerpt":
-        """With at most so many `features` of each space, and so many `channels`."""
-        shown = [read_rows(matrix, rows, features) for matrix in run.features]
-        return cls(run, rows, shown, read_rows(run.response, rows, channels))
-
-    @property
-    def valid(self) -> Flags:
-        """Which of the rows are valid."""
-        valid = self.run.valid
-        return np.ones(len(self.rows), bool) if valid is None else valid[self.rows]
+_TELLING_VALUES, _TELLING_ROWS, _TELLING_COLUMNS = 2**12, 64, 32
 
 
 def valid_rows(run: Inputs) -> Indices:
@@ -68,15 +45,21 @@ def in_own_order(runs: Sequence[Inputs]) -> list[Inputs]:
     """The longest runs first, and those of one length in an order that their content gives."""
 
     def place(run: Inputs) -> tuple[int, bytes]:
-        head = read_rows(run.response, valid_rows(run)[:_TELLING_ROWS], _TELLING_COLUMNS)
-        rises = head[1:] > head[:-1]  # whatever the offset, the scale and the dtype
-        return -run.count, hashlib.sha256(rises.tobytes()).digest()
+        count = max(_TELLING_ROWS, _TELLING_VALUES // run.response.shape[1])
+        head = read_rows(run.response, valid_rows(run)[:count], _TELLING_COLUMNS)
+        steps = (head[1:] > head[:-1]).view(np.int8) - (head[1:] < head[:-1]).view(np.int8)
+        turns = steps[1:] * steps[:-1]  # whatever the offset, the scale and the dtype
+        return -run.count, hashlib.sha256(turns.tobytes()).digest()
 
     return sorted(runs, key=place)
 
 
 def about_mean(values: Values) -> Values:
-    """Columns less their means: exactly zero in one that is constant, or anywhere not finite."""
-    values = np.where(np.isfinite(values).all(axis=0), values, 0)
-    values -= values[0].copy()
-    return np.asarray(values - values.mean(axis=0))
+    """Columns less their means: exactly zero in one that is constant, and where one is missing."""
+    known = np.isfinite(values)
+    if known.all():
+        values = values - values[:1]
+        return np.asarray(values - values.sum(axis=0) / max(len(values), 1))
+    values = np.where(known, values, 0)
+    values = known * (values - values[known.argmax(axis=0), np.arange(values.shape[1])])
+    return np.asarray(known * (values - values.sum(axis=0) / np.maximum(known.sum(axis=0), 1)))

@@ -3,25 +3,31 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import pairwise
 
 import numpy as np
 
 from encoding.defaults.excerpts import (
-    Excerpt,
     Flags,
     Indices,
     Values,
     about_mean,
     in_own_order,
+    read_rows,
     valid_rows,
 )
 from encoding.defaults.scan import Delay, find_delay
+from encoding.holdout.marks import of_rows
+from encoding.holdout.matching import match
 from encoding.lags import Lags
 from encoding.solvers.lagged import Band
 from encoding.solvers.recording import Inputs
 from streams.cleaning import kind_of
 from streams.errors import InputError
 from streams.run import Run
+
+Stretch = tuple[Inputs, Indices]
+"""A run, and consecutive samples of it."""
 
 _HAEMODYNAMIC, _NEURAL = Lags(2, 8), Lags(0, 0.2)
 # In Hz. Counts in longer bins may be trials, or follow something slow.
@@ -32,6 +38,7 @@ _SECONDS, _FEWEST_LAGS, _MOST_LAGS = 20, 8, 512
 _FEWEST_BLIND_LAGS, _MOST_BLIND_LAGS = 5, 40
 _FEATURES, _CHANNELS, _VALUES = 1024, 256, 2**21
 _STRETCH, _MOST_SAMPLES = 4096, 2**17
+_SHORTEST_CLIP = 8
 
 
 def lags_of_kind(runs: Sequence[Run]) -> Lags | None:
@@ -51,16 +58,18 @@ def measure_delays(
     reach = min(max(math.ceil(_SECONDS * rate), _FEWEST_LAGS), _MOST_LAGS, (longest - 1) // 2)
     if not reach:
         return {band.name: Delay(0, 0, 0) for band in bands}
-    excerpts = _excerpts(inputs)
-    valid = np.concatenate([each.valid for each in excerpts])
-    Y = _cleaned(excerpts, [each.response for each in excerpts], [e.valid for e in excerpts])
-    Y = _scaled(Y, "each").clip(-8, 8)  # so that one artefact is not a delay
-    everywhere = [np.ones(len(each.rows), bool) for each in excerpts]
+    stretches = _stretches(inputs)
+    valid = np.concatenate([_valid(*each) for each in stretches])
+    responses = [read_rows(run.response, rows, _CHANNELS) for run, rows in stretches]
+    Y = _cleaned(stretches, np.where(valid[:, None], np.concatenate(responses), np.nan))
+    Y = _scaled(Y, together=False).clip(-8, 8)  # so that one artefact is not a delay
     found = {}
     for index, band in enumerate(bands):
-        X = _cleaned(excerpts, [each.features[index] for each in excerpts], everywhere)
-        X = _scaled(X, "together" if band.scaling == "together" else "each")
-        found[band.name] = find_delay(X, Y, valid, reach)
+        features = [read_rows(run.features[index], rows, _FEATURES) for run, rows in stretches]
+        first = _first_showings(features, rate)
+        X = _scaled(_cleaned(stretches, np.concatenate(features)), band.scaling == "together")
+        del features
+        found[band.name] = find_delay(*_without_repeats(X, Y, valid, first), reach)
     return found
 
 
@@ -74,13 +83,13 @@ def lags_from(
     rate = runs[0].response.rate
     blind = blind_lags(runs).samples(rate)[-1]
     windows = {
-        name: (each.first, each.last) if each.certain else (0, max(each.last, blind))
+        name: (each.first, each.last) if each.evidence == "clear" else (0, max(each.last, blind))
         for name, each in delays.items()
-        if each and each.peak >= 0
+        if each and each.peak >= 0 and each.evidence != "hint"
     }
     if not windows:
         for name, each in delays.items():
-            if each:
+            if each and each.peak < 0:
                 raise InputError(
                     f"the responses come {_seconds(-each.peak, rate)} s before the features "
                     f"{name!r}, and not after; check the clocks or, if that is meant, give "
@@ -94,10 +103,10 @@ def lags_from(
                 f"and {risk}; give `lags` in seconds: Lags(0, 0) for trials, or such as "
                 "Lags(0, 0.2) for neurons and Lags(2, 8) for fMRI"
             )
-        note = (
-            f"no delay showed in the training runs, so 0 to {_seconds(blind, rate)} s were fitted"
-        )
-        return dict.fromkeys(delays, Lags.of(0, blind, rate)), note
+        last = 0 if any(delays.values()) else blind
+        window = f"0 to {_seconds(last, rate)} s" if last else "0 s, which did best"
+        note = f"no delay showed in the training runs, so the fit is at {window}"
+        return dict.fromkeys(delays, Lags.of(0, last, rate)), note
     others = (
         min(first for first, _ in windows.values()),
         max(last for _, last in windows.values()),
@@ -126,44 +135,72 @@ def _seconds(samples: int, rate: Fraction) -> str:
     return f"{float(samples / rate):.4g}"
 
 
-def _excerpts(inputs: Sequence[Inputs]) -> list[Excerpt]:
+def _stretches(inputs: Sequence[Inputs]) -> list[Stretch]:
     """Unbroken stretches from all over the runs: all of them, if they are small."""
-    columns = sum(min(each.shape[1], _FEATURES) for each in inputs[0].features)
+    columns = min(max(each.shape[1] for each in inputs[0].features), _FEATURES)
     columns += min(inputs[0].response.shape[1], _CHANNELS)
     wanted = min(max(_VALUES // columns, _STRETCH), _MOST_SAMPLES)
-    stretches: list[tuple[Inputs, Indices]] = []
+    spans = []
     for run in in_own_order(inputs):
-        valid = valid_rows(run)
-        rows = np.arange(0 if run.count == len(run.response) else valid[0], valid[-1] + 1)
-        for part in np.array_split(rows, math.ceil(len(rows) / _STRETCH)):
-            if run.valid is None or run.valid[part].any():
-                stretches.append((run, part))
-    count = math.ceil(len(stretches) * min(1, wanted / sum(len(rows) for _, rows in stretches)))
-    chosen = (np.arange(count) + 0.5) * len(stretches) / count
-    return [Excerpt.of(*stretches[int(at)], _FEATURES, _CHANNELS) for at in chosen]
+        first, last = valid_rows(run)[[0, -1]].tolist()
+        edges = np.linspace(first, last + 1, math.ceil((last + 1 - first) / _STRETCH) + 1)
+        for start, stop in pairwise(edges.astype(int).tolist()):
+            if run.valid is None or run.valid[start:stop].any():
+                spans.append((run, start, stop))
+    count = math.ceil(len(spans) * min(1, wanted / sum(stop - start for _, start, stop in spans)))
+    chosen = (spans[int((at + 0.5) * len(spans) / count)] for at in range(count))
+    return [(run, np.arange(start, stop)) for run, start, stop in chosen]
 
 
-def _cleaned(excerpts: list[Excerpt], blocks: list[Values], valid: list[Flags]) -> Values:
-    """The excerpts' `blocks` end to end, cleaned as in a fit, and zero where not `valid`."""
-    values, flags = np.concatenate(blocks), np.concatenate(valid)
-    sizes = [len(block) for block in blocks]
-    groups = np.repeat(np.unique([e.run.group for e in excerpts], return_inverse=True)[1], sizes)
-    values[~flags] = 0
-    for group in np.unique(groups):
-        rows = np.flatnonzero(flags & (groups == group))
+def _valid(run: Inputs, rows: Indices) -> Flags:
+    return np.ones(len(rows), bool) if run.valid is None else run.valid[rows]
+
+
+def _cleaned(stretches: list[Stretch], values: Values) -> Values:
+    """The stretches' `values`, end to end, cleaned in place as in a fit, and zero if missing."""
+    sizes = [len(rows) for _, rows in stretches]
+    groups = np.repeat(np.unique([r.group for r, _ in stretches], return_inverse=True)[1], sizes)
+    for rows in np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1]):
         values[rows] = about_mean(values[rows])
-    for each, block in zip(excerpts, np.split(values, np.cumsum(sizes)[:-1]), strict=True):
-        if each.run.nuisance is not None:
-            known = each.valid
-            signals = each.run.nuisance[each.rows[known]]
-            block[known] -= signals @ np.linalg.lstsq(signals, block[known], rcond=1e-3)[0]
-            block[~known] = 0
+    for (run, rows), block in zip(stretches, np.split(values, np.cumsum(sizes)[:-1]), strict=True):
+        if run.nuisance is not None:
+            signals = run.nuisance[rows]
+            block -= signals @ np.linalg.lstsq(signals, block, rcond=1e-3)[0]
+            block[~_valid(run, rows)] = 0
     return values
 
 
-def _scaled(values: Values, how: str) -> Values:
-    """The columns that vary, with unit variance "each" or "together"."""
-    values = values[:, values.any(axis=0)]
-    if not values.size:
-        return values
-    return np.asarray(values / np.sqrt(np.mean(values**2, axis=0 if how == "each" else None)))
+def _scaled(values: Values, together: bool) -> Values:
+    """The columns that vary, each with unit variance, or else `together`."""
+    powers = np.einsum("ij,ij->j", values, values) / len(values)
+    values, powers = values[:, powers > 0], powers[powers > 0]
+    values /= np.sqrt(powers.mean() if together and len(powers) else powers)
+    return values
+
+
+def _first_showings(features: list[Values], rate: Fraction) -> Indices:
+    """Where each sample is first shown as part of a clip.
+
+    An image that comes again in a new order has other neighbours, and so is no repeat here.
+    """
+    own = np.arange(sum(map(len, features)))
+    matches = match([of_rows(each, seconds=float(1 / rate)) for each in features])
+    if matches is None:
+        return own
+    clips = np.cumsum(np.diff(matches.first - own, prepend=0) != 0)
+    return np.where(np.bincount(clips)[clips] >= _SHORTEST_CLIP, matches.first, own)
+
+
+def _without_repeats(
+    X: Values, Y: Values, valid: Flags, first: Indices
+) -> tuple[Values, Values, Flags]:
+    """Each sample once, with the mean of its responses.
+
+    A response that is locked to a repeated clip would otherwise seem to follow it at every lag.
+    """
+    new, which = np.unique(first, return_inverse=True)
+    if len(new) == len(first):
+        return X, Y, valid
+    sums = np.stack([np.bincount(which, column) for column in Y.T], axis=1)
+    counts = np.bincount(which, valid)
+    return about_mean(X[new]), sums / np.maximum(counts, 1)[:, None], counts > 0

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.defaults.excerpts import Indices, Values, read_rows
 from encoding.design import Design, Space, stimulus_for
 from encoding.lags import HRF, Delays, Lags
 from streams.devices import Device
@@ -22,7 +23,7 @@ from streams.sources import FilteredSource, SlicedSource, Source
 from streams.stream import Stream
 
 # How much is compared by value.
-_RUNS, _VALUES, _FEWEST_ROWS, _MOST_BINS = 3, 2**17, 64, 100
+_RUNS, _VALUES, _FEWEST_ROWS, _MOST_BINS = 3, 2**16, 64, 100
 _FEWEST_TURNS = 8
 
 
@@ -116,21 +117,31 @@ def _holds_response(stimulus: Stream, run: Run) -> bool:
     firsts = [(begin - each.start) * each.rate for each in (stimulus, response)]
     if any(each.denominator != 1 for each in (*steps, *firsts)) or max(steps) > _MOST_BINS:
         return False
-    count = int((min(stimulus.clock.stop, response.clock.stop) - begin) * rate)
-    count = min(count, _rows(int(stimulus.width * steps[0] + response.width * steps[1])))
-    if count <= _FEWEST_TURNS:
-        return False
-    blocks = [
-        as_matrix(each)[int(first) : int(first + count * step)].reshape(count, int(step), -1)
-        for each, first, step in zip((stimulus, response), firsts, steps, strict=True)
-    ]
-    x, y = (each[:, 0] if each.shape[1] == 1 else each.sum(axis=1) for each in blocks)
-    if run.valid is not None and steps[1] == 1:
-        kept = run.valid[int(firsts[1]) :][:count]
-        x, y = x[kept], y[kept]
+    length = int((min(stimulus.clock.stop, response.clock.stop) - begin) * rate)
+    valid = np.ones(len(response), bool) if run.valid is None else run.valid
+    valid = valid[int(firsts[1]) :][: max(length, 0) * int(steps[1])]
+    kept = np.flatnonzero(valid.reshape(-1, int(steps[1])).all(axis=1))
     # A stimulus that is alone, and gives the response in other units, is rather a simulation.
     several = isinstance(run.stimulus, Mapping) and len(set(map(id, run.stimulus.values()))) > 1
-    return _share_a_column(x, y, exactly=not several)
+    count = _rows(int(stimulus.width * steps[0] + response.width * steps[1]))
+    # Neurons may be silent at first. Voxels never are, and their files are slow to seek in.
+    for at in (0, len(kept) // 2)[: 1 + (len(kept) > count and response.kind != "bold")]:
+        rows = kept[at : at + count]
+        if len(rows) > _FEWEST_TURNS:
+            x, y = (
+                _binned(each, rows, int(first), int(step))
+                for each, first, step in zip((stimulus, response), firsts, steps, strict=True)
+            )
+            if _share_a_column(x, y, exactly=not several):
+                return True
+    return False
+
+
+def _binned(stream: Stream, bins: Indices, first: int, step: int) -> Values:
+    """The sums over some `bins` of `step` samples, counted from sample `first`."""
+    rows = first + (bins[:, None] * step + np.arange(step)).ravel()
+    values = read_rows(as_matrix(stream), rows, stream.width)
+    return values if step == 1 else np.asarray(values.reshape(len(bins), step, -1).sum(axis=1))
 
 
 def _are_its_spikes(events: EventTable, response: Stream) -> bool:

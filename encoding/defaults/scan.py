@@ -10,18 +10,22 @@ is by chance, however smooth, sparse or many the features are.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from encoding.defaults.excerpts import Flags, Values
+from encoding.defaults.windows import best_window
 from streams.sources import spans
 
-# In standard deviations of chance: for the best of many lags, for one lag that is named
-# beforehand, and for a neighbour of a lag that shows.
-_SHOWS, _SHOWS_ALONE, _SHOWS_BESIDE = 5.0, 3.0, 2.0
-_SHARE_OF_PEAK = 0.12
-_FEWEST_SAMPLES = 16
+# In standard deviations of chance: for the best of many lags, for lag 0 alone, for a neighbour of a
+# lag that shows, and for the least that is worth going by.
+_SHOWS, _SHOWS_ALONE, _SHOWS_BESIDE, _HINTS = 5.0, 3.2, 2.0, 1.5
+# Windows end where the evidence falls to a share of its peak. The first share is the usual one.
+_SHARES = (0.12, 0.9, 0.6, 0.3, 0.0)
+_RHYTHMIC = 0.3
+_FEWEST_SAMPLES, _NEAR_LAGS = 16, 5
 _MOST_PRODUCTS, _PRODUCTS_A_STEP = 2**25, 2**19
 
 
@@ -29,13 +33,16 @@ _MOST_PRODUCTS, _PRODUCTS_A_STEP = 2**25, 2**19
 class Delay:
     """Lags `first` to `last` explain the responses, and `peak` best. All are in samples.
 
-    It is `certain` unless far shifts do about as well, as they do in a design with one rhythm.
+    Attributes
+    ----------
+    evidence : {"clear", "rhythm", "hint"}
+        With a "rhythm" in the features, far shifts do about as well. A "hint" could be chance.
     """
 
     first: int
     last: int
     peak: int
-    certain: bool = True
+    evidence: Literal["clear", "rhythm", "hint"] = "clear"
 
 
 def find_delay(X: Values, Y: Values, valid: Flags, reach: int) -> Delay | None:
@@ -46,41 +53,69 @@ def find_delay(X: Values, Y: Values, valid: Flags, reach: int) -> Delay | None:
     """
     if valid.sum() < _FEWEST_SAMPLES or not X.any() or not Y.any():
         return None
-    X, Y, valid = _sharpened(X, Y, valid)
-    period = min(len(X), max(256, 4 * reach))
-    reach = min(reach, period // 4)
-    U, weights = _components(X, max(16, _MOST_PRODUCTS // (period * Y.shape[1])))
-    z = _evidence(U * weights, Y, period)
-    ahead, far = z[: reach + 1], z[reach + 1 : len(z) - reach].max()
-    if ahead.max() < _SHOWS:
-        lead = int(z[::-1][: max(reach // 2, 1)].argmax()) + 1
-        if z[-lead] > 2 * max(_SHOWS, far):
-            return Delay(-lead, -lead, -lead)
-        return Delay(0, 0, 0) if ahead[0] >= max(_SHOWS_ALONE, 0.9 * ahead.max()) else None
-    if ahead[0] >= 0.9 * ahead.max():
-        # Features that change slowly, or trials in sorted order, make lag 0 show at its neighbours.
-        U = U[:, : valid.sum() // 2] * valid[:, None]
-        rest = Y - U @ np.linalg.lstsq(U.T @ U, U.T @ Y, rcond=1e-9)[0]
-        later = _evidence(U * weights[: U.shape[1]], rest, period)[: reach + 1]
-        if later.max() < _SHOWS:
-            return Delay(0, 0, 0)
-        return Delay(0, max(_window(ahead, far).last, int(later.argmax())), 0)
-    return _window(ahead, far)
+    period = min(len(X) - 1, max(256, 4 * reach))
+    reach = min(reach, period // 3)
+    U, sizes = _components(X, max(16, _MOST_PRODUCTS // (period * Y.shape[1])))
+    sharp = _sharpened(U * sizes, Y, valid)
+    z = _evidence(_weighted(sharp[0]), sharp[1], period)
+    ahead, far = z[: reach + 1], float(z[reach + 1 : len(z) - reach].max())
+    # Chance has a long tail where events and spikes are both rare, and far shifts show how long.
+    clear = max(_SHOWS, 2 * far - 3)
+    if ahead.max() < clear and not (ahead.max() >= _SHOWS and _is_rhythmic(U, reach, period)):
+        return _without_a_peak(z, reach, clear)
+    if ahead[0] >= 0.9 * ahead.max() and _lag_0_suffices(*sharp, reach, period):
+        return Delay(0, 0, 0)
+    peak = _first_peak(ahead)
+    if ahead.max() < clear:
+        return Delay(*_window(ahead, peak, np.inf, _SHARES[0]), peak, "rhythm")
+    windows = [_window(ahead, peak, clear, share) for share in _SHARES]
+    first, last = windows[0]
+    if last < windows[-1][1]:  # a long tail, of which a part may be enough
+        windows.append((first, min(2 * last - first + 1, windows[-1][1])))
+    return Delay(*best_window(U * sizes, Y, valid, windows), peak)
 
 
-def _window(z: Values, far: float) -> Delay:
-    """The lags that show, with their neighbours. `far` is the best of the shifts by chance."""
-    peak = int(z.argmax())
-    while (earlier := np.flatnonzero(z[: _island(z, peak)[0]] >= 0.9 * z.max())).size:
-        peak = int(earlier[z[earlier].argmax()])  # a rhythm repeats its first peak
-    shown = [peak, *np.flatnonzero(z > max(_SHOWS, 1.25 * far, _SHARE_OF_PEAK * z.max()))]
-    first, last = _island(z, min(shown))[0], _island(z, max(shown))[1]
-    return Delay(first, last, peak, bool(z.max() > 1.25 * far))
+def _without_a_peak(z: Values, reach: int, clear: float) -> Delay | None:
+    """A lead, or lag 0 on less evidence, as it is the one lag that trials can have."""
+    lead = int(z[::-1][: max(reach // 2, 1)].argmax()) + 1
+    if z[-lead] > 2 * clear:
+        return Delay(-lead, -lead, -lead)
+    if z[0] < max(_HINTS, z[: min(reach, _NEAR_LAGS) + 1].max()):
+        return None
+    return Delay(0, 0, 0, "clear" if z[0] >= _SHOWS_ALONE and clear == _SHOWS else "hint")
 
 
-def _island(z: Values, lag: int) -> tuple[int, int]:
+def _lag_0_suffices(X: Values, Y: Values, valid: Flags, reach: int, period: int) -> bool:
+    """Slow features, and trials in sorted order, make lag 0 show at its neighbours too."""
+    X = X[:, : valid.sum() // 2]
+    U = _components(X * valid[:, None], X.shape[1])[0]
+    return bool(_evidence(_weighted(X), Y - U @ (U.T @ Y), period)[: reach + 1].max() < _SHOWS)
+
+
+def _is_rhythmic(U: Values, reach: int, period: int) -> bool:
+    """Whether the leading features come back to about the same values at some far shift."""
+    from scipy.fft import irfft, rfft
+
+    power = np.abs(rfft(U[:, :8].sum(axis=1), 2 * len(U))) ** 2
+    likeness = irfft(power)
+    return bool(likeness[reach + 1 : period - reach].max() > _RHYTHMIC * likeness[0])
+
+
+def _first_peak(z: Values) -> int:
+    """The best lag or, as a rhythm repeats its peaks, the first that is about as good."""
+    first, last = _island(z, int(np.argmax(z >= 0.8 * z.max())), _SHARES[0])
+    return first + int(z[first : last + 1].argmax())
+
+
+def _window(z: Values, peak: int, clear: float, share: float) -> tuple[int, int]:
+    """From the first to the last of the lags that are `clear`, with their neighbours."""
+    shown = [peak, *np.flatnonzero(z > max(clear, share * z.max()))]
+    return _island(z, min(shown), share)[0], _island(z, max(shown), share)[1]
+
+
+def _island(z: Values, lag: int, share: float) -> tuple[int, int]:
     """The first and last of the lags about `lag` that stand out."""
-    low = np.flatnonzero(z < max(_SHOWS_BESIDE, _SHARE_OF_PEAK * z.max()))
+    low = np.flatnonzero(z < max(_SHOWS_BESIDE, share * z.max()))
     return int(low[low < lag].max(initial=-1)) + 1, int(low[low > lag].min(initial=len(z))) - 1
 
 
@@ -96,15 +131,20 @@ def _sharpened(X: Values, Y: Values, valid: Flags) -> tuple[Values, Values, Flag
 
 
 def _components(X: Values, most: int) -> tuple[Values, Values]:
-    """The leading columns of U, and the square root of each one's weight in E."""
+    """The leading columns of U, and their sizes s."""
     wide = X.shape[1] > len(X)
     powers, vectors = np.linalg.eigh(X @ X.T if wide else X.T @ X)
     kept = np.flatnonzero(powers > 1e-9 * powers[-1])[::-1][:most]
-    powers, vectors = powers[kept], vectors[:, kept]
+    sizes, vectors = np.sqrt(powers[kept]), vectors[:, kept]
+    return vectors if wide else X @ (vectors / sizes), sizes
+
+
+def _weighted(components: Values) -> Values:
+    """U S as U s / √(s² + α), whose products with a response square to E."""
+    powers = np.einsum("ij,ij->j", components, components)
     # With about as many features as samples, a small penalty would explain any shift alike.
-    penalty = powers.mean() * max(1, 16 * len(kept) / len(X))
-    U = vectors if wide else X @ (vectors / np.sqrt(powers))
-    return U, np.sqrt(powers / (powers + penalty))
+    penalty = powers.mean() * max(1, 16 * len(powers) / len(components))
+    return np.asarray(components / np.sqrt(powers + penalty))
 
 
 def _evidence(U: Values, Y: Values, period: int) -> Values:

@@ -174,9 +174,9 @@ def test_spikes_are_counted_by_trial_and_a_day_may_lack_a_unit(lab):
         trials = [f"{onset};{image}" for onset, image in zip(onsets, order, strict=True)]
         (lab.folder / f"trials{day}.csv").write_text("\n".join(["Onset;Image", *trials]))
         times = [
-            t + 0.1 + k / 100
+            t + 0.1 + k / 200
             for t, i in zip(onsets, order, strict=True)
-            for k in range(images[i, 0])
+            for k in range(2 * images[i, 0])
         ]
         rows = [
             f"{time},{unit}" for time in [*times, *onsets + 0.3] for unit in "ab"[: 1 + (day != 1)]
@@ -194,8 +194,8 @@ def test_spikes_are_counted_by_trial_and_a_day_may_lack_a_unit(lab):
     absent = "nan"
     """
     first, second, _ = opened(lab.study(text=text))
-    np.testing.assert_array_equal(first.response, images[shown[0]].repeat(2, axis=1))
-    np.testing.assert_array_equal(second.response, images[shown[1]] * [np.nan, 1])
+    np.testing.assert_array_equal(first.response, 2 * images[shown[0]].repeat(2, axis=1))
+    np.testing.assert_array_equal(second.response, images[shown[1]] * [np.nan, 2])
     np.testing.assert_array_equal(second.stimulus["raw"], images[shown[1]])
     assert cal.fit_study(lab.study(text=text)).scores.r.min() > 0.99
     with pytest.raises(cal.InputError, match="has no unit 'b'"):

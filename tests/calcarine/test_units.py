@@ -114,11 +114,12 @@ def test_a_fit_made_under_earlier_defaults_carries_on(lab, command, monkeypatch)
 
 def test_spelling_out_a_default_does_not_stop_an_update(lab, command):
     for run in (1, 2):
-        np.save(lab.folder / f"x{run}.npy", np.random.default_rng(run).normal(size=(60, 2)))
+        np.save(lab.folder / f"x{run}.npy", x := np.random.default_rng(run).normal(size=(60, 2)))
+        np.save(lab.folder / f"y{run}.npy", 2 * x)
     text = """
     {top}
     stimulus = { path = "x{run}.npy", rate = 1 }
-    response = { path = "x{run}.npy", rate = 1 {bottom}}
+    response = { path = "y{run}.npy", rate = 1 {bottom}}
     features.raw = {}
     """
     command("fit", lab.study(text=text))

@@ -26,7 +26,8 @@ def fit(features, response, lags=(1, 2)):
 
     stimuli = zip(*map(pieces, features.values()), strict=True)
     named = [dict(zip(features, each, strict=True)) for each in stimuli]
-    encoder = cal.Encoder(dict.fromkeys(features, cal.Raw()), cal.Lags(*lags), cal.RidgeCV())
+    spaces, shared = dict.fromkeys(features, cal.Raw()), cal.Cleaning(None, "shared", False)
+    encoder = cal.Encoder(spaces, cal.Lags(*lags), cal.RidgeCV(), cleaning=shared)
     return encoder.fit(list(map(cal.Run, named, pieces(response))))
 
 

@@ -214,6 +214,6 @@ def test_a_kernel_model_of_an_energy_cell():
     response = np.abs(np.tensordot(frames, wave, 2))[:, None] ** 2
     run = cal.Run(cal.Stream.from_array(frames, 1), cal.Stream.from_array(response, 1))
     regressor = KernelRidge(alpha=0.01, kernel="poly", degree=2)
-    tuning = cal.probe(cal.Encoder(cal.Raw(), regressor=regressor).fit(run), 0)
+    tuning = cal.probe(cal.Encoder(cal.Raw(), cal.Lags(0, 0), regressor).fit(run), 0)
     assert tuning.gratings.table.loc[0, ["kind", "form"]].tolist() == ["cartesian", 90]
     assert tuning.colour is None and len(tuning.plot().axes) > 4
