@@ -82,6 +82,10 @@ def walk(rng: np.random.Generator, n: int, width: int) -> np.ndarray:
     return np.cumsum(rng.standard_normal((n, width)), axis=0)
 
 
+def longest_walks(rng: np.random.Generator, n: int, width: int) -> np.ndarray:
+    return (walk if n >= 300 else WHITE)(rng, n, width)
+
+
 def added(first: Series, second: Series, share: float) -> Series:
     return lambda rng, n, width: first(rng, n, width) + share * second(rng, n, width)
 
@@ -134,6 +138,7 @@ def designs() -> list[Design]:
         Design("a random walk, 1 x 1,000", [1000], walk, effect=1),
         Design("the same, less its drift", [1000], walk, kind="bold"),
         Design("a walk under noise, 1 x 1,000", [1000], added(WHITE, walk, 0.05), effect=0.3),
+        Design("one walk among 4 runs", [250, 250, 250, 300], longest_walks, effect=1),
         Design("random walks, 3 x 300", [300] * 3, walk, effect=1),
     ]
 

@@ -1,6 +1,6 @@
 """Intervals for held-out scores, and paired comparisons of two models."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -10,6 +10,7 @@ from encoding.statistics.block_sums import BlockSums
 from encoding.statistics.held_out import HeldOut, Predictor, Runs, q_values
 from encoding.statistics.resampling import Draws, Estimate, Spread, left_out
 from encoding.statistics.rotation import Values
+from encoding.statistics.validation import CrossValidation
 from streams.channels import Channels
 from streams.devices import Device
 from streams.errors import InputError
@@ -102,10 +103,13 @@ def bootstrap(
     """
     held = HeldOut.of(model, runs, device, memory)
     draws = Draws(held, confidence, n_resamples, block, seed)
-    r, r2 = Spread(draws), Spread(draws)
+    r, r2, unscaled = Spread(draws), Spread(draws), None
+    if isinstance(model, CrossValidation) and model.unscaled is not model.predicted:
+        unscaled = HeldOut.of(model, runs, device, memory, metric="r2").paired
     for columns in draws.column_blocks():
         sums = BlockSums(draws, [held.paired], columns)
         r.add(sums.scored("r")[0], _fisher)
+        sums = sums if unscaled is None else BlockSums(draws, [unscaled], columns)
         r2.add(sums.scored("r2")[0], _log_unexplained)
     r_limits = np.tanh(_fisher(r.value) + np.outer([-1, 1], r.margin))
     r2_limits = -np.expm1(_log_unexplained(r2.value) + np.outer([1, -1], r2.margin))
@@ -136,12 +140,13 @@ def compare(
     if metric not in ("r", "r2"):
         raise InputError(f'metric must be "r" or "r2", not {metric!r}')
     half = memory_budget(memory, Device()) // 2
-    first = HeldOut.of(model_a, runs, device, f"{half / 1e3}kB", like=model_b)
-    second = HeldOut.of(model_b, runs, device, f"{half / 1e3}kB", like=model_a)
+    first = HeldOut.of(model_a, runs, device, f"{half / 1e3}kB", like=model_b, metric=metric)
+    second = HeldOut.of(model_b, runs, device, f"{half / 1e3}kB", like=model_a, metric=metric)
     _check_alike(first.paired, second.paired)
-    draws = Draws(
-        max(first, second, key=lambda h: h.inflation), confidence, n_resamples, block, seed
-    )
+    # One model may be blind to the stimulus that is repeated.
+    held = min(first, second, key=_distinct_stimuli)
+    held = replace(held, inflation=max(first.inflation, second.inflation))
+    draws = Draws(held, confidence, n_resamples, block, seed)
     spread, (a, b) = Spread(draws), np.empty((2, first.paired.width))
     for columns in draws.column_blocks():
         sums = BlockSums(draws, [first.paired, second.paired], columns, metric)
@@ -151,6 +156,13 @@ def compare(
     limits = (value, value - margin, value + margin, p, q_values(p))
     settings = metric, confidence, first.paired.n_left_out
     return Comparison(a, b, *limits, spread.mean(), first.channels, *settings)
+
+
+def _distinct_stimuli(held: HeldOut) -> float:
+    if held.paired.origins is None:
+        return np.inf
+    origins = np.concatenate(held.paired.origins)
+    return int(np.count_nonzero(origins == np.arange(len(origins))))
 
 
 def _check_alike(first: Paired, second: Paired) -> None:

@@ -121,3 +121,28 @@ def test_results_say_how_many_samples_were_left_out(sim):
     ):
         assert found.n_left_out == 300 and "300 samples left out" in repr(found)
     np.testing.assert_allclose(ceiling.cc_norm, cal.noise_ceiling(runs[1::2], model).cc_norm)
+
+
+def test_a_cross_validation_keeps_its_own_scores(sim):
+    runs, encoder = sim.planted(4), cal.Encoder(cal.Raw(), lags=cal.Lags(0, 0))
+    folded = cal.cross_validate(encoder, runs)
+    found, noise = cal.bootstrap(folded), [sim.series(120, 6) for _ in runs]
+    np.testing.assert_allclose([found.r, found.r2], [folded.r, folded.r2], atol=1e-6)
+    for metric in ("r", "r2"):
+        own = cal.compare(noise, folded, metric=metric).b
+        np.testing.assert_allclose(own, getattr(folded, metric), atol=1e-6)
+
+
+def test_repeats_are_pooled_if_either_model_sees_them(sim):
+    def showing(clip, locked):
+        shown = {"clip": clip, "pupil": sim.series(150, 2)}
+        return sim.run(shown, locked + sim.series(150, 600), "counts")
+
+    training = showing(sim.series(150, 40), sim.series(150, 600))
+    pupil, clip = (
+        cal.Encoder({name: cal.Raw()}, lags=cal.Lags(0, 0)).fit(training)
+        for name in ("pupil", "clip")
+    )
+    shown, locked = sim.series(150, 40), sim.series(150, 600)
+    runs = [showing(shown, locked) for _ in range(10)]
+    assert np.mean(cal.compare(pupil, clip, runs).p < 0.05) < 0.075
