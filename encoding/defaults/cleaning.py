@@ -31,7 +31,7 @@ from streams.stream import Stream
 
 _ROWS, _COLUMNS = 128, 128
 _MOST_ROWS, _FEWEST_RUNS = 1024, 8
-_MOST_COSINES = 12
+_MOST_COSINES, _FEWEST_SIGNALS = 12, 8
 _STRETCHES = 5
 # Shares of variance.
 _SLIGHT, _MUCH, _NEARLY_ALL = 0.05, 0.25, 0.9
@@ -145,18 +145,19 @@ def _drifts(excerpts: list[_Excerpt], period: float) -> bool:
         return False
     if _odds(share) > 3 * _odds(max(chance, lost)):
         return lost < 0.5 or not _predicted(responses, features)
-    return lost < 0.5 and not _predicted(responses, features)
+    return lost < 0.5 and len(responses) >= _FEWEST_SIGNALS and not _predicted(responses, features)
 
 
 def _own_baselines(excerpts: list[_Excerpt]) -> tuple[bool, str]:
     """Whether each run needs a baseline of its own, and why."""
     responses, features = [e.response for e in excerpts], [e.features for e in excerpts]
     if len(excerpts) == 1:
-        parts = np.array_split(responses[0], max(1, min(_STRETCHES, len(responses[0]) // 4)))
-        _, shares, chance = _between(parts)
-        if shares.mean() > 2 * chance:
+        count = max(1, min(_STRETCHES, len(responses[0]) // 4))
+        _, shares, chance = _between(np.array_split(responses[0], count))
+        explicable = max(chance, _between(np.array_split(features[0], count))[1].mean())
+        if _odds(shares.mean()) > 2 * _odds(explicable):
             return True, "the level moves within the one run"
-        return False, "the level is steady"
+        return False, "the level moves no more than the features do"
     levels, shares, chance = _between(responses)
     means, feature_shares, _ = _between(features)
     if feature_shares.max() > _MUCH + 2 * chance and _predicted(levels, means):

@@ -34,11 +34,13 @@ _HAEMODYNAMIC, _NEURAL = Lags(2, 8), Lags(0, 0.2)
 _FAST_COUNTS = 10
 # How far the scan looks.
 _SECONDS, _FEWEST_LAGS, _MOST_LAGS = 20, 8, 512
-# The window that is fitted if no delay shows.
+# The window that is fitted if no delay shows, or only a faint one.
 _FEWEST_BLIND_LAGS, _MOST_BLIND_LAGS = 5, 40
 _FEATURES, _CHANNELS, _VALUES = 1024, 256, 2**21
 _STRETCH, _MOST_SAMPLES = 4096, 2**17
 _SHORTEST_CLIP = 8
+# A share of the responses' variance.
+_FAINT = 0.02
 
 
 def lags_of_kind(runs: Sequence[Run]) -> Lags | None:
@@ -98,15 +100,15 @@ def lags_from(
         if kind_of(runs) == "counts":
             return dict.fromkeys(delays, _NEURAL), "no delay showed, so the default for counts"
         if risk:
-            raise InputError(
-                f"no delay showed between the features and the responses of the training runs, "
-                f"and {risk}; give `lags` in seconds: Lags(0, 0) for trials, or such as "
-                "Lags(0, 0.2) for neurons and Lags(2, 8) for fMRI"
-            )
+            raise _ask("no delay showed", risk)
         last = 0 if any(delays.values()) else blind
         window = f"0 to {_seconds(last, rate)} s" if last else "0 s, which did best"
         note = f"no delay showed in the training runs, so the fit is at {window}"
         return dict.fromkeys(delays, Lags.of(0, last, rate)), note
+    # A complex cell's slight linear part shows only some of the lags that it has.
+    found = [each for name in windows if (each := delays[name])]
+    if risk and any(d.last for d in found) and max(d.explained for d in found) < _FAINT:
+        raise _ask(f"only a faint delay of {_seconds(found[0].peak, rate)} s showed", risk)
     others = (
         min(first for first, _ in windows.values()),
         max(last for _, last in windows.values()),
@@ -122,6 +124,14 @@ def lags_from(
             text += f", strongest at {_seconds(each.peak, rate)} s"
         notes.append(f"{name} {text}" if len(delays) > 1 else text)
     return lags, f"measured on the training runs: {'; '.join(notes)}"
+
+
+def _ask(finding: str, risk: str) -> InputError:
+    return InputError(
+        f"{finding} between the features and the responses of the training runs, and {risk}; give "
+        "`lags` in seconds: Lags(0, 0) for trials, or such as Lags(0, 0.2) for neurons and "
+        "Lags(2, 8) for fMRI"
+    )
 
 
 def blind_lags(runs: Sequence[Run]) -> Lags:

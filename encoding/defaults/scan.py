@@ -9,7 +9,7 @@ of it, which Fourier transforms give for every l at once. Shifts too large to be
 is by chance, however smooth, sparse or many the features are.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -37,12 +37,15 @@ class Delay:
     ----------
     evidence : {"clear", "rhythm", "hint"}
         With a "rhythm" in the features, far shifts do about as well. A "hint" could be chance.
+    explained : float
+        About what share of the variance of the better channels the `peak` explains.
     """
 
     first: int
     last: int
     peak: int
     evidence: Literal["clear", "rhythm", "hint"] = "clear"
+    explained: float = 1.0
 
 
 def find_delay(X: Values, Y: Values, valid: Flags, reach: int) -> Delay | None:
@@ -56,6 +59,17 @@ def find_delay(X: Values, Y: Values, valid: Flags, reach: int) -> Delay | None:
     period = min(len(X) - 1, max(256, 4 * reach))
     reach = min(reach, period // 3)
     U, sizes = _components(X, max(16, _MOST_PRODUCTS // (period * Y.shape[1])))
+    found = _scan(U, sizes, Y, valid, reach, period)
+    if found is None or found.peak < 0:
+        return found
+    fitted = np.sum((U[: len(U) - found.peak].T @ Y[found.peak :]) ** 2, axis=0)
+    shares = fitted / np.maximum(np.sum(Y**2, axis=0), 1e-30) - len(sizes) / len(U)
+    return replace(found, explained=float(np.quantile(shares, 0.9)))
+
+
+def _scan(
+    U: Values, sizes: Values, Y: Values, valid: Flags, reach: int, period: int
+) -> Delay | None:
     sharp = _sharpened(U * sizes, Y, valid)
     z = _evidence(_weighted(sharp[0]), sharp[1], period)
     ahead, far = z[: reach + 1], float(z[reach + 1 : len(z) - reach].max())
@@ -72,6 +86,8 @@ def find_delay(X: Values, Y: Values, valid: Flags, reach: int) -> Delay | None:
     first, last = windows[0]
     if last < windows[-1][1]:  # a long tail, of which a part may be enough
         windows.append((first, min(2 * last - first + 1, windows[-1][1])))
+    if last - first < _NEAR_LAGS:  # lags too faint to show one by one can add up
+        windows.append((max(first - 2, 0), min(last + 3, reach)))
     return Delay(*best_window(U * sizes, Y, valid, windows), peak)
 
 

@@ -150,6 +150,10 @@ def test_lags_are_asked_for_where_a_wrong_fit_could_pass(rng):
             cal.Encoder(cal.Raw(), regressor=regressor).fit(squares)
     assert 0 in lags(squares) and 0 in lags(squares, regressor=Ridge())
     assert lags(runs_of([(x, np.exp(np.roll(x, 4, 0)))], 50), regressor=cal.KernelRidgeCV()) == [4]
+    long = rng.standard_normal((20_000, 1))
+    complex_cell = runs_of([(long, 0.12 * np.roll(long, 4) + np.roll(long, 7) ** 2)], 50)
+    with pytest.raises(cal.InputError, match=r"only a faint delay of 0\.08 s.*give `lags`"):
+        lags(complex_cell, regressor=cal.BoostedVolterra(order=2))
     leading = np.roll(x, -3, axis=0) + rng.standard_normal(x.shape)
     with pytest.raises(cal.InputError, match=r"0\.06 s before the features.*negative `lags`"):
         lags(runs_of([(x, leading)], 50))
@@ -186,6 +190,13 @@ def test_cleaning_follows_what_the_runs_need(rng):
     assert cleaning([(x, y - y.mean(axis=0)) for x, y in driven]) == (None, "run")
     slow = [np.outer(time - 0.5, rng.standard_normal(5)) for _ in range(12)]
     assert cleaning([(x, x @ weights + rng.normal(0, 0.1, (200, 12))) for x in slow])[0] is None
+
+
+def test_trials_in_sorted_order_keep_their_levels(rng):
+    figures, tuning = rng.standard_normal((10, 30)), rng.standard_normal((30, 40))
+    x = figures.repeat(8, axis=0)
+    found = design(runs_of([(x, x @ tuning + rng.normal(0, 2, (80, 40)))], 1))
+    assert found.cleaning == cal.Cleaning(None, "day", False) and found.bands[0].last == 0
 
 
 def a_study(seed):
