@@ -23,7 +23,7 @@ from encoding.statistics.rotation import Values
 
 # Short runs are blocks, and their means go with their other samples. Only several have a level.
 _RUNS_A_LEVEL, _MOST_LEVELS = 5, 8
-_MOST_IN_A_RUN = 16
+_MOST_IN_A_RUN, _MOST_RUNS = 16, 256
 _ENOUGH_UNITS = 4
 
 
@@ -78,23 +78,22 @@ class Levels:
                 self.cosines = np.pad(self.cosines, ((len(own) - 1, 0), (0, 0)))
                 self.cosines[: len(own) - 1, own] = _cosines(sizes[own].astype(float))
 
-        baselines = np.unique([f"{p.layer} {p.baseline}" for p in self.places], return_inverse=True)
-        self.baseline = baselines[1]
-        runs = [
-            own
-            for place, own in _stretches(cells, self.places)
-            if place.run >= 0 and len(own) < np.sum(self.baseline == self.baseline[own[0]])
-        ]
-        self.runs = np.array([np.isin(cells, own) for own in runs], float).reshape(-1, len(cells))
-        """(runs, cells), for the runs of several blocks that share their baseline."""
+        self.runs = _Runs(blocks, places)
         self.contrasts = len(self.halves) + len(self.cosines)
-        self.units = self.contrasts + len(self.singles) + len(self.runs)
+        self.units = self.contrasts + len(self.singles) + len(self.runs.members)
 
-    def variance(self, changes: Values) -> Values:
-        """The variance that the levels give a score, from how it `changes` without each unit."""
+    def variance(self, drawn: Values, changes: Values) -> Values:
+        """A score's variance, from that of the blocks and how it `changes` without each unit."""
         ends = np.cumsum([len(self.halves), len(self.cosines), len(self.singles)])
-        halves, _, singles, runs = map(_jackknife, np.split(changes, ends))
-        return np.asarray(np.max([_jackknife(changes[: ends[1]]), halves + singles, runs], axis=0))
+        halves, _, singles, runs = np.split(changes, ends)
+        share = 1 - 1 / max(len(runs), 2)
+        views = [
+            _jackknife(changes[: ends[1]]),
+            _jackknife(halves) + _jackknife(singles),
+            _jackknife(runs[self.runs.cut])
+            * (share if len(runs) < 3 else 1),  # two are one contrast
+        ]
+        return np.asarray(np.maximum(drawn + np.max(views, axis=0), share * _jackknife(runs)))
 
     def _halves(self, first: int, stop: int) -> list[tuple[int, int, int]]:
         """Cut near the middle, between days if there are several, and never within a run."""
@@ -135,12 +134,8 @@ class Levels:
         shares = np.sqrt([squares[a] * squares[b] for a, b in pairs.T])
         whole = shares.sum(axis=1, keepdims=True)
         within -= added.sum(axis=1, keepdims=True) * shares / np.where(whole > 0, whole, np.inf)
-        units = [self._contrasts(sizes, sums)[pairs].prod(axis=0)]
-        if len(self.runs):
-            alike = (self.baseline[:, None] == self.baseline).astype(float)
-            about = sums - sizes * (alike @ sums) / (alike @ sizes).clip(1)
-            units.append(self.runs @ (about[pairs].prod(axis=0) / sizes.clip(1)))
-        return within, np.hstack(units)
+        by_run = self.runs.parts(counts, totals, products, about_own, pairs)
+        return within, np.hstack([self._contrasts(sizes, sums)[pairs].prod(axis=0), by_run])
 
     def _contrasts(self, sizes: Values, sums: Values) -> Values:
         """(series, contrasts and singles, channels)."""
@@ -150,6 +145,38 @@ class Levels:
         difference = sides[0] @ sums / m.clip(1) - sides[1] @ sums / n.clip(1)
         halves = difference * np.sqrt(np.where(b == c, m, m * n / (m + n).clip(1)))
         return np.concatenate([halves, self.cosines @ sums, self.singles @ sums], axis=1)
+
+
+class _Runs:
+    """What goes with a run: its levels or, if it is one block, all of it.
+
+    The baseline is found again without the run, or the others would still mirror its offset.
+    """
+
+    def __init__(self, blocks: Sequence[Piece], places: Sequence[_Place]) -> None:
+        groups = _stretches(range(len(blocks)), [(block.layer, block.run) for block in blocks])
+        baselines = np.unique([str(place[:2]) for place in places], return_inverse=True)[1]
+        # A run of several blocks with a baseline of its own has only the levels of the other views.
+        runs = [
+            own
+            for _, own in (groups if len(groups) <= _MOST_RUNS else [])
+            if len(own) == 1 or len(own) < np.sum(baselines == baselines[own[0]])
+        ]
+        self.cut = np.array([len(own) > 1 for own in runs], bool)
+        self.members = np.zeros((len(runs), len(blocks)))
+        for flags, own in zip(self.members, runs, strict=True):
+            flags[own] = 1
+        self.others = (baselines[[own[0] for own in runs], None] == baselines) - self.members
+
+    def parts(
+        self, counts: Values, totals: Values, whole: Values, levels: Values, pairs: NDArray[np.intp]
+    ) -> Values:
+        """(pairs, runs, channels), from the blocks' `whole` products and those of their means."""
+        (m, own), (n, others) = ((e @ counts, e @ totals) for e in (self.members, self.others))
+        parts = np.where(self.cut[:, None], self.members @ levels, self.members @ whole)
+        difference = own / m.clip(1) - others / n.clip(1)
+        apart = difference[pairs].prod(axis=0) * m * n / (m + n).clip(1)
+        return np.asarray(parts + (n > 0) * (apart - own[pairs].prod(axis=0) / m.clip(1)))
 
 
 def _cosines(sizes: Values) -> Values:

@@ -156,8 +156,8 @@ class Spread:
         freedom = np.where(blocks > 1.5, blocks - 1, np.nan)
         drawn, without = np.split(scores[1:], [self.draws.count])
         variance = drawn.var(axis=0, ddof=1) * blocks / freedom * (1 - 1 / len(samples))
-        slow = self.draws.levels.variance(without - scores[0])
-        return np.sqrt((variance + slow + unseen) * self.draws.held.inflation), freedom
+        variance = self.draws.levels.variance(variance, without - scores[0])
+        return np.sqrt((variance + unseen) * self.draws.held.inflation), freedom
 
     def _inferred(self, value: Values, error: Values, freedom: Values) -> tuple[Values, Values]:
         """Half the interval's width, and the p-value."""

@@ -27,6 +27,7 @@ DESIGNS = {design.name: design for design in designs()}
         "own offsets, 2 runs",
         "own offsets, 3 runs",
         "a random walk, 1 x 1,000",
+        "one walk among 4 runs",
         "a walk under noise, 1 x 1,000",
     ],
 )
