@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from encoding.defaults.cleaning import measures_cleaning
-from encoding.defaults.completion import with_measured_cleaning, with_safe_lags
+from encoding.defaults.completion import announce, with_measured_cleaning, with_safe_lags
 from encoding.defaults.lags import lags_of_kind
 from encoding.design import Design, as_runs
 from encoding.features.base import FeatureSpace
@@ -135,6 +135,7 @@ class Encoder:
         if hasattr(self._regressor, "check_settings"):
             self.regressor.check_settings(sum(len(run.response) for run in runs))
         design = self.design(runs, resources.device)
+        announce(design)
         if self.fits_ridge:
             return fit_ridge(design, runs, self._penalties(design), resources)
         return fit_other(design, runs, self.regressor, resources)

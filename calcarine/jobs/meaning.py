@@ -85,6 +85,7 @@ def decode_study_categories(
         "categories": len(found.names),
         "scored": scored,
         "significant": int(found.significant().sum()),
+        "lags": found.decoder.info()["lags"],
     }
 
     def write(draft: Path) -> None:
@@ -106,6 +107,7 @@ def retrieve_study(
         passages = retrieve_passages(decoder, task.test, seconds)
         words = retrieve_words(decoder, task.test)
     figures = {
+        "lags": decoder.info()["lags"],
         "passages": {
             "accuracy": passages.accuracy,
             "chance": passages.chance,

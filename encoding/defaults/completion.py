@@ -1,10 +1,11 @@
 """A design with the lags and the cleaning that nobody gave filled in."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from encoding.defaults.cleaning import measure_cleaning, measures_cleaning
-from encoding.defaults.lags import blind_lags, lags_from, measure_delays
+from encoding.defaults.lags import NO_DELAY, blind_lags, lags_from, measure_delays
 from encoding.defaults.own_response import earliest_lags, from_the_past
 from encoding.defaults.scan import Delay
 from encoding.design import Design, Space, channels_of, stimulus_for
@@ -14,6 +15,9 @@ from encoding.solvers.lagged import Band
 from streams.cleaning import Cleaning, kind_of
 from streams.devices import Device
 from streams.run import Run
+
+_OWN_PAST = "made of the response, so it is seen only from its past"
+_LOG = logging.getLogger("calcarine")
 
 
 def with_measured_cleaning(design: Design, runs: Sequence[Run], device: Device) -> Design:
@@ -42,7 +46,7 @@ def with_safe_lags(
             lags |= found
     for name, first in earliest.items():
         lags[name] = from_the_past(name, lags[name], first, design.rate)
-        notes[f"lags of {name}"] = "made of the response, so it is seen only from its past"
+        notes[f"lags of {name}"] = _OWN_PAST
     return _noted(design.with_lags(lags), notes) if notes else design
 
 
@@ -62,6 +66,13 @@ def delay_after(
     if measures_cleaning(runs):
         design = with_measured_cleaning(design, runs, device)
     return measure_delays(design.inputs(runs, device), [band], design.rate)[name]
+
+
+def announce(design: Design) -> None:
+    """Log how the settings were arrived at: as a warning, if the fit is not what was expected."""
+    for name, note in design.notes.items():
+        unexpected = note.startswith(NO_DELAY) or note == _OWN_PAST
+        _LOG.log(logging.WARNING if unexpected else logging.INFO, "%s: %s.", name, note)
 
 
 def _noted(design: Design, notes: Mapping[str, str]) -> Design:

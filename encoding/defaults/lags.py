@@ -29,6 +29,8 @@ from streams.run import Run
 Stretch = tuple[Inputs, Indices]
 """A run, and consecutive samples of it."""
 
+NO_DELAY = "no delay showed"
+
 _HAEMODYNAMIC, _NEURAL = Lags(2, 8), Lags(0, 0.2)
 # In Hz. Counts in longer bins may be trials, or follow something slow.
 _FAST_COUNTS = 10
@@ -98,12 +100,12 @@ def lags_from(
                     "negative `lags`"
                 )
         if kind_of(runs) == "counts":
-            return dict.fromkeys(delays, _NEURAL), "no delay showed, so the default for counts"
+            return dict.fromkeys(delays, _NEURAL), f"{NO_DELAY}, so the default for counts"
         if risk:
-            raise _ask("no delay showed", risk)
+            raise _ask(NO_DELAY, risk)
         last = 0 if any(delays.values()) else blind
         window = f"0 to {_seconds(last, rate)} s" if last else "0 s, which did best"
-        note = f"no delay showed in the training runs, so the fit is at {window}"
+        note = f"{NO_DELAY} in the training runs, so the fit is at {window}"
         return dict.fromkeys(delays, Lags.of(0, last, rate)), note
     # A complex cell's slight linear part shows only some of the lags that it has.
     found = [each for name in windows if (each := delays[name])]
@@ -119,7 +121,7 @@ def lags_from(
         lags[name] = Lags.of(first, last, rate)
         text = f"{_seconds(first, rate)}{f' to {_seconds(last, rate)}' * (last > first)} s"
         if each is None or name not in windows:
-            text += " like the others, as no delay showed"
+            text += f" like the others, as {NO_DELAY}"
         elif last > first:
             text += f", strongest at {_seconds(each.peak, rate)} s"
         notes.append(f"{name} {text}" if len(delays) > 1 else text)

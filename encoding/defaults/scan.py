@@ -86,8 +86,6 @@ def _scan(
     first, last = windows[0]
     if last < windows[-1][1]:  # a long tail, of which a part may be enough
         windows.append((first, min(2 * last - first + 1, windows[-1][1])))
-    if last - first < _NEAR_LAGS:  # lags too faint to show one by one can add up
-        windows.append((max(first - 2, 0), min(last + 3, reach)))
     return Delay(*best_window(U * sizes, Y, valid, windows), peak)
 
 

@@ -140,6 +140,14 @@ def test_noise_shows_no_delay(rng, form):
     assert sum("no delay showed" in each.notes["lags"] for each in found) >= 19
 
 
+def test_a_shuffled_control_is_fitted_and_says_so(rng, caplog):
+    pairs = [(rng.permutation(x), y) for x, y in simulate(rng, [600] * 4, late(3))]
+    *training, test = runs_of(pairs, 50)
+    model = cal.Encoder(cal.Raw()).fit(training)
+    assert model.weights().lags[0] == 0 and abs(model.score(test).r.mean()) < 0.05
+    assert "no delay showed" in caplog.text and "no delay showed" in model.info()["lags"]
+
+
 def test_lags_are_asked_for_where_a_wrong_fit_could_pass(rng):
     from sklearn.linear_model import Ridge
 
