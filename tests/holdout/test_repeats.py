@@ -258,4 +258,4 @@ def test_the_photographs_that_a_real_session_shows_twice_are_found(data):
     images = cal.read_images(data / "v4_cowley2023" / "images_190925.zip")
     first = {}
     expected = [first.setdefault(each.tobytes(), at) for at, each in enumerate(np.asarray(images))]
-    assert len(first) < 900 and first_showings([silent(images)])[0].tolist() == expected
+    assert len(first) == 900 and first_showings([silent(images)])[0].tolist() == expected
