@@ -17,7 +17,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import calcarine as cal
-from decoding.hierarchical_search import PENALTIES, Splits
+from decoding.hierarchical_search import PENALTIES
+from encoding.holdout.folds import dealt_groups
 
 # Each stratum's largest subset, as a share of the samples, and the categories that it gives to
 # the loop of single fits and to the loop with a search.
@@ -78,7 +79,7 @@ def main(argv=None):
             alpha = searched_penalty(X_own, y, folds[:, rows], alphas)
         return logistic(alpha).fit(X_own, y)
 
-    folds, alphas = Splits.of_groups(runs).test, SEARCHED * X.var(axis=0).sum()
+    folds, alphas = dealt_groups(runs).test, SEARCHED * X.var(axis=0).sum()
     fitted = np.flatnonzero(np.isfinite(decoder.alpha_))
     size = np.array([subset(Y, column).sum() for column in range(len(taxonomy))])
     stratum = np.searchsorted([share for share, *_ in STRATA], size[fitted] / len(X))

@@ -12,7 +12,6 @@ from decoding.categories_channels import best_channels, restricted
 from decoding.categories_runs import as_scenes, splits_of
 from decoding.categories_scores import DecodedCategories, score_categories
 from decoding.hierarchical_fit import HierarchicalFit, fit_hierarchy
-from decoding.hierarchical_search import Splits
 from decoding.responses import Preparation, Response, as_run, check_alike, fitted, flags
 from decoding.saving import save_decoder
 from decoding.targets import AT_ONCE, Targets, describe_fit
@@ -20,6 +19,7 @@ from encoding.design import as_runs, channels_of
 from encoding.features.base import FeatureSpace
 from encoding.features.categories import Categories
 from encoding.features.taxonomy import Taxonomy
+from encoding.holdout.folds import Folds
 from encoding.holdout.record import (
     RunRecord,
     checks_repeats,
@@ -101,14 +101,14 @@ class CategoryDecoder:
         taxonomy, counts = _taxonomy(targets), [int(rows.sum()) for rows in seen]
         scenes = [as_scenes(*pair, taxonomy) for pair in zip(runs, labels, strict=True)]
         together = checks_repeats(self.repeats)
-        splits = splits_of(scenes, counts, targets.last - targets.first, together)
+        folds = splits_of(scenes, counts, targets.last - targets.first, together)
         searched = None
         if (count := self.n_channels) is not None and count < len(preparation.used):
             # Channels chosen with a fold's help would flatter it, and its penalty would be too
             # small. So some folds choose channels for the search, and only the others judge.
-            judging = slice(-(len(splits.test) // 2), None)
-            splits = Splits(splits.train[judging], splits.test[judging])
-            others = restricted(runs, seen, np.all(splits.train, axis=0), targets.first)
+            judging = slice(-(len(folds.test) // 2), None)
+            folds = Folds(folds.train[judging], folds.test[judging])
+            others = restricted(runs, seen, np.all(folds.train, axis=0), targets.first)
             trial = best_channels(preparation, targets, others, count, device, memory)
             searched = _Following(trial, targets, runs, seen)
             preparation = best_channels(preparation, targets, runs, count, device, memory)
@@ -116,7 +116,7 @@ class CategoryDecoder:
             _Following(preparation, targets, runs, seen),
             np.concatenate([each[rows] for each, rows in zip(labels, seen, strict=True)]),
             taxonomy,
-            splits,
+            folds,
             None,
             device,
             memory_budget(memory, device),

@@ -6,10 +6,9 @@ from copy import copy
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.hierarchical_search import Splits
 from decoding.targets import AT_ONCE
 from encoding.features.taxonomy import Taxonomy
-from encoding.holdout.folds import holds_out_runs
+from encoding.holdout.folds import Folds, contiguous_blocks, dealt_groups, holds_out_runs
 from encoding.holdout.showings import showings_of
 from streams.events import EventTable
 from streams.run import Run
@@ -30,7 +29,7 @@ def as_scenes(run: Run, present: NDArray[np.bool_], taxonomy: Taxonomy) -> Run:
     return labelled
 
 
-def splits_of(scenes: Sequence[Run], lengths: Sequence[int], span: int, together: bool) -> Splits:
+def splits_of(scenes: Sequence[Run], lengths: Sequence[int], span: int, together: bool) -> Folds:
     """Hold out whole stimuli, or else whole runs, or else blocks: whichever leaves enough.
 
     `lengths` counts the samples of each run that are fitted.
@@ -38,5 +37,5 @@ def splits_of(scenes: Sequence[Run], lengths: Sequence[int], span: int, together
     stimuli = [showings_of(scenes, AT_ONCE).first_runs()] if together else []
     for groups in (*stimuli, np.arange(len(scenes))):
         if holds_out_runs(np.bincount(groups, lengths).astype(int)):
-            return Splits.of_groups(np.repeat(groups, lengths))
-    return Splits.of_blocks(sum(lengths), span)
+            return dealt_groups(np.repeat(groups, lengths))
+    return contiguous_blocks(sum(lengths), span)

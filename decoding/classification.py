@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from decoding.discriminant import checked_classes, fit_discriminant
+from encoding.holdout.folds import deal, within_classes
 from streams.ephys.trials import Trials, as_labels
 from streams.errors import InputError, check_count
 
@@ -214,7 +215,7 @@ def _labelled(
         order = np.arange(count) if order is None else order
         _refuse_single_blocks(names, classes[order])
         fold = np.empty(count, np.intp)
-        fold[order] = folds_within_classes(classes[order], folds or _FOLDS)
+        fold[order] = within_classes(classes[order], folds or _FOLDS)
     else:
         kinds, which = np.unique(np.asarray(groups), return_inverse=True)
         fold = folds_of_groups(len(kinds), folds)[which]
@@ -229,7 +230,7 @@ def _labelled(
 
 def folds_of_groups(count: int, folds: int | None) -> NDArray[np.intp]:
     """The fold of each of `count` groups. Neighbours share one if there are too many."""
-    return np.arange(count) * min(folds or _MOST_GROUPS, count) // count
+    return deal(count, min(folds or _MOST_GROUPS, count)).astype(np.intp)
 
 
 def _refuse_single_blocks(names: NDArray[Any], classes: NDArray[np.intp]) -> None:
@@ -242,14 +243,3 @@ def _refuse_single_blocks(names: NDArray[Any], classes: NDArray[np.intp]) -> Non
             "If the trials were recorded in mixed order and sorted afterwards, give them in the "
             "order of recording, or pass `groups`, such as each trial's run or repeat"
         )
-
-
-def folds_within_classes(classes: NDArray[np.intp], count: int) -> NDArray[np.intp]:
-    """Cut each class into consecutive parts, and only between its stretches if it has several."""
-    stretch = np.cumsum(np.diff(classes, prepend=-1) != 0)
-    fold = np.empty(len(classes), np.intp)
-    for rows in (np.flatnonzero(classes == each) for each in np.unique(classes)):
-        units = np.unique(stretch[rows], return_inverse=True)[1]
-        units = units if units[-1] else np.arange(len(rows))
-        fold[rows] = units * min(count, units[-1] + 1) // (units[-1] + 1)
-    return fold

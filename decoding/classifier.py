@@ -12,7 +12,6 @@ from decoding.classification import (
     Classification,
     classify_versions,
     folds_of_groups,
-    folds_within_classes,
 )
 from decoding.discriminant import Discriminant, checked_classes, fit_discriminant
 from decoding.regression import patterns
@@ -22,6 +21,7 @@ from encoding.defaults.cleaning import default_cleaning
 from encoding.defaults.completion import delay_after
 from encoding.design import as_runs
 from encoding.features.events import Events
+from encoding.holdout.folds import within_classes
 from encoding.holdout.recordings import Stretch, all_stretches, refuse_overlap, refuse_seen
 from streams.channels import Columns
 from streams.cleaning import Cleaning, kind_of
@@ -135,7 +135,7 @@ class Classifier:
         versions, labels, folds, used = self._samples(runs, preparations, delay)
         names, classes = checked_classes(labels)
         if len(runs) == 1:
-            folds = folds_within_classes(classes, _FOLDS_IN_ONE_RUN)
+            folds = within_classes(classes, _FOLDS_IN_ONE_RUN)
         found = fit_discriminant(versions, classes, folds, len(names))
         preparation, values = preparations[found.version], versions[found.version]
         evidence = found.evidence(values)

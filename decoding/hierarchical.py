@@ -11,8 +11,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from decoding.auc import area_under_curve
 from decoding.hierarchical_fit import fit_hierarchy
-from decoding.hierarchical_search import Splits
 from encoding.features.taxonomy import Taxonomy
+from encoding.holdout.folds import contiguous_blocks, dealt_groups
 from encoding.solvers.arrays import band_matrices, checked_array
 from streams.devices import Device, resolve_device, to_host
 from streams.errors import InputError
@@ -63,14 +63,14 @@ class HierarchicalDecoder(MultiOutputMixin, BaseEstimator):  # type: ignore[misc
         labels = _checked_labels(y, len(responses))
         taxonomy, alphas = self._taxonomy(labels.shape[1]), _checked_alphas(self.alphas)
         if groups is None:
-            splits = Splits.of_blocks(len(labels))
+            folds = contiguous_blocks(len(labels))
         elif np.shape(groups)[:1] == (len(labels),):
-            splits = Splits.of_groups(to_host(groups))
+            folds = dealt_groups(to_host(groups))
         else:
             raise InputError(f"X has {len(labels)} samples, but `groups` is {np.shape(groups)}")
         device = resolve_device(self.device)
         self.fit_ = found = fit_hierarchy(
-            responses, labels, taxonomy, splits, alphas, device, memory_budget(self.memory, device)
+            responses, labels, taxonomy, folds, alphas, device, memory_budget(self.memory, device)
         )
         self.coef_, self.intercept_ = found.weights, found.intercepts - found.weights @ found.mean
         self.alpha_, self.unfitted_ = found.alphas, found.unfitted

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decoding.hierarchical_descent import Regressions, minimise
-from decoding.hierarchical_search import PENALTIES, Splits, choose_penalties, held_out_losses
+from decoding.hierarchical_search import PENALTIES, choose_penalties, held_out_losses
 from decoding.hierarchical_spaces import NARROW, Dual, Primal, Rows, Samples, Space
 from encoding.features.taxonomy import Taxonomy
-from encoding.holdout.folds import BLOCKS
+from encoding.holdout.folds import BLOCKS, Folds
 from streams.devices import Array, Device, to_host
 from streams.errors import InputError
 from streams.matrices import Matrix
@@ -76,7 +76,7 @@ def fit_hierarchy(
     responses: Matrix,
     labels: NDArray[np.bool_],
     taxonomy: Taxonomy,
-    splits: Splits,
+    folds: Folds,
     alphas: NDArray[np.float64] | None,
     device: Device,
     budget: int,
@@ -97,8 +97,8 @@ def fit_hierarchy(
     chosen = np.full(len(taxonomy), np.nan)
     grid = PENALTIES if alphas is None else np.unique(alphas)[::-1] / unit
     losses = np.zeros((len(taxonomy), len(grid)))
-    for columns, rows, space in solver.batches(todo, len(splits.test)) if len(grid) > 1 else ():
-        seen = Splits(splits.train[:, rows], splits.test[:, rows])
+    for columns, rows, space in solver.batches(todo, len(folds.test)) if len(grid) > 1 else ():
+        seen = Folds(folds.train[:, rows], folds.test[:, rows])
         losses[columns] = held_out_losses(
             signs[columns][:, rows], seen, grid, space, alphas is None
         )

@@ -1,14 +1,13 @@
 """Each category's penalty, from its log loss on held-out samples."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from decoding.hierarchical_descent import Regressions, log_loss, minimise
 from decoding.hierarchical_spaces import Space
-from encoding.holdout.folds import BLOCKS, by_run, one_group_out
+from encoding.holdout.folds import Folds
 
 PENALTIES = 10 ** np.arange(2, -9.1, -0.5)
 """In units of the samples' mean squared length. At a penalty of 1, logits have a prior SD of 1."""
@@ -17,36 +16,15 @@ _TOLERANCE = 0.03
 _PRIOR_ROUNDS = 100
 
 
-@dataclass(frozen=True, eq=False)
-class Splits:
-    """`train` and `test` are (folds, samples)."""
-
-    train: NDArray[np.bool_]
-    test: NDArray[np.bool_]
-
-    @classmethod
-    def of_groups(cls, groups: NDArray[Any]) -> Self:
-        """Whole groups, dealt in turn, so that a label of adjacent runs is in several folds."""
-        group, each = one_group_out(groups)
-        test = group % BLOCKS == np.arange(min(BLOCKS, len(each)))[:, None]
-        return cls(~test, test)
-
-    @classmethod
-    def of_blocks(cls, count: int, reach: int = 0) -> Self:
-        """Contiguous blocks, with a gap beside each for lags that span `reach` samples."""
-        (cells,), folds = by_run([count], None, reach)
-        return cls(folds.train[:, cells], folds.test[:, cells])
-
-
 def held_out_losses(
-    signs: NDArray[np.int8], splits: Splits, grid: NDArray[Any], space: Space, stop_early: bool
+    signs: NDArray[np.int8], folds: Folds, grid: NDArray[Any], space: Space, stop_early: bool
 ) -> NDArray[np.float64]:
     """(categories, penalties), infinite past an early stop. NaN if no fold can judge a category.
 
     The `grid` descends, and each penalty starts from the solution at the one before.
     """
     device = space.device
-    training, testing = signs[:, None] * splits.train, signs[:, None] * splits.test
+    training, testing = signs[:, None] * folds.train, signs[:, None] * folds.test
     usable: Any = (training < 0).any(axis=2) & (training > 0).any(axis=2) & testing.any(axis=2)
     judged = (usable & (testing < 0).any(axis=2)).any(axis=1)
     judged &= (usable & (testing > 0).any(axis=2)).any(axis=1)

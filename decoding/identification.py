@@ -14,7 +14,11 @@ from decoding.moments import Distinct, Signatures, complete
 from decoding.prior.screen import Screen
 from decoding.responses import flags
 from encoding.holdout.record import and_left_out
+from encoding.holdout.showings import Showings
+from encoding.holdout.shown import LazyShown
 from encoding.model import Model
+from encoding.solvers.lagged import reach_of
+from streams.cache import compute_cached
 from streams.devices import Array, Device, to_host
 from streams.errors import InputError
 from streams.events import EventTable
@@ -160,9 +164,9 @@ def identify(
 
     added = excluded = 0
     observed, needed = device.put(responses), device.put(truth[:, None])
-    for features in _features_of(decoder, distractors):
+    for features, copied in _features_of(decoder, distractors, [i.shown for i in inputs]):
         for tile, marks in _tiles(decoder, signatures, features, _TILE_VALUES // len(responses)):
-            new = ~shown.holds(marks)
+            new, copied = ~shown.holds(marks) & ~copied[: len(tile)], copied[len(tile) :]
             added, excluded = added + int(new.sum()), excluded + int((~new).sum())
             if new.any():
                 scores = _scores(observed, device.put(tile[new] - baseline), device)
@@ -219,9 +223,23 @@ def _tiles(
         yield decoder.predict_features(features, *span), signatures(features, *span)
 
 
-def _features_of(decoder: "Decoder", stimuli: Distractors | None) -> Iterator[list[Matrix]]:
+def _features_of(
+    decoder: "Decoder", stimuli: Distractors | None, shown: Sequence[LazyShown | None]
+) -> Iterator[tuple[list[Matrix], NDArray[np.bool_]]]:
+    """Each one's features, and which of its complete moments are copies of `shown` ones."""
+    design = decoder.model.design
     for stimulus in each_stimulus(() if stimuli is None else stimuli, decoder.model):
-        yield decoder.model.design.features(stimulus, decoder.clock(stimulus), decoder.device)
+        clock = decoder.clock(stimulus)
+        own = LazyShown.of_stimuli(stimulus, clock, design.spaces)
+        features = design.features(stimulus, clock, decoder.device)
+        copied, known = np.zeros(clock.length, bool), [each.read() for each in shown if each]
+        # Equal features tell exact copies, but compression changes them.
+        if any(each.is_lossy for each in known):
+            compute_cached(features)
+            showings = Showings([*known, own.read()], reach_of(design.bands))
+            copied = showings.repeated_whole()[showings.starts[-2] :]
+        samples = complete(design.bands, clock.length)
+        yield features, copied[samples.start : samples.stop]
 
 
 def each_stimulus(stimuli: Distractors, model: Model) -> Iterator[Stimuli]:

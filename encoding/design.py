@@ -7,11 +7,11 @@ from fractions import Fraction
 import numpy as np
 
 from encoding.features.base import FeatureSpace
-from encoding.features.cache import CachedFeatures
 from encoding.holdout.shown import LazyShown
 from encoding.lags import Delays
 from encoding.solvers.lagged import Band
 from encoding.solvers.recording import Inputs
+from streams.cache import CachedFeatures
 from streams.channels import Channels, Columns
 from streams.cleaning import Cleaning
 from streams.clock import Clock

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from encoding.clocks import prediction_clock
 from encoding.design import Design, as_runs, stimulus_for
 from encoding.features.base import FeatureSpace
-from encoding.features.cache import CachedFeatures
 from encoding.holdout.record import UNCHECKED, RunRecord, leaves_out_repeats, none_seen, trained_on
 from encoding.holdout.recordings import NOT_HELD_OUT, Stretch, refuse_seen
 from encoding.holdout.shown import marked
@@ -26,6 +25,7 @@ from encoding.solvers.problem import Penalties
 from encoding.solvers.recording import Inputs
 from encoding.solvers.solution import FAULTS, Solution
 from streams.archive import save_archive
+from streams.cache import compute_cached
 from streams.channels import Channels
 from streams.clock import Number
 from streams.devices import Device, resolve_device
@@ -50,13 +50,6 @@ def refuse_seen_stimuli(spaces: Mapping[str, FeatureSpace], runs: Sequence[Run])
     for run in runs:
         for name, space in spaces.items():
             space.refuse_seen(stimulus_for(name, run.stimulus), run)
-
-
-def compute_cached(inputs: Sequence[Inputs]) -> None:
-    """Costly features first, as one pass over a stimulus's file then marks it too."""
-    for features in (matrix for each in inputs for matrix in each.features):
-        if isinstance(features, CachedFeatures):
-            features[:1]
 
 
 def records_of(runs: Sequence[Run], inputs: Sequence[Inputs]) -> list[RunRecord]:
@@ -221,7 +214,7 @@ class Model:
             predictions.append([Flattened(Stream(each, self.design.rate)) for each in sources])
         if not checks:
             return Predicted(self.design, runs, predictions, none_seen(runs))
-        compute_cached(inputs)
+        compute_cached(matrix for each in inputs for matrix in each.features)
         return Predicted(self.design, runs, predictions, self.trained_on(runs), self.knows_stimuli)
 
     @property

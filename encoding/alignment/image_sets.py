@@ -14,6 +14,7 @@ from encoding.alignment.images import check_range, image_hashes, image_stream
 from encoding.alignment.labels import as_texts, checked_labels
 from encoding.alignment.rsa import as_matrix_of_pairs
 from encoding.alignment.similarity_trials import checked_trials
+from encoding.holdout.stills import copies_among, sketches_of
 from streams.errors import InputError, listed
 from streams.fingerprints import fingerprint
 from streams.frames import Size, resize, shape_at
@@ -149,8 +150,9 @@ class ImageSet:
         return other
 
     def shared_with(self, images: NDArray[Any]) -> list[int]:
-        """The numbers of this set's images that are among `images`, either scaled to the other."""
-        shared: set[int] = set()
+        """The numbers of this set's images that are among `images`, or are copies of them."""
+        sketches = (sketches_of(image_stream(each)) for each in (images, self.images))
+        shared = set(np.flatnonzero(copies_among(*sketches)).tolist())
         for shape in {self.images.shape[1:3], images.shape[1:3]}:
             own, given = (image_hashes(x, shape) for x in (self.images, images))
             shared.update(np.flatnonzero(np.isin(own, given)).tolist())

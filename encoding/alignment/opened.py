@@ -77,7 +77,9 @@ class Opened:
 
     @functools.cached_property
     def _seen_recipe(self) -> str:
-        return fingerprint(self.seen.as_record(), code_fingerprint("encoding/alignment"))
+        return fingerprint(
+            self.seen.as_record(), code_fingerprint("encoding/alignment", "encoding/holdout")
+        )
 
     def reader(self, layers: Sequence[str], device: str) -> Any:
         with _PREPARING:

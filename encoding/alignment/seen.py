@@ -1,7 +1,7 @@
 """The images that a network was aligned on, on which no score of it is held out.
 
 An image is known by a hash of it at the size that it was trained at. So its original is known
-again too, in any order and beside any responses, but not a cropped or recompressed copy.
+again too, in any order and beside any responses. A sketch tells scaled or recompressed copies.
 """
 
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.alignment.images import image_hashes, image_stream
+from encoding.holdout.stills import copies_among, sketches_of
 from streams.errors import InputError
 
 _DIGITS = 16
@@ -28,9 +29,11 @@ class SeenImages:
     def __init__(self, network: Any) -> None:
         """Those of `network`, and of any aligned network that it wraps."""
         self._hashes: dict[tuple[int, int], set[str]] = {}
+        self._sketches: set[tuple[float, ...]] = set()
         for module in network.modules():
             for entry in alignment_of(module).get("seen", ()):
                 self._add(tuple(entry["shape"]), entry["hashes"])
+                self._sketches.update(map(tuple, entry.get("sketches", ())))
 
     def __bool__(self) -> bool:
         return bool(self._hashes)
@@ -43,10 +46,17 @@ class SeenImages:
         hashes = image_hashes(images)
         shown = (row for row in rows if (images[row] != images[row, 0, 0]).any())
         self._add(images.shape[1:3], (hashes[row] for row in shown))
+        sketches = sketches_of(image_stream(images))[rows].astype(float).round(5)
+        self._sketches.update(map(tuple, sketches.tolist()))
 
     def as_record(self) -> list[dict[str, Any]]:
         """Plain data, for the network's `alignment`."""
-        return [{"shape": list(k), "hashes": sorted(v)} for k, v in self._hashes.items()]
+        record: list[dict[str, Any]] = [
+            {"shape": list(k), "hashes": sorted(v)} for k, v in self._hashes.items()
+        ]
+        for entry in record[:1]:
+            entry["sketches"] = sorted(map(list, self._sketches))
+        return record
 
     def among(self, images: Any) -> NDArray[np.bool_]:
         """For each of `images`, whether it was seen."""
@@ -54,6 +64,8 @@ class SeenImages:
         seen = np.zeros(len(stream), bool)
         for shape, known in self._hashes.items():
             seen |= [each[-_DIGITS:] in known for each in image_hashes(stream, shape)]
+        if self._sketches:
+            seen |= copies_among(np.array(sorted(self._sketches), np.float32), sketches_of(stream))
         return seen
 
 

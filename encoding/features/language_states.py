@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.features.cache import CachedFeatures
 from encoding.features.language_network import LanguageNetwork
 from encoding.features.vocabulary import letters
+from streams.cache import CachedFeatures
 from streams.devices import Device
 from streams.errors import InputError
 from streams.files import cache_folder

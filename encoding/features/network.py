@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from encoding.alignment.seen import refuse_aligned
 from encoding.features.base import FeatureSpace, Stimulus
-from encoding.features.cache import CachedFeatures
 from encoding.features.checks import distinct_names
 from encoding.features.framewise import require_frames, working_shape
 from encoding.features.network_pooling import Pooling
 from encoding.features.network_source import UNLESS_SHARED, NetworkSource
+from streams.cache import CachedFeatures
 from streams.clock import Clock
 from streams.devices import Device
 from streams.errors import InputError

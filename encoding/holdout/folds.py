@@ -64,6 +64,30 @@ def one_group_out(groups: Any) -> tuple[NDArray[np.int32], Folds]:
     return cells.astype(np.int32), Folds(~test, test)
 
 
+def dealt_groups(groups: Any) -> Folds:
+    """A cell a sample. Groups are dealt in turn, so what neighbours share is in several folds."""
+    group, each = one_group_out(groups)
+    test = group % BLOCKS == np.arange(min(BLOCKS, len(each)))[:, None]
+    return Folds(~test, test)
+
+
+def contiguous_blocks(length: int, span: int = 0) -> Folds:
+    """A cell a sample: the blocks of one run, with gaps for lags that `span` so many samples."""
+    (cells,), folds = by_run([length], None, span)
+    return Folds(folds.train[:, cells], folds.test[:, cells])
+
+
+def within_classes(classes: NDArray[np.intp], count: int) -> NDArray[np.intp]:
+    """Each sample's fold. A class is cut into parts, between its stretches if it has several."""
+    stretch = np.cumsum(np.diff(classes, prepend=-1) != 0)
+    fold = np.empty(len(classes), np.intp)
+    for rows in (np.flatnonzero(classes == each) for each in np.unique(classes)):
+        units = np.unique(stretch[rows], return_inverse=True)[1]
+        units = units if units[-1] else np.arange(len(rows))
+        fold[rows] = deal(units[-1] + 1, min(count, units[-1] + 1))[units]
+    return fold
+
+
 def from_splits(splits: Iterable[Any], length: int) -> tuple[NDArray[np.int32], Folds]:
     """Cells and folds from scikit-learn's (train, test) pairs of indices."""
     pairs = list(islice(splits, MOST_GIVEN_FOLDS + 1))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.features.cache import CachedFeatures
+from streams.cache import CachedFeatures
 from streams.clock import Clock
 from streams.events import EventTable
 from streams.fingerprints import fingerprint_blocks
@@ -24,6 +24,7 @@ from streams.thumbnails import SIDE, Thumbnails
 Hashes = NDArray[np.uint64]
 
 # Values come back exact but for rounding. Pictures and sound are compressed, and need more.
+LOSSY = ("pictures", "sound")
 EXACT_SUMS, _LOSSY_SUMS = 4, 12
 _EXAMPLES, _EXAMPLE_COLUMNS = 128, 64
 _BLOCK_BYTES = 2**22
@@ -153,6 +154,14 @@ def mixing(kind: str, width: int) -> NDArray[np.float64]:
     # Each sum has its own columns, so that one in large units spoils only one of them.
     own = np.arange(width)[:, None] % sums == np.arange(sums)
     return np.asarray((uniform + np.sign(uniform) / 2) * own)
+
+
+def contrast(kind: str, sketches: NDArray[np.float32]) -> NDArray[np.float32]:
+    """How far each frame is from zero or, for pictures, from an even grey."""
+    if kind == "pictures":
+        even = mixing(kind, SIDE**2).sum(axis=0).astype(np.float32)
+        sketches = sketches - np.outer(sketches @ even / (even @ even), even)
+    return np.asarray(np.sqrt(np.mean(np.square(sketches, dtype=np.float64), axis=1)), np.float32)
 
 
 def hashed(*parts: Any) -> Hashes:

@@ -17,15 +17,13 @@ from encoding.holdout.distinctive import (
     telling_bits,
 )
 from encoding.holdout.exact import Indices, first_of, recurs, repeated_stretches, tokens_of
-from encoding.holdout.marks import Hashes, Marks, hashed, mixing
-from encoding.holdout.near import repeated_clips, repeated_stills, roots
+from encoding.holdout.marks import LOSSY, Hashes, Marks, contrast, hashed
+from encoding.holdout.near import COMPRESSION, repeated_clips, repeated_stills, roots
 
 # What a frame of a stretch is taken to carry. Behaviour and smoothed sound change slowly.
 _USUAL_BITS = {"values": 2.0, "sound": 1.0, "pictures": 4.0, "events": 4.0}
 # In seconds. A few stimuli that change faster are flicker, whose sequence is the stimulus.
 _FLICKER, _BRIEFEST_STILL, _STRIDE = 0.25, 0.04, 0.2
-# Compression moves a thumbnail by less than this share of white.
-_COMPRESSION = 0.02
 # One in eight such scenes would recur by chance.
 _RARE_BITS = 3
 
@@ -53,7 +51,7 @@ def match(marks: Sequence[Marks], conditions: bool = False) -> Matches | None:
         return _found(np.where(sketches == 0, frames, first_of(sketches)), sketches == 0)
     tokens, resolved = (sketches, np.inf) if kind == "events" else tokens_of(sketches)
     lossy, run = (
-        kind in ("pictures", "sound"),
+        kind in LOSSY,
         np.repeat(np.arange(len(marks), dtype="i4"), lengths),
     )
     if not lossy and not recurs(tokens):
@@ -126,22 +124,14 @@ def _blanks(
     """Which visits show nothing: zeros, an even grey, or the one frame that fills the pauses."""
     if like.kind == "events":
         return np.zeros(len(kinds), bool)
-    contrast = _contrast(like, np.asarray(sketches, np.float32))
-    blank = contrast <= (0.02 * np.percentile(contrast, 90) if like.kind != "values" else 0)
+    spread = contrast(like.kind, np.asarray(sketches, np.float32))
+    blank = spread <= (0.02 * np.percentile(spread, 90) if like.kind != "values" else 0)
     shown = np.bincount(kinds, held)
     usual = kinds == shown.argmax()
     if len(shown) > 1 and shown.max() > 3 * np.partition(shown, -2)[-2]:
         long = held[usual].mean() >= 3 * np.median(held[~usual])
         blank |= usual & (long or shown.max() >= 0.1 * shown.sum())
     return np.asarray(blank)
-
-
-def _contrast(like: Marks, sketches: NDArray[np.float32]) -> NDArray[np.float32]:
-    """How far each frame is from zero or, for pictures, from an even grey."""
-    if like.kind == "pictures":
-        even = mixing(like.kind, like.width).sum(axis=0).astype(np.float32)
-        sketches = sketches - np.outer(sketches @ even / (even @ even), even)
-    return np.asarray(np.sqrt(np.mean(np.square(sketches, dtype=np.float64), axis=1)), np.float32)
 
 
 def _near(
@@ -154,9 +144,9 @@ def _near(
 ) -> Indices:
     most, frame = np.inf, marks[0].step * marks[0].seconds
     if marks[0].kind == "pictures":
-        most = _COMPRESSION * max(np.abs(np.asarray(each.examples)).max() for each in marks)
+        most = COMPRESSION * max(np.abs(np.asarray(each.examples)).max() for each in marks)
     if images and np.mean(np.any(sketches[1:] != sketches[:-1], axis=1)) < frame / _BRIEFEST_STILL:
-        stills = repeated_stills(sketches, _contrast(marks[0], sketches), ~blank, most)
+        stills = repeated_stills(sketches, contrast("pictures", sketches), ~blank, most)
         if stills is not None:
             return stills
     return repeated_clips(sketches, run, new, max(1, round(_STRIDE / frame)), most)

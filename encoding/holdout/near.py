@@ -9,6 +9,8 @@ from streams.sources import spans
 
 Sketches = NDArray[np.float32]
 
+COMPRESSION = 0.02
+"""Compression moves a thumbnail by less than this share of white."""
 # Copies differ by less than this share of the usual distance between two frames.
 _STILL, _MOVING, _GROWN = 0.1, 0.25, 1.4
 _OF_CONTRAST = 0.12
@@ -46,24 +48,37 @@ def _near(
     return query, point, distance
 
 
+def still_reach(sketches: Sketches, contrast: Sketches, most: float) -> Sketches:
+    """How far a copy of a picture may lie, among these `sketches`, for each `contrast`.
+
+    Any two fine textures have about the same thumbnail, so faint ones must agree more closely.
+    """
+    usual = usual_distance(sketches) or np.inf
+    return np.minimum(_OF_CONTRAST * contrast, min(_STILL * usual, most))
+
+
+def copies(known: Sketches, queries: Sketches, reach: Sketches) -> tuple[Indices, Indices]:
+    """Pairs of a query and a known picture within that query's `reach`."""
+    query, point, _ = _near(known[:, :8], queries[:, :8], _NEIGHBOURS, 1.3 * float(reach.max()))
+    same = _distance(queries[query], known[point]) <= reach[query]
+    return query[same], point[same]
+
+
 def repeated_stills(
     sketches: Sketches, contrast: Sketches, shown: NDArray[np.bool_], most: float
 ) -> Indices | None:
     """For each `shown` frame, an earlier copy of it. None if frames do not change by jumps."""
-    usual = usual_distance(sketches)
-    reach, steps = min(_STILL * usual, most), _distance(sketches[1:], sketches[:-1])
-    if np.sum(steps[steps > 0.4 * usual]) < 0.7 * np.sum(steps[steps > reach / 2]):
+    reach, steps = still_reach(sketches, contrast, most), _distance(sketches[1:], sketches[:-1])
+    jumps = steps > 0.4 * usual_distance(sketches)
+    if np.sum(steps[jumps]) < 0.7 * np.sum(steps[steps > reach.max() / 2]):
         return None
-    # Any two fine textures have about the same thumbnail, so faint ones must agree more closely.
-    own_reach = np.minimum(reach, _OF_CONTRAST * contrast)
-    cuts = np.append(True, steps > own_reach[1:])
+    cuts = np.append(True, steps > reach[1:])
     earlier = np.flatnonzero(cuts)[np.cumsum(cuts) - 1]
     heads = np.flatnonzero(cuts & shown)
     if not len(heads):
         return None
-    query, point, _ = _near(sketches[heads, :8], sketches[heads, :8], _NEIGHBOURS, reach)
-    same = _distance(sketches[heads[query]], sketches[heads[point]]) <= own_reach[heads[query]]
-    np.minimum.at(earlier, heads[query[same]], heads[point[same]])
+    query, point = copies(sketches[heads], sketches[heads], reach[heads])
+    np.minimum.at(earlier, heads[query], heads[point])
     if np.sum(earlier[heads] == heads) <= MOST_CONDITIONS + 1:
         return None
     return np.where(shown, earlier, np.arange(len(earlier)))

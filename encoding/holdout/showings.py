@@ -124,6 +124,14 @@ class Showings:
             np.minimum(found, track.origins(sum(track.lags) // 2), out=found)
         return roots(found) if self.tracks else found
 
+    def repeated_whole(self) -> Flags:
+        """The last run's samples that see, at every lag, what one earlier sample sees."""
+        found, samples = np.zeros(self.starts[-1], bool), np.arange(self.starts[-1])
+        for track in self.tracks:
+            first, last = (track.origins(lag) for lag in track.lags)
+            found |= (np.abs(first - last) <= 1) & (first < self.starts[-2])
+        return np.asarray(found & (samples >= self.starts[-2]))
+
     def first_runs(self) -> Indices:
         """For each run, the one that first showed most of what it shows."""
         owners = np.searchsorted(self.starts, self.origins(), "right") - 1

@@ -6,10 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from encoding.holdout.marks import Marks, marker, of_identity, of_rows
+from encoding.holdout.marks import LOSSY, Marks, marker, of_identity, of_rows
+from streams.clock import Clock
 from streams.matrices import Matrix
 from streams.records import storable
-from streams.run import Run
+from streams.run import Run, Stimuli
 
 DECLARED = "the declared identity"
 
@@ -26,6 +27,10 @@ class Shown:
         marks = self.marks.get(name)
         return self.of(marks) if isinstance(marks, str) else marks
 
+    @property
+    def is_lossy(self) -> bool:
+        return any(isinstance(each, Marks) and each.kind in LOSSY for each in self.marks.values())
+
 
 class LazyShown:
     """A `Shown` to come. Made before features are computed and read after, it decodes nothing."""
@@ -40,15 +45,20 @@ class LazyShown:
         known = isinstance(run, _MarkedRun) and run.marked == (id(run.stimulus), clock)
         if isinstance(run, _MarkedRun) and known and set(names) <= run.shown.markers.keys():
             return run.shown
+        shown = cls.of_stimuli(run.stimulus, clock, names)
+        if run.identity is not None:
+            shown.markers[DECLARED] = of_identity(run.identity, clock)
+        return shown
+
+    @classmethod
+    def of_stimuli(cls, stimuli: Stimuli, clock: Clock, names: Iterable[str]) -> "LazyShown":
         first: dict[int, str] = {}
         markers: dict[str, Callable[[], Marks] | Marks | str] = {}
         for name in names:
-            stimulus = run.stimulus.get(name) if isinstance(run.stimulus, Mapping) else run.stimulus
+            stimulus = stimuli.get(name) if isinstance(stimuli, Mapping) else stimuli
             if stimulus is not None:
                 earlier = first.setdefault(id(stimulus), name)
                 markers[name] = marker(stimulus, clock) if earlier == name else earlier
-        if run.identity is not None:
-            markers[DECLARED] = of_identity(run.identity, clock)
         return cls(clock.length, markers)
 
     @classmethod

@@ -14,13 +14,14 @@ from encoding.holdout.recordings import refuse_overlap
 from encoding.holdout.showings import Flags, no_repeats, showings_of
 from encoding.holdout.shown import marked
 from encoding.holdout.splits import make_splits, training_runs
-from encoding.model import Model, compute_cached, refuse_seen_stimuli
+from encoding.model import Model, refuse_seen_stimuli
 from encoding.pairing import Predicted
 from encoding.scores import Paired, ReadAhead, Scores, score
 from encoding.solvers.lagged import reach_of
 from encoding.solvers.solution import Solution
 from encoding.statistics.pooling import Merged, OneScale, Rows, level_and_spread
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
+from streams.cache import compute_cached
 from streams.devices import Device
 from streams.matrices import Flattened, Matrix
 from streams.memory import memory_budget
@@ -97,7 +98,7 @@ def fit_folds(
     chosen = device_of(encoder, device)
     encoder, runs = for_refitting(encoder), marked(runs, encoder.features)
     design = encoder.design(runs, chosen)
-    compute_cached(design.inputs(runs, chosen))
+    compute_cached(matrix for each in design.inputs(runs, chosen) for matrix in each.features)
     reach, lengths = reach_of(design.bands), [len(run.response) for run in runs]
     showings = showings_of(runs, reach) if design.tracks_repeats else no_repeats(lengths, reach)
     splits = make_splits(runs, showings, folds, by)

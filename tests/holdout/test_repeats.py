@@ -1,5 +1,6 @@
 """Repeats are found from the stimulus, and held-out scores leave them out. All is simulated."""
 
+import io
 import itertools
 import pickle
 
@@ -7,6 +8,7 @@ import av
 import numpy as np
 import pytest
 from null_sweep import DESIGNS, frames, null_runs, sounds, tables, vectors
+from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 import calcarine as cal
@@ -259,3 +261,32 @@ def test_the_photographs_that_a_real_session_shows_twice_are_found(data):
     first = {}
     expected = [first.setdefault(each.tobytes(), at) for at, each in enumerate(np.asarray(images))]
     assert len(first) == 900 and first_showings([silent(images)])[0].tolist() == expected
+
+
+def test_a_recompressed_copy_of_what_was_shown_is_no_distractor(tmp_path):
+    def run(seed):
+        shown = S(film(seed), 15)
+        return cal.Run(shown, S(film(seed)[:, ::12, ::16].reshape(120, -1) + 0.5, 15))
+
+    training = [run(0), run(1), run(2)]
+    decoder = cal.Decoder(cal.Encoder(cal.Pixels(6), NOW).fit(training)).fit(training)
+    others = compressed(tmp_path / "a.mp4", np.concatenate([film(4), film(3)]))
+    found = decoder.identify(run(3), distractors=others)
+    assert (found.n_distractors, found.n_excluded) == (120, 120)
+
+
+def test_an_aligned_network_knows_smaller_jpeg_copies_of_its_images():
+    pytest.importorskip("torch")
+    import tiny_networks
+
+    from encoding.alignment.seen import SeenImages
+
+    images, responses = tiny_networks.recording(60, 4, 0)
+    network = cal.align_network(tiny_networks.convnet(), "last", [(images, responses)], steps=1)
+
+    def jpeg(image):
+        Image.fromarray(image.repeat(3, 0).repeat(3, 1)).save(file := io.BytesIO(), "JPEG")
+        return np.asarray(Image.open(file))
+
+    shown = np.array([jpeg(each) for each in [*images[:10], *tiny_networks.pictures(30, 1)]])
+    assert SeenImages(network).among(shown).tolist() == [True] * 10 + [False] * 30

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from streams.files import atomic, cache_folder, explaining_full_disk, no_room
 from streams.fingerprints import code_fingerprint, fingerprint
-from streams.matrices import Flattened, NpyFile, write_npy
+from streams.matrices import Flattened, Matrix, NpyFile, write_npy
 from streams.memory import format_size
 from streams.pruning import cache_limit, prune
 from streams.stream import Stream
@@ -34,7 +35,7 @@ class CachedFeatures(Flattened):
     @cached_property
     def path(self) -> Path | None:
         content = self.source.fingerprint() if self.size <= self.limit else None
-        code = code_fingerprint("streams", "encoding/features")
+        code = code_fingerprint("streams", "encoding/features", "encoding/holdout")
         return self.folder / f"{fingerprint(content, code)}.npy" if content else None
 
     def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
@@ -63,3 +64,10 @@ class CachedFeatures(Flattened):
                 needed = f"the features of {self.stream.name} take {format_size(self.size)}"
                 raise no_room(path, f"{needed}, and {format_size(free)} are free")
             write_npy(draft, Flattened(self.stream))
+
+
+def compute_cached(matrices: Iterable[Matrix]) -> None:
+    """Fill the cache now, so that others can overhear the one pass over their files."""
+    for matrix in matrices:
+        if isinstance(matrix, CachedFeatures):
+            matrix[:1]
