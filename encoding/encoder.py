@@ -45,8 +45,9 @@ class Encoder:
         Scale features to unit variance over the training runs, without magnifying rare or nearly
         silent ones. Pixels share one factor.
     repeats : {"together", "apart"}
-        Whether a repeated stimulus is held out with its first showing, so that penalties suit new
-        stimuli, or stays in its own run, so that they suit the same stimuli shown again.
+        "together" holds a repeated stimulus out with its first showing, and scores only new
+        stimuli. "apart" is for retests, as in retinotopy: repeats stay in their own runs, penalties
+        suit the same stimuli shown again, and all are scored.
     """
 
     def __init__(

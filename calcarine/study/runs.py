@@ -152,13 +152,11 @@ def _part_of(whole: Run, files: RunFiles) -> Run:
             (t - shown.start) * shown.rate for t in (response.start, response.clock.stop)
         )
         stimuli[name] = shown[max(0, math.floor(first)) : math.ceil(last)]
-    valid, confounds, shown_ids = (
-        each[rows] if isinstance(each, np.ndarray) else each
-        for each in (whole.valid, whole.confounds, whole.identity)
+    valid, confounds = (
+        None if each is None else each[rows] for each in (whole.valid, whole.confounds)
     )
-    return Run(
-        stimuli, response, files.labels, valid=valid, confounds=confounds, identity=shown_ids
-    )
+    identity = whole.identity[rows] if isinstance(whole.identity, np.ndarray) else whole.identity
+    return Run(stimuli, response, files.labels, valid=valid, confounds=confounds, identity=identity)
 
 
 def open_runs(

@@ -54,7 +54,7 @@ def still_reach(sketches: Sketches, contrast: Sketches, most: float) -> Sketches
     Any two fine textures have about the same thumbnail, so faint ones must agree more closely.
     """
     usual = usual_distance(sketches) or np.inf
-    return np.minimum(_OF_CONTRAST * contrast, min(_STILL * usual, most))
+    return np.asarray(np.minimum(_OF_CONTRAST * contrast, min(_STILL * usual, most)))
 
 
 def copies(known: Sketches, queries: Sketches, reach: Sketches) -> tuple[Indices, Indices]:

@@ -112,6 +112,15 @@ def long_recordings(page, _):
 
 
 @set_up
+def held_out(page, monkeypatch):
+    *train, test = [made.array_run(seed) for seed in range(3)]
+    page.give(encoder=cal.Encoder(cal.Raw(), cal.Lags(2, 4)), train=train, test=test)
+    page.give(features=test.stimulus, movie=test.stimulus, betas=test.response, bold=test.response)
+    page.give(trials={"image_id": range(len(test.response))})
+    page.give(onsets=[0, 20], durations=20, clip_names=["a", "b"])
+
+
+@set_up
 def statistics(page, _):
     runs = [made.array_run(seed) for seed in range(6)]
     encoder = cal.Encoder({"motion": cal.Raw(), "size": np.abs}, cal.Lags(2, 4))
