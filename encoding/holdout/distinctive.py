@@ -21,6 +21,7 @@ _SPARE_BITS, _MOST_BITS_A_COLUMN = 8, 8
 _MANY_PLACES, _DENSE_SHARE = 24, 0.12
 # Frames this near their nearest neighbours, beside their usual distance, lie on a continuum.
 _CONTINUUM = 0.2
+_MANY_COUNTS = 12
 
 
 def telling_bits(count: int) -> float:
@@ -62,6 +63,12 @@ def _continuous(frames: NDArray[np.float64]) -> bool:
     apart = distances > 1e-3 * np.median(distances)
     nearest = np.where(apart, distances, np.inf).min(axis=1)
     return bool(np.median(nearest) < _CONTINUUM**2 * np.median(distances))
+
+
+def like_words(counts: NDArray[np.intp]) -> bool:
+    """Whether frames are shown anything from once to very often, as no design shows its images."""
+    counts = counts[counts > 0]
+    return bool(len(np.unique(counts)) >= _MANY_COUNTS and counts.max() >= 15 * np.median(counts))
 
 
 def is_predictable(sketches: NDArray[np.float32]) -> bool:

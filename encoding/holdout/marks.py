@@ -119,7 +119,7 @@ def of_rows(
     weights = mixing(kind, width)
     sketches = np.empty((count, weights.shape[1]), np.float32)
     rows = np.unique(np.linspace(0, count - 1, 4 * _EXAMPLES).astype(int))
-    columns = np.unique(np.linspace(0, width - 1, _EXAMPLE_COLUMNS).astype(int))
+    columns = _example_columns(width)
     examples = []
     size = rows_a_block(matrix, _BLOCK_BYTES) if isinstance(matrix, np.ndarray) else 0
     with np.errstate(invalid="ignore", over="ignore"):
@@ -133,6 +133,18 @@ def of_rows(
     if not np.isfinite(sketches.sum(dtype=np.float64)):
         sketches[~np.isfinite(sketches)] = 0
     return Marks(kind, sketches, seconds, start, step, None, distinct_rows(kept), width)
+
+
+def _example_columns(width: int) -> NDArray[np.intp]:
+    return np.unique(np.linspace(0, width - 1, _EXAMPLE_COLUMNS).astype(np.intp))
+
+
+def of_some_sums(marks: Marks, sums: slice) -> Marks:
+    """The marks of values, as if only the columns of some sums had been there."""
+    used = mixing(marks.kind, marks.width)[:, sums].any(axis=1)
+    examples = np.asarray(marks.examples)[:, used[_example_columns(marks.width)]]
+    sketches = np.asarray(marks.sketches)[:, sums]
+    return replace(marks, sketches=sketches, examples=examples, width=int(used.sum()))
 
 
 def distinct_rows(rows: NDArray[np.float32], most: int = _EXAMPLES) -> NDArray[np.float32]:
@@ -151,8 +163,8 @@ def mixing(kind: str, width: int) -> NDArray[np.float64]:
     uniform = hashed(np.arange(width * sums), 1).reshape(width, sums) / 2.0**63 - 1
     if kind == "pictures":
         return np.asarray(uniform * math.sqrt(3 / width))
-    # Each sum has its own columns, so that one in large units spoils only one of them.
-    own = np.arange(width)[:, None] % sums == np.arange(sums)
+    # Each sum has its own columns, so that a covariate at one end spoils only one of them.
+    own = (np.arange(width) * sums // width)[:, None] == np.arange(sums)
     return np.asarray((uniform + np.sign(uniform) / 2) * own)
 
 

@@ -14,10 +14,11 @@ from encoding.holdout.distinctive import (
     MOST_PLAIN_CONDITIONS,
     frame_bits,
     is_predictable,
+    like_words,
     telling_bits,
 )
 from encoding.holdout.exact import Indices, first_of, recurs, repeated_stretches, tokens_of
-from encoding.holdout.marks import LOSSY, Hashes, Marks, contrast, hashed
+from encoding.holdout.marks import EXACT_SUMS, LOSSY, Hashes, Marks, contrast, hashed, of_some_sums
 from encoding.holdout.near import COMPRESSION, repeated_clips, repeated_stills, roots
 
 # What a frame of a stretch is taken to carry. Behaviour and smoothed sound change slowly.
@@ -36,12 +37,40 @@ class Matches:
     """The frame's first showing, which is itself unless it is a repeat."""
     blank: NDArray[np.bool_]
 
+    @property
+    def count(self) -> int:
+        return int(np.count_nonzero(self.first < np.arange(len(self.first))))
+
 
 def match(marks: Sequence[Marks], conditions: bool = False) -> Matches | None:
     """Runs' marks of one kind and width, compared. None if nothing is repeated.
 
     With `conditions`, a handful of stimuli and runs that are the same throughout count too.
     """
+    found = [_match(marks, conditions)]
+    if _may_hide_repeats(marks):
+        for sums in (slice(0, 3), slice(1, 4), slice(1, 3)):
+            found.append(_match([of_some_sums(each, sums) for each in marks], conditions))
+    return max(found, key=lambda each: each.count if each else 0)
+
+
+def _may_hide_repeats(marks: Sequence[Marks]) -> bool:
+    """Whether graded features recur more without their first and last columns, the covariates."""
+    if marks[0].kind != "values" or marks[0].width < 2 * EXACT_SUMS or not sum(map(len, marks)):
+        return False
+    examples = np.sort(np.concatenate([np.asarray(each.examples) for each in marks[:8]]), axis=0)
+    if np.median(np.count_nonzero(np.diff(examples, axis=0), axis=0)) < MOST_CONDITIONS:
+        return False
+    sums = np.concatenate([np.asarray(each.sketches) for each in marks]).view(np.uint32).T
+    inner = _again(hashed(*sums[1:3]))
+    return inner > MOST_CONDITIONS and inner > 1.5 * _again(hashed(*sums))
+
+
+def _again(hashes: Hashes) -> int:
+    return int(np.count_nonzero(np.diff(np.sort(hashes)) == 0))
+
+
+def _match(marks: Sequence[Marks], conditions: bool) -> Matches | None:
     kind, lengths = marks[0].kind, [len(each) for each in marks]
     if sum(lengths) < 2:
         return None
@@ -66,7 +95,8 @@ def match(marks: Sequence[Marks], conditions: bool = False) -> Matches | None:
     if kind == "events":
         first = np.where(_telling_scenes(marks, tokens, changes), first_of(tokens), frames)
     elif kind != "sound" and count > MOST_CONDITIONS:
-        images = frame_bits(marks) >= telling_bits(count)
+        visits_of_each = np.bincount(kinds[~blank[heads]])
+        images = not like_words(visits_of_each) and frame_bits(marks) >= telling_bits(count)
     if kind != "events" and (
         (images and resolved >= telling_bits(count) - 4)
         or (conditions and _are_trials(count, held[~blank[heads]], dwell))

@@ -55,6 +55,18 @@ def test_a_response_that_is_only_locked_to_the_stimulus_is_not_predicted(space, 
     assert model.cv_r2.mean() < 0.05
 
 
+@pytest.mark.parametrize("sides", [(0, 1), (6, 0), (1, 2)])
+def test_covariates_in_the_same_array_hide_no_repeat(rng, sides):
+    images = rng.standard_normal((140, 40))
+
+    def run(order):
+        before, after = (rng.standard_normal((100, width)) for width in sides)
+        return silent(S(np.hstack([before, images[order], after]), 1))
+
+    model = cal.Encoder(cal.Raw(), NOW).fit(run(rng.permutation(100)))
+    assert model.score(run(40 + rng.permutation(100))).n_left_out == 60
+
+
 @pytest.fixture
 def sessions(rng):
     """Two sessions of 100 images, of which 60 are in both, and a model of the first."""

@@ -47,9 +47,13 @@ def boxcar(rng):
 
 
 def word_vectors(rng):
-    """Each word is 50 numbers. Only the `identity` can say that they are words."""
-    vectors = np.random.default_rng(0).standard_normal((8, 50))
-    return S(vectors[rng.integers(8, size=500)], 2), 250, 2
+    vectors = np.random.default_rng(0).standard_normal((3000, 50))
+    return S(vectors[zipf(rng, 500, 3000)], 2), 250, 2
+
+
+def conditions_beside_covariates(rng):
+    conditions = np.eye(12)[rng.integers(12, size=400)]
+    return S(np.hstack([conditions, rng.standard_normal((400, 2))]), 1), 400, 1
 
 
 def tones_by_band(rng):
@@ -157,6 +161,7 @@ DESIGNS = [
     one_hot_conditions,
     boxcar,
     word_vectors,
+    conditions_beside_covariates,
     tones_by_band,
     tones_by_band_and_level,
     tones_as_sound,
