@@ -154,10 +154,10 @@ def _own_baselines(excerpts: list[_Excerpt]) -> tuple[bool, str]:
     if len(excerpts) == 1:
         count = max(1, min(_STRETCHES, len(responses[0]) // 4))
         _, shares, chance = _between(np.array_split(responses[0], count))
-        explicable = max(chance, _between(np.array_split(features[0], count))[1].mean())
-        if _odds(shares.mean()) > 2 * _odds(explicable):
-            return True, "the level moves within the one run"
-        return False, "the level moves no more than the features do"
+        slow = _between(np.array_split(features[0], count))[1].mean()
+        if slow > _MUCH + chance and _odds(shares.mean()) < 2 * _odds(slow):
+            return False, "the one run's level moves no more than its features do"
+        return True, "one run cannot show that runs share a level"
     levels, shares, chance = _between(responses)
     means, feature_shares, _ = _between(features)
     if feature_shares.max() > _MUCH + 2 * chance and _predicted(levels, means):

@@ -103,7 +103,8 @@ def lags_from(
             return dict.fromkeys(delays, _NEURAL), f"{NO_DELAY}, so the default for counts"
         if risk:
             raise _ask(NO_DELAY, risk)
-        last = 0 if any(delays.values()) else blind
+        hinted = [each.last for each in delays.values() if each]
+        last = 0 if hinted and not any(hinted) else max([blind, *hinted])
         window = f"0 to {_seconds(last, rate)} s" if last else "0 s, which did best"
         note = f"{NO_DELAY} in the training runs, so the fit is at {window}"
         return dict.fromkeys(delays, Lags.of(0, last, rate)), note

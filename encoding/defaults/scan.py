@@ -24,9 +24,13 @@ from streams.sources import spans
 _SHOWS, _SHOWS_ALONE, _SHOWS_BESIDE, _HINTS = 5.0, 3.2, 2.0, 1.5
 # Windows end where the evidence falls to a share of its peak. The first share is the usual one.
 _SHARES = (0.12, 0.9, 0.6, 0.3, 0.0)
-_RHYTHMIC = 0.3
+_WORTH_A_FIT = 2.5
+_WIDTHS = (3, 9, 27)
+# Correlations of the features with themselves, at a far shift and at the next sample.
+_RHYTHMIC, _SMOOTH = 0.5, 0.2
 _FEWEST_SAMPLES, _NEAR_LAGS = 16, 5
-_MOST_PRODUCTS, _PRODUCTS_A_STEP = 2**25, 2**19
+_FEWEST_SHIFTS, _MOST_SHIFTS = 256, 4096
+_MOST_PRODUCTS, _CHEAP_PRODUCTS, _PRODUCTS_A_STEP = 2**25, 2**21, 2**19
 
 
 @dataclass(frozen=True)
@@ -56,12 +60,17 @@ def find_delay(X: Values, Y: Values, valid: Flags, reach: int) -> Delay | None:
     """
     if valid.sum() < _FEWEST_SAMPLES or not X.any() or not Y.any():
         return None
-    period = min(len(X) - 1, max(256, 4 * reach))
+    affordable = min(_MOST_SHIFTS, _CHEAP_PRODUCTS // (X.shape[1] * Y.shape[1]))
+    period = min(len(X) - 1, max(_FEWEST_SHIFTS, 4 * reach, affordable))
     reach = min(reach, period // 3)
     U, sizes = _components(X, max(16, _MOST_PRODUCTS // (period * Y.shape[1])))
     found = _scan(U, sizes, Y, valid, reach, period)
     if found is None or found.peak < 0:
         return found
+    if not found.last and np.vdot(X[1:], X[:-1]) > _SMOOTH * np.vdot(X, X):
+        # Slow features leave the scan little to tell lag 0 from the next few by.
+        windows = [(0, 0), (0, min(reach, _NEAR_LAGS))]
+        found = replace(found, last=best_window(U * sizes, Y, valid, windows)[1])
     fitted = np.sum((U[: len(U) - found.peak].T @ Y[found.peak :]) ** 2, axis=0)
     shares = fitted / np.maximum(np.sum(Y**2, axis=0), 1e-30) - len(sizes) / len(U)
     return replace(found, explained=float(np.quantile(shares, 0.9)))
@@ -71,13 +80,18 @@ def _scan(
     U: Values, sizes: Values, Y: Values, valid: Flags, reach: int, period: int
 ) -> Delay | None:
     sharp = _sharpened(U * sizes, Y, valid)
-    z = _evidence(_weighted(sharp[0]), sharp[1], period)
-    ahead, far = z[: reach + 1], float(z[reach + 1 : len(z) - reach].max())
-    # Chance has a long tail where events and spikes are both rare, and far shifts show how long.
-    clear = max(_SHOWS, 2 * far - 3)
-    if ahead.max() < clear and not (ahead.max() >= _SHOWS and _is_rhythmic(U, reach, period)):
-        return _without_a_peak(z, reach, clear)
-    if ahead[0] >= 0.9 * ahead.max() and _lag_0_suffices(*sharp, reach, period):
+    scales = _at_each_scale(_evidence(_weighted(sharp[0]), sharp[1], period))
+    clear_at = [each for each in scales if each[: reach + 1].max() >= _clear(each, reach)]
+    z = (clear_at or scales)[0]
+    if not clear_at or z is not scales[0]:
+        lead = int(scales[0][::-1][: max(reach // 2, 1)].argmax()) + 1
+        if scales[0][-lead] > 2 * _clear(scales[0], reach):
+            return Delay(-lead, -lead, -lead)
+    if not clear_at and (z[: reach + 1].max() < _SHOWS or not _is_rhythmic(U, reach, period)):
+        return _faintly_at_once(z, reach) or _hint(scales, U * sizes, Y, valid, reach)
+    ahead, clear = z[: reach + 1], _clear(z, reach)
+    at_once = scales[0][0] >= 0.9 * scales[0][: reach + 1].max()
+    if at_once and _lag_0_suffices(*sharp, reach, period):
         return Delay(0, 0, 0)
     peak = _first_peak(ahead)
     if ahead.max() < clear:
@@ -89,14 +103,37 @@ def _scan(
     return Delay(*best_window(U * sizes, Y, valid, windows), peak)
 
 
-def _without_a_peak(z: Values, reach: int, clear: float) -> Delay | None:
-    """A lead, or lag 0 on less evidence, as it is the one lag that trials can have."""
-    lead = int(z[::-1][: max(reach // 2, 1)].argmax()) + 1
-    if z[-lead] > 2 * clear:
-        return Delay(-lead, -lead, -lead)
-    if z[0] < max(_HINTS, z[: min(reach, _NEAR_LAGS) + 1].max()):
+def _at_each_scale(z: Values) -> list[Values]:
+    """The evidence of single lags, and of ever more together, as a long response needs."""
+    from scipy.ndimage import uniform_filter1d
+
+    widths = [width for width in _WIDTHS if len(z) >= _FEWEST_SAMPLES * width]
+    return [z, *(_standardized(uniform_filter1d(z, width, mode="wrap")) for width in widths)]
+
+
+def _clear(z: Values, reach: int) -> float:
+    """What a delay must reach. Where events and spikes are both rare, chance has a long tail."""
+    far = np.sort(z[reach + 1 : len(z) - reach])
+    # About the best of a few times as many shifts as there are lags.
+    return max(_SHOWS, 2 * float(far[-1 - len(far) // max(_FEWEST_SHIFTS, 4 * reach)]) - 3)
+
+
+def _hint(scales: list[Values], X: Values, Y: Values, valid: Flags, reach: int) -> Delay | None:
+    """The lags from 0 to the best, if a fit does better with them than with the first few."""
+    z = max((each[: reach + 1] for each in scales), key=np.max)
+    peak = int(z.argmax())
+    near, wide = (0, min(reach, _NEAR_LAGS)), (0, _island(z, peak, _SHARES[0])[1])
+    if z[peak] < _WORTH_A_FIT or wide <= near or best_window(X, Y, valid, [near, wide]) == near:
         return None
-    return Delay(0, 0, 0, "clear" if z[0] >= _SHOWS_ALONE and clear == _SHOWS else "hint")
+    return Delay(*wide, peak, "hint")
+
+
+def _faintly_at_once(z: Values, reach: int) -> Delay | None:
+    """Lag 0 on less evidence than others need, as it is the one lag that trials can have."""
+    if z[0] < max(_HINTS, z[: min(reach, _NEAR_LAGS) + 1].max(), z[: reach + 1].max() - 1):
+        return None
+    shows = z[0] >= _SHOWS_ALONE and _clear(z, reach) == _SHOWS
+    return Delay(0, 0, 0, "clear" if shows else "hint")
 
 
 def _lag_0_suffices(X: Values, Y: Values, valid: Flags, reach: int, period: int) -> bool:
@@ -107,12 +144,11 @@ def _lag_0_suffices(X: Values, Y: Values, valid: Flags, reach: int, period: int)
 
 
 def _is_rhythmic(U: Values, reach: int, period: int) -> bool:
-    """Whether the leading features come back to about the same values at some far shift."""
+    """Whether a leading component comes back to about the same values at some far shift."""
     from scipy.fft import irfft, rfft
 
-    power = np.abs(rfft(U[:, :8].sum(axis=1), 2 * len(U))) ** 2
-    likeness = irfft(power)
-    return bool(likeness[reach + 1 : period - reach].max() > _RHYTHMIC * likeness[0])
+    likeness = irfft(np.abs(rfft(U[:, :16], 2 * len(U), axis=0)) ** 2, axis=0)
+    return bool(likeness[reach + 1 : period - reach].max() > _RHYTHMIC)
 
 
 def _first_peak(z: Values) -> int:
@@ -139,7 +175,7 @@ def _sharpened(X: Values, Y: Values, valid: Flags) -> tuple[Values, Values, Flag
     if 2 * pairs.sum() < valid.sum():
         return X, Y, valid
     smoothness = min(np.vdot(each[1:], each[:-1]) / np.vdot(each, each) for each in (X, Y))
-    if smoothness < 0.2:
+    if smoothness < _SMOOTH:
         return X, Y, valid
     return X[1:] - smoothness * X[:-1], (Y[1:] - smoothness * Y[:-1]) * pairs[:, None], pairs
 

@@ -76,6 +76,19 @@ def test_slow_features_do_not_smear_the_window(rng):
     assert lags(runs_of(simulate(rng, [300] * 2, late(0), rho=0.9, noise=0.5), 1)) == [0]
 
 
+def test_a_long_faint_response_is_found(rng):
+    kernel = np.r_[np.zeros(40), np.hanning(22) / 10]
+    pairs = simulate(rng, [544] * 3, kernel, rho=0.95, noise=0.3, features=40, channels=5)
+    *training, test = runs_of(pairs, 10)
+    assert cal.Encoder(cal.Raw()).fit(training).score(test).r.mean() > 0.8
+
+
+def test_one_training_run_leaves_later_runs_their_own_levels(rng):
+    pairs = [(x, y + rng.normal(0, 5, 12)) for x, y in simulate(rng, [400] * 4, late(2), noise=0.3)]
+    training, *test = runs_of(pairs, 50)
+    assert cal.Encoder(cal.Raw()).fit(training).score(test).r.mean() > 0.9
+
+
 def test_units_with_different_latencies_are_all_covered(rng):
     x = rng.standard_normal((3000, 3))
     y = np.hstack([np.roll(x, 3, axis=0), np.roll(x, 12, axis=0)[:, :1]])
