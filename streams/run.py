@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from streams.clock import Clock
 from streams.errors import InputError
 from streams.events import EventTable
+from streams.sources import SlicedSource
 from streams.stream import Stream
 
 Stimulus = Stream | EventTable
@@ -61,7 +62,7 @@ class Run:
         self.stimulus, self.response, self.labels = stimulus, response, dict(labels or {})
         flags = self._checked_flags(valid)
         signals = self._checked_confounds(confounds, flags)
-        shown = self._checked_identity(identity)
+        shown = self._checked_identity(identity, stimuli)
         kept = self._covered(stimuli, trim)
         if kept != slice(0, len(response)):
             self.response = response[kept]
@@ -93,17 +94,28 @@ class Run:
             raise InputError(f"{self}: `valid` must hold one True or False a sample")
         return flags.astype(bool)
 
-    def _checked_identity(self, identity: Any) -> Identity | None:
+    def _checked_identity(self, identity: Any, stimuli: list[Stimulus]) -> Identity | None:
         if identity is None or isinstance(identity, EventTable):
             return identity
         ids = np.asarray(identity, dtype=object)
         if ids.ndim == 0:
-            clock = self.response.clock
-            return EventTable(float(clock.start), float(clock.duration), _as_text(ids.item()))
+            return self._whole_clip(_as_text(ids.item()), stimuli)
         self._check_length(ids, "identity")
         if ids.ndim != 1:
             raise InputError(f"{self}: `identity` must hold one label a sample")
         return np.array([_as_text(each) for each in ids.tolist()], str)
+
+    def _whole_clip(self, label: str, stimuli: list[Stimulus]) -> EventTable | None:
+        """One clip, from when the stimulus begins."""
+        streams = [each for each in stimuli if isinstance(each, Stream)]
+        if any(isinstance(each.source, SlicedSource) and each.source.first for each in streams):
+            raise InputError(
+                f"{self}: the stimulus is a slice, so say when {label!r} began on its clock: "
+                f"identity=EventTable(onset, duration, {label!r})"
+            )
+        clock = self.response.clock
+        start = min((each.start for each in streams), default=min(clock.start, Fraction(0)))
+        return EventTable(float(start), float(clock.stop - start), label) if label else None
 
     def _checked_confounds(
         self, confounds: ArrayLike | None, valid: NDArray[np.bool_] | None
@@ -164,6 +176,8 @@ class Run:
 
 def _as_text(label: Any) -> str:
     """Nothing for a missing label. A table with gaps holds 7.0 where another holds 7."""
+    if isinstance(label, bytes):
+        return label.decode(errors="replace")
     if isinstance(label, float | np.floating):
         return "" if np.isnan(label) else str(int(label) if label % 1 == 0 else label)
     return "" if label is None or str(label) == "<NA>" else str(label)

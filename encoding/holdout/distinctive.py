@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.holdout.marks import Marks, distinct_rows
+from streams.thumbnails import SIDE
 
 MOST_CONDITIONS = 8
 """So few images are conditions: nothing could be learnt about unseen ones."""
@@ -22,6 +23,7 @@ _MANY_PLACES, _DENSE_SHARE = 24, 0.12
 # Frames this near their nearest neighbours, beside their usual distance, lie on a continuum.
 _CONTINUUM = 0.2
 _MANY_COUNTS = 12
+_ALIGNED = 0.75
 
 
 def telling_bits(count: int) -> float:
@@ -30,9 +32,8 @@ def telling_bits(count: int) -> float:
 
 
 def frame_bits(marks: Sequence[Marks]) -> float:
-    """How surprising it would be for two frames to agree. Zero if they are sparse or continuous."""
-    examples = [np.asarray(each.examples) for each in marks]
-    frames = distinct_rows(np.concatenate(examples), 256).astype(np.float64)
+    """How surprising it would be for two frames to agree. Zero if they are plain or continuous."""
+    frames = _examples(marks)
     ranges = np.ptp(frames, axis=0)
     if len(frames) <= MOST_CONDITIONS:
         return 0
@@ -44,7 +45,9 @@ def frame_bits(marks: Sequence[Marks]) -> float:
     varies = ranges > slack * unit
     frames = (frames - np.median(frames, axis=0))[:, varies] / unit[varies]
     places = np.mean(np.sum(np.abs(frames) > slack, axis=1))
-    if places < min(_DENSE_SHARE * frames.shape[1], _MANY_PLACES * sampled) or _continuous(frames):
+    if places < min(_DENSE_SHARE * frames.shape[1], _MANY_PLACES * sampled):
+        return max(each.scattered for each in marks)
+    if _continuous(frames) or (not lossy and _is_one_bump(frames)):
         return 0
     shifts = np.unique(np.linspace(1, len(frames) - 1, 16).astype(int))
     alike = np.mean([np.abs(frames - np.roll(frames, n, 0)) <= slack for n in shifts], axis=(0, 1))
@@ -71,16 +74,47 @@ def like_words(counts: NDArray[np.intp]) -> bool:
     return bool(len(np.unique(counts)) >= _MANY_COUNTS and counts.max() >= 15 * np.median(counts))
 
 
-def is_predictable(sketches: NDArray[np.float32]) -> bool:
-    """Whether a few frames give the next, as with the ramps and waves that every run may share."""
-    values, order = sketches[:1024].astype(np.float64), 4
-    spread = values.std(axis=0)
-    if len(values) < 4 * order * values.shape[1] or not spread.all():
-        values, spread = values[:, spread > 0], spread[spread > 0]
-    if len(values) < 4 * order * values.shape[1] or not len(spread):
-        return False
-    values = (values - values.mean(axis=0)) / spread
-    past = np.hstack([values[at : at - order] for at in range(order)])
-    past = np.column_stack([past, np.ones(len(past))])
-    errors = values[order:] - past @ np.linalg.lstsq(past, values[order:], rcond=1e-8)[0]
-    return bool(np.mean(errors**2) < 1e-9)
+def _examples(marks: Sequence[Marks]) -> NDArray[np.float64]:
+    frames = np.concatenate([np.asarray(each.examples) for each in marks])
+    return distinct_rows(frames, 256).astype(np.float64)
+
+
+def kind_of_values(marks: Sequence[Marks]) -> str:
+    """ "rounded" if values lie on a grid, and else "shifted" if the columns take the same values.
+
+    Those are one shape, moved about: convolved conditions, tones, basis functions. Values are
+    "graded" if each frame has its own, and otherwise "mixed".
+    """
+    frames = _examples(marks)
+    by_column = [np.unique(each) for each in frames.T if np.ptp(each)]
+    values, counts = np.unique(np.concatenate([[], *by_column]), return_counts=True)
+    gaps = np.diff(values)
+    if len(values) <= MOST_CONDITIONS or (gaps.min() > 2e-5 * np.ptp(values) and _whole(gaps)):
+        return "rounded"
+    if counts[counts > 1].sum() > 0.5 * counts.sum():
+        return "shifted"
+    return "graded" if np.median([len(each) for each in by_column]) > 0.9 * len(frames) else "mixed"
+
+
+def _whole(gaps: NDArray[np.float64]) -> bool:
+    steps = gaps / gaps.min()
+    return bool(np.median(np.abs(steps - steps.round())) < 0.02)
+
+
+def _is_one_bump(frames: NDArray[np.float64]) -> bool:
+    """Whether frames rise in one place along their columns, as tones do in a spectrogram."""
+    sizes = np.abs(frames)
+    active = sizes > 0.2 * sizes.max(axis=1, keepdims=True)
+    bumps = np.sum(np.diff(active, axis=1, prepend=False) & active, axis=1)
+    return bool(frames.shape[1] >= 12 and np.mean(bumps <= 1) > 0.8 and active.mean() < 0.4)
+
+
+def are_stripes(marks: Sequence[Marks]) -> bool:
+    """Whether pictures change along one direction only, as gratings and bars do."""
+    cells = _examples(marks).reshape(-1, SIDE, SIDE)
+    slopes = cells[:, 1:, 1:] - cells[:, :-1, :-1] + 1j * (cells[:, 1:, :-1] - cells[:, :-1, 1:])
+    aligned, total = (
+        np.abs(np.sum(slopes**2, axis=(1, 2))),
+        np.sum(np.abs(slopes) ** 2, axis=(1, 2)),
+    )
+    return bool(np.mean(aligned >= _ALIGNED * total) > 0.7)

@@ -80,7 +80,11 @@ def _beyond_chance(tokens: Hashes, length: int) -> int:
 
 
 def repeated_stretches(
-    tokens: Hashes, run: NDArray[np.integer], usual_bits: float, wanders: bool = False
+    tokens: Hashes,
+    run: NDArray[np.integer],
+    usual_bits: float,
+    wanders: bool,
+    least_bits: float = 0,
 ) -> Indices:
     """For each token, its first showing as part of a stretch too long to recur by chance.
 
@@ -88,7 +92,7 @@ def repeated_stretches(
     surprise, so each also has `usual_bits`, shared out among its showings in its run: the cycles
     of a wave add up to one cycle. A signal that `wanders` may be behaviour.
     """
-    earlier, needed = np.arange(len(tokens)), telling_bits(len(tokens))
+    earlier, needed = np.arange(len(tokens)), max(telling_bits(len(tokens)), least_bits)
     if len(tokens) < 2 * _SHORTEST or not recurs(_windows(tokens, _SHORTEST)):
         return earlier
     triples = _windows(tokens, 3)

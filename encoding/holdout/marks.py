@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.holdout.columns import CLOCK_ROWS, scattered_bits, tells_time
 from streams.cache import CachedFeatures
 from streams.clock import Clock
 from streams.events import EventTable
 from streams.fingerprints import fingerprint_blocks
-from streams.matrices import Flattened, Matrix, as_matrix, rows_a_block
+from streams.matrices import Flattened, Matrix, as_matrix, row_blocks, rows_a_block
 from streams.records import storable
 from streams.run import Identity, Stimulus
 from streams.sources import DerivedSource, Source, spans
@@ -28,6 +29,8 @@ LOSSY = ("pictures", "sound")
 EXACT_SUMS, _LOSSY_SUMS = 4, 12
 _EXAMPLES, _EXAMPLE_COLUMNS = 128, 64
 _BLOCK_BYTES = 2**22
+PLAIN_COLUMNS, _FEWEST_STANDARD, _MOST_STANDARD_FRAMES = 4, 8, 50_000
+_WIDEST_DESIGN, _WHOLE_ROWS = 256, 16
 
 _SLOWEST_SOUND, _MOST_SOUND_CHANNELS = 2000, 24
 _SOUND_RATE, _SOUND_BAND, _SOUND_SMOOTHING = 50, (150, 4000), 9
@@ -47,6 +50,8 @@ class Marks:
     times : (2, frames), when each begins and ends.
     examples : Some distinct frames, in some of their `width` columns. For events, how many bits
         each frame's labels carry.
+    scattered : What one of its frames carries, if they are sparse.
+    standard : If all its columns are centred, a few of them and then some sums, in standard units.
     """
 
     kind: str
@@ -57,6 +62,8 @@ class Marks:
     times: Matrix | None = None
     examples: Matrix | None = None
     width: int = 0
+    scattered: float = 0.0
+    standard: Matrix | None = None
 
     def __len__(self) -> int:
         return len(self.sketches)
@@ -116,15 +123,22 @@ def of_rows(
 ) -> Marks:
     """The marks of a matrix with a row a frame, from one pass over it."""
     count, width = matrix.shape
-    weights = mixing(kind, width)
-    sketches = np.empty((count, weights.shape[1]), np.float32)
+    weights, columns = mixing(kind, width), _example_columns(width)
+    sketches, shows = np.empty((count, weights.shape[1]), np.float32), np.ones(width, bool)
     rows = np.unique(np.linspace(0, count - 1, 4 * _EXAMPLES).astype(int))
-    columns = _example_columns(width)
-    examples = []
+    examples, scattered = [], 0.0
     size = rows_a_block(matrix, _BLOCK_BYTES) if isinstance(matrix, np.ndarray) else 0
     with np.errstate(invalid="ignore", over="ignore"):
-        for first, last in spans(0, count, size or rows_a_block(matrix)):
+        for first, last in spans(
+            0, count, max(CLOCK_ROWS * (width <= _WIDEST_DESIGN), size or rows_a_block(matrix))
+        ):
             block = matrix[first:last]
+            if kind == "values" and not first:
+                if width <= _WIDEST_DESIGN:
+                    shows = ~tells_time(block[:CLOCK_ROWS])
+                    weights = weights * shows[:, None]
+                if 2 * np.count_nonzero(block[-1]) < width:
+                    scattered = scattered_bits(block[:: -(-len(block) // _WHOLE_ROWS)])
             # In double precision, as a product's rounding depends on a row's place in its block.
             for low, high in spans(0, last - first, max(1, 2**16 // width)):
                 sketches[first + low : first + high] = block[low:high] @ weights
@@ -132,7 +146,25 @@ def of_rows(
         kept = np.nan_to_num(np.concatenate(examples).astype(np.float32), posinf=0, neginf=0)
     if not np.isfinite(sketches.sum(dtype=np.float64)):
         sketches[~np.isfinite(sketches)] = 0
-    return Marks(kind, sketches, seconds, start, step, None, distinct_rows(kept), width)
+    kept = distinct_rows(kept * shows[columns])
+    standard = _standard(matrix) if kind == "values" and _is_centred(sketches, width) else None
+    return Marks(kind, sketches, seconds, start, step, None, kept, width, scattered, standard)
+
+
+def _is_centred(sketches: NDArray[np.float32], width: int) -> bool:
+    """Exactly, as only preprocessing makes it."""
+    if width < _FEWEST_STANDARD or not _FEWEST_STANDARD <= len(sketches) <= _MOST_STANDARD_FRAMES:
+        return False
+    spread = sketches.std(axis=0, dtype=np.float64)
+    return bool(np.all(np.abs(sketches.mean(axis=0, dtype=np.float64)) < 1e-5 * spread))
+
+
+def _standard(matrix: Matrix) -> NDArray[np.float32]:
+    columns = _example_columns(matrix.shape[1])
+    values = np.concatenate([block[:, columns] for block in row_blocks(matrix)], dtype=np.float64)
+    values = np.nan_to_num(values / np.maximum(values.std(axis=0), 1e-300))
+    plain = values[:, (2 * np.arange(PLAIN_COLUMNS) + 1) * len(columns) // (2 * PLAIN_COLUMNS)]
+    return np.hstack([plain, values @ mixing("pictures", len(columns))], dtype=np.float32)
 
 
 def _example_columns(width: int) -> NDArray[np.intp]:
@@ -144,7 +176,9 @@ def of_some_sums(marks: Marks, sums: slice) -> Marks:
     used = mixing(marks.kind, marks.width)[:, sums].any(axis=1)
     examples = np.asarray(marks.examples)[:, used[_example_columns(marks.width)]]
     sketches = np.asarray(marks.sketches)[:, sums]
-    return replace(marks, sketches=sketches, examples=examples, width=int(used.sum()))
+    return replace(
+        marks, sketches=sketches, examples=examples, width=int(used.sum()), standard=None
+    )
 
 
 def distinct_rows(rows: NDArray[np.float32], most: int = _EXAMPLES) -> NDArray[np.float32]:
@@ -168,12 +202,18 @@ def mixing(kind: str, width: int) -> NDArray[np.float64]:
     return np.asarray((uniform + np.sign(uniform) / 2) * own)
 
 
+def varying(kind: str, sketches: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Pictures less an even grey, and other frames as they are."""
+    if kind != "pictures":
+        return sketches
+    even = mixing(kind, SIDE**2).sum(axis=0).astype(np.float32)
+    return np.asarray(sketches - np.outer(sketches @ even / (even @ even), even))
+
+
 def contrast(kind: str, sketches: NDArray[np.float32]) -> NDArray[np.float32]:
-    """How far each frame is from zero or, for pictures, from an even grey."""
-    if kind == "pictures":
-        even = mixing(kind, SIDE**2).sum(axis=0).astype(np.float32)
-        sketches = sketches - np.outer(sketches @ even / (even @ even), even)
-    return np.asarray(np.sqrt(np.mean(np.square(sketches, dtype=np.float64), axis=1)), np.float32)
+    """The size of what is `varying` in each frame."""
+    squares = np.square(varying(kind, sketches), dtype=np.float64)
+    return np.asarray(np.sqrt(squares.mean(axis=1)), np.float32)
 
 
 def hashed(*parts: Any) -> Hashes:
@@ -229,6 +269,11 @@ def _of_events(events: EventTable, clock: Clock) -> Marks:
         return Marks("events", np.zeros(0, np.uint64), 1 / rate, examples=np.zeros(0))
     heads = np.flatnonzero(np.diff(events.onset, prepend=-np.inf) > 1e-6)
     labels = _text_hashes(events.type)
+    if not np.ptp(labels):  # events of one kind are told by their sizes and their rhythm
+        waits = np.diff(events.onset, append=events.onset[-1])
+        labels = hashed(
+            *(np.floor(1000 * each + 0.371).astype(np.int64) for each in (waits, events.amplitude))
+        )
     _, which, counts = np.unique(labels, return_inverse=True, return_counts=True)
     bits = np.add.reduceat(np.log2(np.maximum(len(heads) / counts[which], 1)), heads)
     begins, ends = events.onset[heads], np.maximum.reduceat(events.onset + events.duration, heads)

@@ -3,8 +3,11 @@
 A repeat is a distinctive image, or a stretch that would not recur by chance.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,17 +15,33 @@ from numpy.typing import NDArray
 from encoding.holdout.distinctive import (
     MOST_CONDITIONS,
     MOST_PLAIN_CONDITIONS,
+    are_stripes,
     frame_bits,
-    is_predictable,
+    kind_of_values,
     like_words,
     telling_bits,
 )
 from encoding.holdout.exact import Indices, first_of, recurs, repeated_stretches, tokens_of
-from encoding.holdout.marks import EXACT_SUMS, LOSSY, Hashes, Marks, contrast, hashed, of_some_sums
+from encoding.holdout.marks import (
+    EXACT_SUMS,
+    LOSSY,
+    Hashes,
+    Marks,
+    contrast,
+    hashed,
+    of_some_sums,
+    varying,
+)
 from encoding.holdout.near import COMPRESSION, repeated_clips, repeated_stills, roots
+from encoding.holdout.rescaled import repeated_rescaled
 
 # What a frame of a stretch is taken to carry. Behaviour and smoothed sound change slowly.
 _USUAL_BITS = {"values": 2.0, "sound": 1.0, "pictures": 4.0, "events": 4.0}
+# Frames that are equal to the last bit carry more, and those of a moving shape hardly any.
+_EXACT_BITS, _SHIFTED_BITS, _MOST_EXACT = 8.0, 0.25, 50_000
+_LONG_SEQUENCE = 96  # bits: some 30 events of ten kinds
+_STRIPE_BITS = 1.5  # a second
+_LEVELLED = 0.08  # of a frame's own contrast or loudness
 # In seconds. A few stimuli that change faster are flicker, whose sequence is the stimulus.
 _FLICKER, _BRIEFEST_STILL, _STRIDE = 0.25, 0.04, 0.2
 # One in eight such scenes would recur by chance.
@@ -42,15 +61,16 @@ class Matches:
         return int(np.count_nonzero(self.first < np.arange(len(self.first))))
 
 
-def match(marks: Sequence[Marks], conditions: bool = False) -> Matches | None:
+def match(marks: Sequence[Marks], conditions: bool = False, trials: bool = False) -> Matches | None:
     """Runs' marks of one kind and width, compared. None if nothing is repeated.
 
-    With `conditions`, a handful of stimuli and runs that are the same throughout count too.
+    With `conditions`, runs that are the same throughout count too, however plain. With `trials`,
+    so do conditions that are shown one a sample.
     """
-    found = [_match(marks, conditions)]
+    found = [_match(marks, conditions, trials)]
     if _may_hide_repeats(marks):
         for sums in (slice(0, 3), slice(1, 4), slice(1, 3)):
-            found.append(_match([of_some_sums(each, sums) for each in marks], conditions))
+            found.append(_match([of_some_sums(each, sums) for each in marks], conditions, trials))
     return max(found, key=lambda each: each.count if each else 0)
 
 
@@ -70,54 +90,153 @@ def _again(hashes: Hashes) -> int:
     return int(np.count_nonzero(np.diff(np.sort(hashes)) == 0))
 
 
-def _match(marks: Sequence[Marks], conditions: bool) -> Matches | None:
-    kind, lengths = marks[0].kind, [len(each) for each in marks]
-    if sum(lengths) < 2:
+def _match(marks: Sequence[Marks], conditions: bool, trials: bool) -> Matches | None:
+    if sum(map(len, marks)) < 2:
         return None
-    sketches = np.concatenate([np.asarray(each.sketches) for each in marks])
-    frames = np.arange(len(sketches))
+    kind, sketches = marks[0].kind, np.concatenate([np.asarray(each.sketches) for each in marks])
     if kind == "declared":
-        return _found(np.where(sketches == 0, frames, first_of(sketches)), sketches == 0)
+        first = np.where(sketches == 0, np.arange(len(sketches)), first_of(sketches))
+        return _found(first, sketches == 0)
     tokens, resolved = (sketches, np.inf) if kind == "events" else tokens_of(sketches)
-    lossy, run = (
-        kind in LOSSY,
-        np.repeat(np.arange(len(marks), dtype="i4"), lengths),
-    )
-    if not lossy and not recurs(tokens):
+    centred = sum(each.standard is not None for each in marks) > 1
+    if kind not in LOSSY and not centred and not recurs(tokens):
         return None
-    changes = np.append(True, (tokens[1:] != tokens[:-1]) | (run[1:] != run[:-1]))
-    heads = np.flatnonzero(changes)
-    held = np.diff(heads, append=len(tokens))
-    _, kinds = np.unique(tokens[heads], return_inverse=True)
-    blank = np.repeat(_blanks(marks[0], sketches[heads], kinds, held), held)
-    count, dwell = len(np.unique(tokens[~blank])), _duration(marks) / len(heads)
-    first, images = frames, False
-    if kind == "events":
-        first = np.where(_telling_scenes(marks, tokens, changes), first_of(tokens), frames)
-    elif kind != "sound" and count > MOST_CONDITIONS:
-        visits_of_each = np.bincount(kinds[~blank[heads]])
-        images = not like_words(visits_of_each) and frame_bits(marks) >= telling_bits(count)
-    if kind != "events" and (
-        (images and resolved >= telling_bits(count) - 4)
-        or (conditions and _are_trials(count, held[~blank[heads]], dwell))
-    ):
-        first = np.where(blank & (not conditions), frames, first_of(tokens))
-    if images or count > MOST_PLAIN_CONDITIONS or dwell < _FLICKER:
-        # An event's place in its sequence is enough. How long a frame is held is part of it.
-        visits = tokens[heads] if kind == "events" else hashed(tokens[heads], held)
-        earlier = repeated_stretches(visits, run[heads], _USUAL_BITS[kind], kind == "values")
-        if kind == "values":
-            again = np.unique(run[heads[earlier < np.arange(len(heads))]])
-            plain = [at for at in again if is_predictable(np.asarray(marks[at].sketches))]
-            earlier = np.where(np.isin(run[heads], plain), np.arange(len(heads)), earlier)
-        within = np.minimum(frames - np.repeat(heads, held), np.repeat(held[earlier], held) - 1)
-        moved = np.repeat(earlier < np.arange(len(heads)), held)
-        first = np.minimum(first, np.where(moved, np.repeat(heads[earlier], held) + within, frames))
-    if lossy and count > MOST_PLAIN_CONDITIONS:
-        first = np.minimum(first, _near(marks, sketches, run, first == frames, blank, images))
+    frames = _Frames(marks, sketches, tokens, resolved)
+    first = np.minimum(frames.same_images(), frames.same_stretches())
+    if centred:
+        first = np.minimum(first, frames.rescaled())
+    if kind in LOSSY and frames.count > MOST_PLAIN_CONDITIONS:
+        first = np.minimum(first, frames.compressed(first == frames.places))
+    if trials and frames.are_trials:
+        first = np.minimum(first, first_of(tokens))
     if conditions:
         first = np.minimum(first, _same_runs(marks, tokens))
-    return _found(first, blank)
+    return _found(first, frames.blank)
+
+
+class _Frames:
+    """Those of all runs, end to end. Each method gives every frame's first showing by one rule.
+
+    A visit is a frame for as long as it is held. `resolved` is `tokens_of`'s.
+    """
+
+    def __init__(
+        self, marks: Sequence[Marks], sketches: NDArray[Any], tokens: Hashes, resolved: float
+    ) -> None:
+        self.marks, self.sketches, self.tokens, self.resolved = marks, sketches, tokens, resolved
+        self.kind, self.places = marks[0].kind, np.arange(len(tokens))
+        self.run = np.repeat(np.arange(len(marks), dtype="i4"), [len(each) for each in marks])
+        self.changes = np.append(True, (tokens[1:] != tokens[:-1]) | (np.diff(self.run) > 0))
+        self.visits = np.flatnonzero(self.changes)
+        self.held = np.diff(self.visits, append=len(tokens))
+        _, kinds = np.unique(tokens[self.visits], return_inverse=True)
+        blank = _blanks(marks[0], sketches[self.visits], kinds, self.held)
+        self.blank, self.showings = np.repeat(blank, self.held), np.bincount(kinds[~blank])
+        self.count = int(np.count_nonzero(self.showings))
+        self.dwell = _duration(marks) / len(self.visits)
+        self.flickers = self.dwell < _FLICKER
+        self.stripes = self.kind == "pictures" and are_stripes(marks)
+        self.values = kind_of_values(marks) if self.kind == "values" else ""
+
+    @cached_property
+    def are_images(self) -> bool:
+        if self.kind in ("events", "sound") or self.count <= MOST_CONDITIONS:
+            return False
+        if self.stripes or self.values == "shifted" or like_words(self.showings):
+            return False
+        return frame_bits(self.marks) >= telling_bits(self.count)
+
+    @property
+    def are_trials(self) -> bool:
+        """Whether conditions are shown about one a sample."""
+        if self.kind == "events":
+            begins = (np.floor(each.extents(np.arange(len(each)))[0]) for each in self.marks)
+            return self.count > 1 and all(np.diff(each).all() for each in begins)
+        shown = self.held[~self.blank[self.visits]]
+        plain = self.count <= MOST_PLAIN_CONDITIONS or self._jump()
+        return bool(self.count > 1 and plain and not self.flickers and np.median(shown) <= 2)
+
+    def _jump(self) -> bool:
+        """Whether a frame is no more like the one before than like any other."""
+        values = self.sketches[self.visits[:4096]].astype(np.float64)
+        return bool(np.sum(np.diff(values, axis=0) ** 2) > 1.4 * len(values) * values.var(0).sum())
+
+    def same_images(self) -> Indices:
+        if self.kind == "events":
+            telling = _telling_scenes(self.marks, self.tokens, self.changes)
+            return np.where(telling, first_of(self.tokens), self.places)
+        if self.are_images and self.resolved >= telling_bits(self.count) - 4:
+            return np.where(self.blank, self.places, first_of(self.tokens))
+        few_columns = self.values == "graded" and self.marks[0].width > 2 and not self.flickers
+        if (
+            few_columns
+            and self.count > MOST_PLAIN_CONDITIONS
+            and not like_words(self.showings)
+            and self._jump()
+        ):
+            return np.where(self.blank, self.places, first_of(self._exact()))
+        return self.places
+
+    def _exact(self) -> Hashes:
+        return hashed(*(self.sketches + 0).view(np.uint32).T)
+
+    def same_stretches(self) -> Indices:
+        if self.count < 2:
+            return self.places
+        usual, least = _USUAL_BITS[self.kind], 0
+        few = self.count <= MOST_PLAIN_CONDITIONS and not (self.are_images or self.flickers)
+        if few or self.values == "shifted":  # the order of a few blocks may well be fixed
+            usual, least = math.log2(self.count) if few else _SHIFTED_BITS, _LONG_SEQUENCE
+        elif self.stripes:  # a drifting grating is a condition, and minutes of bars are a film
+            usual, least = _STRIPE_BITS * min(self.dwell, 1), _LONG_SEQUENCE
+        first = self._stretches(self.tokens, usual, least)
+        if self.values == "graded" and not few and len(first) <= _MOST_EXACT:
+            first = np.minimum(first, self._stretches(self._exact(), _EXACT_BITS, 0))
+        return first
+
+    def _stretches(self, tokens: Hashes, usual_bits: float, least_bits: float) -> Indices:
+        # An event's place in its sequence is enough. How long a frame is held is part of it.
+        visits, held = self.visits, self.held
+        shown = tokens[visits] if self.kind == "events" else hashed(tokens[visits], held)
+        wanders = self.kind == "values"
+        earlier = repeated_stretches(shown, self.run[visits], usual_bits, wanders, least_bits)
+        last = np.repeat(held[earlier], held) - 1
+        within = np.minimum(self.places - np.repeat(visits, held), last)
+        moved = np.repeat(earlier < np.arange(len(visits)), held)
+        return np.where(moved, np.repeat(visits[earlier], held) + within, self.places)
+
+    def rescaled(self) -> Indices:
+        first = self.places.copy()
+        if self.values in ("graded", "mixed") and self.marks[0].width >= 2 * EXACT_SUMS:
+            centred = {at: m.standard for at, m in enumerate(self.marks) if m.standard is not None}
+            places = np.flatnonzero(np.isin(self.run, list(centred)))
+            earlier = repeated_rescaled([np.asarray(each) for each in centred.values()])
+            counts = np.bincount(roots(earlier))
+            if np.count_nonzero(counts) > MOST_PLAIN_CONDITIONS and not like_words(counts):
+                first[places] = np.where(self.blank[places], places, places[earlier])
+        return first
+
+    def compressed(self, new: NDArray[np.bool_]) -> Indices:
+        """Among the `new` frames, and then again at any brightness, contrast or loudness."""
+        most, frame = np.inf, self.marks[0].step * self.marks[0].seconds
+        if self.kind == "pictures":
+            most = COMPRESSION * max(np.abs(np.asarray(each.examples)).max() for each in self.marks)
+        spread, sketches = contrast(self.kind, self.sketches), self.sketches
+        levelled = (
+            varying(self.kind, sketches)
+            / np.maximum(spread, np.median(spread) / 4 + 1e-30)[:, None]
+        )
+        changing = np.mean(np.any(sketches[1:] != sketches[:-1], axis=1))
+        if self.are_images and changing < frame / _BRIEFEST_STILL:
+            stills = repeated_stills(sketches, spread, ~self.blank, most)
+            if stills is not None:
+                return stills
+        if self.stripes:
+            return self.places
+        stride = max(1, round(_STRIDE / frame))
+        first = repeated_clips(sketches, self.run, new, stride, most)
+        new = new & (first == self.places) & ~self.blank
+        return np.minimum(first, repeated_clips(levelled, self.run, new, stride, _LEVELLED))
 
 
 def _found(first: Indices, blank: NDArray[np.bool_]) -> Matches | None:
@@ -142,12 +261,6 @@ def _telling_scenes(
     return np.asarray(bits >= telling_bits(len(tokens)))
 
 
-def _are_trials(count: int, held: Indices, dwell: float) -> bool:
-    """Whether a handful of stimuli are shown, one a frame."""
-    few = 1 < count <= MOST_PLAIN_CONDITIONS and dwell >= _FLICKER
-    return bool(few and np.median(held) <= 2)
-
-
 def _blanks(
     like: Marks, sketches: NDArray[np.generic], kinds: Indices, held: Indices
 ) -> NDArray[np.bool_]:
@@ -162,24 +275,6 @@ def _blanks(
         long = held[usual].mean() >= 3 * np.median(held[~usual])
         blank |= usual & (long or shown.max() >= 0.1 * shown.sum())
     return np.asarray(blank)
-
-
-def _near(
-    marks: Sequence[Marks],
-    sketches: NDArray[np.float32],
-    run: NDArray[np.integer],
-    new: NDArray[np.bool_],
-    blank: NDArray[np.bool_],
-    images: bool,
-) -> Indices:
-    most, frame = np.inf, marks[0].step * marks[0].seconds
-    if marks[0].kind == "pictures":
-        most = COMPRESSION * max(np.abs(np.asarray(each.examples)).max() for each in marks)
-    if images and np.mean(np.any(sketches[1:] != sketches[:-1], axis=1)) < frame / _BRIEFEST_STILL:
-        stills = repeated_stills(sketches, contrast("pictures", sketches), ~blank, most)
-        if stills is not None:
-            return stills
-    return repeated_clips(sketches, run, new, max(1, round(_STRIDE / frame)), most)
 
 
 def _same_runs(marks: Sequence[Marks], tokens: Hashes) -> Indices:

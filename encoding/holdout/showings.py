@@ -100,10 +100,10 @@ class Showings:
     """The repeats among some runs. Arrays have an entry for each sample of all runs, end to end.
 
     Each stimulus is compared on its own, so a covariate hides nothing. If every run declares what
-    it shows, only that counts. `conditions` is `match`'s.
+    it shows, only that counts. The `options` are `match`'s.
     """
 
-    def __init__(self, shown: Sequence[Shown], reach: Reach, conditions: bool = False) -> None:
+    def __init__(self, shown: Sequence[Shown], reach: Reach, **options: bool) -> None:
         self.starts = np.cumsum([0, *(each.length for each in shown)])
         self.span = max(last - first for first, last in reach.values())
         widest = (min(a for a, _ in reach.values()), max(b for _, b in reach.values()))
@@ -111,7 +111,7 @@ class Showings:
         self.tracks = [
             _Track(marks, matches, lags, self.starts)
             for marks, lags in _comparable(shown, {**({} if declared else reach), DECLARED: widest})
-            if (matches := match(list(marks.values()), conditions)) is not None
+            if (matches := match(list(marks.values()), **options)) is not None
         ]
 
     def by_run(self, values: NDArray[Any]) -> list[NDArray[Any]]:
@@ -189,14 +189,12 @@ def _comparable(
     yield from groups.values()
 
 
-def showings_of(
-    runs: Sequence[Run], reach: Reach | None = None, conditions: bool = False
-) -> Showings:
+def showings_of(runs: Sequence[Run], reach: Reach | None = None, **options: bool) -> Showings:
     """Without a `reach`, all the runs' stimuli are compared, each as seen at once."""
     if not reach:
         named = [run.stimulus for run in runs if isinstance(run.stimulus, Mapping)]
         reach = {name: (0, 0) for each in named for name in each} or {"stimulus": (0, 0)}
-    return Showings([LazyShown.of(run, reach).read() for run in runs], reach, conditions)
+    return Showings([LazyShown.of(run, reach).read() for run in runs], reach, **options)
 
 
 def no_repeats(lengths: Sequence[int], reach: Reach) -> Showings:
@@ -205,12 +203,8 @@ def no_repeats(lengths: Sequence[int], reach: Reach) -> Showings:
 
 
 def first_showings(
-    runs: Sequence[Run], reach: Reach | None = None, *, conditions: bool = False
+    runs: Sequence[Run], reach: Reach | None = None, **options: bool
 ) -> list[Indices]:
-    """For each run, where among all samples each of its samples' stimulus is first shown.
-
-    With `conditions`, a handful of stimuli shown as trials count too, as do runs whose stimuli are
-    the same throughout, however plain.
-    """
-    showings = showings_of(runs, reach, conditions)
+    """For each run, where among all samples each of its samples' stimulus is first shown."""
+    showings = showings_of(runs, reach, **options)
     return showings.by_run(showings.origins())

@@ -88,7 +88,7 @@ def _in_memory(marks: Marks | str) -> Marks | str:
         return marks
     lazy = {
         field: np.asarray(values)
-        for field in ("sketches", "times", "examples")
+        for field in ("sketches", "times", "examples", "standard")
         if not isinstance(values := getattr(marks, field), np.ndarray | None)
     }
     return replace(marks, **lazy) if lazy else marks  # type: ignore[arg-type]

@@ -67,6 +67,52 @@ def test_covariates_in_the_same_array_hide_no_repeat(rng, sides):
     assert model.score(run(40 + rng.permutation(100))).n_left_out == 60
 
 
+def _z_scored(values):
+    return (values - values.mean(axis=0)) / values.std(axis=0)
+
+
+IMAGES = {
+    "z-scored in each run": (lambda rng: rng.standard_normal((140, 100)), _z_scored),
+    "centred in each run": (lambda rng: rng.gamma(2, size=(140, 20)), lambda x: x - x.mean(axis=0)),
+    "sparse units": (lambda rng: (rng.standard_normal((140, 500)) - 1.75).clip(0), np.copy),
+    "a few labels of many": (lambda rng: rng.random((140, 300)).argsort() < 8, np.copy),
+    "three numbers": (lambda rng: rng.standard_normal((140, 3)), np.copy),
+}
+
+
+@pytest.mark.parametrize("form", IMAGES)
+def test_images_are_known_by_features_of_any_form(rng, form):
+    images, prepared = IMAGES[form][0](rng), IMAGES[form][1]
+    orders = rng.permutation(100), 40 + rng.permutation(100)
+    first, second = (silent(S(prepared(images[order]), 1)) for order in orders)
+    (seen,) = cal.Encoder(cal.Raw(), NOW).fit(first).trained_on([second])
+    assert seen.tolist() == (orders[1] < 100).tolist()
+
+
+def test_slow_clips_are_known_though_each_run_is_z_scored(rng):
+    clips = gaussian_filter(rng.standard_normal((6, 60, 30)), (0, 8, 0))
+    first, second = (silent(S(_z_scored(np.vstack(clips[o])), 1)) for o in ([0, 1, 2], [4, 1, 5]))
+    (seen,) = cal.Encoder(cal.Raw(), NOW).fit(first).trained_on([second])
+    assert np.flatnonzero(seen).tolist() == list(range(60, 120))
+
+
+@pytest.mark.parametrize("kinds", [1, 10])
+def test_a_long_sequence_of_a_few_labels_is_a_repeat(rng, kinds):
+    movie = cal.EventTable(np.cumsum(rng.uniform(1, 3, 150)), 1, rng.integers(kinds, size=150))
+    first, again = (cal.Run(movie, S(rng.standard_normal((320, 2)), 1)) for _ in range(2))
+    with pytest.raises(cal.InputError, match="nothing is left"):
+        cal.Encoder(cal.Events(), NOW).fit(first).score(again)
+
+
+@pytest.mark.parametrize("events", [False, True])
+def test_a_ceiling_takes_many_named_conditions_in_shuffled_trials(rng, events):
+    evoked, runs = rng.standard_normal((40, 200)), []
+    for order in (rng.permutation(40) for _ in range(4)):
+        shown = cal.EventTable(range(40), 1, order) if events else S(np.eye(40)[order], 1)
+        runs.append(cal.Run(shown, S(evoked[order] + rng.normal(size=(40, 200)), 1, kind="trials")))
+    assert cal.noise_ceiling(runs).explainable_variance.mean() == pytest.approx(0.5, abs=0.03)
+
+
 @pytest.fixture
 def sessions(rng):
     """Two sessions of 100 images, of which 60 are in both, and a model of the first."""
@@ -178,6 +224,9 @@ def test_declared_identities_overrule_the_stimulus(rng):
         model.score(silent(S(rng.standard_normal((50, 30)), 1), identity="attend left"))
     with pytest.raises(cal.InputError, match="50 samples, but `identity` has shape"):
         silent(shown, identity=[1, 2])
+    with pytest.raises(cal.InputError, match="say when 'forest' began"):
+        cal.Run(shown[10:], silent(shown).response[10:], identity="forest")
+    assert silent(shown[:2], identity=[b"a", "b"]).identity.tolist() == ["a", "b"]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
@@ -215,10 +264,12 @@ def compressed(path, pixels, size=(48, 64), quality=30):
     return cal.read_video(path)
 
 
-def test_a_smaller_recompressed_copy_with_another_onset_is_a_repeat(tmp_path):
+def test_a_smaller_paler_recompressed_copy_with_another_onset_is_a_repeat(tmp_path):
     first = compressed(tmp_path / "a.mp4", np.concatenate([film(0), film(1)]), quality=16)
     again = compressed(
-        tmp_path / "b.mp4", np.concatenate([film(2)[7:], film(0), film(3)[:7]]), (24, 32)
+        tmp_path / "b.mp4",
+        np.concatenate([film(2)[7:], 16 + film(0) // 8 * 7, film(3)[:7]]),
+        (24, 32),
     )
     model = cal.Encoder(cal.Pixels(4), NOW).fit(silent(first, 5))
     (seen,) = model.trained_on([silent(again, 5)])
@@ -245,10 +296,10 @@ def test_marking_a_video_decodes_no_frame_again(tmp_path, monkeypatch):
     assert frames_decoded("together") == frames_decoded("apart")
 
 
-def test_a_sound_with_another_onset_and_a_little_hiss_is_a_repeat(rng):
+def test_a_sound_with_another_onset_and_loudness_is_a_repeat(rng):
     play = sounds(rng, 3, 6)
     first, later = np.asarray(play([0, 1])), np.asarray(play([2, 0]))[1234:]
-    later = later + 0.05 * rng.standard_normal(later.shape).astype("f4")
+    later = 0.5 * later + 0.02 * rng.standard_normal(later.shape).astype("f4")
     origins = first_showings([silent(S(each, 8000), 2) for each in (first, later)])[1]
     assert np.flatnonzero(origins < 24).tolist() == list(range(12, 23))
 

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from scipy.ndimage import gaussian_filter, gaussian_filter1d
+from scipy.signal import lfilter
+from scipy.stats import gamma
 
 import calcarine as cal
 
@@ -111,6 +113,52 @@ def eight_gratings_and_a_blank(rng):
     return S(frames[order].repeat(5, axis=0), 10), 150, 10
 
 
+def twelve_orientations(rng):
+    angle, (y, x) = np.arange(12)[:, None, None] * np.pi / 12, np.indices((16, 16))
+    return (
+        S(np.sin(0.8 * (x * np.cos(angle) + y * np.sin(angle)))[rng.integers(12, size=200)], 1),
+        200,
+        1,
+    )
+
+
+def drifting_gratings(rng):
+    (y, x), phase = np.indices((24, 24)), np.arange(30)[:, None, None] * np.pi / 15
+    waves = [
+        np.sin((x * np.cos(a) + y * np.sin(a)) / 2 - phase) for a in rng.permutation(8) * np.pi / 4
+    ]
+    trials = np.concatenate([np.vstack([each, 0 * each[:15]]) for each in waves])
+    return S((128 + 100 * trials).astype("u1"), 15), 24, 15
+
+
+def flashed_bars(rng):
+    bars = np.eye(16)[rng.integers(16, size=600)] * rng.choice([-1, 1], (600, 1))
+    return S(bars[:, None].repeat(16, axis=1), 20), 30, 20
+
+
+def broad_tones(rng):
+    bands = np.exp(-((np.geomspace(1, 3, 20)[:, None] * 15 - 14 - np.arange(32)) ** 2) / 8)
+    return S(bands[rng.integers(20, size=400)], 2), 200, 2
+
+
+def _blocks(rng):
+    order = np.concatenate([rng.permutation(4) for _ in range(3)])
+    return np.kron(np.eye(4)[order], (np.arange(14) < 8)[:, None])
+
+
+def blocks_beside_drift_columns(rng):
+    time = np.linspace(0, 1, 168)[:, None]
+    return S(np.hstack([_blocks(rng), time, np.cos(np.pi * time * [1, 2, 3])]), 0.5), 336, 0.5
+
+
+def convolved_blocks(rng):
+    return S(lfilter(gamma.pdf(np.arange(0, 30, 2), 6), 1, _blocks(rng), axis=0), 0.5), 336, 0.5
+
+
+def jittered_events_of_one_kind(rng):
+    return cal.EventTable(np.cumsum(rng.integers(2, 7, 60)), 1), 370, 1
+
+
 def speed(rng):
     running = gaussian_filter1d(rng.standard_normal(20_000), 30) * 100
     return S(running.clip(0).round()[:, None], 50), 400, 50
@@ -173,6 +221,13 @@ DESIGNS = [
     sparse_noise,
     sparse_noise_of_three_spots,
     eight_gratings_and_a_blank,
+    twelve_orientations,
+    drifting_gratings,
+    flashed_bars,
+    broad_tones,
+    blocks_beside_drift_columns,
+    convolved_blocks,
+    jittered_events_of_one_kind,
     speed,
     position,
     laps,
