@@ -47,7 +47,7 @@ def frame_bits(marks: Sequence[Marks]) -> float:
     places = np.mean(np.sum(np.abs(frames) > slack, axis=1))
     if places < min(_DENSE_SHARE * frames.shape[1], _MANY_PLACES * sampled):
         return max(each.scattered for each in marks)
-    if _continuous(frames) or (not lossy and _is_one_bump(frames)):
+    if _continuous(frames) or (not lossy and _is_one_bump(frames - frames.min(axis=0))):
         return 0
     shifts = np.unique(np.linspace(1, len(frames) - 1, 16).astype(int))
     alike = np.mean([np.abs(frames - np.roll(frames, n, 0)) <= slack for n in shifts], axis=(0, 1))
@@ -103,8 +103,7 @@ def _whole(gaps: NDArray[np.float64]) -> bool:
 
 def _is_one_bump(frames: NDArray[np.float64]) -> bool:
     """Whether frames rise in one place along their columns, as tones do in a spectrogram."""
-    sizes = np.abs(frames)
-    active = sizes > 0.2 * sizes.max(axis=1, keepdims=True)
+    active = frames > 0.2 * frames.max(axis=1, keepdims=True)
     bumps = np.sum(np.diff(active, axis=1, prepend=False) & active, axis=1)
     return bool(frames.shape[1] >= 12 and np.mean(bumps <= 1) > 0.8 and active.mean() < 0.4)
 

@@ -5,7 +5,7 @@ A repeat is a distinctive image, or a stretch that would not recur by chance.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -41,7 +41,7 @@ _USUAL_BITS = {"values": 2.0, "sound": 1.0, "pictures": 4.0, "events": 4.0}
 _EXACT_BITS, _SHIFTED_BITS, _MOST_EXACT = 8.0, 0.25, 50_000
 _LONG_SEQUENCE = 96  # bits: some 30 events of ten kinds
 _STRIPE_BITS = 1.5  # a second
-_LEVELLED = 0.08  # of a frame's own contrast or loudness
+_LEVELLED = 0.15  # of a frame's own contrast or loudness
 # In seconds. A few stimuli that change faster are flicker, whose sequence is the stimulus.
 _FLICKER, _BRIEFEST_STILL, _STRIDE = 0.25, 0.04, 0.2
 # One in eight such scenes would recur by chance.
@@ -71,7 +71,18 @@ def match(marks: Sequence[Marks], conditions: bool = False, trials: bool = False
     if _may_hide_repeats(marks):
         for sums in (slice(0, 3), slice(1, 4), slice(1, 3)):
             found.append(_match([of_some_sums(each, sums) for each in marks], conditions, trials))
+    wide = marks[0].kind == "values" and marks[0].width >= 2 * EXACT_SUMS
+    quick = len(marks) > 1 and sum(map(len, marks)) <= _MOST_EXACT
+    if wide and quick and not any(found) and kind_of_values(marks) == "graded":
+        # Each run may have a gain of its own.
+        found.append(_match([_at_unit_size(each) for each in marks], conditions, trials))
     return max(found, key=lambda each: each.count if each else 0)
+
+
+def _at_unit_size(marks: Marks) -> Marks:
+    sketches = np.asarray(marks.sketches)
+    sizes = contrast(marks.kind, sketches)[:, None]
+    return replace(marks, sketches=sketches / np.where(sizes > 0, sizes, 1), standard=None)
 
 
 def _may_hide_repeats(marks: Sequence[Marks]) -> bool:

@@ -74,6 +74,7 @@ def _z_scored(values):
 IMAGES = {
     "z-scored in each run": (lambda rng: rng.standard_normal((140, 100)), _z_scored),
     "centred in each run": (lambda rng: rng.gamma(2, size=(140, 20)), lambda x: x - x.mean(axis=0)),
+    "a gain in each run": (lambda rng: rng.standard_normal((140, 30)), lambda x: x / x.std()),
     "sparse units": (lambda rng: (rng.standard_normal((140, 500)) - 1.75).clip(0), np.copy),
     "a few labels of many": (lambda rng: rng.random((140, 300)).argsort() < 8, np.copy),
     "three numbers": (lambda rng: rng.standard_normal((140, 3)), np.copy),
