@@ -28,8 +28,10 @@ def assert_names_extra(extra, call, *arguments):
 def check_core(cal, np):
     values = np.random.default_rng(0).standard_normal((60, 3))
     stream = cal.Stream.from_array(values, 1)
-    cal.Encoder(cal.Raw()).fit(cal.Run(stream, stream)).save("model.zarr")
-    np.testing.assert_allclose(cal.load("model.zarr").predict(stream), values, atol=0.05)
+    cal.Encoder(cal.Raw()).fit(cal.Run(stream, cal.Stream.from_array(2 * values, 1))).save(
+        "model.zarr"
+    )
+    np.testing.assert_allclose(cal.load("model.zarr").predict(stream), 2 * values, atol=0.1)
     assert abs(cal.cka(values, 2 * values) - 1) < 1e-6
 
 

@@ -162,7 +162,8 @@ class _Frames:
         """Whether conditions are shown about one a sample."""
         if self.kind == "events":
             begins = (np.floor(each.extents(np.arange(len(each)))[0]) for each in self.marks)
-            return self.count > 1 and all(np.diff(each).all() for each in begins)
+            steps = np.concatenate([np.diff(each) for each in begins])
+            return bool(self.count > 1 and steps.all() and 2 * np.sum(steps == 1) > len(steps))
         shown = self.held[~self.blank[self.visits]]
         plain = self.count <= MOST_PLAIN_CONDITIONS or self._jump()
         return bool(self.count > 1 and plain and not self.flickers and np.median(shown) <= 2)
@@ -178,7 +179,7 @@ class _Frames:
             return np.where(telling, first_of(self.tokens), self.places)
         if self.are_images and self.resolved >= telling_bits(self.count) - 4:
             return np.where(self.blank, self.places, first_of(self.tokens))
-        few_columns = self.values == "graded" and self.marks[0].width > 2 and not self.flickers
+        few_columns = self.values == "graded" and 2 < self.marks[0].width < 12 and not self.flickers
         if (
             few_columns
             and self.count > MOST_PLAIN_CONDITIONS

@@ -32,7 +32,8 @@ def repeat_tables(runs: Sequence[Run], delay: int) -> list[RepeatTable]:
     """
     named = [run.stimulus for run in runs if isinstance(run.stimulus, Mapping)]
     names = sorted({name for each in named for name in each}) or ["stimulus"]
-    shown = [first_showings(runs, {name: (0, 0)}, conditions=True, trials=True) for name in names]
+    trials = runs[0].response.kind != "bold"  # whose samples each follow several conditions
+    shown = [first_showings(runs, {name: (0, 0)}, conditions=True, trials=trials) for name in names]
     if len(named) == len(runs) and not any(named) and all(run.identity is None for run in runs):
         shown = [[np.arange(len(run.response)) for run in runs]]  # nothing tells them apart
     groups = _whole_runs([np.column_stack(each) for each in zip(*shown, strict=True)])

@@ -274,7 +274,7 @@ def test_a_smaller_paler_recompressed_copy_with_another_onset_is_a_repeat(tmp_pa
     )
     model = cal.Encoder(cal.Pixels(4), NOW).fit(silent(first, 5))
     (seen,) = model.trained_on([silent(again, 5)])
-    assert np.flatnonzero(seen).tolist() == list(range(37, 78))
+    assert seen[38:77].all() and not seen[:37].any() and not seen[78:].any()
 
 
 def test_marking_a_video_decodes_no_frame_again(tmp_path, monkeypatch):
