@@ -35,9 +35,9 @@ def r2(measured: Floats, predicted: Floats) -> NDArray[np.float64]:
     return 1 - ((measured - predicted) ** 2).mean(axis=0, dtype=float) / measured.var(axis=0)
 
 
-def drifting_scene(count: int, rows: int, columns: int) -> Floats:
+def drifting_scene(count: int, rows: int, columns: int, seed: int = 0) -> Floats:
     """Luminance from 0 to 100 with a natural (1/f) spectrum, seen through a wandering window."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     side = 2 * max(rows, columns)
     radius = np.hypot(np.fft.fftfreq(side)[:, None], np.fft.rfftfreq(side)) + 1 / side
     scene = np.fft.irfft2(np.fft.rfft2(rng.normal(size=(side, side))) / radius)

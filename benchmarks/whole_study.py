@@ -59,8 +59,8 @@ def simulate(folder: Path, seconds: int, side: int, voxels: int | None) -> None:
 
 
 def _shots(rng: np.random.Generator, seconds: int, side: int):
-    """Two-second shots, each at its own place, angle, speed and contrast."""
-    scene = drifting_scene(900, side, side)
+    """Two-second shots of a new scene, each at its own place, angle, speed and contrast."""
+    scene = drifting_scene(900, side, side, rng.integers(2**32))
     for _ in range(seconds // 2):
         start, step = rng.integers(len(scene) - 6 * RATE), rng.integers(1, 4)
         shot = np.rot90(scene[start::step][: 2 * RATE], rng.integers(4), (1, 2))

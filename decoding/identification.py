@@ -236,7 +236,7 @@ def _features_of(
         # Equal features tell exact copies, but compression changes them.
         if any(each.is_lossy for each in known):
             compute_cached(features)
-            showings = Showings([*known, own.read()], reach_of(design.bands))
+            showings = Showings([*known, own.read()], reach_of(design.bands), len(known))
             copied = showings.repeated_whole()[showings.starts[-2] :]
         samples = complete(design.bands, clock.length)
         yield features, copied[samples.start : samples.stop]

@@ -40,6 +40,7 @@ _USUAL_BITS = {"values": 2.0, "sound": 1.0, "pictures": 4.0, "events": 4.0}
 # Frames that are equal to the last bit carry more, and those of a moving shape hardly any.
 _EXACT_BITS, _SHIFTED_BITS, _MOST_EXACT = 8.0, 0.25, 50_000
 _LONG_SEQUENCE = 96  # bits: some 30 events of ten kinds
+_REGRADED_SECONDS = 3
 _STRIPE_BITS = 1.5  # a second
 _LEVELLED = 0.15  # of a frame's own contrast or loudness
 # In seconds. A few stimuli that change faster are flicker, whose sequence is the stimulus.
@@ -61,13 +62,15 @@ class Matches:
         return int(np.count_nonzero(self.first < np.arange(len(self.first))))
 
 
-def match(marks: Sequence[Marks], conditions: bool = False, trials: bool = False) -> Matches | None:
+def match(
+    marks: Sequence[Marks], conditions: bool = False, trials: bool = False, since: int = 0
+) -> Matches | None:
     """Runs' marks of one kind and width, compared. None if nothing is repeated.
 
     With `conditions`, runs that are the same throughout count too, however plain. With `trials`,
-    so do conditions that are shown one a sample.
+    so do conditions that are shown one a sample. Repeats among runs before `since` may be missed.
     """
-    found = [_match(marks, conditions, trials)]
+    found = [_match(marks, conditions, trials, since)]
     if _may_hide_repeats(marks):
         for sums in (slice(0, 3), slice(1, 4), slice(1, 3)):
             found.append(_match([of_some_sums(each, sums) for each in marks], conditions, trials))
@@ -101,7 +104,9 @@ def _again(hashes: Hashes) -> int:
     return int(np.count_nonzero(np.diff(np.sort(hashes)) == 0))
 
 
-def _match(marks: Sequence[Marks], conditions: bool, trials: bool) -> Matches | None:
+def _match(
+    marks: Sequence[Marks], conditions: bool, trials: bool, since: int = 0
+) -> Matches | None:
     if sum(map(len, marks)) < 2:
         return None
     kind, sketches = marks[0].kind, np.concatenate([np.asarray(each.sketches) for each in marks])
@@ -117,7 +122,7 @@ def _match(marks: Sequence[Marks], conditions: bool, trials: bool) -> Matches | 
     if centred:
         first = np.minimum(first, frames.rescaled())
     if kind in LOSSY and frames.count > MOST_PLAIN_CONDITIONS:
-        first = np.minimum(first, frames.compressed(first == frames.places))
+        first = np.minimum(first, frames.compressed(first == frames.places, since))
     if trials and frames.are_trials:
         first = np.minimum(first, first_of(tokens))
     if conditions:
@@ -228,7 +233,7 @@ class _Frames:
                 first[places] = np.where(self.blank[places], places, places[earlier])
         return first
 
-    def compressed(self, new: NDArray[np.bool_]) -> Indices:
+    def compressed(self, new: NDArray[np.bool_], since: int) -> Indices:
         """Among the `new` frames, and then again at any brightness, contrast or loudness."""
         most, frame = np.inf, self.marks[0].step * self.marks[0].seconds
         if self.kind == "pictures":
@@ -246,9 +251,12 @@ class _Frames:
         if self.stripes:
             return self.places
         stride = max(1, round(_STRIDE / frame))
-        first = repeated_clips(sketches, self.run, new, stride, most)
+        first = repeated_clips(sketches, self.run, new, stride, most, since)
         new = new & (first == self.places) & ~self.blank
-        return np.minimum(first, repeated_clips(levelled, self.run, new, stride, _LEVELLED))
+        # A glimpse at another contrast may be a condition of the design.
+        shortest = round(_REGRADED_SECONDS / frame) * (self.kind == "pictures")
+        regraded = repeated_clips(levelled, self.run, new, stride, _LEVELLED, since, shortest)
+        return np.minimum(first, regraded)
 
 
 def _found(first: Indices, blank: NDArray[np.bool_]) -> Matches | None:

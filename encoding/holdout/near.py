@@ -85,12 +85,19 @@ def repeated_stills(
 
 
 def repeated_clips(
-    sketches: Sketches, run: NDArray[np.integer], new: NDArray[np.bool_], stride: int, most: float
+    sketches: Sketches,
+    run: NDArray[np.integer],
+    new: NDArray[np.bool_],
+    stride: int,
+    most: float,
+    since: int = 0,
+    shortest: int = 0,
 ) -> Indices:
     """For each `new` frame, an earlier one if it lies in a clip that is shown again.
 
     Short windows of frames `stride` apart are looked up, each match is followed both ways for as
-    long as it holds, and those that could be chance are dropped.
+    long as it holds, and those that could be chance are dropped. Only runs `since` that one are
+    looked up, for clips of at least `shortest` frames.
     """
     count, span = len(sketches), stride * (_MOMENTS - 1)
     reach = min(_MOVING * usual_distance(sketches), most)
@@ -101,8 +108,8 @@ def repeated_clips(
     keys = np.diff(np.cumsum(steps, dtype=np.float64) // reach, prepend=0) > 0
     columns = np.array_split(np.arange(sketches.shape[1]), _MOMENTS)
     windows = np.hstack([sketches[:, own][starts + at * stride] for at, own in enumerate(columns)])
-    anchors = np.flatnonzero(keys[starts])
-    anchors = anchors[np.diff(starts[anchors] // span, prepend=-1) > 0]
+    anchors = np.flatnonzero(keys[starts] & (run[starts] >= since))
+    anchors = anchors[np.diff(starts[anchors] // max(span, shortest // 2), prepend=-1) > 0]
     if not len(anchors):
         return np.arange(count)
     query, point, distance = _near(windows, windows[anchors], _NEIGHBOURS, reach)
@@ -116,7 +123,7 @@ def repeated_clips(
     order = order[np.lexsort((distance[order], showing))]
     best = order[np.diff(showing, prepend=-1) > 0]
     earlier, later = pairs[:, best[np.argsort(distance[best], kind="stable")]]
-    return _followed(sketches, run, new, keys, earlier, later, reach)
+    return _followed(sketches, run, new, keys, earlier, later, reach, shortest)
 
 
 def _followed(
@@ -127,12 +134,14 @@ def _followed(
     earlier: Indices,
     later: Indices,
     reach: float,
+    shortest: int,
 ) -> Indices:
     found, free = np.arange(len(sketches)), new.copy()
     ends = [_end_of_match(sketches, run, earlier, later, way, _GROWN * reach) for way in (-1, 1)]
     clips = np.unique(np.array([*ends, later - earlier]), axis=1)
     passed = np.append(0, np.cumsum(keys))
     clips = clips[:, passed[clips[1] + 1] - passed[clips[0]] >= _FEWEST_FRAMES]
+    clips = clips[:, clips[1] - clips[0] >= shortest]
     if not clips.size:
         return found
     passed = np.append(0, np.cumsum(_rarity(sketches, run, keys, np.unique(run[clips[0]]), reach)))
@@ -186,12 +195,10 @@ def _rarity(
     wanted: NDArray[np.integer],
     reach: float,
 ) -> NDArray[np.float64]:
-    """For each key frame of the `wanted` runs, one over the number like it in its run."""
-    from scipy.spatial import KDTree
-
+    """For each key frame of the `wanted` runs, one over the number like it in its run, or 0."""
     rarity = np.zeros(len(run))
     for first, last in np.searchsorted(run, np.transpose([wanted, wanted + 1])):
         frames = first + np.flatnonzero(keys[first:last])
-        points, radius = sketches[frames], reach * sketches.shape[1] ** 0.5
-        rarity[frames] = 1 / KDTree(points).query_ball_point(points, radius, return_length=True)
+        alike = np.bincount(_near(sketches[frames], sketches[frames], _NEIGHBOURS, reach)[0])
+        rarity[frames] = (alike < _NEIGHBOURS) / alike
     return rarity

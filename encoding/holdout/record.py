@@ -103,7 +103,7 @@ def trained_on(
         same = next((at for at, each in enumerate(known) if each.is_of(test)), len(every))
         every += [test] * (same == len(every))
         places.append(same)
-    showings = Showings([each.shown for each in every if each.shown], reach)
+    showings = Showings([each.shown for each in every if each.shown], reach, min(places))
     trained, tested = np.zeros((2, showings.starts[-1]), bool)
     trained[: showings.starts[len(known)]] = np.concatenate([each.flags() for each in known])
     for place, test in zip(places, tests, strict=True):

@@ -100,10 +100,12 @@ class Showings:
     """The repeats among some runs. Arrays have an entry for each sample of all runs, end to end.
 
     Each stimulus is compared on its own, so a covariate hides nothing. If every run declares what
-    it shows, only that counts. The `options` are `match`'s.
+    it shows, only that counts. `since` and the `options` are `match`'s.
     """
 
-    def __init__(self, shown: Sequence[Shown], reach: Reach, **options: bool) -> None:
+    def __init__(
+        self, shown: Sequence[Shown], reach: Reach, since: int = 0, **options: bool
+    ) -> None:
         self.starts = np.cumsum([0, *(each.length for each in shown)])
         self.span = max(last - first for first, last in reach.values())
         widest = (min(a for a, _ in reach.values()), max(b for _, b in reach.values()))
@@ -111,7 +113,12 @@ class Showings:
         self.tracks = [
             _Track(marks, matches, lags, self.starts)
             for marks, lags in _comparable(shown, {**({} if declared else reach), DECLARED: widest})
-            if (matches := match(list(marks.values()), **options)) is not None
+            if (
+                matches := match(
+                    list(marks.values()), since=sum(run < since for run in marks), **options
+                )
+            )
+            is not None
         ]
 
     def by_run(self, values: NDArray[Any]) -> list[NDArray[Any]]:
@@ -194,7 +201,7 @@ def showings_of(runs: Sequence[Run], reach: Reach | None = None, **options: bool
     if not reach:
         named = [run.stimulus for run in runs if isinstance(run.stimulus, Mapping)]
         reach = {name: (0, 0) for each in named for name in each} or {"stimulus": (0, 0)}
-    return Showings([LazyShown.of(run, reach).read() for run in runs], reach, **options)
+    return Showings([LazyShown.of(run, reach).read() for run in runs], reach, 0, **options)
 
 
 def no_repeats(lengths: Sequence[int], reach: Reach) -> Showings:

@@ -265,12 +265,12 @@ def compressed(path, pixels, size=(48, 64), quality=30):
     return cal.read_video(path)
 
 
-def test_a_smaller_paler_recompressed_copy_with_another_onset_is_a_repeat(tmp_path):
+@pytest.mark.parametrize(("gain", "size", "quality"), [(1, (24, 32), 30), (0.7, (48, 64), 20)])
+def test_a_smaller_or_paler_copy_with_another_onset_is_a_repeat(tmp_path, gain, size, quality):
     first = compressed(tmp_path / "a.mp4", np.concatenate([film(0), film(1)]), quality=16)
+    copy = (128 + gain * (film(0) - 128.0)).astype(np.uint8)
     again = compressed(
-        tmp_path / "b.mp4",
-        np.concatenate([film(2)[7:], 16 + film(0) // 8 * 7, film(3)[:7]]),
-        (24, 32),
+        tmp_path / "b.mp4", np.concatenate([film(2)[7:], copy, film(3)[:7]]), size, quality
     )
     model = cal.Encoder(cal.Pixels(4), NOW).fit(silent(first, 5))
     (seen,) = model.trained_on([silent(again, 5)])
