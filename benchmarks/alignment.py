@@ -18,7 +18,7 @@ import torch
 from harness import Report, parser, timed
 
 import calcarine as cal
-from encoding.alignment.training_settings import Training
+from encoding.alignment.training.settings import Training
 from streams.frames import luminance, resize
 
 DAYS, RA = ("190923", "190925", "190927", "210224", "210225", "210325"), "210621"
@@ -46,7 +46,7 @@ def simulated_day(seed: int) -> Day:
 def tiny_network() -> Any:
     import transformers
 
-    from encoding.alignment.hub import HubNetwork
+    from encoding.alignment.networks.hub.vision import HubNetwork
 
     torch.manual_seed(0)
     config = transformers.ResNetConfig(

@@ -52,12 +52,12 @@ def _calcarine(folder: Path, rois: bool, height: int) -> Side:
     import nibabel  # noqa: F401
     import scipy.sparse  # noqa: F401
 
-    import encoding.cortex.figure
-    import encoding.cortex.labels
-    import encoding.cortex.legends  # noqa: F401
-    from encoding.cortex.catalogue import open_surface
+    import encoding.cortex.drawing.figure
+    import encoding.cortex.drawing.labels
+    import encoding.cortex.drawing.legends  # noqa: F401
+    from encoding.cortex.drawing.pixels import canvas_of
     from encoding.cortex.flatmap import flatmap, sample
-    from encoding.cortex.pixels import canvas_of
+    from encoding.cortex.surfaces.catalogue import open_surface
     from encoding.cortex.values import place
 
     def draw(volume: Any, path: Path) -> None:
@@ -79,7 +79,7 @@ def _time(
 
     Changes the environment.
     """
-    from encoding.cortex.catalogue import open_surface
+    from encoding.cortex.surfaces.catalogue import open_surface
 
     with tempfile.TemporaryDirectory() as name, contextlib.redirect_stdout(io.StringIO()):
         folder = Path(name)

@@ -33,7 +33,7 @@ from encoding.cortex.flattening.metric import Metric
 from encoding.cortex.flattening.patch import sealed
 from encoding.cortex.flattening.sources import find_files
 from encoding.cortex.flattening.topology import Topology
-from encoding.cortex.surface import SIDES, Mesh
+from encoding.cortex.surfaces.surface import SIDES, Mesh
 
 PUBLISHED_SECONDS = 180  # autoflatten's lean settings, in its benchmark/FINDINGS.md
 SPEED_UP = 5

@@ -12,7 +12,7 @@ import synthetic
 from harness import Report, parser, timed
 
 import calcarine as cal
-from streams.devices import resolve_device
+from streams.compute.devices import resolve_device
 
 Job = Callable[[Any], Any]
 """Takes a device, and returns an array."""

@@ -17,7 +17,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import calcarine as cal
-from decoding.hierarchical_search import PENALTIES
+from decoding.categories.hierarchical.search import PENALTIES
 from encoding.holdout.folds import dealt_groups
 
 # Each stratum's largest subset, as a share of the samples, and the categories that it gives to

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.signal import lfilter
 
 import calcarine as cal
-from encoding.features.wordnet import open_wordnet
+from encoding.features.categories.wordnet import open_wordnet
 
 RUN = 600
 LAGS = (4, 6, 8)

@@ -14,7 +14,7 @@ import pandas as pd
 import synthetic
 
 import calcarine as cal
-from encoding.features.wordnet import open_wordnet
+from encoding.features.categories.wordnet import open_wordnet
 
 RUNS, LAGS = 6, range(1, 5)
 FRAME_RATE, SOUND_RATE = 15, 44_100

@@ -23,8 +23,8 @@ from scipy.io import loadmat
 from scipy.spatial.distance import squareform
 
 import calcarine as cal
-from encoding.alignment.networks import alignment_of, network_hash
-from encoding.alignment.probe import final_pooling
+from encoding.alignment.evaluation.probe import final_pooling
+from encoding.alignment.networks.saving import alignment_of, network_hash
 
 FILE = "it_92images/Kriegeskorte_Neuron2008_supplementalData.mat"
 ATTACKS = {

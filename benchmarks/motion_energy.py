@@ -26,8 +26,8 @@ from numpy.typing import NDArray
 from synthetic import drifting_scene
 
 from encoding.features.motion_energy import MotionEnergy
-from streams.devices import resolve_device
-from streams.io.video import read_video, write_video
+from streams.compute.devices import resolve_device
+from streams.io.video.frames import read_video, write_video
 from streams.stream import Stream
 
 RATE = 15

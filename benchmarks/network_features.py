@@ -16,8 +16,8 @@ from harness import Report, parser, timed
 from PIL import Image
 
 import calcarine as cal
-from encoding.alignment.backend import as_input
-from encoding.alignment.hub import HubNetwork
+from encoding.alignment.networks.backend import as_input
+from encoding.alignment.networks.hub.vision import HubNetwork
 from streams.frames import resize
 
 LAYERS = ["stages.1", "stages.2", "stages.3"]

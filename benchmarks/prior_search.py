@@ -15,10 +15,10 @@ from harness import Report, parser, timed
 
 import calcarine as cal
 from calcarine.demo.scenes import generate_scenes
-from decoding.calibration import Calibration
+from decoding.likelihood.calibration import Calibration
 from decoding.prior.projection import Projection
-from decoding.reconstruction_choice import Evidence
-from streams.devices import to_host
+from decoding.reconstruction.choice import Evidence
+from streams.compute.devices import to_host
 from streams.sources import spans
 
 PAPER_CLIPS = 18e6

@@ -21,7 +21,7 @@ from chromium import Tab, launched
 from harness import Report, parser, timed
 
 import calcarine as cal
-from encoding.cortex.catalogue import open_surface
+from encoding.cortex.surfaces.catalogue import open_surface
 
 MOST_MB, LOAD_SECONDS, ACTION_SECONDS = 25, 3.0, 0.2
 _EVENTS = ("pointerup", "pointermove", "wheel", "click", "change", "input")

@@ -88,7 +88,7 @@ def wide(report: Report, device: str, own_grid: bool = False, voxels: int = 20_0
 
 
 def default_grid(X: Any) -> Any:
-    from encoding.solvers.spectrum import penalty_grid
+    from encoding.solvers.ridge.spectrum import penalty_grid
 
     centred = X.astype(float) - X.mean(axis=0)
     return penalty_grid(np.linalg.eigvalsh(centred.T @ centred), interpolates=False)

@@ -13,8 +13,8 @@ from scipy.signal import fftconvolve, lfilter
 from scipy.sparse import csr_array
 
 import calcarine as cal
-from encoding.cortex.catalogue import open_surface
-from encoding.features.wordnet import open_wordnet
+from encoding.cortex.surfaces.catalogue import open_surface
+from encoding.features.categories.wordnet import open_wordnet
 
 TR, RUN_SECONDS = 2, 600
 SHARES = np.array([0.4, 0.27, 0.2, 0.13])

@@ -18,7 +18,7 @@ from harness import Report, parser, run_measured
 from synthetic import drifting_scene, strengths
 
 import calcarine as cal
-from encoding.cortex.catalogue import open_surface
+from encoding.cortex.surfaces.catalogue import open_surface
 
 RATE, RUNS = 15, 6
 STUDY = f"""

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from streams.errors import InputError
-from streams.files import PathLike, atomic, cache_folder
+from streams.storage.files import PathLike, atomic, cache_folder
 
 REGISTRY = Path(__file__).with_name("datasets.txt")
 CREDITS = {

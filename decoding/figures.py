@@ -11,8 +11,8 @@ from encoding.figures import StandaloneFigure
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from decoding.classification import TimeCourse
-    from decoding.identification import Identification
+    from decoding.classification.held_out import TimeCourse
+    from decoding.likelihood.identification import Identification
 
 _LINE, _MARK = "#1f5fa8", "#ff5a36"
 

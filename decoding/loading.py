@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from decoding.backward import BackwardModel
-from decoding.categories import CategoryDecoder
-from decoding.classifier import Classifier
-from decoding.decoder import Decoder
-from decoding.gaussian import GaussianPrior, LinearGaussian
-from decoding.live import LiveDecoder
+from decoding.backward.live import LiveDecoder
+from decoding.backward.model import BackwardModel
+from decoding.categories.decoder import CategoryDecoder
+from decoding.classification.classifier import Classifier
+from decoding.likelihood.decoder import Decoder
+from decoding.likelihood.gaussian import GaussianPrior, LinearGaussian
 from decoding.responses import fitted
 from decoding.saving import FORMAT, MODEL, STATE
 from encoding.loading import load, restored_space
-from streams.archive import load_archive
 from streams.errors import InputError
-from streams.files import PathLike, existing
+from streams.storage.archive import load_archive
+from streams.storage.files import PathLike, existing
 
 
 def load_decoder(path: PathLike, *, features: Mapping[str, Any] | None = None) -> Any:

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.defaults.cleaning import default_cleaning
-from encoding.design import Design, channels_of
+from encoding.design.recipe import Design, channels_of
 from streams.channels import Channels
 from streams.cleaning import SHARED, Cleaned, Cleaning, summarize
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.matrices import as_matrix
-from streams.records import storable
 from streams.run import Run
+from streams.storage.records import storable
 from streams.stream import Stream
 from streams.subjects import Subject, refuse_other_subjects, subjects_of
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from encoding.model import Model
-from streams.archive import save_archive
 from streams.errors import InputError
-from streams.files import PathLike, atomic, refuse_existing
+from streams.storage.archive import save_archive
+from streams.storage.files import PathLike, atomic, refuse_existing
 
 FORMAT = ("calcarine decoder", 1)
 STATE, MODEL = "decoder.zarr", "model.zarr"

@@ -11,18 +11,18 @@ from numpy.typing import NDArray
 from decoding.responses import Preparation
 from encoding.defaults.completion import delay_after
 from encoding.defaults.lags import lags_from, lags_of_kind
-from encoding.design import channels_of, stimulus_for
+from encoding.design.bands import Band
+from encoding.design.recipe import channels_of, stimulus_for
+from encoding.design.recording import not_finite
 from encoding.features.base import FeatureSpace
 from encoding.lags import Lags
 from encoding.model import refuse_seen_stimuli
-from encoding.solvers.lagged import Band
-from encoding.solvers.recording import not_finite
 from streams.channels import Channels
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.errors import InputError
-from streams.fingerprints import fingerprint
-from streams.records import storable
 from streams.run import Run
+from streams.storage.fingerprints import fingerprint
+from streams.storage.records import storable
 from streams.stream import Stream
 
 _NAME = "features"

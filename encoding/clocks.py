@@ -2,7 +2,7 @@
 
 import math
 
-from encoding.design import Design, stimulus_for
+from encoding.design.recipe import Design, stimulus_for
 from streams.clock import Clock, Number, exact
 from streams.errors import InputError
 from streams.events import EventTable

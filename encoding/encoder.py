@@ -6,23 +6,23 @@ from typing import Any
 from encoding.defaults.cleaning import measures_cleaning
 from encoding.defaults.completion import announce, with_measured_cleaning, with_safe_lags
 from encoding.defaults.lags import lags_of_kind
-from encoding.design import Design, as_runs
+from encoding.design.recipe import Design, as_runs
+from encoding.design.resources import Resources
 from encoding.features.base import FeatureSpace
-from encoding.features.function import as_feature_space
+from encoding.features.function.space import as_feature_space
 from encoding.fitting import fit_other, fit_ridge
 from encoding.lags import HRF, Delays, Lags
 from encoding.model import Model
-from encoding.solvers import engine
-from encoding.solvers.job import Resources
-from encoding.solvers.plan import Plan
-from encoding.solvers.priors import default_candidates
-from encoding.solvers.problem import Penalties
+from encoding.solvers.ridge import engine
+from encoding.solvers.ridge.plan import Plan
+from encoding.solvers.ridge.problem import Penalties
+from encoding.solvers.ridge.weightings import default_candidates
 from streams.cleaning import Cleaning, kind_of
-from streams.devices import Device
+from streams.compute.devices import Device
+from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.files import PathLike
-from streams.progress import Progress
 from streams.run import Run
+from streams.storage.files import PathLike
 
 Features = FeatureSpace | Callable[..., Any]
 
@@ -82,7 +82,7 @@ class Encoder:
     def regressor(self) -> Any:
         # The default is made only if asked for, as scikit-learn takes a second to import.
         if self._regressor is None:
-            from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
+            from encoding.solvers.ridge.estimators import BandedRidgeCV, RidgeCV
 
             self._regressor = RidgeCV() if len(self.features) == 1 else BandedRidgeCV()
         return self._regressor
@@ -95,7 +95,7 @@ class Encoder:
     def fits_ridge(self) -> bool:
         if self._regressor is None:
             return True
-        from encoding.solvers.ridge import RidgeCV
+        from encoding.solvers.ridge.estimators import RidgeCV
 
         return isinstance(self._regressor, RidgeCV)
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from encoding.design import Design
+from encoding.design.recipe import Design
+from encoding.design.resources import Resources
 from encoding.model import Model, records_of
-from encoding.solvers import engine
-from encoding.solvers.general import fit_general
-from encoding.solvers.job import Resources
-from encoding.solvers.problem import Penalties
+from encoding.solvers.ridge import engine
+from encoding.solvers.ridge.problem import Penalties
+from encoding.solvers.windowed import fit_general
 from streams.run import Run
 
 

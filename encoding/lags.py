@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from streams.clock import exact
 from streams.errors import InputError
-from streams.records import storable
+from streams.storage.records import storable
 
 MOST_LAGS = 10_000
 # Rates are often typed with few digits, and 29.97 Hz must not lose the lag at 1.001 s.

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from encoding.features.base import FeatureSpace
-from encoding.features.function import Function
+from encoding.features.function.space import Function
 from encoding.model import FORMAT, Model
-from streams.archive import load_archive
 from streams.errors import InputError
-from streams.files import PathLike
+from streams.storage.archive import load_archive
+from streams.storage.files import PathLike
 
 
 def load(path: PathLike, *, features: Mapping[str, Any] | None = None) -> Model:

@@ -8,7 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.clocks import prediction_clock
-from encoding.design import Design, as_runs, stimulus_for
+from encoding.design.bands import reach_of
+from encoding.design.recipe import Design, as_runs, stimulus_for
+from encoding.design.recording import Inputs
+from encoding.design.resources import Resources
 from encoding.features.base import FeatureSpace
 from encoding.holdout.record import UNCHECKED, RunRecord, leaves_out_repeats, none_seen, trained_on
 from encoding.holdout.recordings import NOT_HELD_OUT, Stretch, refuse_seen
@@ -17,25 +20,22 @@ from encoding.notebook import pairs_table
 from encoding.pairing import Predicted
 from encoding.prediction import Prediction
 from encoding.scores import Paired, Scores, score
-from encoding.solvers import engine
-from encoding.solvers.general import GeneralSolution
-from encoding.solvers.job import Resources
-from encoding.solvers.lagged import reach_of
-from encoding.solvers.problem import Penalties
-from encoding.solvers.recording import Inputs
-from encoding.solvers.solution import FAULTS, Solution
-from streams.archive import save_archive
-from streams.cache import compute_cached
+from encoding.solvers.ridge import engine
+from encoding.solvers.ridge.problem import Penalties
+from encoding.solvers.ridge.solution import FAULTS, Solution
+from encoding.solvers.windowed import GeneralSolution
 from streams.channels import Channels
 from streams.clock import Number
-from streams.devices import Device, resolve_device
+from streams.compute.devices import Device, resolve_device
+from streams.compute.memory import check_room, memory_budget
+from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.files import PathLike
 from streams.matrices import Flattened
-from streams.memory import check_room, memory_budget
-from streams.progress import Progress
-from streams.records import storable
 from streams.run import Run, Stimuli
+from streams.storage.archive import save_archive
+from streams.storage.cache import compute_cached
+from streams.storage.files import PathLike
+from streams.storage.records import storable
 from streams.stream import Stream
 from streams.subjects import refuse_other_subjects, subject_of
 

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from encoding.design import Design
+from encoding.design.bands import reach_of
+from encoding.design.recipe import Design
 from encoding.holdout.record import without
 from encoding.holdout.showings import Flags, first_showings
 from encoding.scores import Paired
-from encoding.solvers.lagged import reach_of
 from streams.cleaning import SHARED
-from streams.devices import Device
+from streams.compute.devices import Device
+from streams.compute.memory import memory_budget
 from streams.matrices import Matrix
-from streams.memory import memory_budget
 from streams.run import Run
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from encoding.solvers.general import GeneralSolution
-from encoding.solvers.solution import Solution
-from streams.devices import Device
+from encoding.solvers.ridge.solution import Solution
+from encoding.solvers.windowed import GeneralSolution
+from streams.compute.devices import Device
 from streams.matrices import Matrix
 from streams.sources import Source
 

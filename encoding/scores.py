@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.design.recording import Inputs
 from encoding.holdout.record import and_left_out
 from encoding.notebook import distributions_table
-from encoding.solvers.recording import Inputs
 from streams.channels import Channels
 from streams.cleaning import SHARED, Cleaned, summarize
+from streams.compute.scratch import Scratch
+from streams.compute.work import Workspace
 from streams.matrices import Flattened, LazyMatrix, Matrix, rows_a_block
-from streams.scratch import Scratch
 from streams.sources import spans
-from streams.work import Workspace
 
 if TYPE_CHECKING:
     import pandas as pd

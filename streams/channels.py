@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.records import storable
+from streams.storage.records import storable
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from streams.errors import InputError
 from streams.matrices import Matrix, rows_a_block
 from streams.profiles import Profile
-from streams.records import storable
 from streams.run import Run
 from streams.sources import spans
+from streams.storage.records import storable
 from streams.stream import Kind
 
 Baseline = Literal["run", "day", "shared"]

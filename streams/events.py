@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from streams.errors import InputError
-from streams.fingerprints import fingerprint
+from streams.storage.fingerprints import fingerprint
 
 
 @dataclass(frozen=True, eq=False, init=False)

@@ -9,9 +9,9 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import NDArray
 
+from streams.compute.threads import side_by_side
 from streams.errors import InputError
 from streams.sources import SlicedSource, Source, spans
-from streams.threads import side_by_side
 
 Size = int | Sequence[int]
 """A number of rows, with the aspect ratio kept, or (rows, columns)."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from streams.channels import Channels
 from streams.errors import InputError
-from streams.records import storable
+from streams.storage.records import storable
 
 # In voxels: well above the rounding of a header, and well below any real misregistration.
 _SAME_PLACE = 0.02

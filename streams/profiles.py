@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.records import storable
+from streams.storage.records import storable
 
 
 @storable("profile")

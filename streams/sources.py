@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.fingerprints import fingerprint, fingerprint_blocks
-from streams.threads import stop_if_abandoned
+from streams.compute.threads import stop_if_abandoned
+from streams.storage.fingerprints import fingerprint, fingerprint_blocks
 
 BLOCK_BYTES = 32 * 2**20
 

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from streams.channels import Channels, Columns
 from streams.clock import Clock, Number, exact, exact_rate
-from streams.devices import to_host
+from streams.compute.devices import to_host
 from streams.errors import InputError
-from streams.fingerprints import fingerprint
 from streams.sources import (
     ArraySource,
     FilteredSource,
@@ -23,6 +22,7 @@ from streams.sources import (
     gather,
     spans,
 )
+from streams.storage.fingerprints import fingerprint
 
 if TYPE_CHECKING:
     import dask.array

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from streams.errors import InputError
-from streams.files import composed
 from streams.run import Run
+from streams.storage.files import composed
 
 Subject = tuple[str, str]
 """As a run's labels name it, and as its path does. Either may be empty."""

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from streams.devices import resolve_device
+from streams.compute.devices import resolve_device
 from streams.errors import InputError
 
 os.environ["MPLBACKEND"] = "agg"

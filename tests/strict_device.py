@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import array_api_strict
 import numpy as np
 
-from streams.devices import Device, to_host
+from streams.compute.devices import Device, to_host
 
 ELSEWHERE = array_api_strict.Device("device1")
 

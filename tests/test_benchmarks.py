@@ -12,7 +12,7 @@ from typer.main import get_command
 from calcarine.cli import app
 from calcarine.study import kinds
 from encoding import lags
-from encoding.solvers import ridge
+from encoding.solvers.ridge import estimators as ridge
 
 
 def test_every_job_of_the_gpu_benchmark_agrees_with_the_cpu(other_device, capsys):

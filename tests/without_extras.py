@@ -96,7 +96,7 @@ if __name__ == "__main__":
     import numpy
 
     import calcarine
-    from encoding.cortex import filestore
+    from encoding.cortex.surfaces import filestore
 
     filestore._filestores = list  # pycortex keeps S1 outside its package
     check_core(calcarine, numpy)

@@ -57,10 +57,10 @@ def align(
     The same command carries on after an interruption.
     """
     with user_errors():
-        from encoding.alignment.networks import check_destination, load_network, save_network
-        from encoding.alignment.training import align_network
-        from encoding.alignment.training_data import checked_recordings
-        from encoding.alignment.training_settings import Training
+        from encoding.alignment.networks.saving import check_destination, load_network, save_network
+        from encoding.alignment.training.data import checked_recordings
+        from encoding.alignment.training.loop import align_network
+        from encoding.alignment.training.settings import Training
 
         check_destination(out, overwrite)
         settings = dict(map(_setting, others or []))
@@ -110,9 +110,9 @@ def _setting(text: str) -> tuple[str, Any]:
 def _read(images: Path, responses: Path, labels: Path | None, transpose: bool) -> tuple[Any, ...]:
     from calcarine.study.kinds import ENDINGS
     from streams.io.arrays import read_array
-    from streams.io.cells import MISSING
     from streams.io.images import read_images
-    from streams.io.tables import read_table
+    from streams.io.tables.cells import MISSING
+    from streams.io.tables.table import read_table
 
     stored = images.suffix.lower() in ENDINGS["array"]
     frames = read_array(images, 1) if stored else read_images(images)
@@ -170,9 +170,9 @@ def _training_figures(record: Any) -> dict[str, Any]:
 
 def _held_out(held: Any, images: Any, start: Any, tuned: Any, device: str) -> Any:
     """Debiased CKA before and after, on those of `images` that the network has not seen."""
-    from encoding.alignment.cka_streamed import cka
-    from encoding.alignment.inference import activations
-    from encoding.alignment.seen import SeenImages
+    from encoding.alignment.networks.inference import activations
+    from encoding.alignment.networks.seen import SeenImages
+    from encoding.alignment.similarity.cka.streamed import cka
 
     new = ~SeenImages(tuned).among(images)[held.rows]
     if new.sum() < 8:

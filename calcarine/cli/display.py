@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.progress import Progress
 
 if TYPE_CHECKING:
     from calcarine.jobs.results import StudyResult

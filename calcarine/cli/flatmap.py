@@ -59,9 +59,9 @@ def flatmap(
     with user_errors("surface", "transform", "flat", "coordinates", "atlas"):
         from calcarine.jobs.flatmaps import draw_files, film_files, one_or_both
         from calcarine.jobs.placement import placed_as_fitted
-        from encoding.cortex.catalogue import read_surface
-        from encoding.cortex.colours import is_cyclic
-        from streams.files import refuse_existing
+        from encoding.cortex.drawing.colours import is_cyclic
+        from encoding.cortex.surfaces.catalogue import read_surface
+        from streams.storage.files import refuse_existing
 
         is_movie = out.suffix.lower() == ".mp4"
         if not is_movie and out.suffix.lower() not in _PICTURES:

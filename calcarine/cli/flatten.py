@@ -10,7 +10,7 @@ import typer
 from calcarine.cli.display import progress_bars, show_figures, user_errors
 from calcarine.cli.options import Overwrite
 from streams.errors import InputError
-from streams.files import atomic, refuse_existing
+from streams.storage.files import atomic, refuse_existing
 
 commands = typer.Typer()
 

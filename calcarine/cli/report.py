@@ -26,7 +26,7 @@ def report(
 ) -> None:
     """Add other commands' results to a fit's report."""
     with user_errors():
-        from calcarine.jobs.report_update import update_report
+        from calcarine.jobs.report.update import update_report
 
         written = update_report(
             folder, results or [], keep=keep, study=study, out=out, overwrite=overwrite

@@ -13,13 +13,13 @@ from calcarine.demo.pictures import PICTURES, Results, draw_pictures
 from calcarine.demo.reconstruction import FILES, reconstruct_movie
 from calcarine.jobs.fitting import fit_study
 from calcarine.jobs.job import Job
-from calcarine.jobs.report_update import update_report
-from encoding.cortex.catalogue import open_surface
+from calcarine.jobs.report.update import update_report
+from encoding.cortex.surfaces.catalogue import open_surface
 from encoding.cortex.values import place
 from encoding.tuning.fields import receptive_fields
-from streams.devices import resolve_device
-from streams.files import PathLike, atomic, refuse_existing
-from streams.progress import Progress
+from streams.compute.devices import resolve_device
+from streams.compute.progress import Progress
+from streams.storage.files import PathLike, atomic, refuse_existing
 
 _DATA, _STUDY, _FIT = "simulated", "study.toml", "fit"
 _NOTE = "The movie and the brain are simulated; these figures say nothing of real brains."

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from calcarine.demo.anatomy import Retinotopy
 from calcarine.demo.movie import RATE, generate_movie
 from calcarine.demo.responses import TR, drive, record
-from encoding.cortex.catalogue import open_surface
-from encoding.cortex.surface import SIDES
+from encoding.cortex.surfaces.catalogue import open_surface
+from encoding.cortex.surfaces.surface import SIDES
+from streams.compute.progress import Progress
 from streams.geometry import Vertices
-from streams.io.maps import write_map, write_stream
-from streams.io.video import write_video
-from streams.progress import Progress
+from streams.io.brain.maps import write_map, write_stream
+from streams.io.video.frames import write_video
 from streams.stream import Stream
 
 HEADING = "# Simulated data, written by `calcarine demo`."

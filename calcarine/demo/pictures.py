@@ -14,10 +14,10 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from calcarine.demo.anatomy import FOVEA_MM, Retinotopy
+from encoding.cortex.drawing.labels import draw_regions
 from encoding.cortex.flatmap import flatmap
-from encoding.cortex.labels import draw_regions
 from encoding.figures import StandaloneFigure
-from streams.files import atomic
+from streams.storage.files import atomic
 
 PICTURES = ("accuracy.png", "retinotopy.png", "demo.png")
 

@@ -13,7 +13,7 @@ from calcarine.jobs.decoding import fit_decoder
 from calcarine.jobs.job import Job
 from decoding.prior.library import Prior
 from encoding.model import Model
-from streams.scratch import Scratch
+from streams.compute.scratch import Scratch
 from streams.stream import Stream
 
 FILES = ("reconstruction.mp4", "reconstruction.png")

@@ -12,7 +12,7 @@ from encoding.holdout.record import UNCHECKED, left_out_sentence
 from encoding.scores import Scores
 
 if TYPE_CHECKING:
-    from encoding.tuning.volterra_orders import OrderScores
+    from encoding.tuning.volterra.orders import OrderScores
 
 Maps = dict[str, NDArray[Any]]
 

@@ -9,14 +9,14 @@ from calcarine.jobs.results import Destination, mark_of
 from calcarine.study.finding import find_runs
 from calcarine.study.history import RunEntry, listed
 from calcarine.study.runs import open_runs
-from decoding.decoder import Decoder
-from decoding.identification import Identification
+from decoding.likelihood.decoder import Decoder
+from decoding.likelihood.identification import Identification
 from decoding.prior.screen import Screen
 from encoding.model import Model
 from streams.errors import InputError
-from streams.files import PathLike
-from streams.io.table_writer import write_frame, write_table
+from streams.io.tables.writer import write_frame, write_table
 from streams.run import Run
+from streams.storage.files import PathLike
 
 
 def require_held_out(job: Job) -> None:

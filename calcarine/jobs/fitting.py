@@ -10,7 +10,7 @@ from calcarine.jobs import results
 from calcarine.jobs.assessment import Assessment
 from calcarine.jobs.job import Job, Opened
 from calcarine.jobs.placement import flatmap_settings, placement
-from calcarine.jobs.report import report_fit, report_name
+from calcarine.jobs.report.writing import report_fit, report_name
 from calcarine.jobs.results import MODEL, StudyResult
 from calcarine.reports.maps import training_scores
 from calcarine.study import history
@@ -18,14 +18,14 @@ from calcarine.study.file import Study
 from calcarine.study.finding import find_runs
 from calcarine.study.history import RunEntry, entries
 from calcarine.study.runs import RunFiles, split
-from encoding.design import channels_of
+from encoding.design.recipe import channels_of
+from encoding.design.resources import IfNeeded
 from encoding.model import Model, refuse_seen_stimuli
-from encoding.solvers.job import IfNeeded
-from encoding.solvers.plan import Plan
-from streams.devices import Device, resolve_device
-from streams.files import PathLike
-from streams.fingerprints import recall_hashes
-from streams.progress import Progress
+from encoding.solvers.ridge.plan import Plan
+from streams.compute.devices import Device, resolve_device
+from streams.compute.progress import Progress
+from streams.storage.files import PathLike
+from streams.storage.fingerprints import recall_hashes
 
 
 def fit_study(

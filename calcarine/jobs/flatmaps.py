@@ -10,12 +10,12 @@ from encoding.cortex.flatmap import flatmap
 from encoding.cortex.movie import flatmap_movie
 from encoding.cortex.panels import flatmap_panels
 from encoding.cortex.summaries import roi_table
-from encoding.cortex.surface import SIDES
+from encoding.cortex.surfaces.surface import SIDES
 from streams.errors import InputError
-from streams.files import atomic, existing
-from streams.io.fmri import read_fmri
-from streams.io.scans import side_in_name
-from streams.io.table_writer import write_table
+from streams.io.brain.fmri import read_fmri
+from streams.io.brain.scans import side_in_name
+from streams.io.tables.writer import write_table
+from streams.storage.files import atomic, existing
 
 _ENDINGS = (".dscalar.nii", ".nii.gz", "_hemi-L.func.gii", "_hemi-R.func.gii", ".func.gii")
 _LABELS = {"r": "held-out r", "r2": "held-out R²", "cv_r2": "R² within the training runs"}

@@ -16,13 +16,13 @@ from calcarine.study.finding import find_runs
 from calcarine.study.history import RunEntry
 from calcarine.study.runs import RunFiles, split
 from calcarine.study.spikes import SpikeFiles
-from encoding.design import channels_of
+from encoding.design.recipe import channels_of
 from encoding.model import Model, refuse_seen_stimuli
-from streams.devices import Device, resolve_device
+from streams.compute.devices import Device, resolve_device
+from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.files import PathLike
-from streams.progress import Progress
 from streams.run import Run
+from streams.storage.files import PathLike
 from streams.stream import Stream
 
 

@@ -12,13 +12,13 @@ from calcarine.jobs.results import Destination
 from calcarine.study.finding import find_runs
 from calcarine.study.history import RunEntry, listed
 from calcarine.study.kinds import WORD_SPACES
-from decoding.backward import BackwardModel
-from decoding.categories import decode_categories
-from decoding.retrieval import retrieve_passages
-from decoding.retrieval_words import retrieve_words
+from decoding.backward.model import BackwardModel
+from decoding.categories.decoder import decode_categories
+from decoding.retrieval.passages import retrieve_passages
+from decoding.retrieval.words import retrieve_words
 from encoding.lags import Lags
 from streams.errors import InputError
-from streams.io.table_writer import write_frame
+from streams.io.tables.writer import write_frame
 from streams.run import Run
 
 

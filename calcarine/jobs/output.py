@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from streams.errors import InputError
-from streams.files import explaining_full_disk
-from streams.staging import clear_abandoned
+from streams.storage.files import explaining_full_disk
+from streams.storage.staging import clear_abandoned
 
 
 class BusyError(InputError):

@@ -7,10 +7,10 @@ from typing import Any
 from calcarine.jobs import results
 from calcarine.study.inputs import Input
 from calcarine.study.kinds import FEATURES, SettingError
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.errors import InputError
-from streams.files import PathLike, refuse_existing
-from streams.io.maps import write_stream
+from streams.io.brain.maps import write_stream
+from streams.storage.files import PathLike, refuse_existing
 
 
 def predict_files(

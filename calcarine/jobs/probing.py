@@ -11,10 +11,10 @@ from calcarine.jobs.job import Job
 from calcarine.jobs.results import MODEL, Destination, mark_of, open_model, read_maps
 from calcarine.reports.maps import training_scores
 from encoding.model import Model
-from encoding.tuning.experiments import Tuning, probe
+from encoding.tuning.experiments.battery import Tuning, probe
+from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.io.table_writer import write_table
-from streams.progress import Progress
+from streams.io.tables.writer import write_table
 
 
 def probe_files(

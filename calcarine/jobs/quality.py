@@ -14,7 +14,7 @@ from calcarine.study.finding import find_runs
 from calcarine.study.runs import RunFiles, split
 from calcarine.study.spikes import SpikeFiles, trials_of
 from streams.errors import InputError
-from streams.io.table_writer import write_frame
+from streams.io.tables.writer import write_frame
 from streams.run import Run
 
 Window = tuple[float, float]

@@ -17,11 +17,11 @@ from encoding.model import Model
 from encoding.scores import Scores
 from streams.channels import Channels
 from streams.errors import InputError
-from streams.files import PathLike, atomic, existing
-from streams.fingerprints import fingerprint
 from streams.geometry import Geometry
-from streams.io.maps import map_suffix, write_map
-from streams.io.tables import read_table
+from streams.io.brain.maps import map_suffix, write_map
+from streams.io.tables.table import read_table
+from streams.storage.files import PathLike, atomic, existing
+from streams.storage.fingerprints import fingerprint
 
 MODEL, SUMMARY, TABLE, FLATMAP = "model.zarr", "summary.json", "scores.tsv", "flatmap.png"
 ORDERS = "orders.png"

@@ -14,10 +14,10 @@ from calcarine.study.file import Study
 from calcarine.study.finding import find_runs
 from calcarine.study.history import RunEntry
 from streams.channels import Channels
-from streams.devices import Device
+from streams.compute.devices import Device
+from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.files import PathLike
-from streams.progress import Progress
+from streams.storage.files import PathLike
 
 
 def score_study(

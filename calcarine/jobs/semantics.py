@@ -8,16 +8,16 @@ import numpy as np
 
 from calcarine.jobs.placement import placed_as_fitted
 from calcarine.jobs.results import MODEL, SEMANTICS, Destination, mark_of, open_model
-from encoding.cortex.catalogue import open_surface
+from encoding.cortex.surfaces.catalogue import open_surface
 from encoding.cortex.values import place
-from encoding.features.categories import Categories
-from encoding.features.words import WordRate, WordSpace
+from encoding.features.categories.space import Categories
+from encoding.features.words.space import WordRate, WordSpace
 from encoding.model import Model
 from encoding.semantics.space import SemanticSpace, colour_numbers
+from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.io.maps import map_suffix, write_map
-from streams.io.table_writer import write_frame
-from streams.progress import Progress
+from streams.io.brain.maps import map_suffix, write_map
+from streams.io.tables.writer import write_frame
 
 
 def write_semantics(

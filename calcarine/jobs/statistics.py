@@ -14,9 +14,9 @@ from calcarine.study.kinds import SettingError
 from calcarine.study.schema import StatisticsTable
 from encoding.model import Model
 from encoding.scores import Scores
-from encoding.solvers.boosting_ensemble import Boosted
+from encoding.solvers.volterra.ensemble import Boosted
+from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.progress import Progress
 from streams.run import Run
 
 if TYPE_CHECKING:

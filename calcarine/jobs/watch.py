@@ -13,10 +13,10 @@ from calcarine.study import history
 from calcarine.study.file import Study
 from calcarine.study.finding import find_runs
 from calcarine.study.runs import RunFiles, open_runs
-from streams.devices import Device
+from streams.compute.devices import Device
+from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.files import PathLike
-from streams.progress import Progress
+from streams.storage.files import PathLike
 from streams.stream import Stream
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from calcarine.reports.traces import Traces
 from encoding.model import Model
-from encoding.solvers.solution import Solution
+from encoding.solvers.ridge.solution import Solution
 
 Check = tuple[str, str]
 """A level, "good", "note" or "warning", and a sentence."""

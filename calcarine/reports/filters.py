@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import calcarine as cal  # `volterra` loads on first use, as it brings scikit-learn
+from encoding.design.bands import band_slices
 from encoding.model import Model
-from encoding.solvers.boosting_ensemble import Boosted
-from encoding.solvers.general import GeneralSolution, Linear
-from encoding.solvers.kernel_function import TILE, KernelFit
-from encoding.solvers.lagged import band_slices
-from encoding.solvers.solution import Solution
+from encoding.solvers.kernel.function import TILE, KernelFit
+from encoding.solvers.ridge.solution import Solution
+from encoding.solvers.volterra.ensemble import Boosted
+from encoding.solvers.windowed import GeneralSolution, Linear
 from streams.sources import spans
 
 Filters = list[NDArray[Any]]

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from calcarine.reports.packing import Packed, pack_floats
 from encoding.model import Model
-from encoding.solvers.kernel_function import KernelFit
-from encoding.solvers.solution import Solution
+from encoding.solvers.kernel.function import KernelFit
+from encoding.solvers.ridge.solution import Solution
 from streams.channels import Channels
-from streams.io.cells import MISSING
+from streams.io.tables.cells import MISSING
 
 Maps = dict[str, NDArray[Any]]
 
@@ -86,7 +86,7 @@ def title_of(name: str, model: Model) -> str:
 
 def pack_maps(maps: Mapping[str, NDArray[Any]], model: Model) -> tuple[list[Packed], Packed]:
     """The maps, and the colour tables that they name."""
-    from encoding.cortex.colours import choose_scale
+    from encoding.cortex.drawing.colours import choose_scale
 
     packed, colours = [], {}
     for name, given in maps.items():

@@ -8,7 +8,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from streams.files import PathLike, atomic
+from streams.storage.files import PathLike, atomic
 
 FORMAT = ["calcarine report", 1]
 

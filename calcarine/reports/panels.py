@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.design import Space
+from encoding.design.recipe import Space
 
 _BARS, _LINES, _FRAMES, _POINTS, _FIELD_SIDE, _LARGEST_SIDE = 14, 8, 4, 64, 24, 96
 _PROPERTIES = {

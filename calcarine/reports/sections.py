@@ -15,11 +15,11 @@ import numpy as np
 from calcarine.reports.maps import Maps, maps_in, pack_maps
 from calcarine.reports.paths import without_folders
 from encoding.model import Model
+from streams.compute.scratch import Scratch
 from streams.errors import InputError
-from streams.files import existing
-from streams.io.binary import parsing
-from streams.io.tables import read_table
-from streams.scratch import Scratch
+from streams.io.brain.binary import parsing
+from streams.io.tables.table import read_table
+from streams.storage.files import existing
 
 _CELLS, _COLUMNS, _FIGURES, _LISTED, _LETTERS, _MOST_ITEMS = 40_000, 40, 200, 12, 500, 24
 _MOST_MAPS, _FEWEST_COLUMNS = 16, 16
@@ -70,7 +70,7 @@ class Section:
 
     def _add_object(self, result: Any) -> None:
         """Any of calcarine's results, by what it has of `_PARTS`."""
-        from decoding.reconstruction import Reconstruction
+        from decoding.reconstruction.result import Reconstruction
 
         if isinstance(result, Reconstruction):
             scratch = Scratch()

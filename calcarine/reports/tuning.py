@@ -10,8 +10,8 @@ from calcarine.reports.filters import has_filters, is_linear, linear_filters, qu
 from calcarine.reports.packing import Packed, pack, pack_floats, pack_rows
 from calcarine.reports.panels import Panel, Reducer
 from encoding.model import Model
-from streams.devices import Device
-from streams.memory import memory_budget
+from streams.compute.devices import Device
+from streams.compute.memory import memory_budget
 from streams.sources import spans
 
 _VALUES, _BYTES_AT_A_TIME = 4_000_000, 2**27

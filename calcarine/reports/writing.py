@@ -12,17 +12,17 @@ from calcarine.reports.page import write_page
 from calcarine.reports.paths import without_folders
 from calcarine.reports.sections import sections_of
 from calcarine.reports.traces import Traces
-from encoding.cortex.catalogue import open_surface
-from encoding.cortex.registration import Registration
-from encoding.cortex.surface import Surface
+from encoding.cortex.surfaces.catalogue import open_surface
+from encoding.cortex.surfaces.registration import Registration
+from encoding.cortex.surfaces.surface import Surface
 from encoding.cortex.values import place
-from encoding.design import as_runs
+from encoding.design.recipe import as_runs
 from encoding.model import Model
 from encoding.scores import Scores
 from encoding.statistics.validation import CrossValidation
-from streams.devices import Device, to_host
+from streams.compute.devices import Device, to_host
 from streams.errors import InputError
-from streams.files import PathLike, refuse_existing
+from streams.storage.files import PathLike, refuse_existing
 
 
 def report(

@@ -25,15 +25,15 @@ from calcarine.study.kinds import (
 from calcarine.study.schema import FeatureTable, Settings
 from encoding.encoder import Encoder
 from encoding.features.base import FeatureSpace
-from encoding.features.categories import FLAT, WORDNET
+from encoding.features.categories.space import FLAT, WORDNET
 from encoding.lags import Delays
 from encoding.loading import with_features
 from encoding.model import Model
 from streams.cleaning import Cleaning
+from streams.compute.memory import parse_size
 from streams.ephys.frames import SETTLE
 from streams.errors import InputError
-from streams.files import PathLike, as_on_disk, existing
-from streams.memory import parse_size
+from streams.storage.files import PathLike, as_on_disk, existing
 from streams.stream import Stream
 
 

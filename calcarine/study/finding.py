@@ -13,8 +13,8 @@ from calcarine.study.patterns import Pattern, fill, subject_fields
 from calcarine.study.runs import RunFiles
 from calcarine.study.schema import ConfoundsTable, FileTable, RunTable
 from streams.errors import InputError
-from streams.io import bids
-from streams.io.bids_files import BidsRun, Label, NoRunsError, find_bids, label_of
+from streams.io.bids import runs as bids
+from streams.io.bids.files import BidsRun, Label, NoRunsError, find_bids, label_of
 from streams.io.identities import read_identity
 from streams.subjects import RELABEL, first_clash, names_subjects, subject_of
 

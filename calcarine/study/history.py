@@ -15,9 +15,9 @@ from encoding.model import Model
 from streams.channels import Channels
 from streams.ephys.frames import SETTLE
 from streams.errors import InputError
-from streams.fingerprints import file_stamp, fingerprint, known_hashes, outwait_tick
 from streams.run import Run
 from streams.sources import SlicedSource
+from streams.storage.fingerprints import file_stamp, fingerprint, known_hashes, outwait_tick
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from calcarine.study.kinds import (
 )
 from streams.clock import exact
 from streams.errors import InputError
-from streams.io.tables import is_table
+from streams.io.tables.table import is_table
 
 
 @dataclass(frozen=True)

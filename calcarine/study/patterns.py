@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 from streams.errors import InputError
-from streams.files import composed, spellings
-from streams.io.bids_files import Label, label_of
+from streams.io.bids.files import Label, label_of
 from streams.ordering import natural_order
+from streams.storage.files import composed, spellings
 from streams.subjects import names_subjects
 
 _FIELD = re.compile(r"\{([A-Za-z_]\w*)\}")

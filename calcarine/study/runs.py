@@ -15,9 +15,9 @@ from calcarine.study.schema import ConfoundsTable
 from calcarine.study.spikes import Counted, SpikeFiles, read_counts
 from streams.channels import Channels
 from streams.geometry import Voxels
-from streams.io import bids
-from streams.io.bids_files import Label
-from streams.io.repetition import applicable_sidecars
+from streams.io.bids import runs as bids
+from streams.io.bids.files import Label
+from streams.io.brain.repetition import applicable_sidecars
 from streams.run import Run, Stimulus
 from streams.stream import Stream
 

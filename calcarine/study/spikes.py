@@ -12,8 +12,8 @@ from calcarine.study.kinds import SettingError, arguments
 from streams.ephys.spikes import Spikes
 from streams.ephys.trials import Trials
 from streams.errors import InputError
-from streams.io.tables import read_table
-from streams.io.times import column_seconds
+from streams.io.tables.table import read_table
+from streams.io.tables.times import column_seconds
 from streams.run import Stimulus
 from streams.stream import Stream
 

@@ -17,13 +17,13 @@ from decoding.prior.items import Item, read_stills
 from decoding.prior.likeness import LENGTH, signatures
 from decoding.prior.screen import Screen
 from decoding.prior.shards import DAMAGED, Part, Shard, read_npy
-from encoding.features.function import Function
-from streams.devices import Device
+from encoding.features.function.space import Function
+from streams.compute.devices import Device
 from streams.errors import InputError
-from streams.files import atomic
-from streams.fingerprints import fingerprint
 from streams.matrices import write_npy
 from streams.sources import BLOCK_BYTES, spans
+from streams.storage.files import atomic
+from streams.storage.fingerprints import fingerprint
 from streams.stream import Stream
 
 _VERSION = 3

@@ -11,11 +11,11 @@ from typing import Literal
 
 from streams.clock import Number
 from streams.errors import InputError
-from streams.fingerprints import fingerprint_file
-from streams.io.binary import parsing
+from streams.io.brain.binary import parsing
 from streams.io.images import IMAGE_ENDINGS, Images
-from streams.io.video import read_video
+from streams.io.video.frames import read_video
 from streams.ordering import by_name
+from streams.storage.fingerprints import fingerprint_file
 from streams.stream import Stream
 
 _VIDEO_ENDINGS = (

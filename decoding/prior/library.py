@@ -17,11 +17,11 @@ from decoding.prior.likeness import occurs_in
 from decoding.prior.screen import Screen
 from decoding.prior.shards import Packed, Part, Shard
 from encoding.model import Model
-from streams.devices import Device, resolve_device
+from streams.compute.devices import Device, resolve_device
+from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.files import PathLike, cache_folder, existing
-from streams.fingerprints import fingerprint
-from streams.progress import Progress
+from streams.storage.files import PathLike, cache_folder, existing
+from streams.storage.fingerprints import fingerprint
 from streams.stream import Stream
 
 _LOG = logging.getLogger("calcarine")

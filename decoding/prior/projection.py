@@ -14,22 +14,22 @@ from numpy.typing import NDArray
 
 from decoding.prior.library import Index
 from decoding.prior.shards import DAMAGED, Packed, Shard, read_npy
-from decoding.reconstruction_posterior import Dynamics
-from encoding.solvers.general import Linear
-from encoding.solvers.solution import Solution
-from encoding.solvers.spectrum import eigh
-from streams.archive import load_archive, save_archive
-from streams.devices import Device, to_host
-from streams.files import atomic
-from streams.fingerprints import fingerprint
+from decoding.reconstruction.posterior import Dynamics
+from encoding.solvers.ridge.solution import Solution
+from encoding.solvers.ridge.spectrum import eigh
+from encoding.solvers.windowed import Linear
+from streams.compute.devices import Device, to_host
+from streams.compute.progress import Progress
 from streams.matrices import write_npy
-from streams.progress import Progress
-from streams.pruning import cache_limit
-from streams.records import storable
 from streams.sources import spans
+from streams.storage.archive import load_archive, save_archive
+from streams.storage.files import atomic
+from streams.storage.fingerprints import fingerprint
+from streams.storage.pruning import cache_limit
+from streams.storage.records import storable
 
 if TYPE_CHECKING:
-    from decoding.decoder import Decoder
+    from decoding.likelihood.decoder import Decoder
 
 _FORMAT = ("calcarine projection", 2)
 _SAMPLED_CLIPS, _PROBED_CLIPS = 6000, 32

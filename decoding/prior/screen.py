@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.design import Layout
+from encoding.design.recipe import Layout
 from encoding.features.base import FeatureSpace
 from encoding.model import Model
 from streams.clock import Clock
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.frames import ScalableSource, luminance, resize, scaled_at_source
 from streams.io.images import Images

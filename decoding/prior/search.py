@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decoding.prior.shards import Packed
-from streams.devices import Device, to_host
+from streams.compute.devices import Device, to_host
 
 
 @dataclass(frozen=True, eq=False)

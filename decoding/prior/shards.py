@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decoding.prior.likeness import LENGTH
-from streams.files import atomic
 from streams.matrices import write_npy
+from streams.storage.files import atomic
 
 _STEPS = 32767
 

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.alignment.backend import Tensor, nn, torch
-from encoding.alignment.classifier import Classifier
-from encoding.alignment.images import image_stream
-from encoding.alignment.inference import batches, running
-from streams.devices import Device
+from encoding.alignment.networks.backend import Tensor, nn, torch
+from encoding.alignment.networks.classifier import Classifier
+from encoding.alignment.networks.images import image_stream
+from encoding.alignment.networks.inference import batches, running
+from streams.compute.devices import Device
 from streams.errors import InputError
 
 Norm = Literal["linf", "l2"]

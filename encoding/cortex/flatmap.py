@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.cortex.atlases import Atlas, atlas_and_choice
-from encoding.cortex.catalogue import open_surface
-from encoding.cortex.composites import parts_of
-from encoding.cortex.opacity import place_alpha, place_significant, uniform_alpha
-from encoding.cortex.pixels import blends, canvas_of, sampler_for
-from encoding.cortex.regions import Zoom, regions_of, zoomed
-from encoding.cortex.registration import Registration
-from encoding.cortex.surface import Surface
+from encoding.cortex.drawing.composites import parts_of
+from encoding.cortex.drawing.opacity import place_alpha, place_significant, uniform_alpha
+from encoding.cortex.drawing.pixels import blends, canvas_of, sampler_for
+from encoding.cortex.drawing.views import FLAT, View
+from encoding.cortex.surfaces.atlases import Atlas, atlas_and_choice
+from encoding.cortex.surfaces.catalogue import open_surface
+from encoding.cortex.surfaces.regions import Zoom, regions_of, zoomed
+from encoding.cortex.surfaces.registration import Registration
+from encoding.cortex.surfaces.surface import Surface
 from encoding.cortex.values import Placed, Scored, place
-from encoding.cortex.views import FLAT, View
 from streams.channels import Channels
 from streams.errors import InputError
-from streams.files import PathLike
+from streams.storage.files import PathLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -108,8 +108,8 @@ def flatmap(
     ax
         Axes to draw on, in place of a new figure. Their coordinates are flat millimetres.
     """
-    from encoding.cortex import figure, labels, legends, palettes
-    from encoding.cortex.painter import Painter
+    from encoding.cortex.drawing import figure, labels, legends, palettes
+    from encoding.cortex.drawing.painter import Painter
     from encoding.figures import PLAIN_TEXT
 
     if not isinstance(height, int | np.integer) or height not in _HEIGHTS:

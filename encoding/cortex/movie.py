@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.cortex.catalogue import open_surface
 from encoding.cortex.flatmap import flatmap
 from encoding.cortex.panels import fixed_palette, scale_options
-from encoding.cortex.surface import Surface
+from encoding.cortex.surfaces.catalogue import open_surface
+from encoding.cortex.surfaces.surface import Surface
 from encoding.cortex.values import Placed, place
 from streams.channels import Channels
 from streams.clock import Number, exact_rate
+from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.files import PathLike, refuse_existing
-from streams.io.video import write_video
-from streams.progress import Progress
+from streams.io.video.frames import write_video
+from streams.storage.files import PathLike, refuse_existing
 from streams.stream import Stream
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def flatmap_movie(
     options
         Those of `flatmap`.
     """
-    from encoding.cortex.colours import is_cyclic
+    from encoding.cortex.drawing.colours import is_cyclic
 
     if standardise and is_cyclic(options.get("cmap"), options.get("cyclic")):
         raise InputError("angles cannot be standardised; leave out standardise=")
@@ -134,7 +134,7 @@ class _Stage:
     def __init__(self, figure: "Figure") -> None:
         from matplotlib.backends.backend_agg import RendererAgg
 
-        from encoding.cortex.figure import painter_of
+        from encoding.cortex.drawing.figure import painter_of
 
         ax, canvas = figure.axes[0], figure.canvas
         self.painter = painter_of(ax)

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from encoding.cortex.catalogue import open_surface
-from encoding.cortex.composites import RGB, Bivariate, for_each_part
+from encoding.cortex.drawing.composites import RGB, Bivariate, for_each_part
 from encoding.cortex.flatmap import flatmap, place_parts
-from encoding.cortex.surface import Surface
+from encoding.cortex.surfaces.catalogue import open_surface
+from encoding.cortex.surfaces.surface import Surface
 from encoding.cortex.values import Placed, Scored
 from streams.errors import InputError
-from streams.files import PathLike
+from streams.storage.files import PathLike
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from encoding.cortex.palettes import Palette
+    from encoding.cortex.drawing.palettes import Palette
 
 _MOST_PANELS = 100
 _POOLED_VALUES = 200_000  # of each map, for the limits that they share
@@ -49,7 +49,7 @@ def flatmap_panels(
     options
         Those of `flatmap`, for every panel.
     """
-    from encoding.cortex import figure, legends
+    from encoding.cortex.drawing import figure, legends
     from encoding.figures import PLAIN_TEXT
 
     if hasattr(maps, "columns"):  # a table, with a column for each map
@@ -117,7 +117,7 @@ def _on_one_scale(
 
 def fixed_palette(values: Any, layers: Sequence[Placed], options: Mapping[str, Any]) -> "Palette":
     """The palette that `flatmap` would choose with these options."""
-    from encoding.cortex.palettes import choose_palette
+    from encoding.cortex.drawing.palettes import choose_palette
 
     settings = {key: options.get(key) for key in ("cmap", "vmin", "vmax", "cyclic", "label")}
     return choose_palette(values, layers, **settings)

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.cortex.catalogue import open_surface
-from encoding.cortex.composites import RGB, Bivariate
-from encoding.cortex.filestore import Subject, subject_folders, user_settings
+from encoding.cortex.drawing.composites import RGB, Bivariate
+from encoding.cortex.drawing.opacity import place_alpha, place_significant, uniform_alpha
+from encoding.cortex.drawing.pixels import ribbon_sampler
 from encoding.cortex.flatmap import place_parts
-from encoding.cortex.opacity import place_alpha, place_significant, uniform_alpha
-from encoding.cortex.pixels import ribbon_sampler
-from encoding.cortex.registration import Registration
-from encoding.cortex.surface import Surface
+from encoding.cortex.surfaces.catalogue import open_surface
+from encoding.cortex.surfaces.filestore import Subject, subject_folders, user_settings
+from encoding.cortex.surfaces.registration import Registration
+from encoding.cortex.surfaces.surface import Surface
 from encoding.cortex.values import Placed
 from streams.channels import Channels
 from streams.errors import InputError, import_extra
-from streams.files import PathLike
+from streams.storage.files import PathLike
 
 _TWO_HUES = "BuOr_2D"  # pycortex's name for our default square
 
@@ -45,7 +45,7 @@ def to_pycortex(
     Volumes stay volumes under one of the subject's transforms, and are otherwise averaged through
     the ribbon at each vertex. With `alpha`, or colours that pycortex lacks, the result is RGB.
     """
-    from encoding.cortex.palettes import choose_palette
+    from encoding.cortex.drawing.palettes import choose_palette
 
     subject = open_surface(subject_folders().get(str(surface), surface))
     if not isinstance(subject, Subject):

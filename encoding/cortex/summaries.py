@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.cortex.atlases import (
+from encoding.cortex.drawing.opacity import Tested, is_significant, place_significant
+from encoding.cortex.surfaces.atlases import (
     Atlas,
     Chosen,
     Parcel,
@@ -15,17 +16,16 @@ from encoding.cortex.atlases import (
     labelled,
     pick,
 )
-from encoding.cortex.catalogue import open_surface
-from encoding.cortex.membership import Membership, reordered
-from encoding.cortex.opacity import Tested, is_significant, place_significant
-from encoding.cortex.registration import Registration
-from encoding.cortex.surface import SIDES, Surface
+from encoding.cortex.surfaces.catalogue import open_surface
+from encoding.cortex.surfaces.membership import Membership, reordered
+from encoding.cortex.surfaces.registration import Registration
+from encoding.cortex.surfaces.surface import SIDES, Surface
 from encoding.cortex.values import Placed, Scored, is_path, numbers, place, read_map
 from streams.channels import Channels
 from streams.errors import InputError
-from streams.files import PathLike
 from streams.geometry import Voxels
-from streams.io.masks import channels_in
+from streams.io.brain.masks import channels_in
+from streams.storage.files import PathLike
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -109,7 +109,7 @@ def _summary(values: NDArray[np.float64]) -> dict[str, Any]:
 def _circular_summary(angles: NDArray[Any], vmin: float | None, vmax: float | None) -> Any:
     from scipy import stats
 
-    from encoding.cortex.colours import choose_scale
+    from encoding.cortex.drawing.colours import choose_scale
 
     scale = choose_scale(angles, None, vmin, vmax, True, accuracy=False)
     turn = {"low": scale.vmin, "high": scale.vmax}

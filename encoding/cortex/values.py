@@ -8,17 +8,17 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.cortex.freesurfer import holds_vertex_values, read_vertex_values
-from encoding.cortex.registration import Registration, register
-from encoding.cortex.surface import SIDES, Surface, Transform, side_in_header
+from encoding.cortex.surfaces.freesurfer import holds_vertex_values, read_vertex_values
+from encoding.cortex.surfaces.registration import Registration, register
+from encoding.cortex.surfaces.surface import SIDES, Surface, Transform, side_in_header
 from streams.channels import Channels
-from streams.devices import to_host
+from streams.compute.devices import to_host
 from streams.errors import InputError
-from streams.files import PathLike
 from streams.geometry import Geometry, Grayordinates, Vertices, Voxels
-from streams.io.cifti import cifti_channels
-from streams.io.formats import open_scan
-from streams.io.scans import side_in_name
+from streams.io.brain.cifti import cifti_channels
+from streams.io.brain.formats import open_scan
+from streams.io.brain.scans import side_in_name
+from streams.storage.files import PathLike
 
 
 @runtime_checkable

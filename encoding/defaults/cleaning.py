@@ -18,11 +18,11 @@ from encoding.defaults.excerpts import (
     read_rows,
     valid_rows,
 )
+from encoding.design.recording import Inputs
 from encoding.features.events import Events
-from encoding.solvers.recording import Inputs
 from streams.cleaning import Cleaning, can_remove_drift, drift_signals, kind_of
 from streams.clock import Clock
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.events import EventTable
 from streams.matrices import Matrix, as_matrix
 from streams.resampling import resample

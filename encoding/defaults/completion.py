@@ -8,12 +8,12 @@ from encoding.defaults.cleaning import measure_cleaning, measures_cleaning
 from encoding.defaults.lags import NO_DELAY, blind_lags, lags_from, measure_delays
 from encoding.defaults.own_response import earliest_lags, from_the_past
 from encoding.defaults.scan import Delay
-from encoding.design import Design, Space, channels_of, stimulus_for
+from encoding.design.bands import Band
+from encoding.design.recipe import Design, Space, channels_of, stimulus_for
 from encoding.features.base import FeatureSpace
 from encoding.lags import Delays, Lags
-from encoding.solvers.lagged import Band
 from streams.cleaning import Cleaning, kind_of
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.run import Run
 
 _OWN_PAST = "made of the response, so it is seen only from its past"

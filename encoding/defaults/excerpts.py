@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.recording import Inputs
+from encoding.design.recording import Inputs
 from streams.matrices import Matrix, rows_a_block
 from streams.sources import MappedSource
 

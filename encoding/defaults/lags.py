@@ -17,11 +17,11 @@ from encoding.defaults.excerpts import (
     valid_rows,
 )
 from encoding.defaults.scan import Delay, find_delay
+from encoding.design.bands import Band
+from encoding.design.recording import Inputs
 from encoding.holdout.marks import of_rows
 from encoding.holdout.matching import match
 from encoding.lags import Lags
-from encoding.solvers.lagged import Band
-from encoding.solvers.recording import Inputs
 from streams.cleaning import kind_of
 from streams.errors import InputError
 from streams.run import Run

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.defaults.excerpts import Indices, Values, read_rows
-from encoding.design import Design, Space, stimulus_for
+from encoding.design.recipe import Design, Space, stimulus_for
 from encoding.lags import HRF, Delays, Lags
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.ephys.bins import ROUNDING, CountSource, EvenBins
 from streams.errors import InputError
 from streams.events import EventTable

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from encoding.defaults.excerpts import Flags, Values
-from encoding.solvers import engine
-from encoding.solvers.job import Resources
-from encoding.solvers.lagged import Band
-from encoding.solvers.problem import Penalties
-from encoding.solvers.recording import Inputs
-from streams.devices import Device
+from encoding.design.bands import Band
+from encoding.design.recording import Inputs
+from encoding.design.resources import Resources
+from encoding.solvers.ridge import engine
+from encoding.solvers.ridge.problem import Penalties
+from streams.compute.devices import Device
 
 Window = tuple[int, int]
 """The first and the last lag, in samples."""

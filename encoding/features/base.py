@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from streams.clock import Clock
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.resampling import resample
 from streams.run import Run, Stimulus
 from streams.stream import Stream

@@ -13,12 +13,12 @@ from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.checks import distinct_names, require_events
 from streams.channels import Columns
 from streams.clock import Clock, Number, exact_rate
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.errors import InputError, listed
 from streams.events import EventTable
-from streams.fingerprints import fingerprint
-from streams.records import storable
 from streams.sources import Source, gather
+from streams.storage.fingerprints import fingerprint
+from streams.storage.records import storable
 from streams.stream import Stream
 
 # In samples. A time this close to a border is on it: 0.3 s at 10 Hz is not 2.9999999999999996.

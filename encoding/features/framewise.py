@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.checks import require_stream
-from streams.devices import Device
+from streams.compute.devices import Device
+from streams.compute.threads import Job, run_jobs
 from streams.errors import InputError
 from streams.frames import Size, resize, scaled_at_source, shape_at
 from streams.sources import DerivedSource, spans
 from streams.stream import Stream
-from streams.threads import Job, run_jobs
 
 # A job's frames should stay in the processor's cache, whereas a GPU wants much work at once.
 _HOST_JOB_VALUES = 2**20

@@ -13,10 +13,10 @@ from encoding.features.checks import distinct_numbers, spatial_frequencies
 from encoding.features.framewise import FramewiseSource, require_frames
 from encoding.features.pyramid import Pyramid, amplitudes, pyramid_shape
 from streams.channels import Columns
-from streams.devices import Device, resolve_device, to_host
+from streams.compute.devices import Device, resolve_device, to_host
 from streams.errors import InputError
 from streams.frames import Size, checked_size
-from streams.records import storable
+from streams.storage.records import storable
 from streams.stream import Stream
 
 

@@ -15,13 +15,13 @@ from encoding.features.checks import distinct_numbers, spatial_frequencies
 from encoding.features.framewise import FramewiseSource, job_length, require_frames
 from encoding.features.pyramid import Pyramid, amplitudes, pyramid_shape
 from streams.channels import Columns
-from streams.devices import Device, resolve_device, to_host
+from streams.compute.devices import Device, resolve_device, to_host
+from streams.compute.threads import run_jobs
 from streams.errors import InputError
 from streams.frames import Size, checked_size
-from streams.records import storable
 from streams.sources import DerivedSource, Source, spans
+from streams.storage.records import storable
 from streams.stream import Stream
-from streams.threads import run_jobs
 
 _SPACING = 3.5
 _FLOOR = 1e-5

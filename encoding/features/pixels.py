@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.framewise import FramewiseSource, is_colour, require_frames, working_shape
 from streams.channels import Columns
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.frames import Size, checked_size, lab, luminance
-from streams.records import storable
+from streams.storage.records import storable
 from streams.stream import Stream
 
 _DEFAULT_ROWS = 32

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.framewise import is_colour, require_frames, working_shape
-from streams.devices import Array, Device
+from streams.compute.devices import Array, Device
 from streams.errors import InputError
 from streams.frames import Size, luminance
 

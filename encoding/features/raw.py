@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.checks import require_stream
 from streams.channels import Channels, Columns
-from streams.devices import Device
-from streams.records import storable
+from streams.compute.devices import Device
+from streams.storage.records import storable
 from streams.stream import Stream
 
 

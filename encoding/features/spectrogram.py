@@ -14,12 +14,12 @@ from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.checks import require_stream
 from streams.channels import Columns
 from streams.clock import Clock, exact_rate
-from streams.devices import Device, resolve_device, to_host
+from streams.compute.devices import Device, resolve_device, to_host
+from streams.compute.threads import Job, run_jobs
 from streams.errors import InputError
-from streams.records import storable
 from streams.sources import DerivedSource, spans
+from streams.storage.records import storable
 from streams.stream import Stream
-from streams.threads import Job, run_jobs
 
 _HIGHEST = 8000.0
 _MOST_CHANNELS = 24

@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.holdout.columns import CLOCK_ROWS, scattered_bits, tells_time
-from streams.cache import CachedFeatures
 from streams.clock import Clock
 from streams.events import EventTable
-from streams.fingerprints import fingerprint_blocks
 from streams.matrices import Flattened, Matrix, as_matrix, row_blocks, rows_a_block
-from streams.records import storable
 from streams.run import Identity, Stimulus
 from streams.sources import DerivedSource, Source, spans
+from streams.storage.cache import CachedFeatures
+from streams.storage.fingerprints import fingerprint_blocks
+from streams.storage.records import storable
 from streams.stream import Stream
 from streams.thumbnails import SIDE, Thumbnails
 

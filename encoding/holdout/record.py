@@ -13,8 +13,8 @@ from encoding.holdout.showings import Flags, Reach, Showings
 from encoding.holdout.shown import LazyShown, Shown
 from streams.cleaning import Cleaning
 from streams.errors import InputError
-from streams.records import storable
 from streams.run import Run
+from streams.storage.records import storable
 
 UNCHECKED = (
     "repeats of its training stimuli cannot be checked, as the release that fitted this model "

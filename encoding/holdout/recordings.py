@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.errors import InputError
-from streams.fingerprints import fingerprint
 from streams.run import Run
 from streams.sources import SlicedSource, Source
+from streams.storage.fingerprints import fingerprint
 
 Stretch = tuple[str, int, int]
 """A recording's hash, and consecutive samples of it that a run uses."""

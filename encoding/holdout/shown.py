@@ -9,8 +9,8 @@ import numpy as np
 from encoding.holdout.marks import LOSSY, Marks, marker, of_identity, of_rows
 from streams.clock import Clock
 from streams.matrices import Matrix
-from streams.records import storable
 from streams.run import Run, Stimuli
+from streams.storage.records import storable
 
 DECLARED = "the declared identity"
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.semantics.subjects import Indices, Tunings, Values
-from streams.devices import Device, to_host
+from streams.compute.devices import Device, to_host
 from streams.errors import InputError
 
 # Above this size, Lanczos iteration finds a few eigenvectors sooner than a full decomposition.

@@ -7,17 +7,17 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.features.categories import Categories
-from encoding.features.language_model import LanguageModel
-from encoding.features.network import Network
-from encoding.features.taxonomy import Taxonomy
-from encoding.features.vocabulary import VocabularySpace
-from encoding.features.wordnet import spelling
-from encoding.features.words import WordSpace
+from encoding.features.categories.space import Categories
+from encoding.features.categories.taxonomy import Taxonomy
+from encoding.features.categories.wordnet import spelling
+from encoding.features.language.space import LanguageModel
+from encoding.features.network.space import Network
+from encoding.features.words.space import WordSpace
+from encoding.features.words.vocabulary import VocabularySpace
 from encoding.semantics.subjects import Indices, Subject, Values
 from streams.channels import Channels, Columns
 from streams.errors import InputError, listed
-from streams.records import storable
+from streams.storage.records import storable
 
 _PROBE_WORDS = 100
 _SAME_BASIS = 0.02

@@ -13,9 +13,9 @@ from matplotlib.patheffects import withStroke
 from matplotlib.textpath import text_to_path
 from numpy.typing import NDArray
 
-from encoding.cortex.composites import RGB
+from encoding.cortex.drawing.composites import RGB
 from encoding.cortex.flatmap import flatmap
-from encoding.features.taxonomy import Taxonomy
+from encoding.features.categories.taxonomy import Taxonomy
 from encoding.figures import PLAIN_TEXT, StandaloneFigure
 from encoding.semantics.layout import main_parents, tree_layout
 from encoding.semantics.maps import ComponentMaps, component_names

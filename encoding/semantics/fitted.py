@@ -13,10 +13,10 @@ from encoding.semantics.features import SharedFeatures
 from encoding.semantics.group import Group
 from encoding.semantics.maps import ComponentMaps
 from encoding.semantics.subjects import Subject, Values
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.errors import InputError
-from streams.records import storable
 from streams.sources import spans
+from streams.storage.records import storable
 
 _WORDS_A_BLOCK = 2048
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.design.resources import Resources
 from encoding.model import Model
 from encoding.semantics.components import Scatter, leading
 from encoding.semantics.features import SharedFeatures
@@ -18,10 +19,9 @@ from encoding.semantics.sharpening import sharpened
 from encoding.semantics.significance import ComponentTest, compare
 from encoding.semantics.subjects import Indices, Subject, Tunings, Values
 from encoding.semantics.training import Training, nothing_kept
-from encoding.solvers.job import Resources
-from streams.devices import Device
+from streams.compute.devices import Device
+from streams.compute.memory import OutOfMemoryError, format_size
 from streams.errors import InputError
-from streams.memory import OutOfMemoryError, format_size
 
 Models = Model | Iterable[Model] | Mapping[str, Model]
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from encoding.features.vocabulary import VocabularySpace, bare
-from encoding.features.words import as_words, without_capitals
+from encoding.features.words.space import as_words, without_capitals
+from encoding.features.words.vocabulary import VocabularySpace, bare
 from encoding.semantics.features import SharedFeatures
 from streams.errors import InputError
 from streams.events import EventTable
-from streams.files import PathLike, existing
-from streams.io.corpus import corpus_files, corpus_words
+from streams.io.words.corpus import corpus_files, corpus_words
+from streams.storage.files import PathLike, existing
 
 Texts = EventTable | PathLike | Iterable[EventTable | PathLike]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.features.taxonomy import Taxonomy
+from encoding.features.categories.taxonomy import Taxonomy
 
 # Every node repels every other, so larger graphs keep their first, radial layout.
 _MOST_RELAXED = 4000

@@ -14,7 +14,7 @@ import numpy as np
 from encoding.semantics.features import SharedFeatures
 from encoding.semantics.subjects import Indices, Values, stored_rows
 from encoding.semantics.training import Training, times
-from streams.devices import Array, Device
+from streams.compute.devices import Array, Device
 
 _PENALTIES = np.geomspace(1e-6, 10, 57)
 """As shares of the largest eigenvalue. Below these, rounding would count as signal."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.features.words import as_words
+from encoding.features.words.space import as_words
 from encoding.lags import Lags
 from encoding.model import Model
 from encoding.semantics.features import SharedFeatures
@@ -17,10 +17,10 @@ from encoding.semantics.items import Texts, item_names
 from encoding.semantics.maps import ComponentMaps, component_names
 from encoding.semantics.significance import ComponentTest
 from encoding.semantics.subjects import Subject, Values
-from streams.archive import load_archive, save_archive
-from streams.devices import Device, resolve_device
+from streams.compute.devices import Device, resolve_device
 from streams.errors import InputError, check_count
-from streams.files import PathLike
+from streams.storage.archive import load_archive, save_archive
+from streams.storage.files import PathLike
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.design import Space
+from encoding.design.recipe import Space
+from encoding.design.scaling import feature_statistics
 from encoding.lags import Lags
 from encoding.model import Model
-from encoding.solvers.scaling import feature_statistics
-from encoding.solvers.solution import Solution
-from streams.devices import Device
+from encoding.solvers.ridge.solution import Solution
+from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.matrices import LazyMatrix, Matrix
 from streams.sources import BLOCK_BYTES, spans

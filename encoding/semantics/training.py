@@ -8,23 +8,23 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.design import as_runs
+from encoding.design.bands import band_slices
+from encoding.design.recipe import as_runs
+from encoding.design.recording import Inputs, Recording
+from encoding.design.resources import Resources
+from encoding.design.survey import survey_runs
 from encoding.holdout.record import RunRecord
 from encoding.holdout.recordings import first_seen
 from encoding.semantics.subjects import Indices, Subject, Values, stored_rows
-from encoding.solvers import engine
-from encoding.solvers.job import Resources
-from encoding.solvers.lagged import band_slices
-from encoding.solvers.pooling import Cell
-from encoding.solvers.reading import survey_runs
-from encoding.solvers.recording import Inputs, Recording
-from encoding.solvers.solution import Solution
+from encoding.solvers.ridge import engine
+from encoding.solvers.ridge.pooling import Cell
+from encoding.solvers.ridge.solution import Solution
 from streams.channels import Columns
-from streams.devices import Array, Device, to_host
+from streams.compute.devices import Array, Device, to_host
+from streams.compute.work import Workspace
 from streams.errors import InputError
 from streams.run import Run
 from streams.sources import BLOCK_BYTES, spans
-from streams.work import Workspace
 
 Mixing = Callable[[list[Array], Device], Array]
 """A linear function from a band's terms, each (samples, features), to (samples, columns)."""

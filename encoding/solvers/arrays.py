@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_array
 
-from streams.devices import to_host
+from streams.compute.devices import to_host
 from streams.errors import InputError
 from streams.matrices import Flattened, LazyMatrix, Matrix
 from streams.stream import Stream

@@ -9,16 +9,16 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from encoding.design.bands import Band
+from encoding.design.lazy import LazyDesign
+from encoding.design.recording import Inputs
+from encoding.design.resources import Resources
 from encoding.holdout.folds import one_group_out
 from encoding.solvers.arrays import band_matrices, checked_array
-from encoding.solvers.engine import GivenFolds
-from encoding.solvers.general import Fitted, GeneralSolution
-from encoding.solvers.job import Resources
-from encoding.solvers.lagged import Band
-from encoding.solvers.lazy_design import LazyDesign
-from encoding.solvers.recording import Inputs
-from encoding.solvers.solution import FAULTS, Solution
-from streams.devices import Device, resolve_device, to_host
+from encoding.solvers.ridge.engine import GivenFolds
+from encoding.solvers.ridge.solution import FAULTS, Solution
+from encoding.solvers.windowed import Fitted, GeneralSolution
+from streams.compute.devices import Device, resolve_device, to_host
 from streams.errors import InputError
 
 

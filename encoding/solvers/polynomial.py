@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from streams.errors import InputError, check_count
-from streams.records import storable
 from streams.sources import BLOCK_BYTES, spans
+from streams.storage.records import storable
 
 MOST_ENTRIES = 2**27
 """Of a dense kernel or a list of coefficients: 1.07 GB in float64."""

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.design import as_runs, channels_of
+from encoding.design.bands import reach_of
+from encoding.design.recipe import as_runs, channels_of
 from encoding.model import Model
 from encoding.scores import BLOCK_VALUES, Paired
-from encoding.solvers.lagged import reach_of
 from encoding.statistics.held_out import Prediction, as_matrices, pair_held_out, pair_plainly
 from encoding.statistics.repeat_tables import RepeatTable, repeat_tables
 from encoding.statistics.resampling import left_out
 from streams.channels import Channels, Columns
 from streams.cleaning import Cleaning, kind_of
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.matrices import Matrix
 from streams.run import Run

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.defaults.cleaning import default_cleaning
-from encoding.design import Design, as_runs, channels_of
+from encoding.design.recipe import Design, as_runs, channels_of
 from encoding.holdout.record import none_seen
 from encoding.model import Model
 from encoding.pairing import Predicted
@@ -17,7 +17,7 @@ from encoding.scores import Paired, Scores, score
 from encoding.statistics.validation import CrossValidation
 from streams.channels import Channels
 from streams.cleaning import Cleaning
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.matrices import Matrix, as_matrix
 from streams.run import Run

@@ -12,9 +12,9 @@ from encoding.statistics.resampling import Draws, Estimate, Spread, left_out
 from encoding.statistics.rotation import Values
 from encoding.statistics.validation import CrossValidation
 from streams.channels import Channels
-from streams.devices import Device
+from streams.compute.devices import Device
+from streams.compute.memory import memory_budget
 from streams.errors import InputError
-from streams.memory import memory_budget
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.design import Design, as_runs
+from encoding.design.recipe import Design, as_runs
 from encoding.encoder import Encoder
 from encoding.holdout.recordings import all_stretches, refuse_seen
 from encoding.holdout.shown import marked
 from encoding.scores import Scores, score
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
 from streams.channels import Channels
-from streams.devices import Device
+from streams.compute.devices import Device
+from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.progress import Progress
 from streams.run import Run
 
 if TYPE_CHECKING:

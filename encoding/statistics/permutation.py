@@ -23,9 +23,9 @@ from encoding.statistics.overlap import Overlap, overlap_sums
 from encoding.statistics.resampling import left_out
 from encoding.statistics.rotation import Values
 from streams.channels import Channels
-from streams.devices import Array, Device, resolve_device, to_host
+from streams.compute.devices import Array, Device, resolve_device, to_host
+from streams.compute.progress import Progress
 from streams.errors import check_count
-from streams.progress import Progress
 from streams.sources import spans
 
 if TYPE_CHECKING:

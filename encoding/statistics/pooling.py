@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.model import Model
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.matrices import Flattened, LazyMatrix, Matrix
 from streams.run import Run
 

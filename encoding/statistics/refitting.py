@@ -10,9 +10,9 @@ import numpy as np
 from encoding.encoder import Encoder
 from encoding.features.base import FeatureSpace, Stimulus
 from streams.clock import Clock
-from streams.devices import Device, resolve_device
+from streams.compute.devices import Device, resolve_device
+from streams.compute.scratch import Scratch
 from streams.matrices import Flattened, write_npy
-from streams.scratch import Scratch
 from streams.sources import ArraySource, MappedSource
 from streams.stream import Stream
 

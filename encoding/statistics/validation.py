@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.design import Design, as_runs
+from encoding.design.bands import reach_of
+from encoding.design.recipe import Design, as_runs
 from encoding.encoder import Encoder
 from encoding.holdout.recordings import refuse_overlap
 from encoding.holdout.showings import Flags, no_repeats, showings_of
@@ -17,18 +18,17 @@ from encoding.holdout.splits import make_splits, training_runs
 from encoding.model import Model, refuse_seen_stimuli
 from encoding.pairing import Predicted
 from encoding.scores import Paired, ReadAhead, Scores, score
-from encoding.solvers.lagged import reach_of
-from encoding.solvers.solution import Solution
+from encoding.solvers.ridge.solution import Solution
 from encoding.statistics.pooling import Merged, OneScale, Rows, level_and_spread
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
-from streams.cache import compute_cached
-from streams.devices import Device
+from streams.compute.devices import Device
+from streams.compute.memory import memory_budget
+from streams.compute.progress import Progress
+from streams.compute.scratch import Scratch
+from streams.compute.work import Workspace
 from streams.matrices import Flattened, Matrix
-from streams.memory import memory_budget
-from streams.progress import Progress
 from streams.run import Run
-from streams.scratch import Scratch
-from streams.work import Workspace
+from streams.storage.cache import compute_cached
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -9,15 +9,15 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from streams.compute.progress import Progress
+from streams.compute.threads import side_by_side
 from streams.ephys.spikes import Spikes
 from streams.ephys.store import Batch, SpikeStore
 from streams.errors import InputError
-from streams.files import PathLike, refuse_existing
 from streams.matrices import transposed
-from streams.progress import Progress
 from streams.sources import ArraySource, spans
+from streams.storage.files import PathLike, refuse_existing
 from streams.stream import Stream
-from streams.threads import side_by_side
 
 SPIKE_BAND = (300.0, 6000.0)
 
@@ -173,7 +173,7 @@ def detect_spikes(
     limits = np.where(levels > 0, abs(threshold) * levels, np.inf)
     batches = _crossings(filtered, limits, threshold < 0, round(dead_time * voltage.rate), progress)
     if out is not None:
-        from streams.io.spikes_saved import read_saved, write_spikes
+        from streams.io.spikes.saved import read_saved, write_spikes
 
         return read_saved(write_spikes(out, batches, names, span, properties, (), overwrite))
     times, units = zip(*((times, units.astype(np.int32)) for times, units in batches), strict=True)

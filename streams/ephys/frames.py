@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from streams.ephys.bins import Bins
 from streams.errors import InputError
-from streams.files import PathLike
 from streams.io.frame_times import read_frame_times
+from streams.storage.files import PathLike
 from streams.stream import Stream
 
 SETTLE = 0.3

@@ -21,9 +21,9 @@ from streams.ephys.trains import store_trains, unit_name
 from streams.ephys.trials import Trials
 from streams.errors import InputError, listed
 from streams.events import EventTable
-from streams.files import PathLike
 from streams.io.frame_times import read_frame_times
 from streams.run import Run
+from streams.storage.files import PathLike
 from streams.stream import Stream
 
 if TYPE_CHECKING:
@@ -249,7 +249,7 @@ class Spikes:
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write an HDF5 file that `read_spikes` opens."""
-        from streams.io.spikes_saved import write_spikes
+        from streams.io.spikes.saved import write_spikes
 
         batches = self.between(-np.inf, np.inf)
         write_spikes(

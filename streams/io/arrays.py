@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from streams.channels import Columns
 from streams.clock import Number, exact, exact_rate
 from streams.errors import InputError, listed
-from streams.files import PathLike, existing
-from streams.fingerprints import fingerprint, fingerprint_file
-from streams.io.binary import mapped_block, parsing
+from streams.io.brain.binary import mapped_block, parsing
 from streams.io.containers import Container, open_container
-from streams.io.tables import Table, is_table, read_table
+from streams.io.tables.table import Table, is_table, read_table
 from streams.matrices import transposed
 from streams.sources import MappedSource, Source
+from streams.storage.files import PathLike, existing
+from streams.storage.fingerprints import fingerprint, fingerprint_file
 from streams.stream import Kind, Stream
 
 

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from streams.clock import Number, exact
 from streams.errors import InputError
-from streams.files import PathLike, existing
-from streams.fingerprints import fingerprint, fingerprint_file
-from streams.io.binary import damaged
+from streams.io.brain.binary import damaged
 from streams.io.ffmpeg import open_container
 from streams.sources import Source
+from streams.storage.files import PathLike, existing
+from streams.storage.fingerprints import fingerprint, fingerprint_file
 from streams.stream import Stream
 
 # In seconds. A longer jump in the time stamps is a gap, and not their rounding.

@@ -4,8 +4,8 @@ import numpy as np
 
 from streams.errors import InputError
 from streams.events import EventTable
-from streams.files import PathLike
-from streams.io.tables import Table, read_table
+from streams.io.tables.table import Table, read_table
+from streams.storage.files import PathLike
 
 _BIDS_TYPE = "trial_type"
 

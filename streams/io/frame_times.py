@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.errors import InputError
-from streams.files import PathLike, existing
 from streams.io.arrays import read_array
-from streams.io.cells import TIME_NAMES, time_name
-from streams.io.tables import Table, is_table, read_table
-from streams.io.times import column_seconds
+from streams.io.tables.cells import TIME_NAMES, time_name
+from streams.io.tables.table import Table, is_table, read_table
+from streams.io.tables.times import column_seconds
+from streams.storage.files import PathLike, existing
 
 _TIMES = time_name(f"(?:(?:frame|flip)_?)?{name}" for name in (*TIME_NAMES, "onsets?", "second"))
 _FRAMES = re.compile(r"frames?(_?(number|index|no|n))?")

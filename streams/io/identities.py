@@ -3,11 +3,11 @@
 import numpy as np
 
 from streams.events import EventTable
-from streams.files import PathLike
-from streams.io.cells import MISSING
 from streams.io.events import read_events
-from streams.io.tables import read_table
+from streams.io.tables.cells import MISSING
+from streams.io.tables.table import read_table
 from streams.run import Identity
+from streams.storage.files import PathLike
 
 
 def read_identity(path: PathLike, column: str, onsets: bool) -> Identity:

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from streams.clock import Number, exact, exact_rate
 from streams.errors import InputError
-from streams.files import PathLike, existing
-from streams.fingerprints import fingerprint, fingerprint_file
 from streams.frames import Listeners
-from streams.io.binary import parsing
+from streams.io.brain.binary import parsing
 from streams.ordering import by_name
 from streams.sources import Source
+from streams.storage.files import PathLike, existing
+from streams.storage.fingerprints import fingerprint, fingerprint_file
 from streams.stream import Stream
 
 IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".ppm", ".pgm")

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 from scipy.spatial.distance import pdist, squareform
 
 import calcarine as cal
-from encoding.alignment import cka_streamed
+from encoding.alignment.similarity.cka import streamed as cka_streamed
 
 
 def from_kernels(K, L, debiased):

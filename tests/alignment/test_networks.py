@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 import calcarine as cal
-from encoding.alignment.cornet import RecurrentArea
-from encoding.alignment.layers import LayerReader, main_layers
+from encoding.alignment.networks.cornet import RecurrentArea
+from encoding.alignment.networks.layers import LayerReader, main_layers
 
 IMAGES = tensor(pictures(3, side=32))
 

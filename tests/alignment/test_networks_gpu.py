@@ -6,7 +6,7 @@ import torch
 from tiny_networks import convnet, hub_folder, pictures, recording, tensor
 
 import calcarine as cal
-from encoding.alignment import training_state
+from encoding.alignment.training import state as training_state
 
 pytestmark = [
     pytest.mark.gpu,

@@ -9,9 +9,9 @@ import torch
 from tiny_networks import convnet, pictures, recording
 
 import calcarine as cal
-from encoding.alignment.backend import torch_device
-from encoding.alignment.seen import SeenImages
-from streams.devices import resolve_device
+from encoding.alignment.networks.backend import torch_device
+from encoding.alignment.networks.seen import SeenImages
+from streams.compute.devices import resolve_device
 
 OLD, NEW = zip(*(np.split(each, [40]) for each in recording(100, 5, 1)), strict=True)
 MIXED = tuple(np.concatenate([new[:20], old[:3]]) for old, new in zip(OLD, NEW, strict=True))
@@ -123,7 +123,9 @@ def test_a_study_is_refused_before_its_fit(aligned, tmp_path, monkeypatch):
     response = { path = "y{run}.npy", rate = 1 }
     features.network = { network = "aligned" }
     """)
-    monkeypatch.setattr("encoding.alignment.opened.load_network", lambda _: copy.deepcopy(aligned))
+    monkeypatch.setattr(
+        "encoding.alignment.networks.opened.load_network", lambda _: copy.deepcopy(aligned)
+    )
     (tmp_path / "aligned").mkdir()
     monkeypatch.setattr(cal.Encoder, "fit", None)
     for job in (cal.plan_study, cal.fit_study):
@@ -140,7 +142,7 @@ def test_a_streams_frames_are_looked_through_once(aligned, monkeypatch):
 
 def test_a_network_needs_no_cupy_to_be_sent_to_a_gpu(monkeypatch):
     """Only the choice is tested: torch is told that there is a GPU, and nothing runs on it."""
-    monkeypatch.setattr("streams.devices._why_no_cuda", lambda: "no CuPy")
+    monkeypatch.setattr("streams.compute.devices._why_no_cuda", lambda: "no CuPy")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     chosen = [torch_device(resolve_device(name)).type for name in ("auto", "cpu")]
     assert chosen == ["cuda", "cpu"] and resolve_device("auto").is_host

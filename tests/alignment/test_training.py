@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 
 import calcarine as cal
 from calcarine.cli.align import commands
-from encoding.alignment import training_state
-from encoding.alignment.augmentation import jitter
-from encoding.alignment.training_data import batch_at, checked_recordings
-from encoding.alignment.training_settings import Training
+from encoding.alignment.training import state as training_state
+from encoding.alignment.training.augmentation import jitter
+from encoding.alignment.training.data import batch_at, checked_recordings
+from encoding.alignment.training.settings import Training
 
 DAYS = [recording(96, 7, 1), recording(70, 12, 2)]
 NEW_IMAGES, NEW_RESPONSES = recording(200, 9, 3)

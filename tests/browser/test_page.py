@@ -13,7 +13,7 @@ from PIL import Image
 from report_fits import AWKWARD, fitted, following
 
 import calcarine as cal
-from encoding.cortex.catalogue import open_surface
+from encoding.cortex.surfaces.catalogue import open_surface
 
 pytestmark = pytest.mark.browser
 

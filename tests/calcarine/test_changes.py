@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import calcarine as cal
-from streams import fingerprints
+from streams.storage import fingerprints
 
 
 @pytest.fixture

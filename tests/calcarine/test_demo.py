@@ -10,8 +10,8 @@ from calcarine.demo import run_demo
 from calcarine.demo.anatomy import plant_retinotopy
 from calcarine.demo.movie import PIXELS, RATE
 from calcarine.demo.responses import drive
-from encoding.cortex.catalogue import open_surface
-from streams.io.video import read_video
+from encoding.cortex.surfaces.catalogue import open_surface
+from streams.io.video.frames import read_video
 
 
 def test_the_demo_recovers_what_it_plants_and_nothing_else(tmp_path):

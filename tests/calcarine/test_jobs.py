@@ -84,7 +84,7 @@ def test_a_bad_file_is_named_and_nothing_is_left(lab, long_fits, spoil, message)
 @pytest.fixture
 def long_fits(monkeypatch):
     """Every fit counts as long enough to keep its steps."""
-    monkeypatch.setattr("encoding.solvers.job._CHECKPOINT_ABOVE", 0)
+    monkeypatch.setattr("encoding.design.resources._CHECKPOINT_ABOVE", 0)
 
 
 def carries_on(lab):
@@ -99,8 +99,8 @@ def carries_on(lab):
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_a_killed_fit_carries_on(lab, long_fits):
     code = (
-        "import os, sys, calcarine as cal, encoding.solvers.job\n"
-        "encoding.solvers.job._CHECKPOINT_ABOVE = 0\n"
+        "import os, sys, calcarine as cal, encoding.design.resources\n"
+        "encoding.design.resources._CHECKPOINT_ABOVE = 0\n"
         "kill = lambda stage, *_: stage == 'Scoring' and os.kill(os.getpid(), 9)\n"
         "cal.fit_study(sys.argv[1], progress=kill)"
     )
@@ -128,7 +128,7 @@ def test_interrupting_the_report_keeps_the_fit(lab, command, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("calcarine.jobs.report.content_of", interrupt)
+        patch.setattr("calcarine.jobs.report.writing.content_of", interrupt)
         assert "report was interrupted" in command("fit", lab.study())
     lab.assert_fitted_on(1, 2)
     command("report", lab.out)

@@ -5,7 +5,7 @@ import pytest
 from report_fits import content
 
 import calcarine as cal
-from calcarine.jobs import report
+from calcarine.jobs.report import writing as report
 from calcarine.reports.traces import Traces
 
 

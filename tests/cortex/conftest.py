@@ -4,7 +4,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from encoding.cortex import pixels
+from encoding.cortex.drawing import pixels
 
 AFFINE = np.array([[-2.0, 0, 0, 43], [0, 2, 0, -1], [0, 0, 2, -3], [0, 0, 0, 1]])
 OVERLAY = """<svg xmlns="http://www.w3.org/2000/svg" width="160" height="80"

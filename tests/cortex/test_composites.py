@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from matplotlib import colormaps
 
-from encoding.cortex.composites import RGB, Bivariate
+from encoding.cortex.drawing.composites import RGB, Bivariate
 from encoding.cortex.flatmap import flatmap
 from streams.errors import InputError
 from streams.geometry import Vertices

@@ -11,13 +11,13 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from PIL import Image
 
-from encoding.cortex.catalogue import open_surface
-from encoding.cortex.colours import choose_scale
-from encoding.cortex.filestore import subject_folders
+from encoding.cortex.drawing.colours import choose_scale
+from encoding.cortex.drawing.labels import Labels
+from encoding.cortex.drawing.pixels import canvas_of
 from encoding.cortex.flatmap import flatmap
-from encoding.cortex.labels import Labels
-from encoding.cortex.pixels import canvas_of
-from encoding.cortex.regions import regions_of
+from encoding.cortex.surfaces.catalogue import open_surface
+from encoding.cortex.surfaces.filestore import subject_folders
+from encoding.cortex.surfaces.regions import regions_of
 from streams.errors import InputError
 from streams.geometry import Vertices
 

@@ -9,13 +9,13 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from encoding.cortex import pixels
-from encoding.cortex.cache import cached
-from encoding.cortex.catalogue import open_surface
-from encoding.cortex.curvature import smooth_curvature
-from encoding.cortex.filestore import subject_folders
+from encoding.cortex.drawing import pixels
+from encoding.cortex.drawing.cache import cached
 from encoding.cortex.flatmap import flatmap, sample
-from encoding.cortex.surface import Mesh
+from encoding.cortex.surfaces.catalogue import open_surface
+from encoding.cortex.surfaces.curvature import smooth_curvature
+from encoding.cortex.surfaces.filestore import subject_folders
+from encoding.cortex.surfaces.surface import Mesh
 from encoding.cortex.values import place
 from streams.errors import InputError
 from streams.geometry import Grayordinates, Vertices, Voxels
@@ -208,7 +208,7 @@ def test_a_named_subject_is_found_and_nothing_is_written_or_printed(slab, settin
 
 def test_s1_without_pycortex_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cortex", None)
-    monkeypatch.setattr("encoding.cortex.catalogue.subject_folders", dict)
+    monkeypatch.setattr("encoding.cortex.surfaces.catalogue.subject_folders", dict)
     with pytest.raises(ModuleNotFoundError, match="S1 needs the `cortex` extra"):
         flatmap(np.zeros(3), "S1")
 

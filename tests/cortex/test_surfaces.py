@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from nibabel.freesurfer import io as freesurfer
 
-from encoding.cortex import meshfiles
-from encoding.cortex.catalogue import open_surface, read_surface
+from encoding.cortex.drawing.pixels import ribbon_sampler
 from encoding.cortex.flatmap import flatmap, sample
-from encoding.cortex.pixels import ribbon_sampler
 from encoding.cortex.summaries import roi_table
-from encoding.cortex.surface import Mesh
+from encoding.cortex.surfaces import meshfiles
+from encoding.cortex.surfaces.catalogue import open_surface, read_surface
+from encoding.cortex.surfaces.surface import Mesh
 from encoding.cortex.values import place
 from streams.errors import InputError
 

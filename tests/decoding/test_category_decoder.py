@@ -5,8 +5,8 @@ from scipy.signal import lfilter
 from sklearn.metrics import roc_auc_score
 
 import calcarine as cal
-from decoding.auc import shift_test
-from decoding.categories_runs import as_scenes, splits_of
+from decoding.categories.auc import shift_test
+from decoding.categories.scenes import as_scenes, splits_of
 from encoding.holdout.showings import first_showings, showings_of
 
 KINDS = {"dog": "animal", "cat": "animal", "car": "vehicle", "$bus$": "vehicle", "yak": "animal"}

@@ -9,9 +9,9 @@ from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
 
 import calcarine as cal
-from decoding import identification
-from decoding.calibration import _regressor_like
-from decoding.noise import whitener
+from decoding.likelihood import identification
+from decoding.likelihood.calibration import _regressor_like
+from decoding.likelihood.noise import whitener
 
 SHARED = cal.Cleaning(None, "shared", False)
 

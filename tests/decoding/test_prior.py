@@ -10,7 +10,7 @@ import calcarine as cal
 from decoding.prior import indexing
 from decoding.prior.search import Tile, best_clips
 from decoding.prior.shards import Packed
-from streams.devices import Device
+from streams.compute.devices import Device
 
 SIDE = 16
 

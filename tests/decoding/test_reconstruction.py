@@ -7,8 +7,8 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 import calcarine as cal
-from decoding.reconstruction_choice import mixture
-from decoding.reconstruction_posterior import Dynamics
+from decoding.reconstruction.choice import mixture
+from decoding.reconstruction.posterior import Dynamics
 
 SIDE, RATE = 16, 5
 PROFILE = [0, 0.5, 1, 0.8, 0.3]
@@ -91,7 +91,7 @@ def test_a_long_run_is_decoded_in_windows_with_no_seam(monkeypatch):
     dynamics = Dynamics(np.array([0.3, 0.8, 0.5]), -1, np.array([0.1, 5]), 0.6, 0.3)
     y, valid = np.random.default_rng(0).normal(size=(300, 2)), np.ones(300, bool)
     whole = dynamics.mean(y, valid, None)
-    monkeypatch.setattr("decoding.reconstruction_posterior._WINDOW", 70)
+    monkeypatch.setattr("decoding.reconstruction.posterior._WINDOW", 70)
     np.testing.assert_allclose(dynamics.mean(y, valid, None), whole, atol=1e-5)
 
 

@@ -8,7 +8,7 @@ import pytest
 import reference
 
 import calcarine as cal
-from encoding.solvers import planning
+from encoding.solvers.ridge import planning
 
 stream = cal.Stream.from_array
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import calcarine as cal
-from streams import work
+from streams.compute import work
 
 ENCODER = cal.Encoder({"x": cal.Raw()}, cal.Lags(0, 2))
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import calcarine as cal
 from calcarine.cli import app
-from streams.devices import Device
+from streams.compute.devices import Device
 
 stream = cal.Stream.from_array
 HRF = [0, 0.1, 0.6, 1, 0.6, 0.2]

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from streams.tags import MODULES
+from streams.storage.tags import MODULES
 
 STORED = Path(__file__).parent / "stored"
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import calcarine as cal
-from streams import archive
+from streams.storage import archive
 
 ENCODER = cal.Encoder({"x": cal.Raw()}, cal.Lags(0, 2))
 

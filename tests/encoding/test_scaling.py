@@ -6,7 +6,7 @@ from sklearn.base import clone
 from sklearn.linear_model import Ridge
 
 import calcarine as cal
-from encoding.solvers import boosting_descent
+from encoding.solvers.volterra import descent as boosting_descent
 
 NOW, AS_THEY_ARE = cal.Lags(0, 0), cal.Cleaning(None, "shared", False)
 REGRESSORS = {

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import calcarine as cal
-from encoding.features import wordnet
+from encoding.features.categories import wordnet
 from streams.clock import Clock
-from streams.devices import Device
+from streams.compute.devices import Device
 
 PETS = {"puppy": "dog", "dog": ["animal", "pet"], "cat": ["animal", "pet"], "wolf": "animal"}
 

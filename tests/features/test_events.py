@@ -5,10 +5,10 @@ import pytest
 
 from encoding.features.events import Events
 from streams.clock import Clock
-from streams.devices import Device
+from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.events import EventTable
-from streams.records import decode, encode
+from streams.storage.records import decode, encode
 from streams.stream import Stream
 
 

@@ -4,10 +4,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from encoding.features.function import Function, as_feature_space
+from encoding.features.function.space import Function, as_feature_space
 from encoding.features.raw import Raw
 from streams.errors import InputError
-from streams.records import decode, encode
+from streams.storage.records import decode, encode
 from streams.stream import Stream
 
 VALUES = np.random.default_rng(0).normal(size=(200, 3))

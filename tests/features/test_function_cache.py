@@ -16,7 +16,7 @@ import pandas as pd
 import pytest
 
 import calcarine as cal
-from streams.cache import CachedFeatures
+from streams.storage.cache import CachedFeatures
 
 # The middle is blank, so that a trial of the function there tells nothing.
 X = np.random.default_rng(0).standard_normal((200, 3)) * (abs(np.arange(200) - 100) > 20)[:, None]

@@ -6,7 +6,7 @@ import pytest
 from encoding.features.gabors import Gabors
 from encoding.features.pixels import Lab, Pixels
 from streams.errors import InputError
-from streams.records import decode, encode
+from streams.storage.records import decode, encode
 from streams.stream import Stream
 
 IMAGES = np.random.default_rng(0).integers(256, size=(9, 48, 60, 3), dtype=np.uint8)

@@ -13,8 +13,8 @@ from encoding.features.motion_energy import MotionEnergy
 from streams.errors import InputError
 from streams.events import EventTable
 from streams.frames import luminance
-from streams.io.video import read_video, write_video
-from streams.records import decode, encode
+from streams.io.video.frames import read_video, write_video
+from streams.storage.records import decode, encode
 from streams.stream import Stream
 
 SMALL = MotionEnergy(spatial_frequencies=[0, 2, 8])

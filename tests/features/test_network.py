@@ -10,7 +10,7 @@ from tiny_networks import convnet, hub_folder, pictures, tensor
 from torch.nn import functional
 
 import calcarine as cal
-from encoding.features import network_source
+from encoding.features.network import source as network_source
 
 IMAGES = pictures(300)
 
@@ -189,5 +189,5 @@ def test_bad_settings_are_named(settings):
 
 
 def test_the_module_loads_without_torch():
-    code = "import sys, encoding.features.network; sys.exit('torch' in sys.modules)"
+    code = "import sys, encoding.features.network.space; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import calcarine as cal
-from encoding.features import cooccurrence
+from encoding.features.words import cooccurrence
 
 WORDS = ["the", "cat", "Paris", "café", "don't", "we", "1984", "new_york"]
 VECTORS = np.random.default_rng(0).normal(size=(len(WORDS), 4)).astype(np.float32)

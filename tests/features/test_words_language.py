@@ -11,7 +11,7 @@ from sklearn.preprocessing import StandardScaler
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import calcarine as cal
-from encoding.features.language_network import LanguageNetwork
+from encoding.features.language.network import LanguageNetwork
 
 TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "!", *"abcde", *(f"##{c}" for c in "abcde")]
 RANDOM = np.random.default_rng(0)
@@ -82,7 +82,7 @@ def test_a_later_word_in_lower_case_leaves_capitals_lowered(networks):
 def test_a_fit_bounds_the_width_unless_all_units_are_asked_for(networks, monkeypatch):
     folder, stories = networks["gpt2"][0], [cal.EventTable(range(30), 1, TEXT)]
     assert len(cal.LanguageModel(folder).learn(stories).columns()) == 8
-    monkeypatch.setattr("encoding.features.language_model._USUAL_COMPONENTS", 3)
+    monkeypatch.setattr("encoding.features.language.space._USUAL_COMPONENTS", 3)
     usual, three = (cal.LanguageModel(folder, components=k).learn(stories) for k in (None, 3))
     np.testing.assert_array_equal(usual.embed(TEXT), three.embed(TEXT))
     assert len(cal.LanguageModel(folder, components="all").learn(stories).columns()) == 8

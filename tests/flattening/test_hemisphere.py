@@ -13,7 +13,7 @@ from calcarine.cli.flatten import commands
 from encoding.cortex.flattening.cuts import patch_without
 from encoding.cortex.flattening.sources import find_files, marked_vertices
 from encoding.cortex.flattening.topology import Topology
-from encoding.cortex.surface import Mesh
+from encoding.cortex.surfaces.surface import Mesh
 from streams.errors import InputError
 
 

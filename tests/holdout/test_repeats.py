@@ -13,7 +13,7 @@ from scipy.ndimage import gaussian_filter
 
 import calcarine as cal
 from encoding.holdout.showings import first_showings
-from streams.io import video
+from streams.io.video import frames as video
 
 S = cal.Stream.from_array
 SEEDS = itertools.count()  # no test depends on the noise, but no two runs may share it
@@ -343,7 +343,7 @@ def test_an_aligned_network_knows_smaller_jpeg_copies_of_its_images():
     pytest.importorskip("torch")
     import tiny_networks
 
-    from encoding.alignment.seen import SeenImages
+    from encoding.alignment.networks.seen import SeenImages
 
     images, responses = tiny_networks.recording(60, 4, 0)
     network = cal.align_network(tiny_networks.convnet(), "last", [(images, responses)], steps=1)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import calcarine as cal
 from streams.clock import Clock, exact
-from streams.devices import Device
+from streams.compute.devices import Device
 
 RATES = st.sampled_from([Fraction(1, 2), Fraction(25, 18), Fraction(15), Fraction(30000, 1001)])
 STARTS = st.fractions(-50, 50, max_denominator=100)

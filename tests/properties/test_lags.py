@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import calcarine as cal
-from encoding.solvers.lagged import Band
+from encoding.design.bands import Band
 
 FIRSTS, SPANS = st.integers(-6, 6), st.integers(0, 4)
 

@@ -7,9 +7,9 @@ from scipy import sparse
 
 import calcarine as cal
 from calcarine.reports import traces, views
-from encoding.cortex.catalogue import open_surface
+from encoding.cortex.drawing.pixels import canvas_of
 from encoding.cortex.flatmap import sample
-from encoding.cortex.pixels import canvas_of
+from encoding.cortex.surfaces.catalogue import open_surface
 from encoding.cortex.values import place
 
 

@@ -7,11 +7,11 @@ import pytest
 from scipy.signal import lfilter
 
 import calcarine as cal
-from encoding.features.words import numbered_columns
+from encoding.features.words.space import numbered_columns
 from encoding.semantics import mirrors
 from encoding.semantics.subjects import Subject
 from encoding.semantics.training import Training
-from streams.devices import Device
+from streams.compute.devices import Device
 
 SAMPLES, WIDTH, CHANNELS = 800, 60, 300
 

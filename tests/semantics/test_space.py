@@ -12,7 +12,7 @@ from encoding.semantics import subjects
 from encoding.semantics.sharpening import normal_equations
 from encoding.semantics.subjects import Subject
 from encoding.semantics.training import Training
-from streams.devices import Device
+from streams.compute.devices import Device
 
 WIDTH, CHANNELS = 40, 240
 NAMES = [f"f{at}" for at in range(WIDTH)]

@@ -1,6 +1,6 @@
 import pytest
 
-from encoding.solvers import planning
+from encoding.solvers.ridge import planning
 
 
 @pytest.fixture

@@ -8,16 +8,19 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from threadpoolctl import threadpool_limits
 
 import calcarine as cal
+from encoding.design.bands import Band
+from encoding.design.lazy import LazyDesign
+from encoding.design.recording import Inputs
+from encoding.design.resources import Resources
 from encoding.holdout.folds import one_group_out
-from encoding.solvers import boosting, boosting_descent, boosting_rounds, boosting_samples
-from encoding.solvers.boosting_network import Network, monomials
-from encoding.solvers.boosting_samples import STOP, TRAIN, Samples, roles
-from encoding.solvers.boosting_whitening import Frames, learn_whitening
-from encoding.solvers.job import Resources
-from encoding.solvers.lagged import Band
-from encoding.solvers.lazy_design import LazyDesign
-from encoding.solvers.recording import Inputs
-from streams.devices import Device
+from encoding.solvers.volterra import descent as boosting_descent
+from encoding.solvers.volterra import estimator as boosting
+from encoding.solvers.volterra import rounds as boosting_rounds
+from encoding.solvers.volterra import samples as boosting_samples
+from encoding.solvers.volterra.network import Network, monomials
+from encoding.solvers.volterra.samples import STOP, TRAIN, Samples, roles
+from encoding.solvers.volterra.whitening import Frames, learn_whitening
+from streams.compute.devices import Device
 
 
 @pytest.fixture

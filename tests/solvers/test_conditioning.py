@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import calcarine as cal
-from encoding.solvers import planning
+from encoding.solvers.ridge import planning
 
 SHAPES = {"moments": (1000, 40), "primal": (240, 130), "dual": (150, 200)}
 REGRESSORS = {

@@ -10,8 +10,8 @@ from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import calcarine as cal
-from encoding.solvers import kernel_engine
-from encoding.solvers.kernel_ridge import KernelRidgeCV
+from encoding.solvers.kernel import engine as kernel_engine
+from encoding.solvers.kernel.estimator import KernelRidgeCV
 
 ALPHAS = np.logspace(-2, 3, 6)
 KERNELS = {

@@ -11,9 +11,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from encoding.solvers.ridge import BandedRidgeCV, RidgeCV
+from encoding.solvers.ridge.estimators import BandedRidgeCV, RidgeCV
+from streams.compute.memory import OutOfMemoryError
 from streams.errors import InputError
-from streams.memory import OutOfMemoryError
 
 ALPHAS = np.logspace(-1, 5, 7)
 SHAPES = {"moments": (240, 20), "primal": (240, 130), "dual": (120, 200)}
@@ -205,7 +205,7 @@ def test_a_job_that_cannot_fit_is_refused_with_what_would():
 def test_iterative_solver_reaches_its_tolerance(large, request, monkeypatch):
     if large:
         request.getfixturevalue("as_if_large")
-    monkeypatch.setattr("encoding.solvers.iterative.SKETCH_RANK", 20)
+    monkeypatch.setattr("encoding.solvers.ridge.iterative.SKETCH_RANK", 20)
     X, Y, groups, X_new, Y_new = problem("primal")
     model = RidgeCV(solver="iterative", tol=1e-4).fit(X + 50, Y, groups=groups)
     expected = reference.predict(X, Y, model.alpha_, X_new)

@@ -5,10 +5,10 @@ import pytest
 import reference
 from scipy.signal import lfilter
 
-from encoding.solvers import by_samples, leave_out
-from encoding.solvers.kernel_ridge import KernelRidgeCV
-from encoding.solvers.ridge import RidgeCV
-from encoding.solvers.sample_scoring import SampleCandidate
+from encoding.solvers.kernel.estimator import KernelRidgeCV
+from encoding.solvers.ridge import from_samples, leave_out
+from encoding.solvers.ridge.estimators import RidgeCV
+from encoding.solvers.ridge.sample_scoring import SampleCandidate
 
 SHAPES = {"moments": (480, 60), "primal": (480, 300), "dual": (360, 500)}
 
@@ -64,8 +64,8 @@ def test_sharing_targets_among_cores_changes_nothing(solver, monkeypatch):
     Y[:, [0, 5]] = 1
     groups = np.arange(len(X)) * 8 // len(X)
     whole = RidgeCV().fit(X, Y, groups=groups)
-    monkeypatch.setattr(by_samples, "core_count", lambda _: 3)
-    monkeypatch.setattr(by_samples, "_FEWEST_A_CORE", 1)
+    monkeypatch.setattr(from_samples, "core_count", lambda _: 3)
+    monkeypatch.setattr(from_samples, "_FEWEST_A_CORE", 1)
     shared = RidgeCV().fit(X, Y, groups=groups)
     np.testing.assert_array_equal(shared.alpha_, whole.alpha_)
     np.testing.assert_allclose(shared.predict(X), whole.predict(X), atol=1e-9)

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import calcarine as cal
 from streams.clock import Clock, exact
-from streams.devices import resolve_device
-from streams.memory import parse_size
-from streams.records import decode, encode
+from streams.compute.devices import resolve_device
+from streams.compute.memory import parse_size
+from streams.storage.records import decode, encode
 
 RATES = st.sampled_from([Fraction(1, 2), Fraction(10, 13), 1, 15, Fraction(30000, 1001), 100])
 
@@ -124,7 +124,7 @@ def test_sizes():
 
 
 def test_cuda_without_a_gpu_is_a_clear_error(monkeypatch):
-    monkeypatch.setattr("streams.devices.find_spec", lambda name: None)
+    monkeypatch.setattr("streams.compute.devices.find_spec", lambda name: None)
     assert resolve_device("auto").name == "cpu"
     with pytest.raises(cal.InputError, match="`cuda12` or `cuda13` extra"):
         resolve_device("cuda")

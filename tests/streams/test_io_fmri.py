@@ -15,9 +15,9 @@ from nibabel.gifti import GiftiDataArray, GiftiImage
 
 from streams.errors import InputError
 from streams.geometry import Vertices, Voxels
-from streams.io import binary
-from streams.io.fmri import read_fmri
-from streams.records import decode, encode
+from streams.io.brain import binary
+from streams.io.brain.fmri import read_fmri
+from streams.storage.records import decode, encode
 
 AFFINE = np.array([[-2.0, 0, 0, 10], [0, 2, 0.1, -20], [0, 0, 3, 5], [0, 0, 0, 1]])
 RNG = np.random.default_rng(0)

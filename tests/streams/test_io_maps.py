@@ -9,8 +9,8 @@ from streams.channels import Columns
 from streams.errors import InputError
 from streams.geometry import Grayordinates, Vertices, Voxels
 from streams.io.arrays import read_array
-from streams.io.fmri import read_fmri
-from streams.io.maps import map_suffix, write_map, write_stream
+from streams.io.brain.fmri import read_fmri
+from streams.io.brain.maps import map_suffix, write_map, write_stream
 from streams.stream import Stream
 
 AFFINE = np.array([[-2.0, 0, 0, 10], [0, 2, 0.5, -20], [0, 0, 3, 5], [0, 0, 0, 1]])

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 import calcarine as cal
-from streams.files import atomic
+from streams.storage.files import atomic
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL and limits on files")
 
 KILLED = """
 import os, pathlib, sys
-from streams.files import atomic
+from streams.storage.files import atomic
 pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)
 with atomic(sys.argv[1], overwrite=True) as draft:
     draft.mkdir()

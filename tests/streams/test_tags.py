@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from streams.tags import MODULES
+from streams.storage.tags import MODULES
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,7 +20,7 @@ def test_the_table_lists_every_stored_class_where_it_is():
 
 def test_a_class_is_read_back_with_nothing_else_imported():
     code = (
-        "from streams.records import decode\n"
+        "from streams.storage.records import decode\n"
         "print(decode({'type': 'lags', 'fields': {'first': 2, 'last': 8}}, None).last)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)

@@ -7,10 +7,10 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import calcarine as cal
-from streams.devices import Device
+from streams.compute.devices import Device
+from streams.compute.threads import core_count, run_jobs, side_by_side, steady_rounding
 from streams.frames import luminance
 from streams.sources import spans
-from streams.threads import core_count, run_jobs, side_by_side, steady_rounding
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ from av.video.reformatter import ColorRange, Colorspace
 
 from streams.errors import InputError
 from streams.frames import scaled_at_source
-from streams.io import video_decoder
-from streams.io.video import read_video, write_video
+from streams.io.video import decoder as video_decoder
+from streams.io.video.frames import read_video, write_video
 from streams.stream import Stream
 
 NTSC = Fraction(30000, 1001)
@@ -289,8 +289,8 @@ def test_real_clips(data):
 def test_cores_that_share_a_read_give_the_same_frames(tmp_path, monkeypatch, name, settings):
     path = encode(tmp_path / name, numbered(60), **settings)
     expected = read_video(path, size=16).read()
-    monkeypatch.setattr("streams.io.video._SHORTEST_SHARE", 10)
-    monkeypatch.setattr("streams.io.video.core_count", lambda: 3)
+    monkeypatch.setattr("streams.io.video.frames._SHORTEST_SHARE", 10)
+    monkeypatch.setattr("streams.io.video.frames.core_count", lambda: 3)
     video = read_video(path, size=16)
     assert len(video.source._cuts(np.arange(60), 3)) == (2 if name == "a.h264" else 4)
     for first, last in [(0, 60), (5, 41), (38, 60), (3, 59)]:
@@ -304,7 +304,7 @@ def test_decoding_does_not_begin_where_the_picture_is_incomplete(tmp_path, monke
     frames = np.stack([scene[at : at + 64, at : at + 96] for at in range(120)])
     path = encode(tmp_path / "a.mp4", frames, x264="intra-refresh=1:keyint=20:bframes=0")
     if not noticed:  # as when a cut between scenes makes the last key frame a true one
-        monkeypatch.setattr("streams.io.video_index._refreshes_gradually", lambda *_: False)
+        monkeypatch.setattr("streams.io.video.index._refreshes_gradually", lambda *_: False)
     video = read_video(path)
     expected = video.read()
     assert (len(video.source.index.keys) == 0) == noticed

@@ -7,10 +7,10 @@ import pytest
 from sklearn.preprocessing import PolynomialFeatures
 
 import calcarine as cal
-from encoding.solvers import boosting_descent
 from encoding.solvers.factored import FactoredWeights
 from encoding.solvers.polynomial import PolynomialNetwork
-from encoding.tuning.decomposition import decompose
+from encoding.solvers.volterra import descent as boosting_descent
+from encoding.tuning.volterra.decomposition import decompose
 
 
 def series_at(kernels, x):

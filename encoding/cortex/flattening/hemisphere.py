@@ -15,10 +15,10 @@ from encoding.cortex.flattening.patch import flatten
 from encoding.cortex.flattening.result import FlatHemisphere
 from encoding.cortex.flattening.sources import find_files, marked_vertices, patch_faces
 from encoding.cortex.flattening.topology import Floats, Mask, Topology
-from encoding.cortex.surface import SIDES, Surface, refuse_other_side
+from encoding.cortex.surfaces.surface import SIDES, Surface, refuse_other_side
+from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.files import PathLike
-from streams.progress import Progress
+from streams.storage.files import PathLike
 
 Marks = ArrayLike | PathLike
 

@@ -10,8 +10,8 @@ from scipy.spatial import KDTree
 from encoding.cortex.flattening.metric import Metric, Plane, factorised
 from encoding.cortex.flattening.relaxation import relax
 from encoding.cortex.flattening.topology import Floats, Indices, Topology
+from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.progress import Progress
 
 # Patches cut by hand have specks of both kinds. pycortex's S1 has one of each on the right.
 _PINHOLE = 0.005  # a hole's edges, over those of the outer border

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from encoding.cortex.flattening.landmarks import Landmarks
 from encoding.cortex.flattening.metric import Metric, Plane, factorised, squared
-from streams.progress import Progress
+from streams.compute.progress import Progress
 
 _WEIGHTS = (1.0, 3.0, 6.0)  # a strong pull on the first, poor map would crush faces, and stall
 _STRAINED = 0.03  # the energy of a sheet that is stretched by about a tenth

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.cortex.curvature import smooth_curvature
 from encoding.cortex.flattening.distortion import Distortion, flat_distortion
 from encoding.cortex.flattening.topology import Mask
-from encoding.cortex.surface import OWN_FLAT_NAME, Mesh
+from encoding.cortex.surfaces.curvature import smooth_curvature
+from encoding.cortex.surfaces.surface import OWN_FLAT_NAME, Mesh
 from streams.errors import InputError
-from streams.files import PathLike, atomic
-from streams.io.scans import side_in_name
+from streams.io.brain.scans import side_in_name
+from streams.storage.files import PathLike, atomic
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

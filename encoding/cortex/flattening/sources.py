@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from encoding.cortex.annotations import names_a_region, read_annotation, read_label
-from encoding.cortex.catalogue import open_surface
 from encoding.cortex.flattening.topology import Floats, Mask, Topology
-from encoding.cortex.freesurfer import is_patch, read_patch
-from encoding.cortex.meshfiles import MeshFiles, ribbon_kinds
-from encoding.cortex.surface import SIDES, Mesh, Surface, side_of_file
+from encoding.cortex.surfaces.annotations import names_a_region, read_annotation, read_label
+from encoding.cortex.surfaces.catalogue import open_surface
+from encoding.cortex.surfaces.freesurfer import is_patch, read_patch
+from encoding.cortex.surfaces.meshfiles import MeshFiles, ribbon_kinds
+from encoding.cortex.surfaces.surface import SIDES, Mesh, Surface, side_of_file
 from streams.errors import InputError
-from streams.files import PathLike, existing
-from streams.io.binary import parsing
+from streams.io.brain.binary import parsing
+from streams.storage.files import PathLike, existing
 
 SHORT = {"left": "lh", "right": "rh"}
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components, dijkstra, minimum_spanning_tree
 
-from encoding.cortex.surface import Mesh
+from encoding.cortex.surfaces.surface import Mesh
 from streams.errors import InputError
 
 Indices = NDArray[np.int64]

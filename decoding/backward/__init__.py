@@ -1,0 +1,1 @@
+"""Features read straight from the responses."""

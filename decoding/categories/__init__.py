@@ -1,0 +1,1 @@
+"""Which categories were present."""

@@ -1,0 +1,1 @@
+"""Logistic regression along a graph of categories."""

@@ -1,0 +1,1 @@
+"""An encoding model run backwards."""

@@ -1,0 +1,207 @@
+"""What a decoder learns from the training runs: which channels to trust, and their noise."""
+
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from decoding.likelihood.noise import autocorrelation, whitener
+from decoding.responses import flags, select
+from encoding.encoder import Encoder
+from encoding.holdout.record import RunRecord
+from encoding.holdout.recordings import Stretch, all_stretches
+from encoding.holdout.shown import marked
+from encoding.model import Model, records_of
+from encoding.solvers.ridge.problem import Penalties
+from encoding.solvers.ridge.solution import Solution
+from encoding.solvers.ridge.weightings import default_candidates
+from encoding.solvers.windowed import Linear
+from encoding.statistics.validation import CrossValidation, fit_folds
+from streams.cleaning import SHARED
+from streams.compute.devices import Device
+from streams.compute.progress import Progress
+from streams.errors import InputError
+from streams.run import Run
+from streams.storage.records import storable
+
+_NOISE_LAGS = 16
+# Three refits on two thirds of the samples cost about as much as one fit on them all.
+_MANY_SAMPLES, _FEW_FOLDS, _FOLDS = 3000, 3, 5
+
+
+@storable("calibration")
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """Arrays have one entry for each of the chosen `channels`. `Decoder` documents them."""
+
+    channels: NDArray[np.intp]
+    r: NDArray[np.float64]
+    whitener: NDArray[np.float32]
+    level: NDArray[np.float64]
+    """The mean cleaned response in training."""
+    shared: bool
+    """Whether `level` is every run's baseline. Otherwise each run has its own."""
+    autocorrelation: NDArray[np.float64]
+    seen: tuple[Stretch, ...] = ()
+    """Marks of the training responses."""
+    runs: tuple[RunRecord, ...] = ()
+    """Those of its runs that the model was not fitted on."""
+
+
+def calibrate(
+    model: Model,
+    runs: list[Run],
+    count: int,
+    allowed: NDArray[np.bool_],
+    regressor: Any,
+    device: Device,
+    memory: str | float | None,
+    progress: Progress | None,
+) -> Calibration:
+    """Refit on a shortlist with each fold held out, and keep the `count` best channels."""
+    runs = marked(runs, model.design.spaces)
+    inputs = model.design.inputs(runs, device)
+    shortlist = _shortlist(model, allowed, count)
+    spaces = model.design.spaces
+    encoder = Encoder(
+        model.feature_spaces,
+        {name: space.lags for name, space in spaces.items()},
+        _regressor_like(model) if regressor is None else regressor,
+        cleaning=model.design.cleaning,
+        standardize=model.design.bands[0].scaling != "none",
+        repeats="together" if model.design.tracks_repeats else "apart",
+    )
+    narrowed = [copy(run) for run in runs]
+    for run in narrowed:
+        run.response = select(run.response, shortlist)
+    folds = _FEW_FOLDS if sum(each.count for each in inputs) > _MANY_SAMPLES else _FOLDS
+    folds = min(folds, len(runs)) if len(runs) >= _FEW_FOLDS else folds
+    held = _validate(encoder, narrowed, folds, device, memory, progress)
+    best = _best(held, count)
+    residuals = _residuals(held, best)
+    valid = [errors[flags(run)] for errors, run in zip(residuals, runs, strict=True)]
+    matrix = whitener(np.concatenate(valid)).astype(np.float32)
+    counts, records = [each.count for each in inputs], records_of(runs, inputs)
+    return Calibration(
+        shortlist[best],
+        held.r[best],
+        matrix,
+        np.average(held.paired.baselines(0, slice(None)), axis=0, weights=counts)[best],
+        all(each.group == SHARED for each in inputs),
+        autocorrelation([each @ matrix for each in residuals], _NOISE_LAGS),
+        all_stretches(runs),
+        tuple(each.unnamed() for each in records if not any(map(each.is_of, model.runs))),
+    )
+
+
+def _validate(
+    encoder: Encoder,
+    runs: list[Run],
+    folds: int,
+    device: Device,
+    memory: str | float | None,
+    progress: Progress | None,
+) -> CrossValidation:
+    """Hold out stimuli if that can be done, and otherwise only responses.
+
+    A handful of stimuli cannot fill five blocks, which is refused before anything is fitted.
+    """
+    for count in dict.fromkeys([folds, _FEW_FOLDS]):
+        with suppress(InputError):
+            return fit_folds(encoder, runs, count, None, device, memory, progress, strict=False)
+    encoder.repeats = "apart"
+    return fit_folds(encoder, runs, min(folds, _FEW_FOLDS), None, device, memory, progress)
+
+
+def _shortlist(model: Model, allowed: NDArray[np.bool_], count: int) -> NDArray[np.intp]:
+    """Twice as many channels as are wanted, by the fit's own cross-validation where it kept one."""
+    usable = np.flatnonzero(allowed & (model.solution.faults == 0))
+    if not len(usable):
+        raise InputError("none of the channels to decode from was fitted; see `model.unfitted`")
+    if isinstance(model.solution, Solution):
+        merit = model.cv_r2
+    else:
+        merit = np.full(len(allowed), getattr(model.regressor, "cv_r2", np.nan))
+    if np.isnan(merit[usable]).all():
+        return usable
+    return np.sort(usable[np.argsort(-merit[usable], kind="stable")[: 2 * count]])
+
+
+def _regressor_like(model: Model) -> Any:
+    """An unfitted regressor of the model's kind, with the settings that the model keeps.
+
+    None stands for an Encoder's default, which spares the second that scikit-learn takes to import.
+    """
+    given, usual = (
+        model.penalties,
+        Penalties(candidates=default_candidates(len(model.design.bands))),
+    )
+    if given is not None and given.alphas is None and vars(given) == vars(usual):
+        return None
+    from sklearn.base import clone
+    from sklearn.multioutput import MultiOutputRegressor
+
+    from encoding.solvers.ridge.estimators import BandedRidgeCV, RidgeCV
+
+    if given is not None:
+        ridge: dict[str, Any] = {"alphas": given.alphas, "fit_intercept": given.fit_intercept}
+        ridge |= {"solver": given.solver, "tol": given.tol}
+        if given.candidates == 1:
+            return RidgeCV(**ridge)
+        return BandedRidgeCV(n_candidates=given.candidates, **ridge)
+    fitted = model.regressor
+    if model.solution.solver == "KernelRidgeCV":
+        from encoding.solvers.kernel.estimator import KernelRidgeCV
+
+        kernel, alphas = fitted.kernel, np.unique(fitted.alpha[fitted.fitted])
+        return KernelRidgeCV(
+            kernel.name,
+            degree=kernel.degree,
+            gamma=kernel.gamma,
+            coef0=kernel.coef0,
+            center=not kernel.origin.any(),
+            n_centers=None if fitted.solver == "exact" else len(fitted.centres),
+            alphas=alphas,
+            fit_intercept=bool(np.any(fitted.intercept[fitted.fitted])),
+            solver="auto" if fitted.solver == "exact" else fitted.solver,
+        )
+    if model.solution.solver == "BoostedVolterra":
+        from encoding.solvers.volterra.estimator import BoostedVolterra
+
+        return BoostedVolterra(fitted.order, n_units=fitted.ensembles[0].outputs.shape[-1])
+    if isinstance(fitted, Linear):
+        return RidgeCV()  # only its weights were kept
+    if not hasattr(fitted, "get_params"):
+        raise InputError(
+            f"the model does not keep the settings of its {model.solution.solver}, which is "
+            "refitted to measure the noise; pass it as Decoder(model, regressor=...)"
+        )
+    return clone(fitted.estimator if isinstance(fitted, MultiOutputRegressor) else fitted)
+
+
+def _best(held: CrossValidation, count: int) -> NDArray[np.intp]:
+    """Places in the shortlist, rising. Channels with no sign of signal go, unless all would."""
+    usable = np.flatnonzero(np.isfinite(held.r) & held.paired.counts.all(axis=0))
+    if not len(usable):
+        raise InputError(
+            "no well-predicted channel was recorded in every run; fit the decoder on runs that "
+            "record the same channels, such as one day's"
+        )
+    ranked = usable[np.argsort(-held.r[usable], kind="stable")[:count]]
+    return np.sort(ranked[held.r[ranked] > 0] if held.r[ranked[0]] > 0 else ranked)
+
+
+def _residuals(held: CrossValidation, best: NDArray[np.intp]) -> list[NDArray[np.float32]]:
+    """Each run's held-out errors, with zero at its invalid samples."""
+    paired = held.paired
+    pieces: list[list[NDArray[np.float32]]] = [[] for _ in paired.inputs]
+    for run, (measured, predicted) in paired.blocks(slice(0, paired.width), np.float32):
+        pieces[run].append((measured - predicted)[:, best])
+    residuals = []
+    for each, parts in zip(paired.inputs, pieces, strict=True):
+        residuals.append(np.zeros((len(each.response), len(best)), np.float32))
+        residuals[-1][slice(None) if each.valid is None else each.valid] = np.concatenate(parts)
+    return residuals

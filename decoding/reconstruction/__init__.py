@@ -1,0 +1,1 @@
+"""Movies and images from a prior's likeliest clips."""

@@ -1,0 +1,1 @@
+"""Passages and words from responses."""

@@ -1,0 +1,1 @@
+"""Judging networks by neurons, behaviour and robustness."""

@@ -1,0 +1,1 @@
+"""Alignments at several strengths."""

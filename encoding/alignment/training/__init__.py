@@ -1,0 +1,1 @@
+"""Training a network toward recorded neurons."""

@@ -1,0 +1,94 @@
+"""Checkpoints of an alignment, from which it carries on exactly."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from encoding.alignment.networks.backend import Tensor
+from encoding.alignment.networks.saving import read_tensors, write_tensors
+from encoding.alignment.training.losses import Losses
+from streams.errors import InputError
+from streams.storage.files import PathLike, atomic, cache_folder
+
+SECONDS_BETWEEN = 60.0
+
+
+class Checkpoint:
+    """The weights, the optimiser's state and the history, under a key of all that they rest on.
+
+    `place` is a folder, False for nowhere, or else the cache until the training is done.
+    """
+
+    def __init__(
+        self, place: PathLike | bool | None, key: str, parts: Losses, optimiser: Any, scaler: Any
+    ) -> None:
+        self.key, self.parts, self.optimiser, self.scaler = key, parts, optimiser, scaler
+        self.file: Path | None = None
+        self.kept = not isinstance(place, bool | None)
+        if not isinstance(place, bool | None):
+            self.file = Path(place).expanduser().absolute() / "checkpoint.safetensors"
+            self.file.parent.mkdir(parents=True, exist_ok=True)
+        elif place is not False:
+            self.file = cache_folder() / "alignment" / f"{key}.safetensors"
+        self.saved_at = time.monotonic()
+
+    def restore(self) -> list[dict[str, float]]:
+        """The history of the steps already taken, whose state is put back."""
+        if self.file is None or not self.file.exists():
+            return []
+        try:
+            tensors, notes = read_tensors(self.file)
+        except InputError:
+            raise InputError(f"{self.file} is damaged; delete it to start afresh") from None
+        if not self._is_ours(notes):
+            if not self.kept:
+                return []
+            raise InputError(
+                f"{self.file} belongs to an alignment with another network, other recordings or "
+                "other settings; name another folder, or delete it to start afresh"
+            )
+        state: dict[int, dict[str, Tensor]] = {}
+        for name in [name for name in tensors if name.startswith("optimiser.")]:
+            _, index, kind = name.split(".")
+            state.setdefault(int(index), {})[kind] = tensors.pop(name)
+        self.parts.load_state_dict(tensors)
+        self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": state})
+        for parameter, moments in self.optimiser.state.items():
+            # Fused optimisers walk a weight and its moments in memory order.
+            for kind in [kind for kind in moments if moments[kind].ndim > 1]:
+                moments[kind] = parameter.detach().clone().copy_(moments[kind])
+        if notes["scaler"] and self.scaler.is_enabled():
+            self.scaler.load_state_dict(notes["scaler"])
+        history: list[dict[str, float]] = notes["history"]
+        return history
+
+    def _is_ours(self, notes: Any) -> bool:
+        if not isinstance(notes, dict) or notes.get("key") != self.key:
+            return False
+        # Rounding differs between devices, so these cannot be part of the key.
+        then, now = np.array(notes.get("start", [])), np.array(self.parts.start)
+        return then.shape == now.shape and np.abs(then - now).sum() <= 0.01 * np.abs(now).sum()
+
+    def save_if_due(self, history: list[dict[str, float]]) -> None:
+        if time.monotonic() - self.saved_at >= SECONDS_BETWEEN:
+            self._save(history)
+
+    def finish(self, history: list[dict[str, float]]) -> None:
+        if self.kept:
+            self._save(history)
+        elif self.file is not None:
+            self.file.unlink(missing_ok=True)
+
+    def _save(self, history: list[dict[str, float]]) -> None:
+        if self.file is None:
+            return
+        tensors = dict(self.parts.state_dict())
+        for index, moments in self.optimiser.state_dict()["state"].items():
+            tensors |= {f"optimiser.{index}.{kind}": value for kind, value in moments.items()}
+        notes = {"key": self.key, "history": history, "scaler": self.scaler.state_dict()}
+        notes["start"] = self.parts.start
+        with atomic(self.file, overwrite=True) as draft:
+            write_tensors(tensors, draft, notes)
+        self.saved_at = time.monotonic()

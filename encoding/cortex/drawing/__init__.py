@@ -1,0 +1,1 @@
+"""From values on a surface to pixels in a figure."""

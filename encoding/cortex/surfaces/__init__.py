@@ -1,0 +1,1 @@
+"""Cortical surfaces, their files and their regions."""

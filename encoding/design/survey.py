@@ -1,0 +1,108 @@
+"""The first pass over a fit's runs, whatever regressor follows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.design.bands import Band, reach_of
+from encoding.design.recording import Inputs, Recording, survey
+from encoding.holdout.folds import Folds, by_run
+from encoding.holdout.showings import Showings
+from encoding.holdout.shown import LazyShown, Shown
+from streams.cleaning import Cleaned
+from streams.compute.work import Workspace
+from streams.errors import InputError
+from streams.matrices import Flattened, Matrix
+
+
+def with_copies(
+    work: Workspace,
+    inputs: Sequence[Inputs],
+    slow: bool,
+    features: bool,
+    responses: bool,
+    readers: int = 1,
+) -> list[Inputs]:
+    """The runs, with private copies of what is `slow` to read again, or of all that is named.
+
+    So many `readers` copy responses at once, unless one has to be computed.
+    """
+
+    def copied(
+        stage: str, matrices: dict[str, Matrix], always: bool, at_once: int
+    ) -> dict[str, Matrix]:
+        wanted = {
+            name: matrix
+            for name, matrix in matrices.items()
+            if always or (slow and not getattr(matrix, "seeks_columns", True))
+        }
+        return matrices | dict(zip(wanted, work.copy(stage, wanted, at_once), strict=True))
+
+    x = {f"x{r}-{b}": m for r, each in enumerate(inputs) for b, m in enumerate(each.features)}
+    x = copied("Computing features", x, features, 1)  # each spreads over the cores by itself
+    y = {f"y{r}": each.response for r, each in enumerate(inputs)}
+    computed = any(isinstance(each, Flattened) and each.source.computed for each in y.values())
+    y = copied("Reading responses", y, responses, 1 if computed else readers)
+    return [
+        replace(
+            each, features=[x[f"x{r}-{b}"] for b in range(len(each.features))], response=y[f"y{r}"]
+        )
+        for r, each in enumerate(inputs)
+    ]
+
+
+def survey_runs(
+    work: Workspace, inputs: Sequence[Inputs], bands: list[Band], find_repeats: bool
+) -> tuple[list[Recording], list[Shown]]:
+    """The runs' summaries and, to `find_repeats`, what they show."""
+
+    def to_mark(each: Inputs) -> LazyShown | None:
+        if not (find_repeats and bands[0].identifies):
+            return None
+        named = {band.name: matrix for band, matrix in zip(bands, each.features, strict=True)}
+        return each.shown or LazyShown.of_matrices(named)
+
+    inputs = [replace(each, shown=to_mark(each)) for each in inputs]
+    steps = {f"{run}": (each, bands) for run, each in enumerate(inputs)}
+    recordings, shown = [], []
+    for each, found in zip(inputs, work.map("Surveying runs", survey, steps), strict=True):
+        response = Cleaned(each.response, found[1], each.nuisance, each.standardize)
+        length = len(each.response)
+        recordings.append(
+            Recording(each.name, each.group, length, each.valid, each.features, found[0], response)
+        )
+        shown.append(each.shown.keep(found[2]) if each.shown and found[2] else Shown(length, {}))
+    return recordings, shown
+
+
+def default_folds(
+    shown: Sequence[Shown], bands: Sequence[Band]
+) -> tuple[list[NDArray[np.integer]], Folds, NDArray[np.intp]]:
+    """Each run's cell labels, the folds, and where each sample's stimulus is first shown."""
+    showings = Showings(shown, reach_of(bands))
+    origins = showings.origins()
+    labels, folds = by_run([each.length for each in shown], origins, showings.span)
+    return list(labels), folds, origins
+
+
+def find_faults(recordings: list[Recording]) -> NDArray[np.int8]:
+    """Each target's code in `solution.FAULTS`."""
+    summaries = [each.response.summary for each in recordings]
+    broken = np.any([np.isnan(each.variance) & ~each.absent for each in summaries], axis=0)
+    absent = np.all([each.absent for each in summaries], axis=0)
+    absent &= np.any([np.isnan(each.variance) for each in summaries], axis=0)  # or else constant
+    if np.all(broken | absent):
+        culprit = next(r for r in recordings if np.isnan(r.response.summary.variance).any())
+        raise InputError(
+            f"{culprit.name}: every target holds NaN or infinity; leave such samples out, as a "
+            "Run's `valid` does"
+        )
+    varies = np.any([each.variance > 0 for each in summaries], axis=0)
+    lowest: dict[str, NDArray[np.float64]] = {}
+    for recording, summary in zip(recordings, summaries, strict=True):
+        lowest[recording.group] = np.fmin(lowest.get(recording.group, np.nan), summary.mean)
+    for recording, summary in zip(recordings, summaries, strict=True):
+        varies |= summary.mean > lowest[recording.group]
+    return np.select([absent, broken, ~varies], [3, 2, 1]).astype(np.int8)

@@ -1,0 +1,1 @@
+"""Categories as features."""

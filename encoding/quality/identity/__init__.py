@@ -1,0 +1,1 @@
+"""Whether a unit is the same cell on each day."""

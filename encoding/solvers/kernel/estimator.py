@@ -1,0 +1,182 @@
+"""Kernel ridge regression as a scikit-learn estimator."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from encoding.design.lazy import LazyDesign
+from encoding.design.scaling import feature_statistics
+from encoding.solvers.estimator import StreamingRegressor
+from encoding.solvers.kernel import engine as kernel_engine
+from encoding.solvers.kernel.function import Kernel, KernelFit
+from encoding.solvers.ridge.estimators import RidgeCV
+from encoding.solvers.ridge.planning import LAPACK_LIMIT
+from streams.compute.devices import Device
+from streams.errors import InputError
+
+_KERNELS = ("linear", "polynomial", "rbf", "tanh")
+_OTHER_NAMES = {"poly": "polynomial", "sigmoid": "tanh"}
+
+
+class KernelRidgeCV(StreamingRegressor):
+    """Kernel ridge regression with a cross-validated penalty for each target.
+
+    For each column y of Y it fits f(x) = Σ_j a_j k(x, x_j) + b by minimising ‖y − f‖² + α aᵀKa.
+    The x_j are all the samples if there are at most 10,000, and otherwise 4,000 random ones (the
+    Nyström approximation). Inputs and folds are as for RidgeCV.
+
+    Parameters
+    ----------
+    kernel : {"rbf", "linear", "polynomial", "tanh"}
+        exp(−γ‖x − x′‖²), x·x′, (γ x·x′ + coef0)^degree or tanh(γ x·x′ + coef0). Where K can
+        have negative eigenvalues (tanh, or a negative coef0) the penalty is α‖a‖² instead.
+    degree : int
+    gamma : float, optional
+        By default one over the mean squared length of the x that the kernel sees.
+    coef0 : float
+    n_centers : int, optional
+        How many samples serve as x_j. As many as there are samples gives the exact fit.
+    alphas : sequence of float, optional
+        By default half-decade steps across the kernel's spectrum.
+    center : bool, optional
+        Whether a polynomial or tanh kernel sees X less its training mean. By default it does
+        unless `gamma` is given, so that a kernel spelled out is the one that scikit-learn computes.
+    fit_intercept : bool
+    solver : {"auto", "direct", "iterative"}
+        For the Nyström system. "auto" takes the one with fewer operations.
+    tol : float
+        The iterative solver's relative residual.
+    random_state : int or None
+        Draws the centres.
+    device : {"auto", "cpu", "cuda"}
+    memory : str, optional
+        A budget such as "4GB". By default a safe share of what is free.
+
+    Attributes
+    ----------
+    alpha_, cv_r2_ : (targets,)
+        `cv_r2_` is the held-out R² at the chosen penalty, and so a little optimistic.
+    gamma_ : float
+    solver_ : {"exact", "direct", "iterative"}
+    unfitted_ : dict
+        Why each constant or non-finite target was not fitted. Such targets predict NaN.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).standard_normal((200, 2))
+    >>> model = KernelRidgeCV("polynomial", degree=2).fit(X, 4 * X[:, 0] * X[:, 1])
+    >>> model.volterra_kernel(2).round(2) + 0
+    array([[0., 2.],
+           [2., 0.]])
+    """
+
+    def __init__(
+        self,
+        kernel: str = "rbf",
+        *,
+        degree: int = 3,
+        gamma: float | None = None,
+        coef0: float = 1.0,
+        n_centers: int | None = None,
+        alphas: Sequence[float] | NDArray[Any] | None = None,
+        center: bool | None = None,
+        fit_intercept: bool = True,
+        solver: str = "auto",
+        tol: float = 1e-3,
+        random_state: int | np.random.RandomState | None = 0,
+        device: str | Device = "auto",
+        memory: str | float | None = None,
+    ) -> None:
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.n_centers = n_centers
+        self.alphas = alphas
+        self.center = center
+        self.fit_intercept = fit_intercept
+        self.solver = solver
+        self.tol = tol
+        self.random_state = random_state
+        self.device = device
+        self.memory = memory
+
+    def check_settings(self, n_samples: int) -> None:
+        def whole(value: Any) -> bool:
+            return isinstance(value, Integral) and int(value) >= 1
+
+        def finite(value: Any) -> bool:
+            return isinstance(value, Real) and bool(np.isfinite(float(value)))
+
+        rules = {
+            "kernel": (self.kernel in (*_KERNELS, *_OTHER_NAMES), f"one of {_KERNELS}"),
+            "degree": (whole(self.degree), "a whole number from 1"),
+            "gamma": (self.gamma is None or (finite(self.gamma) and self.gamma > 0), "above 0"),
+            "coef0": (finite(self.coef0), "a finite number"),
+            "n_centers": (self.n_centers is None or whole(self.n_centers), "a whole number from 1"),
+            "solver": (
+                self.solver in ("auto", "direct", "iterative"),
+                '"auto", "direct" or "iterative"',
+            ),
+        }
+        for name, (obeyed, rule) in rules.items():
+            if not obeyed:
+                raise InputError(f"{name} must be {rule}, not {getattr(self, name)!r}")
+        if min(self.n_centers or 0, n_samples) > LAPACK_LIMIT:
+            raise InputError(f"n_centers can be at most {LAPACK_LIMIT:,}, not {self.n_centers:,}")
+
+    def _kernel_for(self, design: LazyDesign) -> Kernel:
+        name, bands = _OTHER_NAMES.get(self.kernel, self.kernel), design.bands
+        centres, scales, spreads = feature_statistics(bands, design.recordings, fit_intercept=True)
+        origin = np.concatenate(
+            [b.steady(c / s) for b, c, s in zip(bands, centres, scales, strict=True)]
+        )
+        # Centring leaves an RBF kernel as it is, and a linear one too if there is an intercept.
+        centred = self.gamma is None if self.center is None else self.center
+        if {"rbf": True, "linear": self.fit_intercept}.get(name, centred):
+            origin = np.zeros_like(origin)
+        # Where no feature varies every kernel is constant, and only the linear one exactly zero.
+        if name == "linear" or not (spreads.any() or origin.any()):
+            return Kernel("linear", 1, 1.0, 0.0, origin)
+        gamma = self.gamma or 1 / (spreads.sum() + origin @ origin)
+        degree, coef0 = (
+            self.degree if name == "polynomial" else 1,
+            0 if name == "rbf" else self.coef0,
+        )
+        return Kernel(name, int(degree), float(gamma), float(coef0), origin)
+
+    def fit_design(self, design: LazyDesign) -> KernelFit:
+        solver = "exact" if self.solver == "direct" else self.solver
+        ridge = RidgeCV(self.alphas, fit_intercept=self.fit_intercept, solver=solver, tol=self.tol)
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        centres = None if self.n_centers is None else int(self.n_centers)
+        return kernel_engine.fit(
+            design, self._kernel_for(design), ridge.penalties(1), centres, seed
+        )
+
+    def fit(self, X: Any, y: Any, *, groups: Any = None) -> Self:
+        """Fit, holding out one of `groups` (a label a sample, such as its run) at a time."""
+        super().fit(X, y, groups=groups)
+        found = self.solution_.regressor
+        alpha, cv_r2 = np.full((2, len(self.solution_.faults)), np.nan)
+        self.gamma_, self.solver_ = np.nan, None
+        if found is not None:
+            alpha, cv_r2 = found.alpha, found.cv_r2
+            self.gamma_, self.solver_ = found.kernel.gamma, found.solver
+        self.alpha_, self.cv_r2_ = self._shaped(alpha), self._shaped(cv_r2)
+        return self
+
+    def volterra_kernel(
+        self, k: int, about: ArrayLike | None = None, *, target: int | None = None
+    ) -> NDArray[np.float64]:
+        """The symmetric tensor H_k in f(x) = Σ_k H_k · (x − about)^⊗k, in the units of X.
+
+        `about` is zero by default. A fit to several targets needs `target`.
+        """
+        check_is_fitted(self)
+        return self.solution_.polynomial(target).volterra_kernel(k, about)

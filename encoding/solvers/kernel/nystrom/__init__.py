@@ -1,0 +1,1 @@
+"""The Nyström approximation."""

@@ -1,0 +1,134 @@
+"""The Nyström approximation: kernel ridge as plain ridge on the features Φ = K_nm R.
+
+K_nm is the kernel between the samples and some of them, the centres, and R Rᵀ = K_mm⁻¹. The
+penalty α‖w‖² on Φ is then kernel ridge's own, and a = R w are the centres' coefficients. For an
+indefinite kernel the penalty is α‖a‖², as in the exact fit, and so R = I.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import lapack
+
+from encoding.design.bands import Band
+from encoding.design.lazy import LazyDesign
+from encoding.solvers.kernel.function import TILE, Columns, Kernel
+from encoding.solvers.ridge.plan import Plan
+from encoding.solvers.ridge.problem import Problem
+from encoding.solvers.ridge.search import Choice, Indices
+from encoding.solvers.ridge.stages import Solver, prepare_solver, sum_moments
+from streams.cleaning import Summary
+from streams.compute.devices import Array, Device, to_host
+from streams.compute.work import Workspace
+from streams.matrices import LazyMatrix
+from streams.sources import spans
+
+# Shares of a centre's own kernel value that the centres before it leave unexplained.
+_REDUNDANT, _SINGLE_PRECISION = 1e-11, 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """The centres that add something to the others, and R, (centres, features)."""
+
+    kernel: Kernel
+    centres: NDArray[Any]
+    whitening: NDArray[Any]
+    delicate: bool
+    """Whether the centres are so nearly dependent, or the kernel so large, that float32 fails."""
+    device: Device
+
+    @classmethod
+    def of(cls, kernel: Kernel, centres: NDArray[Any], device: Device) -> "Basis":
+        if not kernel.definite:
+            return cls(kernel, centres, np.eye(len(centres)), True, device)
+        matrix = to_host(kernel.among(centres, device))
+        norms = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
+        matrix /= norms
+        matrix /= norms[:, None]
+        np.fill_diagonal(matrix, 1)
+        # Pivoting finds the rank at a twentieth of the cost of an eigendecomposition.
+        upper, order, rank, _ = lapack.dpstrf(matrix.T, _REDUNDANT, overwrite_a=True)
+        order, upper = order[:rank] - 1, upper[:rank, :rank]
+        delicate = upper[-1, -1] ** 2 < _SINGLE_PRECISION or not 1e-6 < norms.max() < 1e6
+        whitening = np.triu(lapack.dtrtri(upper, overwrite_c=True)[0])
+        whitening /= norms[order, None]
+        return cls(kernel, centres[order], whitening, bool(delicate or kernel.origin.any()), device)
+
+    def in_precision(self, dtype: Any) -> "Basis":
+        return replace(self, whitening=self.whitening.astype(dtype, copy=False))
+
+    @cached_property
+    def columns(self) -> Columns:
+        return self.kernel.against(self.centres, self.device, self.whitening.dtype)
+
+    @cached_property
+    def on_device(self) -> Array:
+        return self.device.put(self.whitening)
+
+    def whiten(self, tile: Array) -> Array:
+        """tile R. R is triangular, which saves nearly half the work."""
+        size = self.whitening.shape[1]
+        if not self.kernel.definite:
+            return tile
+        cuts = spans(0, size, max(256, -(-size // 6)))
+        parts = [tile[:, :last] @ self.on_device[:last, first:last] for first, last in cuts]
+        return self.device.xp.concat(parts, axis=1)
+
+
+class _Features(LazyMatrix):
+    """A run's Φ, made as it is read."""
+
+    seeks_columns = False
+
+    def __init__(self, design: LazyDesign, run: int, basis: Basis) -> None:
+        self.design, self.run, self.basis = design, run, basis
+        self.shape = (design.recordings[run].length, basis.whitening.shape[1])
+        self.dtype = basis.whitening.dtype
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        basis, values = self.basis, np.empty((stop - start, self.shape[1]), self.dtype)
+        step = max(256, TILE // max(basis.centres.shape))
+        for first, last in spans(start, stop, step):
+            tile = basis.columns(self.design.rows(self.run, first, last, self.dtype))
+            values[first - start : last - start] = to_host(basis.whiten(tile))
+        return values[:, columns]
+
+
+def direct(
+    work: Workspace, plan: Plan, design: LazyDesign, basis: Basis, problem: Problem
+) -> Callable[[Problem], Solver]:
+    """Sum the moments of Φ. Returns what prepares their solver for some of the runs."""
+    device, size = basis.device, basis.whitening.shape[1]
+    near = np.zeros(size)
+    # Moments are exact about any row near the mean, so that of some centres saves a pass.
+    if problem.penalties.fit_intercept and basis.kernel.name != "linear":
+        some = basis.columns(device.put(basis.centres[:: -(-len(basis.centres) // 256)]))
+        near += to_host(basis.whiten(device.xp.mean(some, axis=0, keepdims=True)))[0]
+    summary = Summary(0, near, np.ones(size), np.zeros(size, bool), None)
+    recordings = [
+        replace(each, features=[_Features(design, run, basis)], feature_summaries=[summary])
+        for run, each in enumerate(problem.recordings)
+    ]
+    bands, scales = [Band("kernel", size)], [np.ones(size)]
+    ridge = replace(problem, bands=bands, recordings=recordings, centres=[near], scales=scales)
+    cells = sum_moments(work, plan, ridge, design.cells, [])
+
+    def solve(solver: Solver, columns: slice, targets: Indices) -> Choice:
+        choice = solver(columns, targets)
+        dual = to_host(device.put(choice.coefficients, plan.dtype) @ basis.on_device.T)
+        return replace(
+            choice, coefficients=dual, intercept=choice.intercept - choice.coefficients @ near
+        )
+
+    def prepare(part: Problem) -> Solver:
+        part = replace(ridge, runs=part.runs)
+        return partial(
+            solve, prepare_solver(work, plan, part, design.cells, cells, np.ones((1, 1)))
+        )
+
+    return prepare

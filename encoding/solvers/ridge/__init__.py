@@ -1,0 +1,1 @@
+"""Ridge and banded ridge."""

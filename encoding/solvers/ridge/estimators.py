@@ -1,0 +1,231 @@
+"""Ridge and banded ridge as scikit-learn estimators."""
+
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.model_selection import KFold
+from sklearn.utils.validation import check_is_fitted
+
+from encoding.design.bands import Band
+from encoding.design.recording import Inputs
+from encoding.design.resources import Resources
+from encoding.holdout.folds import from_splits
+from encoding.solvers.estimator import Regressor
+from encoding.solvers.ridge import engine
+from encoding.solvers.ridge.problem import Penalties
+from encoding.solvers.ridge.solution import Solution
+from encoding.solvers.ridge.weightings import default_candidates
+from streams.compute.devices import Device, resolve_device, to_host
+from streams.compute.memory import check_room, memory_budget
+from streams.errors import InputError
+
+
+class RidgeCV(Regressor):
+    """Ridge regression with a cross-validated penalty for each target.
+
+    For each column y of Y it minimises ‖y − Xw − b‖² + α‖w‖², with the α whose held-out squared
+    error is least. X is (samples, features) and Y is (samples, targets) or (samples,): NumPy, CuPy,
+    memory-mapped, Zarr or Dask. The primal or the dual form is chosen from their shapes.
+
+    Parameters
+    ----------
+    alphas : sequence of float, optional
+        By default half-decade steps across the spectrum of X, whatever its units.
+    fit_intercept : bool
+    cv : int, splitter or iterable of (train, test), optional
+        By default each of `groups` is held out in turn. Without groups, five contiguous blocks
+        are, with a gap on either side and with repeated rows of X kept together.
+    solver : {"auto", "exact", "iterative"}
+        "auto" is iterative once both samples and features exceed 12,000, and in large fits scores
+        only the penalties near each target's estimated best. "exact" does neither.
+    tol : float
+        The iterative solver's relative residual.
+    device : {"auto", "cpu", "cuda"}
+    memory : str, optional
+        A budget such as "4GB". By default a safe share of what is free.
+
+    Attributes
+    ----------
+    alpha_, intercept_, cv_r2_ : (targets,)
+        `cv_r2_` is the held-out R² at the chosen penalty, and so a little optimistic.
+    coef_ : (targets, features)
+        Computed on demand, as is a block of them by `weights`.
+    unfitted_ : dict
+        Why each constant or non-finite target was not fitted. Such targets predict NaN.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).standard_normal((200, 3))
+    >>> RidgeCV().fit(X, X @ [1.0, 0.0, -2.0] + 5).predict([[1.0, 1.0, 1.0]]).round(2)
+    array([4.])
+    """
+
+    def __init__(
+        self,
+        alphas: Sequence[float] | NDArray[Any] | None = None,
+        *,
+        fit_intercept: bool = True,
+        cv: Any = None,
+        solver: str = "auto",
+        tol: float = 1e-3,
+        device: str | Device = "auto",
+        memory: str | float | None = None,
+    ) -> None:
+        self.alphas = alphas
+        self.fit_intercept = fit_intercept
+        self.cv = _reusable(cv)
+        self.solver = solver
+        self.tol = tol
+        self.device = device
+        self.memory = memory
+
+    def penalties(self, n_bands: int) -> Penalties:
+        """The search that these settings ask for, checked."""
+        alphas = None
+        if self.alphas is not None:
+            alphas = np.unique(to_host(self.alphas).astype(np.float64))
+            if not len(alphas) or not np.all(np.isfinite(alphas) & (alphas > 0)):
+                raise InputError(f"alphas must be finite numbers above 0, not {self.alphas!r}")
+        if self.solver not in ("auto", "exact", "iterative"):
+            raise InputError(f'solver must be "auto", "exact" or "iterative", not {self.solver!r}')
+        if not 1e-6 <= self.tol < 1:
+            raise InputError(f"tol must lie between 1e-6 and 1, not {self.tol!r}")
+        candidates = self._candidates(n_bands)
+        return Penalties(alphas, candidates, bool(self.fit_intercept), self.solver, float(self.tol))
+
+    def _candidates(self, n_bands: int) -> int:
+        return 1
+
+    def _solve(
+        self,
+        inputs: Inputs,
+        bands: list[Band],
+        resources: Resources,
+        folds: engine.GivenFolds | None,
+    ) -> Solution:
+        solution = engine.fit([inputs], bands, self.penalties(len(bands)), resources, folds=folds)
+        self.alpha_, self.cv_r2_ = self._shaped(solution.alpha), self._shaped(solution.cv_r2)
+        return solution
+
+    def _folds(self, X: Any, Y: Any, groups: Any) -> engine.GivenFolds | None:
+        if self.cv is None:
+            return super()._folds(X, Y, groups)
+        if isinstance(self.cv, Integral):
+            if groups is not None:
+                raise InputError(
+                    "with `groups`, leave out `cv` or pass a splitter such as GroupKFold"
+                )
+            return from_splits(KFold(self.cv).split(np.empty((X.shape[0], 0))), X.shape[0])
+        splits = self.cv.split(X, Y, groups) if hasattr(self.cv, "split") else self.cv
+        return from_splits(splits, X.shape[0])
+
+    def set_params(self, **params: Any) -> Self:
+        if "cv" in params:
+            params["cv"] = _reusable(params["cv"])
+        super().set_params(**params)
+        return self
+
+    def weights(self, targets: Any = slice(None)) -> NDArray[Any]:
+        """Rows of `coef_`, for when all of them would not fit in memory."""
+        check_is_fitted(self)
+        solution: Solution = self.solution_
+        device = resolve_device(self.device)
+        chosen = np.atleast_1d(np.arange(len(solution.alpha))[targets])
+        size = len(chosen) * self.n_features_in_ * solution.dtype.itemsize
+        check_room(size, memory_budget(self.memory, Device()), "`weights(targets)`")
+        parts = [solution.weights(i, chosen, device)[0] for i in range(len(solution.bands))]
+        return (parts[0] if len(parts) == 1 else np.concatenate(parts)).T.astype(
+            self._dtype, copy=False
+        )
+
+    @property
+    def coef_(self) -> Any:
+        return self._shaped(self.weights())
+
+    @property
+    def intercept_(self) -> Any:
+        check_is_fitted(self)
+        zeros = [np.zeros((1, band.width)) for band in self.solution_.bands]
+        return self._shaped(self.solution_.predict(zeros, 0, 1, resolve_device(self.device))[0])
+
+
+class BandedRidgeCV(RidgeCV):
+    """Ridge regression with a penalty for each band of features and each target.
+
+    It minimises ‖y − Σ_b X_b w_b − b‖² + Σ_b α_b ‖w_b‖², with α_b = α / γ_b. Each target takes the
+    weighting γ, among `n_candidates`, and the α whose held-out squared error is least.
+    Besides RidgeCV's parameters, it has two of its own.
+
+    Parameters
+    ----------
+    bands : sequence of int
+        How many consecutive columns of X each band has. An Encoder makes each of its feature
+        spaces a band, and needs none.
+    n_candidates : int, optional
+        By default four a band, and two for each band beyond the eighth.
+
+    Attributes
+    ----------
+    band_alphas_ : (targets, bands)
+    """
+
+    def __init__(
+        self,
+        bands: Sequence[int] | None = None,
+        alphas: Sequence[float] | NDArray[Any] | None = None,
+        *,
+        n_candidates: int | None = None,
+        fit_intercept: bool = True,
+        cv: Any = None,
+        solver: str = "auto",
+        tol: float = 1e-3,
+        device: str | Device = "auto",
+        memory: str | float | None = None,
+    ) -> None:
+        super().__init__(
+            alphas,
+            fit_intercept=fit_intercept,
+            cv=cv,
+            solver=solver,
+            tol=tol,
+            device=device,
+            memory=memory,
+        )
+        self.bands = bands
+        self.n_candidates = n_candidates
+
+    def _candidates(self, n_bands: int) -> int:
+        if self.n_candidates is None or n_bands == 1:
+            return default_candidates(n_bands)
+        if not isinstance(self.n_candidates, Integral) or not 1 <= self.n_candidates <= 1000:
+            raise InputError(f"n_candidates must lie between 1 and 1000, not {self.n_candidates!r}")
+        return int(self.n_candidates)
+
+    def _widths(self, n_features: int) -> Sequence[int]:
+        widths = [n_features] if self.bands is None else list(self.bands)
+        if not all(isinstance(w, Integral) and w > 0 for w in widths) or sum(widths) != n_features:
+            raise InputError(
+                f"bands must be widths that add up to X's {n_features} columns, not {self.bands}"
+            )
+        return [int(width) for width in widths]
+
+    @property
+    def band_alphas_(self) -> Any:
+        check_is_fitted(self)
+        return self._shaped(self.solution_.alpha[:, None] / self.solution_.band_weights)
+
+    def predict_bands(self, X: Any) -> list[Any]:
+        """What each band adds to the prediction of the training mean."""
+        check_is_fitted(self)
+        return [
+            self._predict_with(self.solution_, X, [index])
+            for index in range(len(self.solution_.bands))
+        ]
+
+
+def _reusable(cv: Any) -> Any:
+    """A generator of folds would be empty the second time."""
+    return list(cv) if isinstance(cv, Iterator) else cv

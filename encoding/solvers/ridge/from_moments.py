@@ -1,0 +1,220 @@
+"""Ridge from moments, for recordings that are long beside the width of the design.
+
+A fold's weights are w = (A + αI)⁻¹ a, from the moments (A, a) of its training cells. Their error on
+its test cells, whose moments are (B, b, s), is s − 2 wᵀb + wᵀBw.
+
+Each fold's A can be diagonalised. But where samples far outnumber columns, the eigenvectors of all
+the data nearly diagonalise every A, and for a few targets some conjugate-gradient steps cost less.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.solvers.ridge.conjugate import conjugate_gradients
+from encoding.solvers.ridge.pooling import Flags, Pooled, PooledTargets
+from encoding.solvers.ridge.problem import Problem
+from encoding.solvers.ridge.search import Choice, Indices, choose, rows_of
+from encoding.solvers.ridge.spectrum import (
+    generalised_loss,
+    resolved_spectrum,
+)
+from streams.compute.devices import Array, Device, to_host
+from streams.matrices import Matrix
+from streams.sources import spans
+from streams.storage.records import storable
+
+_CACHED_VALUES = 2**15
+
+
+@storable("moment factor")
+@dataclass(frozen=True, eq=False)
+class MomentFactor:
+    values: NDArray[np.float64]
+    """The diagonal of A in the basis."""
+    alphas: NDArray[np.float64]
+    axes: Matrix | None
+    """The basis, (directions, columns), with the scales folded in. None: that of all the data."""
+    tested: Matrix | None = None
+    """B in the basis."""
+    trained: Matrix | None = None
+    """A in the basis, where it is not diagonal."""
+
+
+def total_scatter(pooled: Pooled) -> NDArray[np.float64]:
+    return pooled.within(pooled.everything)
+
+
+def _in_basis(pooled: Pooled, axes: Array, cells: Flags) -> Array:
+    return axes @ pooled.problem.device.put(pooled.within(cells), pooled.problem.dtype) @ axes.T
+
+
+def _between_in_basis(pooled: Pooled, axes: Array, cells: Flags, fitted: Flags) -> Array:
+    rows = pooled.between(pooled.feature_means, cells, fitted)
+    rotated = pooled.problem.device.put(rows, pooled.problem.dtype) @ axes.T
+    return rotated.T @ rotated
+
+
+def factor(
+    pooled: Pooled, total: Matrix, prior: NDArray[np.float64], fold: int | None, precise: bool
+) -> MomentFactor:
+    """Diagonalise one fold's training moments or, with no `fold`, all of them."""
+    problem = pooled.problem
+    device, dtype, xp = problem.device, problem.dtype, problem.device.xp
+    train, test = (pooled.everything, None) if fold is None else pooled.splits[fold]
+    factors = problem.column_factors(prior)
+    between = pooled.between(pooled.feature_means, train, train)
+    gram = between.T @ between
+    gram += np.asarray(total)
+    gram -= pooled.within(~train)
+    gram *= factors
+    gram *= factors[:, None]
+    gram = device.put(gram, np.float64 if precise else dtype)
+    values, axes = resolved_spectrum(gram, dtype, device)
+    del gram
+    axes = xp.astype(rows_of(axes, np.flatnonzero(values), device), getattr(xp, dtype.name))
+    axes *= device.put(factors, dtype)
+    tested = None
+    if test is not None:
+        tested = to_host(
+            _in_basis(pooled, axes, test) + _between_in_basis(pooled, axes, test, train)
+        )
+    return MomentFactor(values[values > 0], problem.alphas(values, prior), to_host(axes), tested)
+
+
+def rotate(pooled: Pooled, whole: MomentFactor, fold: int) -> MomentFactor:
+    """One fold's moments in the eigenvectors of all the data."""
+    axes = pooled.problem.device.put(np.asarray(whole.axes))
+    (train, test), everything = pooled.splits[fold], pooled.everything
+    left_out = _in_basis(pooled, axes, ~train)
+    tested = left_out if np.array_equal(test, ~train) else _in_basis(pooled, axes, test)
+    tested = tested + _between_in_basis(pooled, axes, test, train)
+    change = _between_in_basis(pooled, axes, train, train) - left_out
+    trained = to_host(change - _between_in_basis(pooled, axes, everything, everything))
+    trained[np.diag_indices(len(trained))] += whole.values.astype(trained.dtype)
+    values = np.maximum(np.diagonal(trained).astype(np.float64), 1e-6 * whole.values)
+    return MomentFactor(values, whole.alphas, None, to_host(tested), trained)
+
+
+def is_ill_conditioned(problem: Problem, whole: MomentFactor) -> bool:
+    """Whether the folds' decompositions would be too coarse in the working precision."""
+    if not len(whole.values):
+        return False
+    weakest = whole.values.min() * (len(whole.values) == problem.size)
+    return bool(whole.alphas[0] + weakest < 1e-4 * whole.values.max())
+
+
+class _MomentCandidate:
+    def __init__(
+        self,
+        block: PooledTargets,
+        crosses: list[tuple[NDArray[Any], NDArray[Any]]],
+        factors: list[MomentFactor],
+        targets: Indices,
+    ) -> None:
+        pooled = block.pooled
+        self.problem, self.device = pooled.problem, pooled.problem.device
+        self.whole, *self.folds = factors
+        self.alphas, self.validated = self.whole.alphas, bool(self.folds)
+        splits = pooled.splits or [(pooled.everything, pooled.everything)]
+        self.squares = np.sum([block.sum_of_squares(b, a)[targets] for a, b in splits], axis=0)
+        self.cross = block.cross(pooled.everything, pooled.everything)[targets]
+        self.rotated = []
+        """Each fold's a and 2b, in its basis."""
+        for fold, pair in zip(self.folds, crosses, strict=True):
+            axes = self.device.put(
+                np.asarray(self.whole.axes if fold.axes is None else fold.axes)
+            ).T
+            self.rotated.append(
+                [self.device.put(rows_of(c, targets, Device())) @ axes for c in pair]
+            )
+
+    def _alphas(self, fold: MomentFactor) -> NDArray[np.float64]:
+        # Past this nothing is left of a weight but denormal numbers, which are slow.
+        return np.asarray(np.minimum(self.alphas, 1e10 * fold.values.max(initial=1e-300)))
+
+    def _shrinkage(self, fold: MomentFactor) -> Array:
+        return self.device.put(1 / (fold.values + self._alphas(fold)[:, None]), self.problem.dtype)
+
+    def estimate(self) -> NDArray[np.float64]:
+        if not self.folds:
+            values = self.whole.values
+            powers = (self.cross @ np.asarray(self.whole.axes).T).astype(np.float64) ** 2 / values
+            fitted = (values / (values + self.alphas[:, None])).T
+            spent = fitted.sum(axis=0) / self.problem.freedom
+            return generalised_loss(self.squares, powers @ (fitted * (2 - fitted)), spent)
+        xp, loss = self.device.xp, self.squares[:, None]
+        for fold, (train, test), shrinkage in zip(
+            self.folds, self.rotated, self._shrinkages, strict=True
+        ):
+            values = self.device.put(fold.values, self.problem.dtype)
+            spread = self.device.put(np.diagonal(np.asarray(fold.tested)))
+            weights, kept = train / values, shrinkage * values
+            change = (weights * spread * weights) @ (kept * kept).T - (weights * test) @ kept.T
+            loss = loss + to_host(xp.astype(change, xp.float64))
+        return np.asarray(loss)
+
+    def loss(self, penalties: Indices, targets: Indices) -> NDArray[np.float64]:
+        device, xp, loss = self.device, self.device.xp, self.squares[targets]
+        for first, last in spans(0, len(targets), max(512, _CACHED_VALUES // self.problem.size)):
+            some, steps = device.put(targets[first:last]), device.put(penalties[first:last])
+            for fold, (train, test), shrinkages in zip(
+                self.folds, self.rotated, self._shrinkages, strict=True
+            ):
+                weights, shrinkage = (
+                    xp.take(train, some, axis=0),
+                    xp.take(shrinkages, steps, axis=0),
+                )
+                if fold.trained is None:
+                    weights *= shrinkage
+                else:
+                    weights = self._solved(fold, penalties[first:last], shrinkage, weights)
+                error = weights @ device.put(np.asarray(fold.tested))
+                error -= xp.take(test, some, axis=0)
+                loss[first:last] += to_host(xp.vecdot(weights, error))
+        return np.asarray(loss)
+
+    def _solved(
+        self, fold: MomentFactor, penalties: Indices, shrinkage: Array, right: Array
+    ) -> Array:
+        """The weights of a fold whose moments are only nearly diagonal."""
+        trained, dtype = self.device.put(np.asarray(fold.trained)), self.problem.dtype
+        ridge = self.device.put(self._alphas(fold)[penalties, None], dtype)
+        return conjugate_gradients(
+            lambda rows: rows @ trained + ridge * rows,
+            lambda rows: rows * shrinkage,
+            right,
+            None,
+            float(np.finfo(dtype).eps ** (2 / 3)),
+            self.device,
+        )
+
+    @cached_property
+    def _shrinkages(self) -> list[Array]:
+        return [self._shrinkage(fold) for fold in self.folds]
+
+    def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
+        device, axes = self.device, self.device.put(np.asarray(self.whole.axes))
+        shrinkage = 1 / (self.whole.values + self.alphas[:, None])
+        shrunk = device.put(self.cross[targets]) @ axes.T
+        return to_host((shrunk * device.put(shrinkage[penalties], self.problem.dtype)) @ axes)
+
+
+def solve(
+    pooled: Pooled, factors: list[list[MomentFactor]], columns: slice, targets: Indices
+) -> Choice:
+    """Fit the `targets` among a block of `columns`. A prior has its whole fit, then its folds."""
+    block = PooledTargets(pooled, columns, targets)
+    crosses = [
+        (block.cross(train, train), 2 * block.cross(test, train)) for train, test in pooled.splits
+    ]
+    chosen = choose(
+        lambda prior, some: _MomentCandidate(block, crosses, factors[prior], some),
+        len(factors),
+        len(targets),
+        pooled.problem.screened,
+    )
+    return block.choice(*chosen, [test for _, test in pooled.splits])

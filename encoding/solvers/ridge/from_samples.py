@@ -1,0 +1,254 @@
+"""Ridge in the space of samples, for designs whose folds are short beside their width."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import starmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.design.bands import design_rows
+from encoding.solvers.ridge.conditioning import DWARFS
+from encoding.solvers.ridge.dual import dual_centres, lagged_kernel, training_windows
+from encoding.solvers.ridge.leave_out import (
+    HeldOut,
+    SampleFactor,
+    prepare_folds,
+)
+from encoding.solvers.ridge.problem import Problem
+from encoding.solvers.ridge.sample_scoring import SampleCandidate, tested_squares
+from encoding.solvers.ridge.search import Choice, Indices, choose, rows_of
+from encoding.solvers.ridge.spectrum import resolved_spectrum
+from streams.compute.devices import Array, to_host
+from streams.compute.threads import core_count, side_by_side
+from streams.matrices import Matrix
+from streams.sources import BLOCK_BYTES, spans
+from streams.storage.records import storable
+
+# With fewer targets than this, a core spends longer reading the eigenvectors than multiplying.
+_FEWEST_A_CORE = 400
+# Rows or columns that stay in the cache while they are worked on.
+_TILE = 256
+
+
+@storable("products")
+@dataclass(frozen=True, eq=False)
+class Products:
+    """The design with its baselines and nuisance out, in the smaller of two forms."""
+
+    kernels: list[Matrix]
+    """Dual: X_b X_bᵀ for each band, with scaled columns."""
+    design: Matrix | None
+    gram: Matrix | None
+    """Primal: X and XᵀX, unscaled."""
+    means: Matrix
+    """What coefficients multiply to give each band's mean prediction, (bands, coefficients)."""
+
+
+def _run_edges(problem: Problem) -> list[int]:
+    return [0, *np.cumsum([each.count for each in problem.present]).tolist()]
+
+
+def _baselines(problem: Problem) -> NDArray[np.float64]:
+    """Orthonormal indicators of the groups, (baselines, samples)."""
+    groups = np.repeat(problem.groups[problem.runs], np.diff(_run_edges(problem)))
+    member = (groups == np.unique(groups)[:, None])[
+        : None if problem.penalties.fit_intercept else 0
+    ]
+    return np.asarray(member / np.sqrt(member.sum(axis=1, keepdims=True)))
+
+
+def project(problem: Problem, matrix: Array, baselines: bool = True) -> Array:
+    """Take drift, confounds and `baselines` out of the columns of `matrix`, in place."""
+    device, edges = problem.device, _run_edges(problem)
+    bases = [(slice(None), _baselines(problem).T)] if baselines else []
+    for each, first, last in zip(problem.present, edges, edges[1:], strict=False):
+        if each.response.nuisance is not None:
+            bases.append((slice(first, last), np.asarray(each.response.nuisance)[each.flags()]))
+    for samples, basis in bases:
+        basis = device.put(basis, problem.dtype)
+        for tile in starmap(slice, spans(0, matrix.shape[1], _TILE)):
+            part = matrix[samples, tile].T
+            part -= (part @ basis) @ basis.T
+    return matrix
+
+
+def _valid_rows(problem: Problem, centres: list[list[NDArray[np.float64]]]) -> Any:
+    """The design's valid rows, unprojected, a block at a time."""
+    device, step = problem.device, max(16, BLOCK_BYTES // (problem.size * problem.dtype.itemsize))
+    for each, centre in zip(problem.present, centres, strict=True):
+        flags = each.flags()
+        for first, last in spans(0, each.length, step):
+            windows = each.windows(problem.bands, first, last, device, problem.dtype, centre)
+            rows = design_rows(problem.bands, windows, device)
+            yield rows_of(rows, np.flatnonzero(flags[first:last]), device)
+
+
+def products(problem: Problem, dual: bool) -> Products:
+    device, dtype, xp = problem.device, problem.dtype, problem.device.xp
+    fixed = None if problem.penalties.fit_intercept else problem.centres
+    all_centres = dual_centres(problem.recordings, fixed)
+    centres = [all_centres[run] for run in problem.runs]
+    counts = np.diff(_run_edges(problem))
+    # Each band's mean term, about the overall centre, which predictions are taken about.
+    levels = []
+    for index, band in enumerate(problem.bands):
+        windows = training_windows(band, index, problem.present, centres, dtype)
+        level = windows.term_sums(band, dtype)
+        shift = counts @ np.array([centre[index] - problem.centres[index] for centre in centres])
+        levels.append((level.ravel() + band.steady(shift)) / counts.sum())
+    if not dual:
+        design = project(problem, xp.concat(list(_valid_rows(problem, centres))))
+        means = _by_band(problem, np.concatenate(levels))
+        return Products([], to_host(design), to_host(design.T @ design), means)
+    kernels = []
+    for index, (band, scale) in enumerate(zip(problem.bands, problem.scales, strict=True)):
+        windows = training_windows(band, index, problem.present, centres, dtype)
+        kernel = lagged_kernel(band, scale, windows, windows, device, dtype)
+        kernels.append(to_host(project(problem, project(problem, kernel).T).T))
+    factors = problem.column_factors(np.ones(len(problem.bands)))
+    probes = device.put(_by_band(problem, np.concatenate(levels) * factors**2).T, dtype)
+    means = xp.concat([rows @ probes for rows in _valid_rows(problem, centres)])
+    return Products(kernels, None, None, to_host(project(problem, means)).T)
+
+
+def _by_band(problem: Problem, row: NDArray[np.float64]) -> NDArray[np.float64]:
+    """(bands, columns), each band's row zero outside its own columns."""
+    owner = np.repeat(np.arange(len(problem.bands)), [band.size for band in problem.bands])
+    return np.asarray(row * (owner == np.arange(len(problem.bands))[:, None]))
+
+
+def held_out(problem: Problem, cells: list[NDArray[np.integer]]) -> list[HeldOut]:
+    """The folds, as positions among the valid samples."""
+    cell = np.concatenate([cells[run][problem.recordings[run].flags()] for run in problem.runs])
+    folds, member = problem.folds.among(cell), _baselines(problem) > 0
+    pairs = zip(folds.train[:, cell], folds.test[:, cell], strict=True)
+    return [HeldOut.of_flags(train, test, member) for train, test in pairs]
+
+
+def _well_penalised(problem: Problem, found: Products, prior: NDArray[np.float64]) -> bool:
+    """Whether every penalty dwarfs what single precision loses of the weak eigenvalues."""
+    if problem.penalties.alphas is None:
+        return False
+    # The Frobenius norm is at least the largest eigenvalue.
+    if found.gram is None:
+        largest = prior @ [np.linalg.norm(np.asarray(kernel)) for kernel in found.kernels]
+    else:
+        factors = problem.column_factors(prior).astype(problem.dtype)
+        largest = np.linalg.norm(np.asarray(found.gram) * factors * factors[:, None])
+    return bool(problem.penalties.alphas.min() > DWARFS * largest)
+
+
+def factor(
+    problem: Problem,
+    found: Products,
+    folds: list[HeldOut],
+    prior: NDArray[np.float64],
+    precise: bool,
+) -> SampleFactor:
+    device, dtype, xp = problem.device, problem.dtype, problem.device.xp
+    solve_in = np.float64 if precise and not _well_penalised(problem, found, prior) else dtype
+    baselines = device.put(_baselines(problem), dtype)
+    n_baselines, to_weights = baselines.shape[0], None
+    if found.design is None:
+        matrix = device.zeros(found.kernels[0].shape, solve_in)
+        for weight, kernel in zip(prior.tolist(), found.kernels, strict=True):
+            matrix += device.put(np.asarray(kernel) * dtype.type(weight), solve_in)
+        # Pushing the baselines below zero tells them apart from other null directions.
+        push = float(xp.mean(xp.linalg.diagonal(matrix))) or 1.0
+        exact = device.put(_baselines(problem), solve_in)
+        matrix -= (push * exact.T) @ exact
+        values, vectors = resolved_spectrum(matrix, dtype, device)
+        values, vectors = values[n_baselines:], xp.astype(vectors[n_baselines:, :], baselines.dtype)
+    else:
+        factors = problem.column_factors(prior)
+        scaled = device.put(np.asarray(found.gram), solve_in) * device.put(factors, solve_in)
+        scaled *= device.put(factors[:, None], solve_in)
+        values, axes = resolved_spectrum(scaled, dtype, device)
+        axes = rows_of(axes, np.flatnonzero(values), device) * device.put(factors, solve_in)
+        values, axes = values[values > 0], xp.astype(axes, baselines.dtype)
+        roots = device.put(np.sqrt(values)[:, None], dtype)
+        vectors = (axes / roots) @ device.put(np.asarray(found.design)).T
+        unused = device.zeros((n_baselines, problem.size), dtype)
+        to_weights = to_host(xp.concat([unused, axes * roots]))
+    alphas = problem.alphas(values, prior)
+    values = np.concatenate([np.full(n_baselines, np.inf), values])
+    # Flattening lays the rows out one after the other, whatever order they were found in.
+    vectors = xp.reshape(xp.concat([baselines, vectors], axis=None), (len(values), -1))
+    prepared = prepare_folds(values, vectors, alphas, folds, device, dtype)
+    return SampleFactor(values, to_host(vectors), to_weights, alphas, *prepared)
+
+
+def solve(
+    problem: Problem,
+    found: Products,
+    folds: list[HeldOut],
+    factors: list[SampleFactor],
+    priors: NDArray[np.float64],
+    columns: slice,
+    targets: Indices,
+) -> Choice:
+    """Fit the `targets` among a block of `columns`."""
+    shares = core_count(problem.device)
+    if shares == 1 or len(targets) < shares * _FEWEST_A_CORE:
+        return _solve(problem, found, folds, factors, priors, columns, targets)
+
+    def job(some: Indices) -> Choice:
+        own = slice(columns.start + int(some[0]), columns.start + int(some[-1]) + 1)
+        return _solve(problem, found, folds, factors, priors, own, some - some[0])
+
+    choices = side_by_side([partial(job, some) for some in np.array_split(targets, shares)])
+    fields = zip(*(vars(choice).values() for choice in choices), strict=True)
+    return Choice(*map(np.concatenate, fields))
+
+
+def _solve(
+    problem: Problem,
+    found: Products,
+    folds: list[HeldOut],
+    factors: list[SampleFactor],
+    priors: NDArray[np.float64],
+    columns: slice,
+    targets: Indices,
+) -> Choice:
+    device, edges = problem.device, _run_edges(problem)
+    counts = np.diff(edges)
+    levels = np.array([each.response.level(columns)[targets] for each in problem.present])
+    offsets = problem.about_baselines(levels, np.array(problem.runs), counts)
+    stacked = np.empty((len(targets), edges[-1]), problem.dtype)
+    for each, start, offset in zip(problem.present, edges, offsets, strict=False):
+        flags = each.flags()
+        for first, last in spans(0, each.length, _TILE):
+            block = each.response.read(first, last, columns, problem.dtype)
+            block = block if flags[first:last].all() else block[flags[first:last]]
+            block = block if len(targets) == block.shape[1] else block[:, targets]
+            place = stacked[:, start : start + len(block)]
+            for tile in starmap(slice, spans(0, len(targets), _TILE)):
+                place[tile] = (block[:, tile] + offset[tile].astype(block.dtype)).T
+            start += len(block)
+    responses = device.put(stacked)
+
+    def candidate(prior: int, some: Indices) -> SampleCandidate:
+        chosen = rows_of(responses, some, device)
+        return SampleCandidate(factors[prior], folds, chosen, problem.freedom, device)
+
+    alpha, prior, loss, coefficients = choose(
+        candidate, len(priors), len(targets), problem.screened
+    )
+    if found.design is None and any(r.response.nuisance is not None for r in problem.present):
+        # Rounding mixes drift into the kernel's weakest directions, and weights are made from
+        # features that still have theirs.
+        coefficients = to_host(project(problem, device.put(coefficients).T, baselines=False).T)
+    by_band = coefficients @ np.asarray(found.means, problem.dtype).T
+    mean_prediction = (by_band * (priors[prior] if found.design is None else 1)).sum(axis=1)
+    intercept = (counts @ levels / counts.sum() - mean_prediction) * problem.penalties.fit_intercept
+    if found.design is None and len(problem.runs) < len(problem.recordings):
+        taking_part = np.isin(np.arange(len(problem.recordings)), problem.runs)
+        rows = np.repeat(taking_part, [each.count for each in problem.recordings])
+        padded = np.zeros((len(targets), len(rows)), problem.dtype)
+        padded[:, rows] = coefficients
+        coefficients = padded
+    squares = tested_squares(responses, folds, device)
+    cv_r2 = 1 - loss / np.where(squares > 0, squares, np.nan)
+    return Choice(alpha, prior, cv_r2, intercept, coefficients)

@@ -1,0 +1,196 @@
+"""Ridge for designs that are both long and wide, with no square matrix of either size.
+
+(XᵀX + αI) w = Xᵀy is solved by conjugate gradients, each step one pass over the features, with a
+randomised Nyström preconditioner. Penalties are compared on every fifth fold, held out together.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.solvers.ridge.conjugate import conjugate_gradients
+from encoding.solvers.ridge.from_moments import MomentFactor
+from encoding.solvers.ridge.moments import Piece
+from encoding.solvers.ridge.pooling import Flags, Pooled, PooledTargets
+from encoding.solvers.ridge.search import Choice, Indices, choose
+from encoding.solvers.ridge.spectrum import eigh
+from streams.compute.devices import Device, to_host
+from streams.errors import InputError
+
+SKETCH_RANK = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Streamed:
+    """XᵀX as something that can be applied. `labels` gives the cell of each sample of each run."""
+
+    pooled: Pooled
+    labels: list[NDArray[np.integer]]
+    rows: int
+
+    @property
+    def split(self) -> tuple[Flags, Flags]:
+        if not self.pooled.splits:
+            raise InputError("the iterative solver needs each channel in at least two runs")
+        splits = self.pooled.splits
+        trains, tests = zip(*splits[min(2, len(splits) - 1) :: 5], strict=True)
+        return np.all(trains, axis=0), np.any(tests, axis=0)
+
+    def scatter(
+        self, cells: Flags, fitted: Flags, prior: NDArray[np.float64]
+    ) -> Callable[[NDArray[Any]], NDArray[Any]]:
+        """W → W XᵀX for the scaled design of `cells`, about baselines from `fitted` cells."""
+        pooled, problem = self.pooled, self.pooled.problem
+        device, dtype = problem.device, problem.dtype
+        wanted = [cell.label for cell, used in zip(pooled.cells, cells, strict=True) if used]
+        pieces = [
+            Piece(run, each, 0, np.isin(self.labels[run], wanted) & each.flags())
+            for run, each in zip(problem.runs, problem.present, strict=True)
+        ]
+        factors = problem.column_factors(prior).astype(dtype)
+        between = pooled.between(pooled.feature_means, cells, fitted).astype(dtype)
+        own = np.concatenate([np.asarray(cell.moments.means) for cell in pooled.cells])
+        own = (own * np.sqrt(pooled.counts)[:, None])[pooled.pieces(cells)].astype(dtype)
+
+        def apply(weights: NDArray[Any]) -> NDArray[Any]:
+            raw = weights * factors
+            on_device = device.put(raw)
+            total = device.put(raw @ between.T @ between - raw @ own.T @ own)
+            for piece in pieces:
+                for first, last, chosen in piece.blocks(self.rows):
+                    design = piece.recording.design(problem.bands, first, last, device, dtype)
+                    total += ((on_device @ design.T) * device.put(chosen, dtype)) @ design
+            return np.asarray(to_host(total) * factors)
+
+        return apply
+
+
+def sketch(streamed: Streamed, prior: NDArray[np.float64]) -> MomentFactor:
+    """The strongest directions of the scaled XᵀX, from two passes."""
+    problem, everything = streamed.pooled.problem, streamed.pooled.everything
+    apply = streamed.scatter(everything, everything, prior)
+    shape = (min(SKETCH_RANK, problem.size), problem.size)
+    probes = _orthonormal(apply(np.random.default_rng(0).standard_normal(shape, problem.dtype)))[1]
+    if not len(probes):
+        return MomentFactor(np.zeros(0), problem.alphas(np.zeros(0), prior), probes)
+    image = apply(probes.astype(problem.dtype))
+    values, vectors = np.linalg.eigh(image @ probes.T)
+    kept = values > 1e-7 * values[-1]
+    values, axes = _orthonormal((vectors[:, kept] / np.sqrt(values[kept])).T @ image)
+    # The spectrum goes on below what the sketch sees.
+    alphas = problem.alphas(np.append(values, values.min() / 100), prior)
+    return MomentFactor(values, alphas, axes.astype(problem.dtype))
+
+
+def _orthonormal(rows: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The squared singular values and right singular vectors of `rows`."""
+    rows = rows.astype(np.float64)
+    values, vectors = eigh(rows @ rows.T, Device())
+    kept = values > 1e-12 * values[-1]
+    return values[kept], (vectors[kept] / np.sqrt(values[kept])[:, None]) @ rows
+
+
+def _ridge(
+    scatter: Callable[[NDArray[Any]], NDArray[Any]],
+    right: NDArray[Any],
+    alpha: NDArray[np.float64],
+    start: NDArray[Any],
+    strongest: MomentFactor,
+    tol: float,
+) -> NDArray[Any]:
+    """Solve (XᵀX + αI) w = right for each row, with the `strongest` directions flattened."""
+    axes, dtype = np.asarray(strongest.axes), right.dtype
+    weakest = strongest.values.min() if len(strongest.values) else 0.0
+    damping = ((weakest + alpha[:, None]) / (strongest.values + alpha[:, None]) - 1).astype(dtype)
+
+    def apply(rows: NDArray[Any]) -> NDArray[Any]:
+        image, going = rows * alpha[:, None].astype(dtype), rows.any(axis=1)
+        if going.any():
+            image[going] += scatter(rows[going])
+        return np.asarray(image)
+
+    def precondition(rows: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(rows + (rows @ axes.T * damping) @ axes)
+
+    return np.asarray(conjugate_gradients(apply, precondition, right, start, tol, Device()))
+
+
+@dataclass(eq=False)
+class _PathCandidate:
+    """Walks from the strongest penalty down, each solution starting the next."""
+
+    streamed: Streamed
+    block: PooledTargets
+    prior: NDArray[np.float64]
+    strongest: MomentFactor
+    targets: Indices
+    validated = False
+
+    def __post_init__(self) -> None:
+        self.problem = self.streamed.pooled.problem
+        self.factors = self.problem.column_factors(self.prior).astype(self.problem.dtype)
+        values, self.alphas = self.strongest.values, self.strongest.alphas
+        self.bulk = values.min() if len(values) else 0.0
+        train, test = self.streamed.split
+        self.squares = self.block.sum_of_squares(test, train)[self.targets]
+
+    def _cross(self, cells: Flags, fitted: Flags) -> NDArray[Any]:
+        return np.asarray(self.block.cross(cells, fitted)[self.targets] * self.factors)
+
+    def estimate(self) -> NDArray[np.float64]:
+        train, test = self.streamed.split
+        fit = self.streamed.scatter(train, train, self.prior)
+        score = self.streamed.scatter(test, train, self.prior)
+        right, tested = self._cross(train, train), self._cross(test, train)
+        squares = self.squares
+        losses = np.full((len(right), len(self.alphas)), np.inf)
+        weights, active = np.zeros_like(right), np.arange(len(right))
+        self.best = weights.copy()
+        for penalty in reversed(range(len(self.alphas))):
+            alpha, tol = np.full(len(active), self.alphas[penalty]), 3 * self.problem.penalties.tol
+            weights = _ridge(fit, right[active], alpha, weights, self.strongest, tol)
+            change = np.vecdot(weights, score(weights) - 2 * tested[active])
+            better = squares[active] + change < losses[active].min(axis=1)
+            losses[active, penalty] = squares[active] + change
+            self.best[active[better]] = weights[better]
+            # Weak directions may still hold signal, so no target stops above the spectrum's bulk.
+            going = better | (self.alphas[penalty] > self.bulk / 3)
+            active, weights = active[going], weights[going]
+            if not len(active):
+                break
+        return losses
+
+    def loss(self, penalties: Indices, targets: Indices) -> NDArray[np.float64]:
+        return np.asarray(self.estimate()[targets, penalties])
+
+    def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
+        everything = self.streamed.pooled.everything
+        weights = _ridge(
+            self.streamed.scatter(everything, everything, self.prior),
+            self._cross(everything, everything)[targets],
+            self.alphas[penalties],
+            self.best[targets],
+            self.strongest,
+            self.problem.penalties.tol,
+        )
+        return np.asarray(weights * self.factors)
+
+
+def solve(
+    streamed: Streamed,
+    sketches: list[MomentFactor],
+    priors: NDArray[np.float64],
+    columns: slice,
+    targets: Indices,
+) -> Choice:
+    block = PooledTargets(streamed.pooled, columns, targets)
+    chosen = choose(
+        lambda prior, some: _PathCandidate(streamed, block, priors[prior], sketches[prior], some),
+        len(priors),
+        len(targets),
+        screened=False,
+    )
+    return block.choice(*chosen, [streamed.split[1]])

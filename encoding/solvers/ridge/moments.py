@@ -1,0 +1,220 @@
+"""Sums of products, cell by cell: all that a long recording has to say to a linear model.
+
+They add, so one operation gives streaming, folds, clusters, resuming and adding a day.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.design.bands import Band, band_slices
+from encoding.design.recording import Recording
+from streams.compute.devices import Array, Device, to_host
+from streams.matrices import Matrix
+from streams.sources import spans
+from streams.storage.records import storable
+
+BLOCK_ROWS = 8192
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """The samples of a run, from `start` on, that `chosen` flags."""
+
+    run: int
+    recording: Recording
+    start: int
+    chosen: NDArray[np.bool_]
+
+    def blocks(self, rows: int) -> Iterator[tuple[int, int, NDArray[np.bool_]]]:
+        """(first, last, flags) for each block that has a chosen sample."""
+        whole = self.recording.response.nuisance is not None  # its projection needs the whole run
+        for first, last in spans(0, len(self.chosen), len(self.chosen) if whole else rows):
+            if self.chosen[first:last].any():
+                yield self.start + first, self.start + last, self.chosen[first:last]
+
+
+@storable("target moments")
+@dataclass(frozen=True, eq=False)
+class TargetMoments:
+    """For a block of targets. Products are about each piece's mean, and means about the run's."""
+
+    first: int
+    products: Matrix
+    """(targets, columns)."""
+    means: Matrix
+    squares: Matrix
+    """(pieces, targets)."""
+
+
+@storable("moments")
+@dataclass(frozen=True, eq=False)
+class Moments:
+    runs: NDArray[np.intp]
+    counts: NDArray[np.intp]
+    means: Matrix
+    """(pieces, columns)."""
+    gram: Matrix | None
+    targets: list[TargetMoments]
+
+    def block(self, columns: slice) -> TargetMoments:
+        """The moments of some targets, however they were blocked when they were summed."""
+        cuts = [
+            (each, slice(max(columns.start - each.first, 0), columns.stop - each.first))
+            for each in self.targets
+            if each.first < columns.stop and columns.start < each.first + len(each.products)
+        ]
+        return TargetMoments(
+            columns.start,
+            np.concatenate([each.products[cut] for each, cut in cuts]),
+            np.concatenate([each.means[:, cut] for each, cut in cuts], axis=1),
+            np.concatenate([each.squares[:, cut] for each, cut in cuts], axis=1),
+        )
+
+
+def accumulate(
+    pieces: Sequence[Piece],
+    bands: Sequence[Band],
+    columns: slice,
+    with_gram: bool,
+    rows: int,
+    device: Device,
+    dtype: Any,
+) -> Moments:
+    """The moments of `pieces` for a block of targets, reading `rows` samples at a time."""
+    xp = device.xp
+    size, n_targets = sum(band.size for band in bands), columns.stop - columns.start
+    shifting = max(band.n_lags for band in bands) > 1 and all(b.basis is None for b in bands)
+    shifts = _ShiftedGram(bands, device)
+    gram = device.zeros((size, size) if with_gram else (0, 0), np.float64)
+    products = device.zeros((size, n_targets), np.float64)
+    sums_x, sums_y, squares = (np.zeros((len(pieces), n)) for n in (size, n_targets, n_targets))
+    for index, piece in enumerate(pieces):
+        recording = piece.recording
+        for first, last, chosen in piece.blocks(rows):
+            responses = recording.response.read(first, last, columns, dtype)
+            responses[~chosen] = 0
+            flags = chosen.astype(dtype)[:, None]
+            sums_y[index] += flags[:, 0] @ responses
+            squares[index] += np.einsum("ij,ij->j", responses, responses)
+            right = [device.put(responses), device.put(flags)]
+            if shifting and recording.response.nuisance is None:
+                windows = recording.windows(bands, first - 1, last, device, dtype)
+                crossed = shifts.add(windows, right, chosen, with_gram)
+            else:
+                design = recording.design(bands, first, last, device, dtype)
+                design = design if chosen.all() else design * right[1]
+                crossed = xp.astype(design.T @ xp.concat(right, axis=1), xp.float64)
+                if with_gram:
+                    gram += xp.astype(design.T @ design, xp.float64)
+            products += crossed[:, :n_targets]
+            sums_x[index] += to_host(crossed[:, n_targets])
+    counts = np.array([np.count_nonzero(piece.chosen) for piece in pieces])
+    means_x, means_y = sums_x / counts[:, None], sums_y / counts[:, None]
+    centred = (to_host(products).T - sums_y.T @ means_x).astype(dtype, order="C")
+    targets = TargetMoments(columns.start, centred, means_y, squares - sums_y * means_y)
+    total = None
+    if with_gram:
+        total = to_host(gram)
+        shifts.add_gram_to(total)
+        total -= sums_x.T @ means_x
+        total = total.astype(dtype)
+    return Moments(np.array([piece.run for piece in pieces]), counts, means_x, total, [targets])
+
+
+class _ShiftedGram:
+    """XᵀX of lagged features, at a cost linear in the number of lags.
+
+    Moving both lags on by one changes a block of XᵀX only by the samples at the ends of each
+    stretch. So the products with each band's first lag, and those ends, give all the rest.
+    """
+
+    def __init__(self, bands: Sequence[Band], device: Device) -> None:
+        self.bands, self.device = bands, device
+        self.leading: Array = 0.0
+        self.ends: Array = 0.0
+        self.waiting: list[tuple[Array, NDArray[Any]]] = []
+
+    def add(
+        self, windows: list[Array], right: list[Array], chosen: NDArray[np.bool_], with_gram: bool
+    ) -> Array:
+        """Add a block whose windows begin one sample early. Returns Xᵀ `right`."""
+        xp, pairs = self.device.xp, list(zip(self.bands, windows, strict=True))
+        width = sum(part.shape[1] for part in right)
+        if with_gram:
+            leading = [window[band.n_lags :, :] for band, window in pairs]
+            right = right + (leading if chosen.all() else [part * right[-1] for part in leading])
+            change = np.diff(np.concatenate([[0], chosen, [0]]))
+            at = self.device.put(np.flatnonzero(change))
+            terms = [
+                xp.take(t, at, axis=0) for band, window in pairs for t in band.terms_of(window)
+            ]
+            self.waiting.append((xp.concat(terms, axis=1), change[change != 0]))
+            if sum(len(signs) for _, signs in self.waiting) > 1024:
+                self._add_ends()
+        joined = xp.concat(right, axis=1)
+        crossed = [
+            term.T @ joined for band, window in pairs for term in band.terms_of(window[1:, :])
+        ]
+        total = xp.astype(xp.concat(crossed), xp.float64)
+        if with_gram:
+            self.leading = self.leading + total[:, width:]
+        return total[:, :width]
+
+    def _add_ends(self) -> None:
+        xp = self.device.xp
+        rows = xp.astype(xp.concat([rows for rows, _ in self.waiting]), xp.float64)
+        signs = self.device.put(np.concatenate([signs for _, signs in self.waiting]), np.float64)
+        self.ends = self.ends + (rows.T * signs) @ rows
+        self.waiting = []
+
+    def add_gram_to(self, gram: NDArray[np.float64]) -> None:
+        if isinstance(self.leading, float):
+            return
+        if self.waiting:
+            self._add_ends()
+        leading, ends = to_host(self.leading), to_host(self.ends)
+        places = np.cumsum([0, *(band.width for band in self.bands)])
+        layout = list(zip(self.bands, band_slices(self.bands), places, strict=False))
+        for band, rows, place in layout:
+            for other, columns, other_place in layout:
+                down, right = band.width, other.width
+                block, change = np.empty((band.size, other.size)), ends[rows, columns]
+                block[:, :right] = leading[rows, other_place : other_place + right]
+                block[:down] = leading[columns, place : place + down].T
+                for top in range(down, band.size, down):
+                    before = (slice(top - down, top), slice(0, other.size - right))
+                    block[top : top + down, right:] = block[before] + change[before]
+                gram[rows, columns] += block
+
+
+def merge(parts: Sequence[Moments], columns: slice, with_gram: bool) -> Moments:
+    """The moments of all the `parts` together, for a block of targets."""
+
+    def total(matrices: Iterator[Matrix]) -> NDArray[Any]:
+        first = np.asarray(next(matrices))
+        summed = first.astype(np.float64)
+        for matrix in matrices:
+            summed += np.asarray(matrix)
+        return summed.astype(first.dtype)
+
+    means, squares = [], []
+
+    def products() -> Iterator[Matrix]:
+        for part in parts:
+            block = part.block(columns)
+            means.append(block.means)
+            squares.append(block.squares)
+            yield block.products
+
+    summed = total(products())
+    return Moments(
+        np.concatenate([part.runs for part in parts]),
+        np.concatenate([part.counts for part in parts]),
+        np.concatenate([np.asarray(part.means) for part in parts]),
+        total(part.gram for part in parts) if with_gram else None,
+        [TargetMoments(columns.start, summed, np.concatenate(means), np.concatenate(squares))],
+    )

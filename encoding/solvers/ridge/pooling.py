@@ -1,0 +1,135 @@
+"""Combining the moments of cells, about the baselines that a fold's training cells give."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.solvers.ridge.moments import Moments
+from encoding.solvers.ridge.problem import Problem
+from encoding.solvers.ridge.search import Choice, Indices, rows_of
+from streams.compute.devices import Device
+from streams.storage.records import storable
+
+Flags = NDArray[np.bool_]
+
+
+@storable("cell")
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """Samples that every fold treats alike, from runs that lack the same channels."""
+
+    label: int
+    absences: str
+    moments: Moments
+
+
+@dataclass(frozen=True, eq=False)
+class Pooled:
+    """The cells of a problem's runs, and the pieces of runs that they are made of."""
+
+    problem: Problem
+    cells: list[Cell]
+
+    @cached_property
+    def splits(self) -> list[tuple[Flags, Flags]]:
+        """Each fold's training and test cells."""
+        labels = np.array([cell.label for cell in self.cells])
+        folds = self.problem.folds.among(labels)
+        return list(zip(folds.train[:, labels], folds.test[:, labels], strict=True))
+
+    @property
+    def everything(self) -> Flags:
+        return np.ones(len(self.cells), bool)
+
+    @cached_property
+    def runs(self) -> Indices:
+        return np.concatenate([cell.moments.runs for cell in self.cells])
+
+    @cached_property
+    def counts(self) -> Indices:
+        return np.concatenate([cell.moments.counts for cell in self.cells])
+
+    @cached_property
+    def owners(self) -> Indices:
+        """Each piece's cell."""
+        sizes = [len(cell.moments.runs) for cell in self.cells]
+        return np.repeat(np.arange(len(sizes)), sizes)
+
+    def pieces(self, cells: Flags) -> Flags:
+        return cells[self.owners]
+
+    @cached_property
+    def feature_means(self) -> NDArray[np.float64]:
+        levels = np.array([self.problem.feature_level(each) for each in self.problem.recordings])
+        within = np.concatenate([np.asarray(cell.moments.means) for cell in self.cells])
+        return np.asarray(within + levels[self.runs])
+
+    def between(self, means: NDArray[np.float64], cells: Flags, fitted: Flags) -> NDArray[Any]:
+        """Rows whose products add the scatter of `cells` about baselines from `fitted` cells."""
+        held_out = not (cells & fitted).any()
+        key, pieces = (fitted.tobytes(), held_out), self.pieces(cells)
+        if key not in self._baselines:
+            self._baselines[key] = self.problem.baselines(
+                self.runs, self.counts, self.pieces(fitted), held_out
+            )
+        weights, group = self._baselines[key]
+        offsets = means[pieces] - (weights @ means)[group[pieces]]
+        return np.asarray(offsets * np.sqrt(self.counts[pieces])[:, None])
+
+    @cached_property
+    def _baselines(self) -> dict[tuple[bytes, bool], tuple[NDArray[np.float64], Indices]]:
+        return {}
+
+    def within(self, cells: Flags) -> NDArray[np.float64]:
+        """XᵀX of some cells, about each piece's own mean."""
+        total = np.zeros((self.problem.size,) * 2)
+        for index in np.flatnonzero(cells):
+            total += np.asarray(self.cells[index].moments.gram)
+        return total
+
+
+class PooledTargets:
+    """The moments of some targets in a block of columns."""
+
+    def __init__(self, pooled: Pooled, columns: slice, targets: Indices) -> None:
+        self.pooled, recordings = pooled, pooled.problem.recordings
+        blocks = [cell.moments.block(columns) for cell in pooled.cells]
+        levels = np.array([each.response.level(columns)[targets] for each in recordings])
+        self.products = [rows_of(block.products, targets, Device()) for block in blocks]
+        self.means = np.concatenate([block.means[:, targets] for block in blocks])
+        self.means += levels[pooled.runs]
+        self.squares = np.concatenate([block.squares[:, targets] for block in blocks])
+        self.feature_means = pooled.feature_means
+        self.total = sum(self.products[1:], self.products[0].astype(np.float64))
+
+    def cross(self, cells: Flags, fitted: Flags) -> NDArray[Any]:
+        """YᵀX of `cells`, about baselines from `fitted` cells."""
+        pooled = self.pooled
+        rows = pooled.between(self.feature_means, cells, fitted)
+        cross = pooled.between(self.means, cells, fitted).T @ rows
+        most = cells.mean() > 0.5
+        if most:
+            cross += self.total
+        for index in np.flatnonzero(cells != most):
+            (np.subtract if most else np.add)(cross, self.products[index], out=cross)
+        return np.asarray(cross, pooled.problem.dtype)
+
+    def sum_of_squares(self, cells: Flags, fitted: Flags) -> NDArray[np.float64]:
+        between = self.pooled.between(self.means, cells, fitted)
+        return np.asarray(self.squares[self.pooled.pieces(cells)].sum(0) + (between**2).sum(0))
+
+    def choice(
+        self, alpha: Any, prior: Indices, loss: Any, weights: NDArray[Any], tested: list[Flags]
+    ) -> Choice:
+        pooled = self.pooled
+        share = pooled.counts / pooled.counts.sum() * pooled.problem.penalties.fit_intercept
+        intercept = share @ self.means - weights @ (share @ self.feature_means)
+        squares = np.zeros(len(alpha)) + sum(
+            self.sum_of_squares(t, pooled.everything) for t in tested
+        )
+        return Choice(
+            alpha, prior, 1 - loss / np.where(squares > 0, squares, np.nan), intercept, weights
+        )

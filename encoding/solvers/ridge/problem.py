@@ -1,0 +1,148 @@
+"""A regression problem, whatever solves it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.design.bands import Band
+from encoding.design.recording import Recording
+from encoding.holdout.folds import Folds
+from encoding.solvers.ridge.spectrum import distinct_penalties, penalty_grid, sparse_grid
+from streams.compute.devices import Device
+from streams.storage.records import storable
+
+
+@storable("penalties")
+@dataclass(frozen=True, eq=False)
+class Penalties:
+    """What is searched, and how.
+
+    Attributes
+    ----------
+    alphas : ascending, or None for a grid that follows the spectrum
+    candidates : how many weightings of the bands to try; 1 is plain ridge
+    solver : "auto", "exact" or "iterative"
+    """
+
+    alphas: NDArray[np.float64] | None = None
+    candidates: int = 1
+    fit_intercept: bool = True
+    solver: str = "auto"
+    tol: float = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Minimise ‖y − Xw − baselines‖² + α Σ_b ‖scale_b · w_b‖² / γ_b for each target."""
+
+    bands: list[Band]
+    recordings: list[Recording]
+    runs: list[int]
+    """Which of `recordings` take part."""
+    folds: Folds
+    penalties: Penalties
+    centres: list[NDArray[np.float64]]
+    scales: list[NDArray[np.float64]]
+    dtype: np.dtype[Any]
+    device: Device
+    screened: bool
+
+    @property
+    def size(self) -> int:
+        return sum(band.size for band in self.bands)
+
+    @property
+    def present(self) -> list[Recording]:
+        return [self.recordings[run] for run in self.runs]
+
+    @cached_property
+    def groups(self) -> NDArray[np.intp]:
+        """A number for each recording's baseline."""
+        return np.unique([each.group for each in self.recordings], return_inverse=True)[1]
+
+    @property
+    def freedom(self) -> int:
+        """Valid samples, less what baselines, drift and confounds take."""
+        nuisance = [each.response.nuisance for each in self.present]
+        taken = sum(basis.shape[1] - 1 for basis in nuisance if basis is not None)
+        baselines = len(set(self.groups[self.runs])) * self.penalties.fit_intercept
+        return sum(each.count for each in self.present) - baselines - taken
+
+    def without_data(self) -> "Problem":
+        return replace(self, recordings=[each.without_data() for each in self.recordings])
+
+    def alphas(
+        self, values: NDArray[np.float64], prior: NDArray[np.float64]
+    ) -> NDArray[np.float64]:
+        """The penalties to score, for a weighting of the bands with this spectrum."""
+        alphas = self.penalties.alphas
+        if alphas is None and np.allclose(prior, 1):
+            # Many columns of low rank, as a polynomial kernel has, cannot interpolate.
+            interpolates = self.size >= self.freedom and 2 * int(np.sum(values > 0)) >= self.freedom
+            alphas = penalty_grid(values, interpolates)
+        elif alphas is None:
+            alphas = sparse_grid(values, self.freedom)
+        return alphas[distinct_penalties(alphas, values)]
+
+    def column_factors(self, prior: NDArray[np.float64]) -> NDArray[np.float64]:
+        """√γ / scale for each column: what turns the problem into plain ridge."""
+        return np.concatenate(
+            [
+                np.tile(np.sqrt(weight) / scale, band.n_terms)
+                for band, scale, weight in zip(self.bands, self.scales, prior, strict=True)
+            ]
+        )
+
+    def feature_level(self, recording: Recording) -> NDArray[np.float64]:
+        """A run's mean features less the overall centre, as a row of the design."""
+        triples = zip(self.bands, recording.feature_means, self.centres, strict=True)
+        return np.concatenate([band.steady(mean - centre) for band, mean, centre in triples])
+
+    def baselines(
+        self,
+        runs: NDArray[np.intp],
+        counts: NDArray[Any],
+        fitted: NDArray[np.bool_] | None = None,
+        held_out: bool = False,
+    ) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
+        """The (groups, pieces) weights that turn the means of pieces of runs into baselines, and
+        each piece's group.
+
+        Only `fitted` pieces count, but a group that has none is given its own mean, as are the
+        `held_out` pieces of one that is `mostly_held_out`.
+        """
+        names, group = np.unique(self.groups[runs], return_inverse=True)
+        member = group == np.arange(len(names))[:, None]
+        weights = member * counts
+        if fitted is not None:
+            trained = weights @ fitted
+            apart = (trained == 0) | (held_out & mostly_held_out(trained, weights.sum(axis=1)))
+            weights = weights * (fitted != apart[:, None])
+        return weights / weights.sum(axis=1, keepdims=True) * self.penalties.fit_intercept, group
+
+    def about_baselines(
+        self, means: NDArray[np.float64], runs: NDArray[np.intp], counts: NDArray[Any]
+    ) -> NDArray[np.float64]:
+        """The `means` of pieces of runs, less their `baselines`."""
+        weights, group = self.baselines(runs, counts)
+        return np.asarray(means - (weights @ means)[group])
+
+
+def mostly_held_out(trained: NDArray[Any], samples: NDArray[Any]) -> NDArray[np.bool_]:
+    """Which baselines, with so many `samples` each, a fold takes from those that it holds out.
+
+    Repeats can leave a part of a held-out run in training. A baseline from that part alone would
+    add its noise to every error. A sole baseline is an intercept, and always has to be predicted.
+    """
+    return np.asarray((3 * trained < samples) & (len(samples) > 1))
+
+
+def has_mixed_units(recordings: Sequence[Recording], scales: list[NDArray[np.float64]]) -> bool:
+    """Whether a few columns are so large that a float32 kernel would lose the others."""
+    within = [np.concatenate([s.variance for s in each.feature_summaries]) for each in recordings]
+    variance = np.mean(within, axis=0) / np.concatenate(scales) ** 2
+    return bool(variance.any() and variance.max() > 1e6 * np.median(variance[variance > 0]))

@@ -1,0 +1,94 @@
+"""Eigendecompositions, and the penalties that suit them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streams.compute.devices import Array, Device, to_host
+
+_STEP = 10**0.5
+
+
+def eigh(matrix: Array, device: Device) -> tuple[NDArray[np.float64], Array]:
+    """Ascending eigenvalues, on the host, and eigenvectors as rows. May overwrite `matrix`."""
+    if device.is_host and (matrix.dtype == np.float32 or len(matrix) > 2048):
+        import scipy.linalg
+
+        # NumPy would work in float64 whatever it is given, and on copies.
+        values, vectors = scipy.linalg.eigh(
+            matrix.T, overwrite_a=True, check_finite=False, driver="evd"
+        )
+    else:
+        with device.checked():
+            values, vectors = device.xp.linalg.eigh(matrix)
+    return to_host(values).astype(np.float64), vectors.T
+
+
+def resolved_spectrum(
+    gram: Array, summed_in: Any, device: Device
+) -> tuple[NDArray[np.float64], Array]:
+    """As `eigh`, with every eigenvalue that is only rounding error set to zero.
+
+    `summed_in` is the precision of the products that made `gram`. Their error is relative to the
+    columns that an eigenvector involves, so features in small units are not mistaken for noise.
+    """
+    xp = device.xp
+    diagonal = xp.abs(xp.linalg.diagonal(gram))
+    solved_in = xp.finfo(gram.dtype).eps
+    values, vectors = eigh(gram, device)
+    involved = to_host((vectors * vectors) @ diagonal)
+    floor = np.sqrt(len(values)) * np.finfo(summed_in).eps * 2 * involved
+    return np.where(values > floor + 4 * float(solved_in) * abs(values[-1]), values, 0), vectors
+
+
+def penalty_grid(values: NDArray[np.float64], interpolates: bool) -> NDArray[np.float64]:
+    """Half decades across the spectrum, and sparser steps beyond, where little changes.
+
+    The top shrinks the strongest direction a thousandfold. The bottom leaves the weakest all but
+    untouched, and stops sooner for a design that can interpolate its samples.
+    """
+    values = values[values > 0]
+    if not len(values):
+        return np.ones(1)
+    top = values.max()
+    below = np.ceil(np.log(top / values.min()) / np.log(_STEP) - 0.25)
+    beyond = [2, 4] if interpolates else [2, 3, 4, 6, 8]
+    steps = [*(-below - np.array(beyond)), *np.arange(-below - 1, 3), 4, 6]
+    return np.asarray(top * _STEP ** np.sort(steps))
+
+
+def sparse_grid(values: NDArray[np.float64], freedom: int) -> NDArray[np.float64]:
+    """Whole decades, for further weightings of the bands, which fall between each other's steps.
+
+    It leaves out penalties that fit next to nothing or nearly interpolate: plain ridge has those.
+    """
+    values = values[values > 0]
+    if not len(values):
+        return np.ones(1)
+    alphas = values.max() * 10.0 ** np.arange(0, np.log10(values.min() / values.max()) - 4, -1)
+    spent = (values / (values + alphas[:, None])).sum(axis=1)
+    return np.asarray(alphas[: max(1, int(np.sum(spent < 0.8 * freedom)))][::-1])
+
+
+def distinct_penalties(
+    alphas: NDArray[np.float64], values: NDArray[np.float64]
+) -> NDArray[np.intp]:
+    """Which penalties need scoring.
+
+    Far above the spectrum the gain is proportional to 1/α, so the best there is at one end.
+    """
+    needed = np.ones(len(alphas), bool)
+    needed[np.flatnonzero(alphas > 1e3 * values.max(initial=0))[1:-1]] = False
+    return np.flatnonzero(needed)
+
+
+def generalised_loss(
+    squares: NDArray[np.float64], explained: NDArray[Any], spent: NDArray[Any]
+) -> NDArray[np.float64]:
+    """Generalised cross-validation, RSS / (1 − df / n)², as (targets, penalties).
+
+    Each fit removes `explained` of a target's `squares`, and `spent` is its df / n.
+    """
+    residual = np.maximum(squares[:, None] - explained, 1e-6 * squares[:, None])
+    return np.asarray(residual / np.maximum(1 - spent, 1e-3) ** 2)

@@ -1,0 +1,1 @@
+"""Volterra series by boosting."""

@@ -1,0 +1,222 @@
+"""The weak learner, an inhomogeneous polynomial kernel network, and its gradient.
+
+    f(x) = Σ_j Σ_k a_kj He_k(w_j · x) / k!,  k = 1 … order
+
+Each unit is a polynomial of one projection, and so a sum of kernels (w_j · x + b)^order that share
+w_j. Hermite polynomials keep the powers from competing. The w_j are products of thin matrices,
+
+    W = units · temporal · spatial,
+
+which leaves far fewer numbers to learn, and lets weight decay remove whole directions of noise.
+Every array has a leading axis of targets, and samples come last.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from numpy.polynomial import hermite_e
+from numpy.typing import NDArray
+
+from encoding.design.bands import Band
+from encoding.solvers.volterra.samples import Batch, Samples
+from streams.compute.devices import Array, Device, to_host
+
+Parameters = dict[str, Array]
+
+_LAG_FLOOR = 0.1
+
+
+def monomials(order: int) -> NDArray[np.float64]:
+    """(powers, Hermite polynomials), from 1 to `order`. Constants go to the intercept."""
+    matrix = np.zeros((order, order))
+    for k in range(1, order + 1):
+        matrix[:k, k - 1] = hermite_e.herme2poly([0] * k + [1])[1:] / math.factorial(k)
+    return matrix
+
+
+@dataclass(frozen=True, eq=False)
+class _Path:
+    """How one band reaches the units."""
+
+    band: Band
+    width: int
+    filters: int
+    """Spatial filters. With none, the whitened features go straight to the lags."""
+    multiplied_out: bool
+    """Whether temporal · spatial is formed first: one large product, not several thin ones."""
+    to_terms: NDArray[np.float64]
+    """(terms, terms): whitens over time."""
+    to_lags: Array
+    """(lags, terms), the last lag first, as the rows lie."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Pass:
+    """What the backward pass needs of the forward one."""
+
+    lagged: list[tuple[Array, Array]]
+    """For each band, its weights by lag and what they multiply."""
+    narrow: Array
+    powers: list[Array]
+    outputs: Array
+    values: Array
+
+
+def _multiplies_out(width: int, units: int) -> bool:
+    return width < 2 * units  # where the two ways take the same time
+
+
+def step_bytes(samples: Samples, widths: list[int], units: int, order: int, targets: int) -> int:
+    """The most that one batch holds on its way forward and back."""
+    columns = targets * units * (order + 4.0)
+    for band, width in zip(samples.design.bands, widths, strict=False):
+        lagged = width + 2 if _multiplies_out(width, units) else targets * units
+        columns += band.n_lags * lagged + 2 * width * (1 + samples.overhang / samples.segment)
+    weights = sum(widths) + (samples.overhang + 2) * units * len(widths)
+    return int(4 * samples.largest_batch * columns) + 32 * targets * units * weights
+
+
+class Network:
+    """The shapes and the arithmetic. The parameters are passed in."""
+
+    def __init__(self, samples: Samples, widths: list[int], units: int) -> None:
+        self.device: Device = samples.design.resources.device
+        self.units, self.narrow, self.overhang = units, max(1, units // 2), samples.overhang
+        bands = samples.design.bands
+        self.timeless = len(bands) == 1 and bands[0].basis is None and not self.overhang
+        self.paths = []
+        for index, (band, width) in enumerate(zip(bands, widths, strict=True)):
+            basis = np.eye(band.n_lags) if band.basis is None else np.asarray(band.basis)
+            to_terms = _inverse_root(basis.T @ _lag_correlations(samples, index) @ basis)
+            to_lags = self.device.put((basis @ to_terms)[::-1].copy(), np.float32)
+            filters = self.narrow if self.timeless or width > units else 0
+            self.paths.append(
+                _Path(band, width, filters, _multiplies_out(width, units), to_terms, to_lags)
+            )
+
+    def random(self, generator: np.random.Generator, scale: float) -> Parameters:
+        """One target's layers, without outputs. `scale` is about the spread of a unit's drive."""
+        shapes: dict[str, tuple[tuple[int, ...], float]] = {}
+        for index, path in enumerate(self.paths):
+            if path.filters:
+                shapes[f"spatial {index}"] = ((path.filters, path.width), scale)
+            if not self.timeless:
+                shape = (self.narrow, path.band.n_terms, path.filters or path.width)
+                shapes[f"temporal {index}"] = (shape, 1.0 if path.filters else scale)
+        shapes["units"] = ((self.units, self.narrow), 1.0)
+        return {
+            name: generator.normal(0, size / math.sqrt(math.prod(shape[1:])), (1, *shape))
+            for name, (shape, size) in shapes.items()
+        }
+
+    def forward(self, layers: Parameters, batch: Batch, hermite: Array) -> _Pass:
+        xp, targets, lagged, parts = self.device.xp, layers["units"].shape[0], [], []
+        for index, (path, frames) in enumerate(zip(self.paths, batch.frames, strict=True)):
+            spatial = layers.get(f"spatial {index}")
+            if self.timeless:
+                parts.append(self._filtered(spatial, frames))
+                continue
+            weights = path.to_lags @ layers[f"temporal {index}"]
+            weights = xp.reshape(weights, (targets, self.narrow * path.band.n_lags, -1))
+            if path.multiplied_out:
+                inputs = xp.take(frames, self.device.put(batch.windows(path.band.n_lags)), axis=0)
+                inputs = xp.reshape(inputs, (len(batch.rows), -1))
+                parts.append(self._filtered(weights @ spatial if path.filters else weights, inputs))
+            else:
+                filtered = self._filtered(spatial, frames)
+                inputs = xp.concat(
+                    [filtered[..., lag] for lag in batch.lags(path.band.n_lags)], axis=1
+                )
+                parts.append(xp.reshape(weights, (targets, self.narrow, -1)) @ inputs)
+            lagged.append((weights, inputs))
+        narrow = sum(parts[1:], parts[0])
+        powers, outputs = [layers["units"] @ narrow], hermite @ layers["outputs"]
+        values = outputs[:, :1, :] @ powers[0]
+        for k in range(1, outputs.shape[1]):
+            powers.append(powers[-1] * powers[0])
+            values += outputs[:, k : k + 1, :] @ powers[k]
+        return _Pass(lagged, narrow, powers, outputs, values[:, 0, :])
+
+    def backward(
+        self, layers: Parameters, batch: Batch, hermite: Array, seen: _Pass, errors: Array
+    ) -> Parameters:
+        """The gradient of Σ errors · f, for `errors` of (targets, samples)."""
+        xp, (targets, count) = self.device.xp, errors.shape
+        errors = errors[:, None, :]
+        by_power = xp.concat([errors @ power.mT for power in seen.powers], axis=1)
+        slopes = seen.outputs[:, 0, :, None]
+        for k, power in enumerate(seen.powers[:-1], 1):
+            slopes = slopes + ((k + 1) * seen.outputs[:, k, :, None]) * power
+        slopes = slopes * errors
+        gradient = {"outputs": hermite.T @ by_power, "units": slopes @ seen.narrow.mT}
+        at_narrow = layers["units"].mT @ slopes
+        for index, (path, frames) in enumerate(zip(self.paths, batch.frames, strict=True)):
+            spatial = f"spatial {index}"
+            if self.timeless:
+                gradient[spatial] = self._at_filters(at_narrow, frames)
+                continue
+            weights, inputs = seen.lagged[index]
+            if not path.multiplied_out:
+                by_lag = at_narrow @ inputs.mT
+                at_lags = xp.reshape(weights, (targets, self.narrow, -1)).mT @ at_narrow
+                at_lags = xp.reshape(at_lags, (targets, -1, path.filters, count))
+                spread = self.device.zeros((targets, path.filters, frames.shape[0]), np.float32)
+                for place, lag in enumerate(batch.lags(path.band.n_lags)):
+                    spread[..., lag] += at_lags[:, place, ...]
+                gradient[spatial] = self._at_filters(spread, frames)
+            else:
+                by_lag = xp.reshape(self._at_filters(at_narrow, inputs), (targets, -1, path.width))
+                if path.filters:
+                    gradient[spatial], by_lag = weights.mT @ by_lag, by_lag @ layers[spatial].mT
+            by_lag = xp.reshape(by_lag, (targets, self.narrow, path.band.n_lags, -1))
+            gradient[f"temporal {index}"] = path.to_lags.T @ by_lag
+        return gradient
+
+    def _filtered(self, filters: Array, inputs: Array) -> Array:
+        """(targets, narrow, samples), in one product, from `inputs` of (samples, columns)."""
+        xp = self.device.xp
+        stacked = xp.reshape(filters, (-1, inputs.shape[1])) @ inputs.T
+        return xp.reshape(stacked, (filters.shape[0], self.narrow, -1))
+
+    def _at_filters(self, slopes: Array, inputs: Array) -> Array:
+        """The gradient at the filters of `_filtered`, from that at its result."""
+        xp = self.device.xp
+        stacked = xp.reshape(slopes, (-1, inputs.shape[0])) @ inputs
+        return xp.reshape(stacked, (slopes.shape[0], self.narrow, -1))
+
+    def unfactored(
+        self, layers: dict[str, NDArray[np.float32]]
+    ) -> tuple[list[NDArray[np.float32]], NDArray[np.float64]]:
+        """One target's filters on each band's whitened frames, and the units' weights on them.
+
+        The weights' columns go by band, by term and by filter.
+        """
+        units = layers["units"].astype(np.float64)
+        if self.timeless:
+            return [layers["spatial 0"]], units
+        filters, weights = [], []
+        for index, path in enumerate(self.paths):
+            own = layers.get(f"spatial {index}")
+            filters.append(np.eye(path.width, dtype=np.float32) if own is None else own)
+            by_term = path.to_terms @ layers[f"temporal {index}"]
+            weights.append(units @ by_term.reshape(self.narrow, -1))
+        return filters, np.hstack(weights)
+
+
+def _lag_correlations(samples: Samples, index: int) -> NDArray[np.float64]:
+    """(lags, lags), averaged over a band's whitened features."""
+    lags = np.arange(samples.design.bands[index].n_lags)
+    stride = max(1, len(samples.segments) // (8 * samples.per_batch))
+    sums = np.zeros(len(lags))
+    for batch in islice(samples.in_order(samples.segments[::stride]), 8):
+        frames = to_host(batch.frames[index])
+        sums += [np.vdot(frames[: len(batch.rows)], frames[lag]) for lag in batch.lags(len(lags))]
+    return sums[np.abs(lags[:, None] - lags)] if sums[0] > 0 else np.eye(len(lags))
+
+
+def _inverse_root(covariance: NDArray[np.float64]) -> NDArray[np.float64]:
+    sizes, vectors = np.linalg.eigh(covariance / covariance.diagonal().mean())
+    gains = np.sqrt((1 + _LAG_FLOOR) / (np.maximum(sizes, 0) + _LAG_FLOOR))
+    return np.asarray((vectors * gains) @ vectors.T)

@@ -1,0 +1,180 @@
+"""Whitening one band's frames, so that gradient descent finds weak and strong directions alike."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.design.lazy import LazyDesign
+from encoding.design.scaling import all_scaled, feature_statistics
+from streams.compute.devices import Array, Device, to_host
+from streams.compute.threads import side_by_side
+from streams.sources import BLOCK_BYTES, spans
+
+COMPONENTS = 512
+_PLACES = 512  # a sample comes from this many stretches of the runs
+_PIECE_WORK, _PIECE_SIDE = 2**26, 128  # the least that repays a thread: products, and rows
+
+
+@dataclass(frozen=True, eq=False)
+class Frames:
+    """One band's features without lags, centred, and scaled whatever their units."""
+
+    design: LazyDesign
+    index: int
+    scale: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, design: LazyDesign, index: int) -> "Frames":
+        bands = all_scaled(design.bands)
+        return cls(design, index, feature_statistics(bands, design.recordings, True)[1][index])
+
+    @property
+    def block(self) -> int:
+        """Enough rows to repay reading the whitening basis."""
+        return min(4096, max(128, BLOCK_BYTES // (16 * len(self.scale))))
+
+    def read(self, run: int, start: int, stop: int) -> NDArray[np.float32]:
+        """Rows outside the run rest at the mean."""
+        band = replace(self.design.bands[self.index], first=0, last=0)
+        matrix = self.design.recordings[run].features[self.index]
+        centre, dtype = self.design.problem.centres[self.index], self.design.dtype
+        frames = band.window(matrix, start, stop, centre, centre, dtype)
+        frames *= (1 / self.scale).astype(dtype)
+        return frames.astype(np.float32, copy=False)
+
+    def sample(self, count: int, half: int | None = None) -> Iterator[Array]:
+        """About `count` frames from all over the runs, by blocks. The two halves share none."""
+        total = sum(each.length for each in self.design.recordings)
+        places = _PLACES if half is None else 2 * _PLACES
+        stretches = list(self.design.blocks(-(-total // places)))
+        waiting: list[NDArray[np.float32]] = []
+        length = -(-count // _PLACES)
+        chosen = stretches if half is None else stretches[half::2]
+        for number, (run, start, stop) in enumerate(chosen, 1):
+            waiting.append(self.read(run, start, min(stop, start + length)))
+            if len(waiting) * length >= self.block or number == len(chosen):
+                yield self.design.resources.device.put(np.concatenate(waiting))
+                waiting.clear()
+
+
+@dataclass(frozen=True, eq=False)
+class Whitening:
+    """x ↦ gains · (basis x), for an orthonormal `basis` of (components, features).
+
+    If `rest` is not zero the result stays in the features' own space, where all that lies outside
+    the basis is multiplied by `rest`.
+    """
+
+    basis: Array
+    gains: Array
+    rest: float
+
+    @property
+    def width(self) -> int:
+        return int(self.basis.shape[1 if self.rest else 0])
+
+    def apply(self, frames: Array) -> Array:
+        parts = _product(frames, self.basis.T)
+        if not self.rest:
+            return parts * self.gains
+        return self.rest * frames + _product(parts * (self.gains - self.rest), self.basis)
+
+    def fold(self, filters: Array) -> Array:
+        """Filters on frames that give what `filters`, one a row, give on whitened frames."""
+        return self.apply(filters) if self.rest else (filters * self.gains) @ self.basis
+
+
+def _product(left: Array, right: Array) -> Array:
+    """left @ right on all cores, in pieces that the shapes choose, so that rounding is the same."""
+    if not isinstance(left, np.ndarray):
+        return left @ right
+    result = np.empty((len(left), right.shape[1]), np.result_type(left, right))
+    # The longer side is cut, as each piece reads all of the other matrix.
+    wide = right.shape[1] > len(left)
+    cut, whole, out = (right.T, left.T, result.T) if wide else (left, right, result)
+    rows = max(_PIECE_SIDE, len(cut) // 8, _PIECE_WORK // max(whole.size, 1))
+    pieces = spans(0, len(cut), rows)
+    side_by_side([partial(np.matmul, cut[a:b], whole, out[a:b]) for a, b in pieces])
+    return result
+
+
+def whitening_bytes(width: int, components: int | None) -> int:
+    """The most that learning a whitening holds at once."""
+    return 12 * width * min(width, 2 * (components or COMPONENTS)) // (1 + (width > 1024))
+
+
+def learn_whitening(
+    frames: Frames, components: int | None, generator: np.random.Generator
+) -> Whitening:
+    """Wide frames keep only `components` directions, if all the others are much fainter."""
+    design, width = frames.design, len(frames.scale)
+    device, rank = design.resources.device, components or COMPONENTS
+    count = max(4 * rank, min(2**14, 2**28 // width))
+    sketched = width > 2 * rank
+    basis = _leading(frames, rank, count, generator) if sketched else None
+    scatter: Any = 0.0
+    power, seen = 0.0, 0
+    # Variances are taken from other frames than chose the basis, which would overstate them.
+    for block in frames.sample(count, 1) if sketched else frames.sample(4 * count):
+        parts = block if basis is None else _product(block, basis.T)
+        parts = device.xp.astype(parts, device.xp.float64)
+        scatter = scatter + to_host(parts.T @ parts)
+        power += float(np.sum(to_host(device.xp.vecdot(block, block)), dtype=float))
+        seen += block.shape[0]
+    variances, rotation = np.linalg.eigh(scatter / seen)
+    variances, mean = np.maximum(variances, 0), power / seen / width or 1.0
+    # The fewer the samples for each weight, the less a faint direction can be trusted.
+    samples, columns = design.shape
+    floor = mean * max(float(np.clip(columns / 1000, 1, 25)) * columns / samples, 1e-5)
+    top = max(variances.max(initial=0), mean)
+    unit = np.sqrt((top + floor) / top)
+    turned = device.put(rotation.T, np.float32)
+    rest = 0.0
+    if basis is not None:
+        turned = _product(turned, basis)
+        left = max(0.0, mean * width - variances.sum()) / (width - len(variances))
+        # White noise has a flat spectrum, in which no direction is less likely to matter.
+        fall = 0.5 if variances.sum() > 0.8 * mean * width else 0.1
+        # The basis starts with its faintest rows. A small sample's eigenvalues would be too low.
+        faintest = scatter.diagonal()[: 1 + len(variances) // 4].mean() / seen
+        if components is None or left > max(fall * faintest, 1e-6 * mean):
+            rest = float(unit / np.sqrt(left + floor))
+    return Whitening(turned, device.put(unit / np.sqrt(variances + floor), np.float32), rest)
+
+
+def _leading(frames: Frames, rank: int, count: int, generator: np.random.Generator) -> Array:
+    """Orthonormal rows that nearly span the leading principal components: a randomised sketch."""
+    device, basis = frames.design.resources.device, None
+    for _ in range(2):
+        sketch = device.zeros((rank, len(frames.scale)), np.float32)
+        for block in frames.sample(count, 0):
+            if basis is None:
+                mix = device.put(generator.standard_normal((block.shape[0], rank)), np.float32)
+            else:
+                mix = _product(block, basis.T)
+            for first, last in spans(0, block.shape[1], 8192):
+                sketch[:, first:last] += _product(mix.T, block[:, first:last])
+        basis = None  # its memory is needed
+        basis = _orthonormal(sketch, device)
+        rank = basis.shape[0]  # fewer, if the frames span fewer directions
+    return basis
+
+
+def _orthonormal(rows: Array, device: Device) -> Array:
+    """A basis of the rows' span, written over them. Their Gram matrix needs float64."""
+    xp, pieces = device.xp, list(spans(0, rows.shape[1], 8192))
+
+    def piece(first: int, last: int) -> Any:
+        return xp.astype(rows[:, first:last], xp.float64)
+
+    gram = sum(to_host((part := piece(*span)) @ part.T) for span in pieces)
+    sizes, vectors = np.linalg.eigh(gram)
+    kept = sizes > 1e-13 * sizes[-1]
+    mix = device.put(vectors.T * (kept / np.sqrt(np.where(kept, sizes, 1)))[:, None])
+    for first, last in pieces:
+        rows[:, first:last] = xp.astype(_product(mix, piece(first, last)), xp.float32)
+    return rows[min(int(np.sum(~kept)), len(kept) - 1) :, :]

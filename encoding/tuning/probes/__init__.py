@@ -1,0 +1,1 @@
+"""Stimuli to probe a model with."""

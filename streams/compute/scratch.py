@@ -1,0 +1,66 @@
+"""Folders for a job's intermediate results."""
+
+import shutil
+import time
+import uuid
+import weakref
+from pathlib import Path
+from typing import Any
+
+from streams.storage.files import cache_folder, explaining_full_disk
+from streams.storage.staging import try_lock
+
+_ABANDONED_SECONDS = 14 * 24 * 3600
+
+
+class Scratch:
+    """A folder in the cache, removed when nothing uses it any more.
+
+    A folder with a `key` is a checkpoint: until `finish` is called it outlives the process, and
+    the next job with that key takes it over. A job that finds it in use gets a folder of its own.
+    """
+
+    def __init__(self, key: str | None = None) -> None:
+        root = cache_folder() / "work"
+        with explaining_full_disk(root):
+            root.mkdir(parents=True, exist_ok=True, mode=0o700)
+            _remove_abandoned(root)
+            lock = _try_lock(root / key) if key else None
+            self._resumable = [lock is not None]
+            self.path = root / (key if key and lock else f"private-{uuid.uuid4().hex}")
+            self._lock = lock or _try_lock(self.path)
+            self.path.mkdir(exist_ok=True)
+        self._release = weakref.finalize(self, _release, self.path, self._lock, self._resumable)
+
+    def finish(self) -> None:
+        self._resumable[0] = False
+
+    def abandon(self) -> None:
+        """Let go of the folder now, so that a second attempt in this process can resume."""
+        self._release()
+
+
+def _try_lock(folder: Path) -> Any:
+    return try_lock(Path(f"{folder}.lock"))
+
+
+def _release(folder: Path, lock: Any, resumable: list[bool]) -> None:
+    if not resumable[0]:
+        # The rename makes it vanish at once, so that a kill cannot leave half a checkpoint.
+        doomed = folder.with_name(f"private-{uuid.uuid4().hex}")
+        if folder.exists():
+            shutil.rmtree(folder.rename(doomed), ignore_errors=True)
+        Path(lock.lock_file).unlink(missing_ok=True)
+    lock.release()
+
+
+def _remove_abandoned(root: Path) -> None:
+    """Remove what killed jobs left: private folders at once, and checkpoints once they are old."""
+    for folder in root.iterdir():
+        try:
+            old = time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS
+            stale = folder.is_dir() and (old or folder.name.startswith("private-"))
+            if stale and (lock := _try_lock(folder)):
+                _release(folder, lock, [False])
+        except FileNotFoundError:
+            continue  # another job removed it first

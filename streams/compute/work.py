@@ -1,0 +1,175 @@
+"""Running a job's steps, here or on a Dask cluster, with their results in memory or on disk.
+
+On disk, each step's result appears whole or not at all, and a step that is already there is not
+run again. That one rule gives bounded memory, checkpoints, and clusters on which workers hand each
+other files, not data.
+"""
+
+import io
+import json
+import pickle
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from streams.compute.progress import Progress
+from streams.compute.threads import side_by_side
+from streams.errors import InputError
+from streams.matrices import LazyMatrix, NpyFile, copy_to_memory, write_npy
+from streams.storage.files import atomic
+from streams.storage.records import decode, encode
+from streams.storage.staging import clear_abandoned
+
+T = TypeVar("T")
+Steps = Mapping[str, tuple[Any, ...]]
+"""The arguments of each step, under a name that says which step of the job it is."""
+
+
+def _ask_distributed(question: str) -> Any:
+    # Nothing can be in scope unless the user has imported it, and the import is slow.
+    distributed = sys.modules.get("distributed")
+    try:
+        return distributed and getattr(distributed, question)()
+    except ValueError:
+        return None
+
+
+def current_worker() -> Any:
+    """The Dask worker that this code runs on, if any."""
+    return _ask_distributed("get_worker")
+
+
+def current_client() -> Any:
+    """The dask.distributed Client in scope, if there is one and this is not one of its workers."""
+    return _ask_distributed("default_client") if current_worker() is None else None
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Where a job runs. With no `folder`, results stay in memory."""
+
+    folder: Path | None = None
+    client: Any = None
+    progress: Progress | None = None
+    keeper: object = None
+    durable: bool = False
+    """Whether the folder is a checkpoint, which must outlast a power cut."""
+
+    def map(
+        self, stage: str, function: Callable[..., T], steps: Steps, at_once: int = 1
+    ) -> list[T]:
+        """`function(*arguments)` for each step, in order. This process runs `at_once` at a time.
+
+        Results must be storable. From a folder, arrays of two or more dimensions come back lazy.
+        """
+        if self.folder is None:
+            return self.run(stage, function, list(steps.values()), at_once=at_once)
+        clear_abandoned(self.folder)  # once, as the folder may hold thousands of steps
+        places = [self.folder / f"{function.__name__.strip('_')}-{name}" for name in steps]
+        waiting = [
+            (place, function, arguments, self.durable)
+            for place, arguments in zip(places, steps.values(), strict=True)
+            if not place.exists()
+        ]
+        self.run(stage, _run_and_store, waiting, len(steps) - len(waiting), at_once)
+        return [self._load(place) for place in places]
+
+    def run(
+        self,
+        stage: str,
+        function: Callable[..., T],
+        steps: list[tuple[Any, ...]],
+        done: int = 0,
+        at_once: int = 1,
+    ) -> list[T]:
+        """As `map`, for small results that are not worth keeping."""
+        total = done + len(steps)
+        report = self.progress if self.progress is not None and total else lambda *_: None
+        report(stage, done, total)
+        if self.client is None:
+            jobs = [partial(function, *arguments) for arguments in steps]
+            return side_by_side(jobs, at_once, lambda count: report(stage, done + count, total))
+        from distributed import as_completed
+
+        futures = [self.client.submit(_Step(function, each), pure=False) for each in steps]
+        try:
+            for count, future in enumerate(as_completed(futures), done + 1):
+                if future.status == "error":
+                    future.result()
+                report(stage, count, total)
+            return list(self.client.gather(futures))
+        finally:
+            self.client.cancel(futures)
+
+    def copy(self, stage: str, matrices: Mapping[str, Any], at_once: int = 1) -> list[Any]:
+        """Private copies of matrices, each read once and in order, whose columns read quickly."""
+        function = copy_to_memory if self.folder is None else _copy
+        steps = {name: (matrix,) for name, matrix in matrices.items()}
+        return self.map(stage, function, steps, at_once)
+
+    def _load(self, place: Path) -> Any:
+        def get_array(name: str) -> Any:
+            array = NpyFile(place / name, self.keeper)
+            return array if len(array.shape) > 1 else np.load(array.path, allow_pickle=False)
+
+        if not place.exists():
+            raise InputError(
+                f"the workers do not share the folder {self.folder} with this process; set "
+                "CALCARINE_CACHE, or `checkpoint`, to a folder that every machine sees"
+            )
+        try:
+            return decode(json.loads((place / "result.json").read_bytes()), get_array)
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"the checkpoint {place} is damaged ({error}); delete it") from error
+
+
+class _Step:
+    """A call for a worker, in which stored results travel as paths."""
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        import cloudpickle
+
+        class ByPath(cloudpickle.Pickler):  # type: ignore[misc]
+            def reducer_override(self, value: Any) -> Any:
+                if isinstance(value, NpyFile):
+                    return value.as_path()
+                return super().reducer_override(value)
+
+        buffer = io.BytesIO()
+        ByPath(buffer).dump((function, arguments))
+        self.call, self.__name__ = buffer.getvalue(), function.__name__
+
+    def __call__(self) -> Any:
+        function, arguments = pickle.loads(self.call)
+        return function(*arguments)
+
+
+def _copy(matrix: LazyMatrix) -> LazyMatrix:
+    return matrix  # storing the result makes the copy
+
+
+def _run_and_store(
+    place: Path, function: Callable[..., Any], arguments: tuple[Any, ...], durable: bool
+) -> None:
+    if place.exists():
+        return
+    result = function(*arguments)
+    names: list[str] = []
+    try:
+        with atomic(place, durable=durable, tidy=False) as draft:
+            draft.mkdir()
+
+            def put_array(array: Any) -> str:
+                names.append(f"{len(names)}.npy")
+                write_npy(draft / names[-1], array)
+                return names[-1]
+
+            (draft / "result.json").write_text(json.dumps(encode(result, put_array)))
+    except OSError:
+        if not place.exists():  # otherwise another process finished the same step first
+            raise

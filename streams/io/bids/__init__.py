@@ -1,0 +1,1 @@
+"""BIDS folders and fMRIPrep's output."""

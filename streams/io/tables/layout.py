@@ -1,0 +1,67 @@
+"""Telling a table's titles, header and body apart."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from streams.errors import InputError
+from streams.io.tables.cells import FAILED_FORMULA, is_number, is_text
+from streams.io.tables.rows import SAMPLE_LINES, Rows
+
+
+def without_titles(rows: Rows) -> Rows:
+    """Drop short rows of text, if a header follows them."""
+    extents = rows.extents[:SAMPLE_LINES].tolist()
+    usual = Counter(extents)
+    width = max(usual, key=lambda extent: (usual[extent], extent))
+    for at, extent in enumerate(extents):
+        cells = rows.row(at)
+        if extent >= width:
+            is_header = is_text(cells[0]) or not cells[0]
+            return rows[at:] if is_header and _names_columns(cells) else rows
+        if not is_text(cells[0]):
+            break
+    return rows
+
+
+def has_header(path: Path, rows: Rows) -> bool:
+    cells = rows.row(0)
+    if _names_columns(cells):
+        return True
+    # pandas numbers the columns of a bare array, and leaves the name of its index blank.
+    numbered = cells[1:] if not cells[0] else cells
+    if numbered != [str(at) for at in range(len(numbered))] or len(cells) < 2:
+        return False
+    below = (cell for at in range(1, min(len(rows), SAMPLE_LINES)) for cell in rows.row(at))
+    if not cells[0] or any("." in cell for cell in below):
+        return True
+    raise InputError(
+        f"{path}, line {rows.lines[0]} counts up from 0, so it could be a header or a sample; "
+        "name the columns, or pass header=True or header=False"
+    )
+
+
+def checked_width(path: Path, rows: Rows, header: bool, separator: str) -> int:
+    """The number of columns, which every row must have."""
+    width, extent, count = int(rows.extents.max()), rows.extents[0], rows.counts[0]
+    long = rows.extents > (extent if header else count)
+    short = (rows.counts < width) & (width <= count and (not header or width == extent))
+    for at in np.flatnonzero(long | short)[:1]:
+        found, expected = (rows.extents[at], extent) if long[at] else (rows.counts[at], width)
+        raise InputError(
+            f"{path}, line {rows.lines[at]} has {found} cells separated by {separator!r}, but line "
+            f"{rows.lines[0]} has {expected}; give each row one cell a column, and remove any "
+            "title or note"
+        )
+    return width
+
+
+def _names_columns(cells: list[str]) -> bool:
+    """Whether a row reads as a header, rather than as numbers with a slip among them."""
+    texts = [cell for cell in cells if is_text(cell) and not FAILED_FORMULA.fullmatch(cell)]
+    measured = any(is_number(cell) and not cell.isdigit() for cell in cells)
+    # Above measured values, such as frequencies, only a first cell of words makes a header.
+    worded = cells[0] in ("", *texts) and not re.search(r"\d[.,]?\d|^\W?\d", cells[0])
+    return bool(texts) and (worded or not measured)

@@ -1,0 +1,1 @@
+"""Transcripts, corpora and word vectors."""

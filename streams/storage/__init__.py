@@ -1,0 +1,1 @@
+"""What is kept on disk: stored types, archives, fingerprints and the cache."""

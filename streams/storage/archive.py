@@ -1,0 +1,144 @@
+"""Storable objects as Zarr folders: versioned, written atomically, and checked when read.
+
+The group's attributes hold the object as JSON. Small arrays lie end to end in the byte array
+`packed`. Each large one is an array of its own, chunked by rows, and stays on disk until it is
+read. Zarr reads a lost chunk as zeros, so every chunk has a hash.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streams.errors import InputError
+from streams.matrices import LazyMatrix, rows_a_block
+from streams.sources import spans
+from streams.storage.files import PathLike, atomic, existing, refuse_existing
+from streams.storage.fingerprints import fingerprint_blocks
+from streams.storage.records import decode, encode
+
+LARGE_BYTES = 2**20
+_CHUNK_BYTES = 8 * 2**20
+_LOADED_WHOLE_BYTES = 128 * 2**20
+
+
+def save_archive(
+    path: PathLike, value: Any, kind: str, version: int, *, overwrite: bool = False
+) -> None:
+    import zarr
+
+    target = refuse_existing(path, overwrite)
+    if target.is_dir() and any(target.iterdir()) and _attributes(target).get("format") != kind:
+        raise InputError(f"{path} is a folder, but not a {kind}, so it is not overwritten")
+    with atomic(target, overwrite=overwrite) as draft:
+        group = zarr.open_group(draft, mode="w")
+        packed = bytearray()
+        names: list[str] = []
+
+        def write(name: str, array: Any) -> list[str]:
+            rows = max(1, min(len(array), rows_a_block(array, _CHUNK_BYTES)))
+            chunks = (rows, *array.shape[1:])
+            stored = group.create_array(
+                name,
+                shape=array.shape,
+                dtype=array.dtype,
+                chunks=chunks,
+                compressors=None,
+                config={"write_empty_chunks": True},
+            )
+            hashes = []
+            for first, last in spans(0, len(array), rows):
+                stored[first:last] = block = np.asarray(array[first:last], stored.dtype)
+                hashes.append(fingerprint_blocks([block]))
+            return hashes
+
+        def put_array(array: Any) -> dict[str, Any]:
+            size = int(np.prod(array.shape)) * array.dtype.itemsize
+            if size >= LARGE_BYTES and len(array.shape) == 2 and array.dtype.kind == "f":
+                names.append(f"array{len(names)}")
+                return {"name": names[-1], "bytes": size, "hashes": write(names[-1], array)}
+            place = {
+                "at": len(packed),
+                "shape": list(map(int, array.shape)),
+                "dtype": array.dtype.str,
+            }
+            packed.extend(np.asarray(array, array.dtype).tobytes() + bytes(-size % 16))
+            return place
+
+        record = encode(value, put_array)
+        hashes = write("packed", np.frombuffer(packed or b"\0", np.uint8))
+        group.attrs.update({"format": kind, "version": version, "record": record, "packed": hashes})
+
+
+def _attributes(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "zarr.json").read_bytes())["attributes"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def load_archive(path: PathLike, kind: str, version: int) -> Any:
+    folder = existing(path, kind)
+    attributes = _attributes(folder)
+    if attributes.get("format") != kind:
+        raise InputError(f"{path} is not a {kind}, or its zarr.json is damaged")
+    if attributes.get("version") != version:
+        raise InputError(
+            f"{path} is in format version {attributes.get('version')}, and this calcarine reads "
+            f"version {version}; upgrade calcarine"
+        )
+    room = _LOADED_WHOLE_BYTES
+
+    def get_array(place: dict[str, Any]) -> Any:
+        nonlocal room
+        if "name" in place:
+            array = _StoredArray(folder, place["name"], place["hashes"])
+            room -= place["bytes"]
+            return np.asarray(array) if room >= 0 else array
+        count = int(np.prod(place["shape"]))
+        return np.frombuffer(packed, place["dtype"], count, place["at"]).reshape(place["shape"])
+
+    try:
+        packed = np.asarray(_StoredArray(folder, "packed", attributes["packed"]))
+        return decode(attributes["record"], get_array)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        if str(folder) in str(error) and isinstance(error, InputError):
+            raise
+        raise InputError(f"{path} cannot be read: {error}") from error
+
+
+class _StoredArray(LazyMatrix):
+    def __init__(self, folder: Path, name: str, hashes: list[str]) -> None:
+        import zarr
+
+        self.folder, self.name, self.hashes = folder, name, hashes
+        self.array = zarr.open_group(folder, mode="r")[name]
+        assert isinstance(self.array, zarr.Array)
+        self.shape, self.dtype, self.rows = self.array.shape, self.array.dtype, self.array.chunks[0]
+        if any(not folder.joinpath(name, self._key(i)).exists() for i in range(len(hashes))):
+            raise self._damaged()
+
+    def _key(self, chunk: int) -> str:
+        return "/".join(["c", str(chunk), *"0" * (len(self.shape) - 1)])
+
+    def _damaged(self) -> InputError:
+        return InputError(
+            f"{self.folder} is damaged, or was replaced after it was opened: part of {self.name} "
+            "is missing or has changed"
+        )
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        parts = []
+        for chunk in range(start // self.rows, (stop - 1) // self.rows + 1):
+            first = chunk * self.rows
+            try:
+                block = np.asarray(self.array[first : first + self.rows])  # type: ignore[index]
+            except ValueError as error:
+                raise self._damaged() from error
+            if fingerprint_blocks([block]) != self.hashes[chunk]:
+                raise self._damaged()
+            block = block[max(start - first, 0) : stop - first]
+            parts.append(block[:, columns].copy() if block.ndim > 1 else block)
+        return np.concatenate(parts)
