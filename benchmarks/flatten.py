@@ -29,7 +29,7 @@ from nibabel.freesurfer import write_geometry
 import calcarine as cal
 from encoding.cortex.flattening.distortion import distance_errors
 from encoding.cortex.flattening.landmarks import Landmarks
-from encoding.cortex.flattening.metric import Metric
+from encoding.cortex.flattening.metric import FaceMetric
 from encoding.cortex.flattening.patch import sealed
 from encoding.cortex.flattening.sources import find_files
 from encoding.cortex.flattening.topology import Topology
@@ -44,7 +44,9 @@ def distance_scores(points, faces, *maps):
     whole = Topology.of_manifold(points, faces)
     main = whole.keeping(whole.pieces == 0)
     patch, heat = main.compact(), igl.HeatGeodesicsData()
-    unused = np.setdiff1d(np.arange(len(patch.points)), Landmarks(Metric(sealed(main))).vertices)
+    unused = np.setdiff1d(
+        np.arange(len(patch.points)), Landmarks(FaceMetric(sealed(main))).vertices
+    )
     sources = np.random.default_rng(2027).choice(unused, 30, replace=False)
     igl.heat_geodesics_precompute(patch.points, patch.faces, heat)
     true = np.array([igl.heat_geodesics_solve(heat, source[None]) for source in sources])

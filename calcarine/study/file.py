@@ -22,7 +22,7 @@ from calcarine.study.kinds import (
     make,
     requirement,
 )
-from calcarine.study.schema import FeatureTable, Settings
+from calcarine.study.schema import FeatureTable, StudySettings
 from encoding.encoder import Encoder
 from encoding.features.base import FeatureSpace
 from encoding.features.categories.space import FLAT, WORDNET
@@ -42,7 +42,7 @@ class Study:
     """A study file that has been read and checked. Its data have not been looked at."""
 
     path: Path
-    settings: Settings
+    settings: StudySettings
     fitted_settle: float | None = None
     """The `usual_settle` of a fit that this study carries on from."""
 
@@ -161,7 +161,7 @@ def read_study(study: Study | PathLike) -> Study:
         return study
     path = existing(study, "study file")
     try:
-        found = Study(path, Settings.model_validate(_read_toml(path)))
+        found = Study(path, StudySettings.model_validate(_read_toml(path)))
     except ValidationError as error:
         raise InputError(f"{path}: {_explained(error)}") from None
     with found.blamed():

@@ -178,7 +178,7 @@ Selectors = Annotated[
 """Runs by their labels. A bare value is under the label "", which stands for the run's number."""
 
 
-class Settings(_Table):
+class StudySettings(_Table):
     """The whole file."""
 
     features: dict[str, FeatureTable] = Field(min_length=1)

@@ -15,7 +15,7 @@ from decoding.prior.projection import Projection
 from decoding.prior.screen import Screen
 from decoding.reconstruction.choice import Evidence, Method, choose
 from decoding.reconstruction.render.frames import Renderer, overlap
-from decoding.reconstruction.render.pictures import contact_sheet, side_by_side, write_movie
+from decoding.reconstruction.render.pictures import captioned_frames, contact_sheet, write_movie
 from decoding.reconstruction.scores import ReconstructionScores, compare_movies
 from decoding.responses import Response, as_run, check_alike, flags
 from encoding.design.recipe import stimulus_for
@@ -228,7 +228,7 @@ class Reconstruction:
             name: itertools.chain.from_iterable(map(screen.as_pixels, movie.blocks()))
             for name, movie in panels.items()
         }
-        write_movie(path, side_by_side(pixels, screen.size, title), made.rate, overwrite)
+        write_movie(path, captioned_frames(pixels, screen.size, title), made.rate, overwrite)
 
     def contact_sheet(
         self,

@@ -21,14 +21,14 @@ _SHOT_SECONDS = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Similarity:
+class Resemblance:
     """`each` sample's correlation, and the means that the `shifted` reconstruction gets."""
 
     each: NDArray[np.float64]
     shifted: NDArray[np.float64]
 
     @classmethod
-    def of(cls, shown: NDArray[Any], made: NDArray[Any], shifts: NDArray[Any]) -> "Similarity":
+    def of(cls, shown: NDArray[Any], made: NDArray[Any], shifts: NDArray[Any]) -> "Resemblance":
         a, b = (unit_rows(rows - rows.mean(axis=1, keepdims=True)) for rows in (shown, made))
         n = len(a)
         sums = [np.vdot(a[s:], b[: n - s]) + np.vdot(a[:s], b[n - s :]) for s in shifts]
@@ -63,8 +63,8 @@ class ReconstructionScores:
     times : When each scored sample begins. Those whose response was not recorded are left out.
     """
 
-    features: Similarity
-    pixels: Similarity
+    features: Resemblance
+    pixels: Resemblance
     times: NDArray[np.float64]
 
     def __repr__(self) -> str:
@@ -98,8 +98,8 @@ def compare_movies(
         features.append(values / np.where(spread > 1e-6 * spread.max(), spread, np.inf))
         pixels.append(_small_clips(movie, screen, kept))
     return ReconstructionScores(
-        Similarity.of(features[0], features[1], shifts),
-        Similarity.of(pixels[0], pixels[1], shifts),
+        Resemblance.of(features[0], features[1], shifts),
+        Resemblance.of(pixels[0], pixels[1], shifts),
         float(made.start) + kept / float(screen.clip_rate),
     )
 

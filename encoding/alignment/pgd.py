@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.alignment.networks.backend import Tensor, nn, torch
-from encoding.alignment.networks.classifier import Classifier
+from encoding.alignment.networks.classifier import LabelledNetwork
 from encoding.alignment.networks.images import image_stream
 from encoding.alignment.networks.inference import batches, running
 from streams.compute.devices import Device
@@ -99,14 +99,14 @@ class PGD:
         stream = image_stream(images)
         attacked = np.empty((*stream.shape[:3], 3), np.float32)
         with running(network, device) as (module, place):
-            classifier = Classifier(module, labels, len(stream), classes)
+            classifier = LabelledNetwork(module, labels, len(stream), classes)
             for rows, batch in batches(stream, place, batch_size):
                 numbers = np.arange(len(stream))[rows]
                 moved = self.climb(classifier, batch, numbers)
                 attacked[rows] = moved.permute(0, 2, 3, 1).cpu().numpy()
         return attacked
 
-    def climb(self, classifier: Classifier, images: Tensor, numbers: NDArray[Any]) -> Tensor:
+    def climb(self, classifier: LabelledNetwork, images: Tensor, numbers: NDArray[Any]) -> Tensor:
         """A batch after the attack. `numbers` are its images' places among all that are tested."""
         moved = images
         if self.random_start:

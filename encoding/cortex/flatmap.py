@@ -15,7 +15,7 @@ from encoding.cortex.surfaces.catalogue import open_surface
 from encoding.cortex.surfaces.regions import Zoom, regions_of, zoomed
 from encoding.cortex.surfaces.registration import Registration
 from encoding.cortex.surfaces.surface import Surface
-from encoding.cortex.values import Placed, Scored, place
+from encoding.cortex.values import HasCorrelations, Placed, place
 from streams.channels import Channels
 from streams.errors import InputError
 from streams.storage.files import PathLike
@@ -156,9 +156,11 @@ def place_parts(
     """The one, two or three maps in `values`, and the channels that bare arrays are of."""
     parts, given = parts_of(values), channels
     if channels is None:
-        channels = next((part.channels for part in parts if isinstance(part, Scored)), None)
+        channels = next(
+            (part.channels for part in parts if isinstance(part, HasCorrelations)), None
+        )
     return [
-        place(part, given if isinstance(part, Scored) else channels, surface, transform)
+        place(part, given if isinstance(part, HasCorrelations) else channels, surface, transform)
         for part in parts
     ], channels
 

@@ -14,7 +14,7 @@ from encoding.cortex.drawing.opacity import place_alpha, place_significant, unif
 from encoding.cortex.drawing.pixels import ribbon_sampler
 from encoding.cortex.flatmap import place_parts
 from encoding.cortex.surfaces.catalogue import open_surface
-from encoding.cortex.surfaces.filestore import Subject, subject_folders, user_settings
+from encoding.cortex.surfaces.filestore import SubjectFolder, subject_folders, user_settings
 from encoding.cortex.surfaces.registration import Registration
 from encoding.cortex.surfaces.surface import Surface
 from encoding.cortex.values import Placed
@@ -48,7 +48,7 @@ def to_pycortex(
     from encoding.cortex.drawing.palettes import choose_palette
 
     subject = open_surface(subject_folders().get(str(surface), surface))
-    if not isinstance(subject, Subject):
+    if not isinstance(subject, SubjectFolder):
         raise InputError(f"pycortex shows only subjects in its filestore, and not {subject.name}")
     layers, channels = place_parts(values, channels, subject, transform)
     palette = choose_palette(values, layers, cmap, vmin, vmax, cyclic)
@@ -103,7 +103,7 @@ def to_pycortex(
 
 
 @contextmanager
-def _pycortex(subject: Subject) -> Iterator[Any]:
+def _pycortex(subject: SubjectFolder) -> Iterator[Any]:
     """pycortex, with what it leaves behind removed afterwards.
 
     Importing it writes a settings file if there is none, and opening a subject adds a folder.

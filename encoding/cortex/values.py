@@ -22,7 +22,7 @@ from streams.storage.files import PathLike
 
 
 @runtime_checkable
-class Scored(Protocol):
+class HasCorrelations(Protocol):
     """A correlation for each channel, as a model's scores have."""
 
     @property
@@ -44,7 +44,7 @@ def place(
     values: Any, channels: Channels | None, surface: Surface, transform: Registration
 ) -> Placed:
     """Check that a map belongs on `surface`, and put it in the order that the samplers take."""
-    if isinstance(values, Scored):
+    if isinstance(values, HasCorrelations):
         values, channels = values.r, values.channels if channels is None else channels
     name = "the map"
     if is_path(values):

@@ -107,13 +107,13 @@ class Spectrogram(FeatureSpace):
         edges = 700 * np.expm1(mels)
         names = [f"{frequency:.5g} Hz" for frequency in edges[1:-1]]
         clock = Clock.covering(sound.start, sound.clock.stop, exact_rate(self.rate))
-        source = _Frames(space, sound, clock, edges, resolve_device(device))
+        source = _Spectra(space, sound, clock, edges, resolve_device(device))
         return Stream(
             source, clock.rate, clock.start, Columns.of(name=names, frequency=edges[1:-1])
         )
 
 
-class _Frames(DerivedSource):
+class _Spectra(DerivedSource):
     def __init__(
         self, space: Spectrogram, sound: Stream, clock: Clock, edges: NDArray[Any], device: Device
     ) -> None:

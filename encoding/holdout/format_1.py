@@ -29,7 +29,7 @@ _DROPPED_BITS, _FINE_DROPPED_BITS = 15, 9
 _SPARE_BITS = 12
 
 
-class Band(Protocol):
+class LaggedBand(Protocol):
     @property
     def width(self) -> int: ...
     @property
@@ -40,7 +40,7 @@ class Band(Protocol):
     def categorical(self) -> bool: ...
 
 
-def identify(features: Sequence[Matrix], bands: Sequence[Band]) -> Identities | None:
+def identify(features: Sequence[Matrix], bands: Sequence[LaggedBand]) -> Identities | None:
     """A hash of all that each sample's lags see, or 0 where that is a blank screen.
 
     Images that recur in a new order share no such window. So a second hash is of the one
@@ -86,7 +86,7 @@ def _delayed(frames: Identities, lag: int) -> Identities:
     return np.pad(frames, (max(lag, 0), max(-lag, 0)))[max(-lag, 0) :][: len(frames)]
 
 
-def _middle(frames: Identities, band: Band) -> Identities:
+def _middle(frames: Identities, band: LaggedBand) -> Identities:
     """The frame at the middle lag or, where that is blank, at a lag beside it."""
     middle, filled = (band.lags[0] + band.lags[-1]) // 2, frames
     for step in (step for step in (1, -1) if middle + step in band.lags):

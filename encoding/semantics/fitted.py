@@ -10,7 +10,7 @@ from encoding.lags import Lags
 from encoding.model import Model
 from encoding.semantics.components import Scatter, group_components
 from encoding.semantics.features import SharedFeatures
-from encoding.semantics.group import Group
+from encoding.semantics.group import SubjectGroup
 from encoding.semantics.maps import ComponentMaps
 from encoding.semantics.subjects import Subject, Values
 from streams.compute.devices import Device
@@ -23,7 +23,7 @@ _WORDS_A_BLOCK = 2048
 
 @storable("semantic space")
 @dataclass(frozen=True, eq=False)
-class Fitted:
+class SemanticFit:
     features: SharedFeatures
     space: str | None
     lags: Lags | None
@@ -43,7 +43,7 @@ class Fitted:
     @classmethod
     def of(
         cls,
-        group: Group,
+        group: SubjectGroup,
         items: list[str],
         count: int,
         sharpen: bool,

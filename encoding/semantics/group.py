@@ -18,7 +18,7 @@ from encoding.semantics.mirrors import Rivals, StimulusScatter
 from encoding.semantics.sharpening import sharpened
 from encoding.semantics.significance import ComponentTest, compare
 from encoding.semantics.subjects import Indices, Subject, Tunings, Values
-from encoding.semantics.training import Training, nothing_kept
+from encoding.semantics.training import TrainingData, nothing_kept
 from streams.compute.devices import Device
 from streams.compute.memory import OutOfMemoryError, format_size
 from streams.errors import InputError
@@ -45,12 +45,12 @@ def by_subject(models: Models) -> dict[str, Model]:
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class SubjectGroup:
     subjects: list[Subject]
     features: SharedFeatures
     chosen: list[Indices]
     tunings: list[Tunings]
-    trainings: list[Training | None]
+    trainings: list[TrainingData | None]
     resources: Resources
 
     @classmethod
@@ -87,7 +87,9 @@ class Group:
             lazy = each.tunings(best, features.places(each), features.scale, resources.device)
             tunings.append(lazy.held(min(resources.budget // 4, _HELD_BYTES) // len(subjects)))
         trainings = [
-            Training.kept(each) if given is None else Training.of(each, given, resources.device)
+            TrainingData.kept(each)
+            if given is None
+            else TrainingData.of(each, given, resources.device)
             for each, given in zip(subjects, _for_each(subjects, runs, "runs"), strict=True)
         ]
         return cls(subjects, features, chosen, tunings, trainings, resources)
@@ -139,12 +141,12 @@ class Group:
             held_out = "stretches and channels"
         return compare(folds, count, draws, level, held_out, seed)
 
-    def _stimulus(self, training: Training, common: Indices) -> StimulusScatter:
+    def _stimulus(self, training: TrainingData, common: Indices) -> StimulusScatter:
         places, scale = self.features.places(training.subject)[common], self.features.scale[common]
         return StimulusScatter.of(training, places, scale, self.resources.device)
 
     def _subject_folds(
-        self, trainings: list[Training], common: Indices, count: int
+        self, trainings: list[TrainingData], common: Indices, count: int
     ) -> Iterator[Fold]:
         pooled = reduce(
             StimulusScatter.beside, (self._stimulus(each, common) for each in trainings)
@@ -155,7 +157,7 @@ class Group:
             others = reduce(np.add, (s.within(common) for s in scatters if s is not scatter))
             yield SubjectFold(others, rivals.against(others), tunings, scatter, common)
 
-    def _stretch_folds(self, training: Training, common: Indices, count: int) -> Iterator[Fold]:
+    def _stretch_folds(self, training: TrainingData, common: Indices, count: int) -> Iterator[Fold]:
         subject, device, scale = (
             training.subject,
             self.resources.device,

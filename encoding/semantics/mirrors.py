@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from encoding.design.bands import Band
 from encoding.semantics.components import leading
 from encoding.semantics.subjects import Indices, Values
-from encoding.semantics.training import Training, times
+from encoding.semantics.training import TrainingData, times
 from encoding.solvers.ridge.spectrum import resolved_spectrum
 from streams.compute.devices import Array, Device
 from streams.compute.threads import side_by_side
@@ -48,7 +48,7 @@ class StimulusScatter:
     rank: int
 
     @classmethod
-    def of(cls, training: Training, places: Indices, scale: Values, device: Device) -> Self:
+    def of(cls, training: TrainingData, places: Indices, scale: Values, device: Device) -> Self:
         """For the features at `places` of the model's, in units of `scale`."""
         subject, bands = training.subject, training.subject.solution.bands
         others = [at for at in range(len(bands)) if at != subject.index]

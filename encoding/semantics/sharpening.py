@@ -13,7 +13,7 @@ import numpy as np
 
 from encoding.semantics.features import SharedFeatures
 from encoding.semantics.subjects import Indices, Values, stored_rows
-from encoding.semantics.training import Training, times
+from encoding.semantics.training import TrainingData, times
 from streams.compute.devices import Array, Device
 
 _PENALTIES = np.geomspace(1e-6, 10, 57)
@@ -21,7 +21,7 @@ _PENALTIES = np.geomspace(1e-6, 10, 57)
 
 
 def normal_equations(
-    training: Training, channels: Indices, scores: Values, axes: Values, device: Device
+    training: TrainingData, channels: Indices, scores: Values, axes: Values, device: Device
 ) -> tuple[Values, Values]:
     """ZᵀZ and Zᵀt, where Z is the features at the mixture of lags that suits the components.
 
@@ -55,7 +55,7 @@ def normal_equations(
 
 
 def sharpened(
-    trainings: Sequence[Training],
+    trainings: Sequence[TrainingData],
     chosen: Sequence[Indices],
     scores: Sequence[Values],
     features: SharedFeatures,
@@ -91,7 +91,7 @@ def _likeliest(values: Values, crossed: Values) -> Values:
 
 
 def _pooled(
-    training: Training, channels: Indices, mixture: Values, device: Device
+    training: TrainingData, channels: Indices, mixture: Values, device: Device
 ) -> tuple[Values, Values]:
     """w and α w for mixtures of channels, each (terms, features, mixtures)."""
     subject, solution = training.subject, training.subject.solution

@@ -11,8 +11,8 @@ from encoding.features.words.space import as_words
 from encoding.lags import Lags
 from encoding.model import Model
 from encoding.semantics.features import SharedFeatures
-from encoding.semantics.fitted import Fitted, places_of
-from encoding.semantics.group import Group, Models, by_subject
+from encoding.semantics.fitted import SemanticFit, places_of
+from encoding.semantics.group import Models, SubjectGroup, by_subject
 from encoding.semantics.items import Texts, item_names
 from encoding.semantics.maps import ComponentMaps, component_names
 from encoding.semantics.significance import ComponentTest
@@ -83,9 +83,11 @@ class SemanticSpace:
         ]
         features = SharedFeatures.of(subjects)
         items = item_names(features, words)
-        group = Group.of(subjects, features, n_channels, min_r2, channels, runs, device, memory)
-        self._fitted = Fitted.of(group, items, n_components, sharpen, space, lags, min_r2)
-        self._group: Group | None = group
+        group = SubjectGroup.of(
+            subjects, features, n_channels, min_r2, channels, runs, device, memory
+        )
+        self._fitted = SemanticFit.of(group, items, n_components, sharpen, space, lags, min_r2)
+        self._group: SubjectGroup | None = group
 
     def __repr__(self) -> str:
         fitted, count = self._fitted, len(self.subjects)

@@ -35,7 +35,7 @@ _GAP = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Training:
+class TrainingData:
     """A subject's training data, as samples in `recordings` or as moments in `cells`."""
 
     subject: Subject

@@ -34,7 +34,7 @@ _CROSS_VALIDATED_VARIANCE = 2.0
 
 
 @dataclass(frozen=True, eq=False)
-class HeldOut:
+class HeldOutPairs:
     """`inflation` is how much more a score varies than it would if predictions were fixed."""
 
     paired: Paired
@@ -52,7 +52,7 @@ class HeldOut:
         memory: str | float | None,
         like: Predictor | None = None,
         metric: str = "r",
-    ) -> "HeldOut":
+    ) -> "HeldOutPairs":
         """Samples that either `predictor` or `like` was trained on are left out.
 
         Plain predictions are cleaned as `like` cleans, or else as the responses ask.

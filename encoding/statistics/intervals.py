@@ -7,7 +7,7 @@ import numpy as np
 
 from encoding.scores import Paired
 from encoding.statistics.block_sums import BlockSums
-from encoding.statistics.held_out import HeldOut, Predictor, Runs, q_values
+from encoding.statistics.held_out import HeldOutPairs, Predictor, Runs, q_values
 from encoding.statistics.resampling import Draws, Estimate, Spread, left_out
 from encoding.statistics.rotation import Values
 from encoding.statistics.validation import CrossValidation
@@ -101,11 +101,11 @@ def bootstrap(
     block : float
         In seconds. By default a tenth to a fifth of all the runs, and at most one run.
     """
-    held = HeldOut.of(model, runs, device, memory)
+    held = HeldOutPairs.of(model, runs, device, memory)
     draws = Draws(held, confidence, n_resamples, block, seed)
     r, r2, unscaled = Spread(draws), Spread(draws), None
     if isinstance(model, CrossValidation) and model.unscaled is not model.predicted:
-        unscaled = HeldOut.of(model, runs, device, memory, metric="r2").paired
+        unscaled = HeldOutPairs.of(model, runs, device, memory, metric="r2").paired
     for columns in draws.column_blocks():
         sums = BlockSums(draws, [held.paired], columns)
         r.add(sums.scored("r")[0], _fisher)
@@ -140,8 +140,8 @@ def compare(
     if metric not in ("r", "r2"):
         raise InputError(f'metric must be "r" or "r2", not {metric!r}')
     half = memory_budget(memory, Device()) // 2
-    first = HeldOut.of(model_a, runs, device, f"{half / 1e3}kB", like=model_b, metric=metric)
-    second = HeldOut.of(model_b, runs, device, f"{half / 1e3}kB", like=model_a, metric=metric)
+    first = HeldOutPairs.of(model_a, runs, device, f"{half / 1e3}kB", like=model_b, metric=metric)
+    second = HeldOutPairs.of(model_b, runs, device, f"{half / 1e3}kB", like=model_a, metric=metric)
     _check_alike(first.paired, second.paired)
     # One model may be blind to the stimulus that is repeated.
     held = min(first, second, key=_distinct_stimuli)
@@ -158,7 +158,7 @@ def compare(
     return Comparison(a, b, *limits, spread.mean(), first.channels, *settings)
 
 
-def _distinct_stimuli(held: HeldOut) -> float:
+def _distinct_stimuli(held: HeldOutPairs) -> float:
     if held.paired.origins is None:
         return np.inf
     origins = np.concatenate(held.paired.origins)

@@ -14,7 +14,7 @@ from encoding.statistics.rotation import Rotation, Values
 
 
 @dataclass(frozen=True)
-class Piece:
+class LayerPiece:
     """The `count` valid samples of one layer that lie in [first, last) of a run."""
 
     run: int
@@ -24,7 +24,7 @@ class Piece:
     count: int
 
 
-class Layers:
+class ShowingLayers:
     """Layer 0 is the first showings, and layer 1 the later ones, if there are any.
 
     Attributes
@@ -67,7 +67,7 @@ class Layers:
             return times
         return np.asarray(times[self.rotation.later[self._own(run)] == layer])
 
-    def cut(self, run: int, layer: int, parts: int) -> list[Piece]:
+    def cut(self, run: int, layer: int, parts: int) -> list[LayerPiece]:
         """A layer of a run as consecutive pieces, which share its weight evenly if they can."""
         times = self.times(run, layer)
         parts = min(parts, len(times))
@@ -81,17 +81,17 @@ class Layers:
             edges = np.maximum.accumulate(edges - np.arange(parts + 1)).clip(0, len(times) - parts)
             edges += np.arange(parts + 1)  # no piece is empty
         return [
-            Piece(run, int(times[a]), int(times[b - 1]) + 1, layer, int(b - a))
+            LayerPiece(run, int(times[a]), int(times[b - 1]) + 1, layer, int(b - a))
             for a, b in pairwise(edges)
         ]
 
-    def weight(self, piece: Piece) -> int:
+    def weight(self, piece: LayerPiece) -> int:
         """How many samples a piece stands for."""
         if self.rotation is None:
             return piece.count
         return int(self.rotation.weight[self._rows(piece)].sum())
 
-    def nuisance(self, piece: Piece) -> Values | None:
+    def nuisance(self, piece: LayerPiece) -> Values | None:
         """The drift and confounds that were removed, at a piece's samples."""
         basis = self.paired.inputs[piece.run].nuisance
         if basis is None:
@@ -99,7 +99,7 @@ class Layers:
         times = self.times(piece.run, piece.layer)
         return np.asarray(basis[times[(piece.first <= times) & (times < piece.last)]])
 
-    def present(self, pieces: Sequence[Piece], columns: slice) -> NDArray[np.bool_]:
+    def present(self, pieces: Sequence[LayerPiece], columns: slice) -> NDArray[np.bool_]:
         """(pieces, channels): whether a piece's run has a channel, or one that repeats it does."""
         present = self.paired.counts[:, columns] > 0
         found = present[[piece.run for piece in pieces]]
@@ -109,7 +109,7 @@ class Layers:
                     flags |= present[self._repeating[piece.run]].any(axis=0)
         return np.asarray(found)
 
-    def spans_for(self, pieces: Sequence[Piece], longest: int) -> list[Span]:
+    def spans_for(self, pieces: Sequence[LayerPiece], longest: int) -> list[Span]:
         """What `rotated` must be given for some `pieces`: those, or else everything."""
         if self.rotation is None:
             return [(piece.run, piece.first, piece.last) for piece in pieces]
@@ -122,7 +122,7 @@ class Layers:
     def rotated(
         self,
         blocks: Iterable[list[Values]],
-        pieces: Sequence[Piece],
+        pieces: Sequence[LayerPiece],
         columns: slice,
         tested: Callable[[list[Values]], Sequence[Values]] = tuple,
     ) -> tuple[Iterator[list[Values]], Values | float]:
@@ -146,7 +146,7 @@ class Layers:
     def _own(self, run: int) -> slice:
         return slice(*self.starts[run : run + 2])
 
-    def _rows(self, piece: Piece) -> NDArray[np.intp]:
+    def _rows(self, piece: LayerPiece) -> NDArray[np.intp]:
         """A piece's places among the valid samples of all runs."""
         assert self.rotation is not None
         valid, edges = self.paired.inputs[piece.run].valid, [piece.first, piece.last]

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.scores import Paired
-from encoding.statistics.layers import Piece
+from encoding.statistics.layers import LayerPiece
 from encoding.statistics.rotation import Values
 
 # Short runs are blocks, and their means go with their other samples. Only several have a level.
@@ -27,7 +27,7 @@ _MOST_IN_A_RUN, _MOST_RUNS = 16, 256
 _ENOUGH_UNITS = 4
 
 
-class _Place(NamedTuple):
+class _BlockPlace(NamedTuple):
     """`run` is -1 for the runs that are one block each."""
 
     layer: int
@@ -42,15 +42,15 @@ class Levels:
     With `centred`, the runs that share a baseline have a mean of zero, which is then no contrast.
     """
 
-    def __init__(self, paired: Paired, blocks: Sequence[Piece], centred: bool) -> None:
+    def __init__(self, paired: Paired, blocks: Sequence[LayerPiece], centred: bool) -> None:
         cut = np.bincount([block.run for block in blocks]) > 1
         places = [
-            _Place(
+            _BlockPlace(
                 b.layer, paired.inputs[b.run].group, paired.days[b.run], b.run if cut[b.run] else -1
             )
             for b in blocks
         ]
-        self.cell, self.places = np.empty(len(blocks), int), list[_Place]()
+        self.cell, self.places = np.empty(len(blocks), int), list[_BlockPlace]()
         for place, own in _stretches(sorted(range(len(blocks)), key=places.__getitem__), places):
             count = min(len(own), _MOST_IN_A_RUN)
             if place.run < 0:
@@ -153,7 +153,7 @@ class _Runs:
     The baseline is found again without the run, or the others would still mirror its offset.
     """
 
-    def __init__(self, blocks: Sequence[Piece], places: Sequence[_Place]) -> None:
+    def __init__(self, blocks: Sequence[LayerPiece], places: Sequence[_BlockPlace]) -> None:
         groups = _stretches(range(len(blocks)), [(block.layer, block.run) for block in blocks])
         baselines = np.unique([str(place[:2]) for place in places], return_inverse=True)[1]
         # A run of several blocks with a baseline of its own has only the levels of the other views.

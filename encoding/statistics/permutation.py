@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from encoding.scores import BLOCK_VALUES, Paired, Span
-from encoding.statistics.held_out import HeldOut, Predictor, Runs, q_values
-from encoding.statistics.layers import Layers, Piece
+from encoding.statistics.held_out import HeldOutPairs, Predictor, Runs, q_values
+from encoding.statistics.layers import LayerPiece, ShowingLayers
 from encoding.statistics.overlap import Overlap, overlap_sums
 from encoding.statistics.resampling import left_out
 from encoding.statistics.rotation import Values
@@ -100,9 +100,9 @@ def permutation_test(
     check_count("n_permutations", n_permutations, 1)
     check_count("seed", seed, 0)
     chosen = resolve_device(device)
-    held = HeldOut.of(model, runs, chosen, memory)
+    held = HeldOutPairs.of(model, runs, chosen, memory)
     paired, length = held.paired, None if block is None else held.samples(block)
-    layers = Layers(paired)
+    layers = ShowingLayers(paired)
     pieces = [
         piece
         for (layer, run), count in np.ndenumerate(layers.counts)
@@ -155,7 +155,7 @@ class _Cosines:
     are steep, and none at the lowest unless the pieces are too `few` to average over.
     """
 
-    def __init__(self, layers: Layers, piece: Piece, few: bool) -> None:
+    def __init__(self, layers: ShowingLayers, piece: LayerPiece, few: bool) -> None:
         from scipy.fft import dct
 
         free, nuisance = np.ones(piece.count), layers.nuisance(piece)

@@ -51,7 +51,7 @@ class OneScale:
         return np.asarray((rows - levels[fold]) * gain + np.nan_to_num(levels).mean(axis=0))
 
 
-class Rows(LazyMatrix):
+class ChosenRows(LazyMatrix):
     """Some rows of a matrix, in rising order."""
 
     def __init__(self, matrix: Matrix, rows: NDArray[np.intp]) -> None:

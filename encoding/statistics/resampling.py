@@ -15,8 +15,8 @@ import numpy as np
 from scipy.special import stdtr, stdtrit
 
 from encoding.scores import Paired
-from encoding.statistics.held_out import HeldOut
-from encoding.statistics.layers import Layers, Piece
+from encoding.statistics.held_out import HeldOutPairs
+from encoding.statistics.layers import LayerPiece, ShowingLayers
 from encoding.statistics.levels import Levels
 from encoding.statistics.rotation import Values
 from streams.errors import InputError, check_count
@@ -67,14 +67,14 @@ class Draws:
     """
 
     def __init__(
-        self, held: HeldOut, confidence: float, count: int, block: float | None, seed: int
+        self, held: HeldOutPairs, confidence: float, count: int, block: float | None, seed: int
     ) -> None:
         check_count("n_resamples", count, 20)
         check_count("seed", seed, 0)
         if not 0 < confidence < 1:
             raise InputError(f"confidence must lie between 0 and 1, as 0.95 does, not {confidence}")
         self.held, self.confidence, self.count = held, confidence, count
-        self.layers = Layers(held.paired)
+        self.layers = ShowingLayers(held.paired)
         by_layer = [self._cut(layer, block) for layer in range(len(self.layers.counts))]
         self.blocks, self.distinct = [each for own in by_layer for each in own], len(by_layer[0])
         if self.distinct < _FEWEST_BLOCKS:
@@ -93,7 +93,7 @@ class Draws:
         drawn = [_drawn(generator, len(own), count) for own in by_layer]
         self.weights[1 : 1 + count, :size] = np.hstack(drawn)
 
-    def _cut(self, layer: int, block: float | None) -> list[Piece]:
+    def _cut(self, layer: int, block: float | None) -> list[LayerPiece]:
         total, weights = self.layers.counts[layer].sum(), self.layers.weights[layer]
         held = self.held
         length = _default_length(held.paired, total) if block is None else held.samples(block)

@@ -19,7 +19,7 @@ from encoding.model import Model, refuse_seen_stimuli
 from encoding.pairing import Predicted
 from encoding.scores import Paired, ReadAhead, Scores, score
 from encoding.solvers.ridge.solution import Solution
-from encoding.statistics.pooling import Merged, OneScale, Rows, level_and_spread
+from encoding.statistics.pooling import ChosenRows, Merged, OneScale, level_and_spread
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
 from streams.compute.devices import Device
 from streams.compute.memory import memory_budget
@@ -174,7 +174,7 @@ class _HeldRows:
             rows = np.flatnonzero(folds == fold)
             for number, part in enumerate([None, *self.parts] if len(rows) else []):
                 whole = Flattened(model.predict(run, space=part, device=self.device))
-                wanted = {f"{fold}-{at}-{number}": Rows(ReadAhead(whole, self.budget), rows)}
+                wanted = {f"{fold}-{at}-{number}": ChosenRows(ReadAhead(whole, self.budget), rows)}
                 (self.pieces[part, at][fold],) = self.work.copy("Predicting", wanted)
 
     def merged(

@@ -10,7 +10,7 @@ import calcarine as cal
 from encoding.cortex.flattening import patch
 from encoding.cortex.flattening.distortion import geodesics
 from encoding.cortex.flattening.landmarks import Landmarks
-from encoding.cortex.flattening.metric import Metric
+from encoding.cortex.flattening.metric import FaceMetric
 from encoding.cortex.flattening.relaxation import _Energy
 from encoding.cortex.flattening.topology import Topology
 from streams.errors import InputError
@@ -76,7 +76,7 @@ def test_a_pinhole_and_a_crumb_are_tolerated_in_a_large_patch(grid, monkeypatch)
 
 def test_the_energy_has_the_gradient_that_it_claims(grid):
     x, y, faces = grid(6, 6)
-    metric = Metric(Topology.of_manifold(cap(x, y, 1.5), faces))
+    metric = FaceMetric(Topology.of_manifold(cap(x, y, 1.5), faces))
     energy, flat = _Energy(metric, Landmarks(metric), 3.0), 15 * (x + 1.2j * y)
     step = np.random.default_rng(0).normal(0, 0.05, (36, 2)) @ [1, 1j]
     change = (energy.at(flat + step)[0] - energy.at(flat - step)[0]) / 2
@@ -132,7 +132,7 @@ def test_geodesics_agree_with_libigl(left):
     )
     igl.heat_geodesics_precompute(mesh.points, mesh.faces, heat)
     sources = np.array([3, 4000])
-    for source, ours in zip(sources, geodesics(Metric(mesh), sources), strict=True):
+    for source, ours in zip(sources, geodesics(FaceMetric(mesh), sources), strict=True):
         theirs = igl.heat_geodesics_solve(heat, source[None])
         assert np.abs(ours - theirs).mean() < 0.005 * theirs.mean()
 

@@ -10,7 +10,7 @@ import calcarine as cal
 from encoding.features.words.space import numbered_columns
 from encoding.semantics import mirrors
 from encoding.semantics.subjects import Subject
-from encoding.semantics.training import Training
+from encoding.semantics.training import TrainingData
 from streams.compute.devices import Device
 
 SAMPLES, WIDTH, CHANNELS = 800, 60, 300
@@ -68,7 +68,7 @@ def test_products_with_other_spaces_are_the_same_from_samples_and_from_moments()
         )
         for at in range(0, 200, 50)
     ]
-    kept, given = Training.kept(subject), Training.of(subject, runs, Device())
+    kept, given = TrainingData.kept(subject), TrainingData.of(subject, runs, Device())
     assert kept.cells and not given.cells
     centred = features["b"] - features["b"].mean(axis=0)
     for training in (kept, given):

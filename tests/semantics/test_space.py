@@ -11,7 +11,7 @@ import calcarine as cal
 from encoding.semantics import subjects
 from encoding.semantics.sharpening import normal_equations
 from encoding.semantics.subjects import Subject
-from encoding.semantics.training import Training
+from encoding.semantics.training import TrainingData
 from streams.compute.devices import Device
 
 WIDTH, CHANNELS = 40, 240
@@ -188,7 +188,7 @@ def test_sharpening_recovers_the_products_of_responses_that_it_never_reads(sampl
     model = cal.Encoder(spaces, cal.Lags(0, 0), cleaning=cleaning).fit(runs)
     subject, channels = Subject.of("s", model, "a", None), np.flatnonzero(model.cv_r2 > 0)
     scores = np.random.default_rng(0).standard_normal((len(channels), 1))
-    training = Training.kept(subject)
+    training = TrainingData.kept(subject)
     gram, crossed = normal_equations(training, channels, scores, PLANTED[:, :1], Device())
 
     def centred(parts):

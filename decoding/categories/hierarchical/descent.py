@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.categories.hierarchical.spaces import Space
+from decoding.categories.hierarchical.spaces import CoefficientSpace
 from streams.compute.devices import Array, Device, to_host
 
 _MOST_STEPS = 300
@@ -33,7 +33,7 @@ class Regressions:
     logits: Array
 
     @classmethod
-    def at_base_rates(cls, signs: NDArray[np.int8], space: Space) -> Self:
+    def at_base_rates(cls, signs: NDArray[np.int8], space: CoefficientSpace) -> Self:
         device = space.device
         odds = (signs < 0).sum(axis=1, keepdims=True) / (signs > 0).sum(axis=1, keepdims=True)
         intercepts = device.put(np.log(odds), np.float32)
@@ -46,7 +46,7 @@ class Regressions:
 
 
 def minimise(
-    start: Regressions, alphas: NDArray[Any], space: Space, tolerance: float
+    start: Regressions, alphas: NDArray[Any], space: CoefficientSpace, tolerance: float
 ) -> Regressions:
     """Descend until a step is `tolerance` times the solution, both measured by the Hessian."""
     device, xp = space.device, space.device.xp
@@ -102,7 +102,7 @@ def _search_line(
     direction: Array,
     change: Array,
     alpha: Array,
-    space: Space,
+    space: CoefficientSpace,
 ) -> Array:
     """Move `now` to the lowest point along `direction`, with the intercept free.
 

@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 
 from decoding.categories.hierarchical.descent import Regressions, minimise
 from decoding.categories.hierarchical.search import PENALTIES, choose_penalties, held_out_losses
-from decoding.categories.hierarchical.spaces import NARROW, Dual, Primal, Rows, Samples, Space
+from decoding.categories.hierarchical.spaces import (
+    NARROW,
+    CoefficientSpace,
+    Dual,
+    Primal,
+    Rows,
+    ScaledResponses,
+)
 from encoding.features.categories.taxonomy import Taxonomy
 from encoding.holdout.folds import BLOCKS, Folds
 from streams.compute.devices import Array, Device, to_host
@@ -88,10 +95,10 @@ def fit_hierarchy(
     the help of the held-out samples.
     """
     signs, unfitted = conditional_signs(labels, taxonomy)
-    samples = Samples(responses, device, budget)
+    samples = ScaledResponses(responses, device, budget)
     unit = samples.scale**2
     solver = _Solver(
-        samples if searched is None else Samples(searched, device, budget), signs, budget
+        samples if searched is None else ScaledResponses(searched, device, budget), signs, budget
     )
     todo = [column for column in range(len(taxonomy)) if column not in unfitted]
     chosen = np.full(len(taxonomy), np.nan)
@@ -134,7 +141,7 @@ def conditional_signs(
 class _Solver:
     """Makes each batch's space within the memory budget, and gathers the solutions."""
 
-    def __init__(self, samples: Samples, signs: NDArray[np.int8], budget: int) -> None:
+    def __init__(self, samples: ScaledResponses, signs: NDArray[np.int8], budget: int) -> None:
         self.samples, self.signs, self.budget = samples, signs, budget
         categories, count, width = len(signs), samples.count, samples.width
         self.room = budget - categories * (4 * width + 7 * count) - 12 * samples.block_values
@@ -159,7 +166,7 @@ class _Solver:
         cheaper = count <= (2 * width if width > NARROW else width)
         return bool(cheaper and 4 * copies * count**2 <= 0.75 * self.room)
 
-    def _space(self, rows: Rows) -> tuple[Space, int]:
+    def _space(self, rows: Rows) -> tuple[CoefficientSpace, int]:
         """A space, and the bytes that it holds."""
         samples, device = self.samples, self.samples.device
         if self._suits_kernel(samples.count, copies=3):
@@ -175,7 +182,9 @@ class _Solver:
         resident = size <= self.room / 2
         return Primal(samples, rows, resident), size * resident
 
-    def batches(self, columns: list[int], folds: int) -> Iterator[tuple[Rows, Rows, Space]]:
+    def batches(
+        self, columns: list[int], folds: int
+    ) -> Iterator[tuple[Rows, Rows, CoefficientSpace]]:
         """Categories, the samples that any of them sees, and the space of those samples."""
         for members in _group(self.signs, columns, folds, self.samples.width):
             rows = np.flatnonzero(self.signs[members].any(axis=0))
@@ -186,7 +195,9 @@ class _Solver:
             for part in np.array_split(members, -(-len(members) // most)):
                 yield part, rows, space
 
-    def fit(self, columns: Rows, rows: Rows, space: Space, alphas: NDArray[np.float64]) -> None:
+    def fit(
+        self, columns: Rows, rows: Rows, space: CoefficientSpace, alphas: NDArray[np.float64]
+    ) -> None:
         start = Regressions.at_base_rates(self.signs[columns][:, rows], space)
         found = minimise(start, alphas[columns], space, _TOLERANCE)
         self.intercepts[columns] = to_host(found.intercepts)[:, 0]

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decoding.categories.hierarchical.descent import Regressions, log_loss, minimise
-from decoding.categories.hierarchical.spaces import Space
+from decoding.categories.hierarchical.spaces import CoefficientSpace
 from encoding.holdout.folds import Folds
 
 PENALTIES = 10 ** np.arange(2, -9.1, -0.5)
@@ -17,7 +17,11 @@ _PRIOR_ROUNDS = 100
 
 
 def held_out_losses(
-    signs: NDArray[np.int8], folds: Folds, grid: NDArray[Any], space: Space, stop_early: bool
+    signs: NDArray[np.int8],
+    folds: Folds,
+    grid: NDArray[Any],
+    space: CoefficientSpace,
+    stop_early: bool,
 ) -> NDArray[np.float64]:
     """(categories, penalties), infinite past an early stop. NaN if no fold can judge a category.
 

@@ -25,7 +25,7 @@ _LEADING = 128
 _BLOCK_BYTES = 2**27
 
 
-class Samples:
+class ScaledResponses:
     """Responses about their mean, scaled to a mean squared length of 1, read a block at a time."""
 
     def __init__(self, matrix: Matrix, device: Device, budget: int) -> None:
@@ -76,7 +76,7 @@ class Samples:
         return kernel
 
 
-class Space(ABC):
+class CoefficientSpace(ABC):
     """Coefficients for the regressions on `count` samples, `size` of them each.
 
     Attributes
@@ -108,10 +108,10 @@ class Space(ABC):
         """Divide by `curvature` along the leading directions, and by its last along the rest."""
 
 
-class Primal(Space):
+class Primal(CoefficientSpace):
     """The coefficients are the weights. Unless `resident`, each product reads the samples."""
 
-    def __init__(self, samples: Samples, rows: Rows, resident: bool) -> None:
+    def __init__(self, samples: ScaledResponses, rows: Rows, resident: bool) -> None:
         self.samples, self.rows, self.device = samples, rows, samples.device
         self.count, self.size = len(rows), samples.width
         self.held = list(samples.by_rows(rows)) if resident else None
@@ -152,7 +152,7 @@ class Primal(Space):
         return gradient * rest + (along * (1 / curvature - rest)) @ self.vectors
 
 
-class Dual(Space):
+class Dual(CoefficientSpace):
     """The weights are Xᵀa, so that a step takes one product with the kernel K = XXᵀ."""
 
     def __init__(self, kernel: Array, device: Device) -> None:
@@ -187,7 +187,7 @@ def _descending(matrix: Array, device: Device) -> tuple[NDArray[np.float64], Arr
 
 
 def _leading(
-    apply: Callable[[Array], Array], space: Space, most: int
+    apply: Callable[[Array], Array], space: CoefficientSpace, most: int
 ) -> tuple[NDArray[np.float64], Array]:
     """Rough leading eigenpairs of a symmetric map, by subspace iteration.
 

@@ -18,7 +18,7 @@ _PAPER, _INK = (24, 24, 24), (235, 235, 235)
 _FASTEST_GIF = 50
 
 
-def side_by_side(
+def captioned_frames(
     panels: Mapping[str, Iterable[NDArray[np.uint8]]], shape: tuple[int, int], title: str
 ) -> Iterator[NDArray[np.uint8]]:
     """RGB frames with each panel's frame under its name, and `title` below."""

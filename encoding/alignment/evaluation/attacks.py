@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from encoding.alignment.evaluation.probe import Probe
 from encoding.alignment.networks.backend import nn
-from encoding.alignment.networks.classifier import Classifier
+from encoding.alignment.networks.classifier import LabelledNetwork
 from encoding.alignment.networks.images import image_hashes, image_stream
 from encoding.alignment.networks.inference import batches, running
 from encoding.alignment.networks.labels import commonest_share
@@ -100,7 +100,7 @@ def adversarial_accuracy(
     with running(network, device) as (module, place):
         if not shared_images:
             require_unseen(module, stream, "this test")
-        classifier = Classifier(module, labels, len(stream), classes)
+        classifier = LabelledNetwork(module, labels, len(stream), classes)
         for rows, batch in batches(stream, place, batch_size):
             numbers = np.arange(len(stream))[rows]
             clean[rows] = right = classifier.correct(batch, numbers)

@@ -13,7 +13,7 @@ from encoding.alignment.similarity.patterns import detached
 from streams.errors import InputError
 
 
-class Classifier:
+class LabelledNetwork:
     """A network's logits, beside the right answer for each image."""
 
     def __init__(

@@ -23,7 +23,7 @@ from streams.stream import Stream
 _PREPARING = threading.RLock()
 
 
-class Opened:
+class OpenedNetwork:
     """A network in evaluation mode that nobody else holds, so that its hash stays true."""
 
     def __init__(self, module: Any, name: str, ours: bool) -> None:
@@ -38,7 +38,7 @@ class Opened:
         self._traces: dict[Any, tuple[list[tuple[int, ...]], str]] = {}
 
     @classmethod
-    def copy_of(cls, module: Any) -> "Opened":
+    def copy_of(cls, module: Any) -> "OpenedNetwork":
         if not isinstance(module, nn.Module):
             raise InputError(
                 f"Network needs a name, a folder or a torch module, not a {type(module).__name__}"
@@ -117,7 +117,7 @@ class Opened:
             return self._traces[layers, frame]
 
 
-def open_named(name: str) -> Opened:
+def open_named(name: str) -> OpenedNetwork:
     """A network by its name or folder, opened again only if its files have changed."""
     path = Path(name)
     files = sorted(path.iterdir()) if path.is_dir() else [path]
@@ -127,5 +127,5 @@ def open_named(name: str) -> Opened:
 
 
 @functools.lru_cache(maxsize=4)
-def _open_named(name: str, _stamps: tuple[Any, ...]) -> Opened:
-    return Opened(load_network(name), name, ours=True)
+def _open_named(name: str, _stamps: tuple[Any, ...]) -> OpenedNetwork:
+    return OpenedNetwork(load_network(name), name, ours=True)

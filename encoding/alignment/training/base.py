@@ -11,7 +11,7 @@ import numpy as np
 from encoding.alignment.networks.backend import USUAL_ROWS, Tensor, as_input, torch
 from encoding.alignment.networks.labels import checked_labels
 from encoding.alignment.training.augmentation import crop_and_mirror
-from encoding.alignment.training.data import Recording, batch_at, checked_images
+from encoding.alignment.training.data import Population, batch_at, checked_images
 from encoding.alignment.training.settings import Training
 from streams.errors import InputError
 from streams.frames import shape_at
@@ -27,7 +27,7 @@ Batch = tuple[Tensor, Tensor | None]
 class BaseTask:
     """`base` is as `align_network` takes it. Without one, the recordings' images are distilled."""
 
-    def __init__(self, base: Any, recordings: Sequence[Recording], training: Training) -> None:
+    def __init__(self, base: Any, recordings: Sequence[Population], training: Training) -> None:
         self.training, self.labels, self.dataset = training, None, None
         self.images = [recording.images for recording in recordings]
         if isinstance(base, str | os.PathLike):

@@ -21,7 +21,7 @@ _FEWEST_IMAGES = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Recording:
+class Population:
     """One population's responses, (kept images, units), to `images[rows]`."""
 
     images: NDArray[np.uint8]
@@ -33,7 +33,7 @@ class Recording:
         return fingerprint(self.images, self.rows, self.responses, self.labels)
 
 
-def checked_recordings(recordings: Any, training: Training) -> list[Recording]:
+def checked_recordings(recordings: Any, training: Training) -> list[Population]:
     if not isinstance(recordings, Sequence) or not recordings:
         raise InputError("recordings must be a list of (images, responses), one for each session")
     checked = []
@@ -62,7 +62,7 @@ def checked_recordings(recordings: Any, training: Training) -> list[Recording]:
             responses = rng.permutation(responses)
         elif training.control == "random":
             responses = rng.standard_normal(responses.shape)
-        checked.append(Recording(images, rows, _scaled(responses, training.responses), labels))
+        checked.append(Population(images, rows, _scaled(responses, training.responses), labels))
     return checked
 
 

@@ -13,7 +13,7 @@ from encoding.alignment.networks.layers import OUTPUT, LayerReader
 from encoding.alignment.similarity.cka.measure import cka_value
 from encoding.alignment.training.augmentation import jitter
 from encoding.alignment.training.base import Batch, check_classes
-from encoding.alignment.training.data import Recording, batch_at
+from encoding.alignment.training.data import Population, batch_at
 from encoding.alignment.training.settings import Training
 from streams.errors import InputError
 
@@ -29,7 +29,7 @@ class Losses(nn.Module):
         self,
         network: nn.Module,
         layer: str,
-        recordings: Sequence[Recording],
+        recordings: Sequence[Population],
         training: Training,
         device: "torch.device",
         distils: bool,

@@ -21,7 +21,7 @@ ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
-class Scale:
+class ColourScale:
     """A colour map and its limits. On a cyclic scale `vmin` and `vmax` are the same angle."""
 
     cmap: Colormap
@@ -76,7 +76,7 @@ def choose_scale(
     cyclic: bool | None,
     *,
     accuracy: bool,
-) -> Scale:
+) -> ColourScale:
     """Fill in what the user left open. An `accuracy` starts at zero, as less means nothing."""
     if not isinstance(cmap, Colormap | None):
         if not isinstance(cmap, str) or cmap not in colormaps:
@@ -94,7 +94,7 @@ def choose_scale(
     if cmap is None:
         sequential = "inferno" if accuracy else "viridis"
         cmap = colormaps["twilight" if cyclic else "RdBu_r" if low == -high else sequential]
-    return Scale(cmap, low, high, cyclic)
+    return ColourScale(cmap, low, high, cyclic)
 
 
 def _full_turn(angles: NDArray[Any], vmin: float | None, vmax: float | None) -> tuple[float, float]:

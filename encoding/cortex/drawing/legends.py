@@ -8,7 +8,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.ticker import MaxNLocator
 
-from encoding.cortex.drawing.colours import BARE_GREY, Scale
+from encoding.cortex.drawing.colours import BARE_GREY, ColourScale
 from encoding.cortex.drawing.composites import Bivariate
 from encoding.cortex.drawing.palettes import Palette
 from encoding.figures import PLAIN_TEXT
@@ -79,7 +79,7 @@ def _locator(most: int) -> MaxNLocator:
     return MaxNLocator(most, steps=[1, 2, 2.5, 5, 10])
 
 
-def _angles(scale: Scale, count: int) -> tuple[list[float], list[str]]:
+def _angles(scale: ColourScale, count: int) -> tuple[list[float], list[str]]:
     ticks = np.linspace(scale.vmin, scale.vmax, count).tolist()
     return ticks, [_angle(tick) for tick in ticks]
 

@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.colors import Colormap, LinearSegmentedColormap
 from numpy.typing import NDArray
 
-from encoding.cortex.drawing.colours import Scale, choose_scale
+from encoding.cortex.drawing.colours import ColourScale, choose_scale
 from encoding.cortex.drawing.composites import RGB, Bivariate, for_each_part
-from encoding.cortex.values import Placed, Scored
+from encoding.cortex.values import HasCorrelations, Placed
 from streams.errors import InputError
 
 _LEVELS = 256
@@ -22,7 +22,7 @@ _ORANGE, _BLUE = np.array([255, 128, 0]), np.array([0, 127, 255])
 class Palette:
     """A scale and a label for each map. Two maps index `square`; three are red, green and blue."""
 
-    scales: Sequence[Scale]
+    scales: Sequence[ColourScale]
     labels: Sequence[str | None]
     square: NDArray[np.uint8] | None = None
     """(y, x, 4) RGBA, with the lowest y first."""
@@ -52,7 +52,7 @@ def choose_palette(
 ) -> Palette:
     """For `values`, whose parts are `layers`. Settings of an RGB or a Bivariate come first."""
     if not isinstance(values, RGB | Bivariate):
-        scored = isinstance(values, Scored)
+        scored = isinstance(values, HasCorrelations)
         scale = choose_scale(layers[0].values, cmap, vmin, vmax, cyclic, accuracy=scored)
         return Palette([scale], ["held-out r" if scored and label is None else label])
     if label:
@@ -72,7 +72,7 @@ def choose_palette(
 
 def _three_scales(
     values: RGB, arrays: list[NDArray[Any]], limits: list[tuple[Any, Any]]
-) -> list[Scale]:
+) -> list[ColourScale]:
     full = None  # the value of a full colour, if the maps are colours already
     # Masking turns bytes into floats, and only placing shows the type of an image or a pair.
     kinds = (
@@ -88,7 +88,7 @@ def _three_scales(
             low, high = 0 if low is None else low, full if high is None else high
         ramp = LinearSegmentedColormap.from_list("ramp", [(0, 0, 0), tuple(hue)])
         scales.append(
-            choose_scale(array, ramp, low, high, False, accuracy=isinstance(part, Scored))
+            choose_scale(array, ramp, low, high, False, accuracy=isinstance(part, HasCorrelations))
         )
     return scales
 
@@ -99,9 +99,9 @@ def _two_scales(
     limits: list[tuple[Any, Any]],
     cmap: Any,
     cyclic: bool | None,
-) -> tuple[list[Scale], NDArray[np.uint8]]:
+) -> tuple[list[ColourScale], NDArray[np.uint8]]:
     fades = isinstance(cmap, str | Colormap)
-    scored = [isinstance(part, Scored) for part in values.parts]
+    scored = [isinstance(part, HasCorrelations) for part in values.parts]
     if all(scored) and not fades:  # else the weaker model would look as good as the other
         arrays = [np.concatenate(arrays)] * 2
     if cyclic and cmap is None:

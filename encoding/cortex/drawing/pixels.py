@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.cortex.drawing.cache import Arrays, cached
-from encoding.cortex.drawing.views import FLAT, Projection, View, project
+from encoding.cortex.drawing.views import FLAT, View, ViewPixels, project
 from encoding.cortex.surfaces.surface import Surface, Transform
 from encoding.cortex.values import Placed
 from streams.compute.threads import side_by_side
@@ -34,7 +34,7 @@ class Canvas:
     page: NDArray[np.float64]
     light: NDArray[np.uint8]
     marks: NDArray[np.float64]
-    """These three are those of the view's `Projection`."""
+    """These three are those of the view's `ViewPixels`."""
     view: View = FLAT
 
     @property
@@ -210,7 +210,7 @@ def _voxels_crossed(ends: NDArray[np.float32], shape: tuple[int, ...]) -> tuple[
 
 
 @functools.lru_cache(maxsize=1)
-def _projection(surface: Surface, height: int, view: View) -> Projection:
+def _projection(surface: Surface, height: int, view: View) -> ViewPixels:
     seen = project(surface, view, height)
     if not seen.raster.mask.any():
         page = ", ".join(f"{edge:.0f}" for edge in seen.page)

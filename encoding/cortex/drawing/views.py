@@ -58,7 +58,7 @@ FLAT = View()
 
 
 @dataclass(frozen=True, eq=False)
-class Projection:
+class ViewPixels:
     """The pixels of a view."""
 
     raster: Raster
@@ -70,7 +70,7 @@ class Projection:
     """For each inflated hemisphere: x and y of an empty corner, and 0 if left or 1 if right."""
 
 
-def project(surface: Surface, view: View, height: int) -> Projection:
+def project(surface: Surface, view: View, height: int) -> ViewPixels:
     if view.angles:
         return _inflated(surface, view, height)
     mesh, window = surface.flat(), view.window
@@ -82,7 +82,7 @@ def project(surface: Surface, view: View, height: int) -> Projection:
             raise InputError(f"{surface.name} has no flat {view.hemisphere} hemisphere")
         window = window or _bounds(mesh.points[mesh.used])
     raster = rasterise(mesh, height, window or page)
-    return Projection(raster, np.array(page), np.zeros(0, np.uint8), np.zeros((0, 3)))
+    return ViewPixels(raster, np.array(page), np.zeros(0, np.uint8), np.zeros((0, 3)))
 
 
 def _bounds(points: NDArray[np.float32]) -> Window:
@@ -121,7 +121,7 @@ class _Tile:
         return np.asarray(corners[np.argmax(room)])
 
 
-def _inflated(surface: Surface, view: View, height: int) -> Projection:
+def _inflated(surface: Surface, view: View, height: int) -> ViewPixels:
     shown = {
         side: (mesh, mesh.normals())
         for side, mesh in enumerate(surface.inflated())
@@ -155,4 +155,4 @@ def _inflated(surface: Surface, view: View, height: int) -> Projection:
     raster = rasterise(whole, height, view.window or page)
     light = np.rint(255 * raster.blend(np.concatenate(lights)).clip(0, 1)).astype(np.uint8)
     corners = np.concatenate(vertices).astype(np.int32)[raster.corners]
-    return Projection(replace(raster, corners=corners), np.array(page), light, np.array(marks))
+    return ViewPixels(replace(raster, corners=corners), np.array(page), light, np.array(marks))

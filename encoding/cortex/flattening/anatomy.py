@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from encoding.cortex.flattening.metric import Metric, factorised
+from encoding.cortex.flattening.metric import FaceMetric, factorised
 from encoding.cortex.flattening.sources import find_files
 from encoding.cortex.flattening.topology import Floats, Mask, Topology, components
 
@@ -26,8 +26,8 @@ class Anatomy:
     mesh: Topology
 
     @cached_property
-    def _metric(self) -> Metric:
-        return Metric(self.mesh)
+    def _metric(self) -> FaceMetric:
+        return FaceMetric(self.mesh)
 
     @property
     def areas(self) -> Floats:

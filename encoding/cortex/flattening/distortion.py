@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
 from encoding.cortex.flattening.landmarks import walking_graph
-from encoding.cortex.flattening.metric import Metric, Plane, factorised
+from encoding.cortex.flattening.metric import FaceMetric, Plane, factorised
 from encoding.cortex.flattening.topology import Floats, Indices, Topology
 from streams.errors import InputError
 
@@ -51,7 +51,7 @@ def flat_distortion(vertices: ArrayLike, faces: ArrayLike, flat: ArrayLike) -> D
     flipped = len(signed) - max(np.count_nonzero(signed > 0), np.count_nonzero(signed < 0))
 
     main = mesh.keeping(mesh.pieces == 0)
-    metric, plane = Metric(main.compact()), plane[main.used]
+    metric, plane = FaceMetric(main.compact()), plane[main.used]
     flat_areas = np.abs(signed[mesh.pieces == 0])
     true_areas = np.linalg.norm(main.face_normals, axis=1)
     flat_areas *= true_areas.sum() / flat_areas.sum()
@@ -74,7 +74,7 @@ def distance_errors(flat: Floats, true: Floats) -> Floats:
     return np.asarray(np.abs(scale * flat - true).mean(axis=0) / true.mean())
 
 
-def geodesics(metric: Metric, sources: Indices) -> Iterator[Floats]:
+def geodesics(metric: FaceMetric, sources: Indices) -> Iterator[Floats]:
     """Distances along the surface from each source, by the heat method of Crane and others.
 
     Heat spreads for a moment, and distance is the function that rises against its flow at rate 1.

@@ -6,14 +6,14 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
-from encoding.cortex.flattening.metric import Metric, Plane
+from encoding.cortex.flattening.metric import FaceMetric, Plane
 
 _LANDMARKS = 700
 _REACH = 3.5  # in spacings: far enough that paths from landmark to landmark are nearly straight
 _SOFTNESS = 0.05  # errors under this share of the mean distance count as squares, larger ones as is
 
 
-def walking_graph(metric: Metric) -> Any:
+def walking_graph(metric: FaceMetric) -> Any:
     """The edges, and the straight lines across pairs of faces, which take out most zigzag."""
     mesh, halves = metric.mesh, np.arange(metric.corners.size)
     apexes = mesh.faces[:, [2, 0, 1]].ravel()
@@ -38,7 +38,7 @@ def walking_graph(metric: Metric) -> Any:
 class Landmarks:
     """Evenly spread vertices, with the distance along the surface between every two."""
 
-    def __init__(self, metric: Metric) -> None:
+    def __init__(self, metric: FaceMetric) -> None:
         graph, areas = walking_graph(metric), metric.vertex_areas
         spacing = 0.85 * np.sqrt(areas.sum() / _LANDMARKS)
         nearest, cells = np.full(len(areas), np.inf), np.zeros(len(areas), np.int64)

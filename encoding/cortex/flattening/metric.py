@@ -38,7 +38,7 @@ def factorised(matrix: Any) -> Callable[[Any], Any]:
     return solve
 
 
-class Metric:
+class FaceMetric:
     """The faces of a mesh, each laid in a plane of its own."""
 
     def __init__(self, mesh: Topology, least_slack: float = _LEAST_SLACK) -> None:

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from encoding.cortex.flattening.metric import Metric, Plane, factorised
+from encoding.cortex.flattening.metric import FaceMetric, Plane, factorised
 from encoding.cortex.flattening.relaxation import relax
 from encoding.cortex.flattening.topology import Floats, Indices, Topology
 from streams.compute.progress import Progress
@@ -54,13 +54,13 @@ def flatten(vertices: ArrayLike, faces: ArrayLike, *, progress: Progress | None 
 
 def _flat_disc(patch: Topology, progress: Progress | None) -> Plane:
     """The places of the used vertices of a mesh of one piece."""
-    exact = Metric(disc := sealed(patch), least_slack=1e-12)
+    exact = FaceMetric(disc := sealed(patch), least_slack=1e-12)
     if (
         exact.is_developable()
         and abs(exact.area_scales(flat := _conformal(exact)) - 1).max() < 1e-3
     ):
         return _upright(exact, flat)[: patch.used.sum()]
-    metric = Metric(disc)
+    metric = FaceMetric(disc)
     flat = _conformal(metric)
     if not metric.area_scales(flat).min() > 1e-3:
         flat = _round(metric)
@@ -106,7 +106,7 @@ def _pinned(matrix: Any, pins: Indices, places: ArrayLike) -> Plane:
     return flat
 
 
-def _conformal(metric: Metric) -> Plane:
+def _conformal(metric: FaceMetric) -> Plane:
     """The map that best keeps angles. It is exact for a developable patch, but may flip faces."""
     border, points = metric.mesh.borders[0], metric.mesh.points
     farthest = np.argmax(np.linalg.norm(points[border] - points[border[0]], axis=1))
@@ -116,7 +116,7 @@ def _conformal(metric: Metric) -> Plane:
     return scaled
 
 
-def _round(metric: Metric) -> Plane:
+def _round(metric: FaceMetric) -> Plane:
     """A disc with each vertex at a mean of its neighbours, which flips no face (Tutte)."""
     mesh = metric.mesh
     rim, steps = mesh.twins < 0, np.zeros(len(mesh.points))
@@ -133,7 +133,7 @@ def _round(metric: Metric) -> Plane:
     )
 
 
-def _upright(metric: Metric, flat: Plane) -> Plane:
+def _upright(metric: FaceMetric, flat: Plane) -> Plane:
     """Centred, and turned to match the view of the patch from the front."""
     front = metric.mesh.face_normals.sum(axis=0)
     up = [0, 1, 0] if abs(front[2]) >= np.linalg.norm(front[:2]) else [0, 0, 1]

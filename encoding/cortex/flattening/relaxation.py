@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from encoding.cortex.flattening.landmarks import Landmarks
-from encoding.cortex.flattening.metric import Metric, Plane, factorised, squared
+from encoding.cortex.flattening.metric import FaceMetric, Plane, factorised, squared
 from streams.compute.progress import Progress
 
 _WEIGHTS = (1.0, 3.0, 6.0)  # a strong pull on the first, poor map would crush faces, and stall
@@ -22,7 +22,7 @@ _MOST_ROUNDS = 40
 _SETTLED = 2e-3  # the share of the energy that a last round may still gain
 
 
-def relax(metric: Metric, flat: Plane, progress: Progress | None = None) -> Plane:
+def relax(metric: FaceMetric, flat: Plane, progress: Progress | None = None) -> Plane:
     landmarks = Landmarks(metric)
     # Measured distances are a few per cent off, so they count little if the map is as good already.
     pull = min(_Energy(metric, landmarks, 0.0).at(flat)[0] / _STRAINED, 1.0) ** 2
@@ -39,7 +39,7 @@ def relax(metric: Metric, flat: Plane, progress: Progress | None = None) -> Plan
 
 
 class _Energy:
-    def __init__(self, metric: Metric, landmarks: Landmarks, weight: float) -> None:
+    def __init__(self, metric: FaceMetric, landmarks: Landmarks, weight: float) -> None:
         self.metric, self.landmarks, self.weight = metric, landmarks, weight
         # By area alone, the smallest faces would resist so little that they limit every step.
         sizes = np.maximum(metric.areas, np.median(metric.areas) / 2)

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from encoding.cortex.surfaces.filestore import Subject, subject_files, subject_folders
+from encoding.cortex.surfaces.filestore import SubjectFolder, subject_files, subject_folders
 from encoding.cortex.surfaces.folders import FreeSurferSubject, freesurfer_files, gifti_files
 from encoding.cortex.surfaces.meshfiles import MeshFiles, Pair
 from encoding.cortex.surfaces.surface import SIDES, Surface, refuse_other_side, side_of_file
@@ -62,7 +62,9 @@ def read_surface(
     folder = _folder(source)
     if (folder / "surfaces").is_dir():
         files = subject_files(folder) | given
-        found: MeshFiles = Subject.of(folder.name, files, folder, coordinates, "flat" not in given)
+        found: MeshFiles = SubjectFolder.of(
+            folder.name, files, folder, coordinates, "flat" not in given
+        )
     elif (folder / "surf").is_dir():
         files = freesurfer_files(folder) | given
         found = FreeSurferSubject.of(folder.name, files, folder, coordinates)

@@ -82,7 +82,7 @@ def subject_files(folder: Path) -> dict[str, Pair]:
 
 
 @dataclass(frozen=True, repr=False)
-class Subject(MeshFiles):
+class SubjectFolder(MeshFiles):
     """A subject's folder: `surfaces`, and perhaps `transforms` and `overlays.svg`."""
 
     folder: Path = field(compare=False)

@@ -23,7 +23,7 @@ from streams.storage.fingerprints import code_fingerprint
 from streams.stream import Stream
 
 if TYPE_CHECKING:
-    from encoding.alignment.networks.opened import Opened
+    from encoding.alignment.networks.opened import OpenedNetwork
 
 # A batch's activations should stay in the processor's cache, whereas a GPU wants much at once.
 _HOST_BATCH_PIXELS, _DEVICE_BATCH_PIXELS = 2**18, 2**23
@@ -38,7 +38,7 @@ class NetworkSource(FramewiseSource):
         self,
         stream: Stream,
         size: tuple[int, int],
-        opened: "Opened",
+        opened: "OpenedNetwork",
         layers: tuple[str, ...],
         pooling: Pooling,
         device: str | Device,

@@ -29,7 +29,7 @@ from streams.storage.records import storable
 from streams.stream import Stream
 
 if TYPE_CHECKING:
-    from encoding.alignment.networks.opened import Opened
+    from encoding.alignment.networks.opened import OpenedNetwork
 
 
 @storable("network")
@@ -79,9 +79,9 @@ class Network(FeatureSpace):
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {}
         if not isinstance(self.network, str | os.PathLike):
-            from encoding.alignment.networks.opened import Opened
+            from encoding.alignment.networks.opened import OpenedNetwork
 
-            opened = Opened.copy_of(self.network)
+            opened = OpenedNetwork.copy_of(self.network)
             checked |= {"module": opened, "network": opened.name, "digest": opened.digest}
         elif self.network:
             path = Path(self.network).expanduser()
@@ -166,7 +166,7 @@ class Network(FeatureSpace):
             remedy = f"score other runs, leave those samples out with Run(valid=), {UNLESS_SHARED}"
             refuse_aligned(seen, f"{frames.name}, shown in {run}", remedy)
 
-    def _opened(self) -> "Opened":
+    def _opened(self) -> "OpenedNetwork":
         from encoding.alignment.networks.opened import open_named
 
         again = "cal.load(path, features={name: cal.Network(network)})"

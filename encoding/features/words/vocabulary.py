@@ -24,7 +24,7 @@ _CLITIC = re.compile(r"(?<=\w)('s|'m|'d|'re|'ve|'ll)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True, repr=False)
-class Coverage:
+class WordCoverage:
     """How many `words` there are, and how often each `unknown` one occurs, commonest first."""
 
     words: int
@@ -70,14 +70,14 @@ class VocabularySpace(WordSpace):
         """Which of the words have a vector."""
         return self._rows(words) >= 0
 
-    def coverage(self, words: Words | Iterable[EventTable]) -> Coverage:
+    def coverage(self, words: Words | Iterable[EventTable]) -> WordCoverage:
         """Count the unknown words of one transcript, of several, or of a list."""
         items: Sequence[Any] = [words] if isinstance(words, str | EventTable) else list(words)
         if not all(isinstance(item, EventTable) for item in items):
             items = [words if isinstance(words, str) else items]
         pairs = [pair for i in items for pair in zip(as_words(i), self.knows(i), strict=True)]
         unknown = Counter(word for word, known in pairs if not known)
-        return Coverage(len(pairs), dict(unknown.most_common()))
+        return WordCoverage(len(pairs), dict(unknown.most_common()))
 
     def check(self, transcript: EventTable) -> None:
         found = self.coverage(transcript)

@@ -30,7 +30,7 @@ from encoding.tuning.experiments.form import (
     shape_tuning,
 )
 from encoding.tuning.experiments.rig import Rig, pictured_spaces
-from encoding.tuning.probes.screen import Screen
+from encoding.tuning.probes.screen import ProbeScreen
 from encoding.tuning.probes.stimuli import texture
 from streams.compute.devices import Device, resolve_device
 from streams.errors import InputError, check_count, listed
@@ -51,7 +51,7 @@ class Tuning:
 
     channel: int
     name: str
-    screen: Screen
+    screen: ProbeScreen
     blank: float
     delay: float
     peak_lag: float
@@ -133,7 +133,7 @@ def probe(  # type: ignore[misc]
     for name in sorted(wanted - set(EXPERIMENTS))[:1]:
         raise InputError(f"there is no experiment {name!r}; choose from {listed(EXPERIMENTS)}")
     check_count("top", top, 1)
-    screen = Screen.of(next(iter(pictured_spaces(model).values())), contrast, background)
+    screen = ProbeScreen.of(next(iter(pictured_spaces(model).values())), contrast, background)
     names = list(map(str, model.channels.describe().get("name", range(len(model.channels)))))
     single, chosen = isinstance(channels, str | int | np.integer), resolve_device(device)
     # Names may come as a table's column, whose values NumPy sees as objects.

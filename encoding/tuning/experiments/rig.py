@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from encoding.design.recipe import Layout
 from encoding.model import Model
-from encoding.tuning.probes.screen import Screen
+from encoding.tuning.probes.screen import ProbeScreen
 from encoding.tuning.probes.stimuli import Picture, texture
 from streams.compute.devices import Device
 from streams.errors import InputError
@@ -61,7 +61,7 @@ class Rig:
 
     model: Model
     channel: int
-    screen: Screen
+    screen: ProbeScreen
     device: Device
     lags: range
     """All that a prediction depends on, in samples: the model's lags and its features' margins."""
@@ -78,7 +78,7 @@ class Rig:
         cls,
         model: Model,
         channel: int,
-        screen: Screen,
+        screen: ProbeScreen,
         device: Device,
         generator: np.random.Generator,
     ) -> "Rig":

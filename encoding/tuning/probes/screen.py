@@ -14,7 +14,7 @@ from streams.frames import LAB_KNEE, RGB_TO_XYZ, luminance
 
 
 @dataclass(frozen=True)
-class Screen:
+class ProbeScreen:
     """Levels are from 0 to 1, which stand for the stimulus values `black` and `white`."""
 
     layout: Layout
@@ -25,7 +25,7 @@ class Screen:
     """How far a probe is from the background."""
 
     @classmethod
-    def of(cls, layout: Layout, contrast: float, background: float | None) -> "Screen":
+    def of(cls, layout: Layout, contrast: float, background: float | None) -> "ProbeScreen":
         if not layout.spread > 0:
             raise InputError("the first training run shows a blank screen; put another run first")
         if not 0 < contrast < np.inf:

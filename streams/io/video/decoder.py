@@ -20,7 +20,7 @@ _RECENT_FRAMES = 128
 _RECENT_BYTES = 64 * 2**20
 
 
-class Decoder:
+class VideoCursor:
     """A position in a video, for one thread at a time."""
 
     def __init__(self, index: VideoIndex, shape: tuple[int, int], threads: int) -> None:
@@ -154,15 +154,15 @@ class _Shelf:
 
     def __init__(self) -> None:
         # A forked child must neither use nor close its parent's decoders, whose threads it lacks.
-        self._by_process: dict[int, tuple[threading.Lock, list[Decoder]]] = {}
+        self._by_process: dict[int, tuple[threading.Lock, list[VideoCursor]]] = {}
 
-    def _mine(self) -> tuple[threading.Lock, list[Decoder]]:
+    def _mine(self) -> tuple[threading.Lock, list[VideoCursor]]:
         return self._by_process.setdefault(os.getpid(), (threading.Lock(), []))
 
     @contextmanager
     def borrow(
         self, index: VideoIndex, shape: tuple[int, int], near: int, threads: int, keep: bool
-    ) -> Iterator[Decoder]:
+    ) -> Iterator[VideoCursor]:
         """A decoder that no other thread is using, as close to frame `near` as can be had.
 
         A new one gets `threads` of its own, where 0 leaves their number to FFmpeg.
@@ -174,7 +174,7 @@ class _Shelf:
             decoder = min(fitting, key=lambda one: abs(one.position - near), default=None)
             if decoder is not None:
                 idle.remove(decoder)
-        decoder = decoder or Decoder(index, shape, threads)
+        decoder = decoder or VideoCursor(index, shape, threads)
         try:
             yield decoder
         except BaseException:

@@ -19,7 +19,7 @@ from encoding.alignment.networks.saving import network_hash, save_network
 from encoding.alignment.networks.seen import require_unseen
 from encoding.alignment.pgd import PAPER_ATTACK, PGD, as_attacks
 from encoding.alignment.training.base import BaseTask
-from encoding.alignment.training.data import Recording, checked_recordings
+from encoding.alignment.training.data import Population, checked_recordings
 from encoding.alignment.training.loop import align_network
 from encoding.alignment.training.settings import Training
 from streams.compute.progress import Progress
@@ -195,7 +195,7 @@ def _cells(ratios: Any, seeds: Any, controls: Any) -> list[dict[str, Any]]:
 
 
 def _refuse_shared_images(
-    network: nn.Module, sets: list[ImageSet], recordings: list[Recording]
+    network: nn.Module, sets: list[ImageSet], recordings: list[Population]
 ) -> None:
     """Before any training, and not when the first aligned network is evaluated."""
     for each in sets:
@@ -209,7 +209,7 @@ def _refuse_shared_images(
                 )
 
 
-def _trained_categories(recordings: list[Recording], sets: list[ImageSet]) -> list[str] | None:
+def _trained_categories(recordings: list[Population], sets: list[ImageSet]) -> list[str] | None:
     def names(labelled: Iterable[Any]) -> set[str]:
         given = (each.labels for each in labelled if each.labels is not None)
         return {name for labels in given for name in as_texts(labels).tolist()}
