@@ -165,7 +165,8 @@ class Preparation:
     def __call__(self, run: Run) -> NDArray[np.float32]:
         """The used channels, cleaned and about their baseline."""
         values = self.read(run)
-        for sample, column in np.argwhere(~np.isfinite(values) & flags(run)[:, None])[:1]:
+        if len(places := np.argwhere(~np.isfinite(values) & flags(run)[:, None])):
+            sample, column = places[0]
             index, names = self.used[column], self.channels.describe().get("name")
             name = "" if names is None else f" ({names[index]})"
             raise InputError(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streams.errors import first_true
 from streams.storage.records import storable
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Channels(ABC):
         mine, theirs = self.describe(), other.describe()
         for key in mine.keys() & theirs.keys():
             both_nan = (mine[key] != mine[key]) & (theirs[key] != theirs[key])
-            for at in np.flatnonzero((mine[key] != theirs[key]) & ~both_nan)[:1]:
+            if (at := first_true((mine[key] != theirs[key]) & ~both_nan)) is not None:
                 return f"channel {at} has {key} {theirs[key][at]} against {mine[key][at]}"
         return None
 

@@ -4,6 +4,11 @@ from collections.abc import Sequence
 from importlib import import_module
 from numbers import Integral
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the command line starts without NumPy
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 class InputError(ValueError):
@@ -13,6 +18,11 @@ class InputError(ValueError):
 def listed(names: Sequence[str], most: int = 20) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
+
+
+def first_true(flags: "NDArray[np.bool_]") -> int | None:
+    """The place of the first flag that is set, for an error to point at."""
+    return int(flags.argmax()) if flags.any() else None
 
 
 def check_count(name: str, count: int, least: int) -> None:

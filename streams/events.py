@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from streams.errors import InputError
+from streams.errors import InputError, first_true
 from streams.storage.fingerprints import fingerprint
 
 
@@ -44,7 +44,7 @@ class EventTable:
             column = np.broadcast_to(column, onsets.shape)
             if key != "type":
                 wrong = ~np.isfinite(column) | ((key == "duration") & (column < 0))
-                for at in np.flatnonzero(wrong)[:1]:
+                if (at := first_true(wrong)) is not None:
                     raise InputError(f"{name}: event {at + 1} has {key} {column[at]}")
             object.__setattr__(self, key, column[order])
         object.__setattr__(self, "name", name)

@@ -127,7 +127,8 @@ class Run:
         signals = signals.reshape(len(signals), -1)
         if valid is not None:
             signals[~valid] = 0
-        for sample, column in np.argwhere(~np.isfinite(signals))[:1]:
+        if len(places := np.argwhere(~np.isfinite(signals))):
+            sample, column = places[0]
             raise InputError(
                 f"{self}: confound {column} is {signals[sample, column]} at sample {sample}; fill "
                 "it in, or leave that sample out with `valid`"

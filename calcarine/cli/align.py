@@ -129,8 +129,8 @@ def _read(images: Path, responses: Path, labels: Path | None, transpose: bool) -
     table = read_table(labels, "table of labels", header=True)
     column = table.column("label")
     names = table.texts(column)
-    for row in (row for row, name in enumerate(names) if name.casefold() in MISSING):
-        raise InputError(f"{table.where(row, column)}: the label is missing; fill it in")
+    if blank := [row for row, name in enumerate(names) if name.casefold() in MISSING]:
+        raise InputError(f"{table.where(blank[0], column)}: the label is missing; fill it in")
     if len(names) != len(frames):
         raise InputError(f"{images} has {len(frames)} images, but {labels} has {len(names)} labels")
     return frames, values, [names[row] for row in _image_rows(table, column, frames.source)]
@@ -149,9 +149,9 @@ def _image_rows(table: Any, labels: int, images: Any) -> Sequence[int]:
         for names in (files, [] if all(map(str.isdigit, stems)) else stems):
             if len(rows) == len(names) and rows.keys() == set(names):
                 return [rows[name] for name in names]
-        if files and all(cell.endswith(IMAGE_ENDINGS) for cell in cells):
-            for name in (name for name in files if name not in rows):
-                raise InputError(f"{table.path} names images, but has no row for {name}")
+        unlisted = [name for name in files if name not in rows]
+        if unlisted and all(cell.endswith(IMAGE_ENDINGS) for cell in cells):
+            raise InputError(f"{table.path} names images, but has no row for {unlisted[0]}")
     return range(len(table))
 
 

@@ -71,8 +71,8 @@ def flatmap(
         if table and table.suffix.lower() not in (".tsv", ".csv"):
             raise InputError(f"{table}: end the table's name in .tsv or .csv")
         written = [refuse_existing(path, overwrite) for path in (out, table) if path]
-        for path in filter(Path.is_dir, written):
-            raise InputError(f"{path} is a folder; name a file")
+        if folders := [path for path in written if path.is_dir()]:
+            raise InputError(f"{folders[0]} is a folder; name a file")
         cyclic = is_cyclic(cmap, cyclic or None)
         settings: dict[str, Any] = {"flat": one_or_both(flat), "coordinates": coordinates}
         fitted = {} if surface or flat or coordinates else placed_as_fitted(source[0])

@@ -122,8 +122,8 @@ class Job:
         # failing that, by their files.
         model.refuse_fitted(runs, "it cannot be scored; hold out other runs")
         named = set() if summary else {each.response for each in model.runs if not each.stretches}
-        for run in (run for run in runs if run.response.name in named):
-            raise InputError(f"{path} was fitted on {run.response.name}; hold out other runs")
+        if fitted := [run for run in runs if run.response.name in named]:
+            raise InputError(f"{path} was fitted on {fitted[0].response.name}; hold out other runs")
         return model, runs, opened
 
 

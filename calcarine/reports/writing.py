@@ -72,8 +72,8 @@ def report(
 
     resources: dict[str, Any] = {"device": device, "memory": memory}
     found, names = _assess(model, held_out, resources)
-    for name in own.keys() & {*found.maps, "r", "cv_r2", "penalty"}:
-        raise InputError(f"the report has a map of its own named {name!r}; choose another name")
+    if taken := sorted(own.keys() & {*found.maps, "r", "cv_r2", "penalty"}):
+        raise InputError(f"the report has a map of its own named {taken[0]!r}; choose another name")
     fitted = [run.response or f"run {number}" for number, run in enumerate(model.runs)]
     crossed, everything = isinstance(held_out, CrossValidation), found.maps | own
     fit = Fit(model, title, everything, found.traces, fitted, names, picture, (), {}, crossed)

@@ -37,8 +37,8 @@ def find_runs(study: Study, *, partial: bool = False) -> list[RunFiles]:
         selectors = [] if settings.cross_validated else settings.held_out
         held_out = _selected(runs, selectors, "held_out", insist=not partial)
         names = [run.name for run in runs]
-        for name in (name for at, name in enumerate(names) if name in names[:at]):
-            raise SettingError("runs", f"has {name} twice; give each run its own file or `run`")
+        if twice := [name for at, name in enumerate(names) if name in names[:at]]:
+            raise SettingError("runs", f"has {twice[0]} twice; give each run its own file or `run`")
         return [replace(run, held_out=run.held_out or run in held_out) for run in runs]
 
 
@@ -86,9 +86,11 @@ def _selected(
             present = list(dict.fromkeys(run.labels.get(label) for run in matching))
             wanted = [label_of(value) for value in values]
             missing = [value for value in wanted if value not in present]
-            for value in (value for value in missing if insist or _mistyped(value, present)):
+            if mistyped := [value for value in missing if insist or _mistyped(value, present)]:
                 choices = ", ".join(str(each) for each in present if each is not None)
-                raise SettingError(key, f"names {label} {value}, but there are only {choices}")
+                raise SettingError(
+                    key, f"names {label} {mistyped[0]}, but there are only {choices}"
+                )
             matching = [run for run in matching if run.labels.get(label) in wanted]
         chosen += matching
     return chosen
@@ -118,7 +120,8 @@ class _Finder:
 
     def path(self, text: str, labels: Mapping[str, Label], key: str) -> Path:
         pattern = self.pattern(text)
-        for field in (field for field in pattern.fields if field not in labels):
+        if unknown := [field for field in pattern.fields if field not in labels]:
+            field = unknown[0]
             raise SettingError(key, f"has {{{field}}}, which is no label; {advice(field, labels)}")
         return pattern.path(labels)
 

@@ -97,7 +97,8 @@ def refuse_repeats(study: Study, entries: Sequence[RunEntry]) -> None:
 
 def refuse_fitted(study: Study, entries: Sequence[RunEntry], fitted: Sequence[RunEntry]) -> None:
     known = {entry.recording: entry.name for entry in fitted}
-    for entry in (entry for entry in entries if entry.recording in known):
+    if reused := [entry for entry in entries if entry.recording in known]:
+        entry = reused[0]
         raise InputError(
             f"{study.path}: {entry.name} cannot be scored, as the model was fitted on that "
             f"recording ({known[entry.recording]}); hold out other runs"
@@ -204,7 +205,8 @@ def refuse_other_settings(
         lags = {f"features.{k}.lags": vars(v.lags) for k, v in model().design.spaces.items()}
         spelt = _plain({key: value for key, value in lags.items() if key in now})
         now, then = {**usual, **now}, {**usual, **spelt, **then}
-    for key in (key for key in {**now, **then} if now.get(key) != then.get(key)):
+    if changed := [key for key in {**now, **then} if now.get(key) != then.get(key)]:
+        key = changed[0]
         here, there = ("not set" if each.get(key) is None else each[key] for each in (now, then))
         raise InputError(
             f"{study.path}: `{key}` is {here}, but the model in {folder} was "

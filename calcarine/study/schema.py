@@ -215,8 +215,8 @@ class StudySettings(_Table):
                 problem = "also names files: use a letter, then letters, digits, - and _"
                 raise SettingError(f"features.{name}", problem)
         for number, run in enumerate(self.runs, 1):
-            for name in run.stimuli.keys() - self.features.keys():
-                raise unknown_key(name, self.features, f"runs[{number}].stimuli")
+            if unknown := sorted(run.stimuli.keys() - self.features.keys()):
+                raise unknown_key(unknown[0], self.features, f"runs[{number}].stimuli")
         if self.cross_validated and any(run.held_out for run in self.runs):
             raise SettingError("held_out", "is by cross-validation, so no run can be `held_out`")
         if self.bids and (self.runs or self.response.path):

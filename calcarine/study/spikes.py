@@ -11,7 +11,7 @@ from calcarine.study.inputs import Input
 from calcarine.study.kinds import SettingError, arguments
 from streams.ephys.spikes import Spikes
 from streams.ephys.trials import Trials
-from streams.errors import InputError
+from streams.errors import InputError, first_true
 from streams.io.tables.table import read_table
 from streams.io.tables.times import column_seconds
 from streams.run import Stimulus
@@ -40,7 +40,7 @@ def trials_of(spikes: Spikes, trial_table: Path) -> Trials:
     onset, image = (table.column(name, ". Trials need `onset` and `image`") for name in _TRIAL)
     onsets, images = column_seconds(table, onset), table.numbers(image)
     table.require_finite(onsets, onset, "give the trial an onset, or delete its row")
-    for row in np.flatnonzero(~(images % 1 == 0))[:1]:
+    if (row := first_true(~(images % 1 == 0))) is not None:
         raise InputError(f"{table.where(row, image)}: give the image's number, counted from 0")
     return spikes.trials(onsets, images.astype(int))
 

@@ -188,8 +188,8 @@ class Classifier:
         (values,), labels, run_of, used = self._samples(runs, [state.preparation], state.delay)
         if not allow_fitted:
             refuse_seen(used, state.seen, "classifier")
-        for name in np.setdiff1d(labels, state.classes)[:1]:
-            raise InputError(f"no training run had an event of type '{name}'; set `types`")
+        if len(untrained := np.setdiff1d(labels, state.classes)):
+            raise InputError(f"no training run had an event of type '{untrained[0]}'; set `types`")
         truth = np.searchsorted(state.classes, labels)
         probabilities = state.discriminant.probabilities(values)
         return Classification(state.classes, truth, run_of, probabilities)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from decoding.classification.discriminant import checked_classes, fit_discriminant
 from encoding.holdout.folds import deal, within_classes
 from streams.ephys.trials import Trials, as_labels
-from streams.errors import InputError, check_count
+from streams.errors import InputError, check_count, first_true
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -186,7 +186,8 @@ def _numbers(responses: ArrayLike, ndim: int, shape: str) -> NDArray[np.float64]
     if values.ndim != ndim or not values.size:
         raise InputError(f"the responses must be {shape}, not {values.shape}")
     absent = ~np.isfinite(values).reshape(-1, values.shape[-1]).any(axis=0)
-    for place in np.argwhere(~np.isfinite(values) & (~absent | absent.all()))[:1]:
+    if len(places := np.argwhere(~np.isfinite(values) & (~absent | absent.all()))):
+        place = places[0]
         raise InputError(
             f"channel {place[-1]} is {values[tuple(place)]} in sample {place[0]}; leave out that "
             "sample or that channel"
@@ -206,7 +207,7 @@ def _labelled(
         values = np.asarray(given)
         if values.shape != (count,):
             raise InputError(f"there are {count} samples, but `{name}` has shape {values.shape}")
-        for at in np.flatnonzero(values != values)[:1]:
+        if (at := first_true(values != values)) is not None:
             raise InputError(f"`{name}` is NaN for sample {at}; leave that sample out")
     if folds is not None:
         check_count("folds", folds, 2)
@@ -236,7 +237,7 @@ def folds_of_groups(count: int, folds: int | None) -> NDArray[np.intp]:
 def _refuse_single_blocks(names: NDArray[Any], classes: NDArray[np.intp]) -> None:
     """No test of the responses can tell a class from an offset that lasts as long as it does."""
     blocks = np.bincount(classes[np.diff(classes, prepend=-1) != 0])
-    for index in np.flatnonzero((blocks == 1) & (np.bincount(classes) > 1))[:1]:
+    if (index := first_true((blocks == 1) & (np.bincount(classes) > 1))) is not None:
         raise InputError(
             f"all {np.sum(classes == index)} samples of class '{names[index]}' are consecutive, so "
             "any slow drift would be decoded as that class; it needs two separate blocks or more. "

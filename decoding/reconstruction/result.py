@@ -279,8 +279,8 @@ class Reconstruction:
         seen = self.shown if shown is None else _the_stream(shown, self.index.screen)
         if seen is not None and seen is not self.shown and self.exclude_shown:
             used = np.unique(self.clips[self.weights > 0])
-            for clip in used[self.index.occurring_in(seen, used)][:1]:
-                source, start = self.index.describe(clip)
+            if len(leaked := used[self.index.occurring_in(seen, used)]):
+                source, start = self.index.describe(leaked[0])
                 raise InputError(
                     f"the reconstruction uses {source} at {start:g} s, which also occurs in "
                     f"{seen.name}; call reconstruct with shown=stimulus to keep such clips out, "

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from streams.ephys.bins import Bins
-from streams.errors import InputError
+from streams.errors import InputError, first_true
 from streams.io.frame_times import read_frame_times
 from streams.storage.files import PathLike
 from streams.stream import Stream
@@ -68,7 +68,7 @@ class FrameTimes:
         if not len(shown) or np.isinf(given).any():
             raise InputError(f"the frame times of {stimulus.name} must be finite, in seconds")
         steps = np.diff(given[shown])
-        for at in np.flatnonzero(steps <= 0)[:1]:
+        if (at := first_true(steps <= 0)) is not None:
             raise InputError(
                 f"{stimulus.name}: frame {shown[at + 1]} is at {given[shown[at + 1]]:g} s, no "
                 f"later than frame {shown[at]} at {given[shown[at]]:g} s; frame times must rise"
@@ -123,7 +123,7 @@ def transfer_times(times: ArrayLike, sent: ArrayLike, received: ArrayLike) -> ND
     steps, their_steps = np.diff(here), np.diff(there)
     # A pulse may be logged a few milliseconds late, but a lost one moves the rest by a whole step.
     slack = _LARGEST_DRIFT * steps + np.minimum(0.02, 0.4 * np.median(steps))
-    for at in np.flatnonzero((np.abs(their_steps - steps) > slack) | (steps == 0))[:1]:
+    if (at := first_true((np.abs(their_steps - steps) > slack) | (steps == 0))) is not None:
         raise InputError(
             f"pulses {at} and {at + 1} were sent {steps[at]:g} s apart but received "
             f"{their_steps[at]:g} s apart; check that both are in seconds, and that no pulse was "

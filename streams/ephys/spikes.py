@@ -51,8 +51,8 @@ class Spikes:
     def __post_init__(self) -> None:
         if not self.names:
             raise InputError(f"{self.name} has no units")
-        for name in [name for name, count in Counter(self.names).items() if count > 1][:1]:
-            raise InputError(f"{self.name} has several units named {name!r}; rename them")
+        if twice := [name for name, count in Counter(self.names).items() if count > 1]:
+            raise InputError(f"{self.name} has several units named {twice[0]!r}; rename them")
         if self.span is not None and not self.span[0] < self.span[1]:
             raise InputError(f"span must be (start, stop) in seconds, not {self.span!r}")
 
@@ -126,8 +126,10 @@ class Spikes:
             places = np.flatnonzero(wanted).tolist()
         else:
             names = list(map(unit_name, wanted))
-            for name in [name for name in names if name not in self.names][:1]:
-                raise InputError(f"{self.name} has no unit {name!r}; it has {listed(self.names)}")
+            if unknown := [name for name in names if name not in self.names]:
+                raise InputError(
+                    f"{self.name} has no unit {unknown[0]!r}; it has {listed(self.names)}"
+                )
             places = list(map(self.names.index, names))
         return replace(
             self,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.errors import InputError
+from streams.errors import InputError, first_true
 from streams.sources import Source, spans
 
 Batch = tuple[NDArray[np.float64], NDArray[np.intp]]
@@ -51,7 +51,7 @@ class SpikeStore:
             assert times is not None and codes is not None
             seconds = times.read(first, last).ravel().astype(np.float64) / ticks
             units = codes.read(first, last).ravel().astype(np.int64)
-            for at in np.flatnonzero(~np.isfinite(seconds))[:1]:
+            if (at := first_true(~np.isfinite(seconds))) is not None:
                 raise InputError(
                     f"{times.name}: spike {first + at + 1} is at time {seconds[at]}; remove it"
                 )

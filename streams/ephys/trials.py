@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from streams.channels import Columns
 from streams.clock import Clock, exact
 from streams.ephys.bins import Bins
-from streams.errors import InputError
+from streams.errors import InputError, first_true
 from streams.events import EventTable
 from streams.run import Run
 from streams.sources import DerivedSource, Source, spans
@@ -58,7 +58,7 @@ class Trials:
         times = np.array(onsets, np.float64).ravel()
         if not len(times):
             raise InputError("there are no trials: `onsets` is empty")
-        for at in np.flatnonzero(~np.isfinite(times))[:1]:
+        if (at := first_true(~np.isfinite(times))) is not None:
             raise InputError(f"trial {at} has onset {times[at]}; leave that trial out")
         shown = np.zeros(len(times), int) if stimuli is None else _labels(stimuli, len(times))
         return cls(spikes, times, shown)
@@ -183,7 +183,7 @@ def _labels(stimuli: ArrayLike, count: int) -> NDArray[Any]:
     if labels.size != count or labels.ndim > 2:
         raise InputError(f"there are {count} trials, but `stimuli` has shape {labels.shape}")
     labels = labels.ravel()
-    for at in np.flatnonzero(labels != labels)[:1]:
+    if (at := first_true(labels != labels)) is not None:
         raise InputError(f"trial {at} has NaN for a stimulus; leave that trial out")
     return as_labels(labels)
 

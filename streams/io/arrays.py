@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from streams.channels import Columns
 from streams.clock import Number, exact, exact_rate
-from streams.errors import InputError, listed
+from streams.errors import InputError, first_true, listed
 from streams.io.brain.binary import mapped_block, parsing
 from streams.io.containers import Container, open_container
 from streams.io.tables.table import Table, is_table, read_table
@@ -95,7 +95,7 @@ def _check_times(table: Table, rate: Fraction) -> None:
         return
     steps = np.diff(times[known]) / np.diff(known)
     usual, mean = np.median(steps), steps.mean()
-    for row in np.flatnonzero(np.abs(steps - usual) > 0.75 * abs(usual))[:1]:
+    if (row := first_true(np.abs(steps - usual) > 0.75 * abs(usual))) is not None:
         raise InputError(
             f"{table.where(known[row + 1], at)}: a step of {steps[row]:g} where the others are "
             f"{usual:g}; rows must be evenly spaced in time, with n/a for missing values"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streams.errors import InputError
+from streams.errors import InputError, first_true
 from streams.events import EventTable
 from streams.io.tables.table import Table, read_table
 from streams.storage.files import PathLike
@@ -32,7 +32,7 @@ def read_events(
     at = table.column("duration", ". Add one in seconds, with 0 for impulses")
     duration = table.numbers(at)
     duration[np.isnan(duration)] = 0
-    for row in np.flatnonzero((duration < 0) | np.isinf(duration))[:1]:
+    if (row := first_true((duration < 0) | np.isinf(duration))) is not None:
         raise InputError(f"{table.where(row, at)}: an event cannot last {duration[row]:g} s")
 
     amplitude = np.ones(len(onset))

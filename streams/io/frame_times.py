@@ -5,7 +5,7 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.errors import InputError
+from streams.errors import InputError, first_true
 from streams.io.arrays import read_array
 from streams.io.tables.cells import TIME_NAMES, time_name
 from streams.io.tables.table import Table, is_table, read_table
@@ -38,7 +38,7 @@ def read_frame_times(path: PathLike) -> NDArray[np.float64]:
 def _require_every_frame(table: Table, columns: list[int]) -> None:
     """Rows stand for frames by their order, so a log that leaves one out would shift the rest."""
     for at in columns:
-        for row in np.flatnonzero(np.diff(table.numbers(at)) != 1)[:1]:
+        if (row := first_true(np.diff(table.numbers(at)) != 1)) is not None:
             raise InputError(
                 f"{table.where(row + 1, at)}: frame {table.cells[row + 1, at]} follows frame "
                 f"{table.cells[row, at]}; give each frame a row, with n/a as a skipped one's time"

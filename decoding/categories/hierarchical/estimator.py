@@ -137,7 +137,8 @@ def _checked_labels(y: Any, count: int) -> NDArray[np.bool_]:
     if len(values) != count:
         raise InputError(f"X has {count} samples, but the labels have {len(values)}")
     values = values.reshape(count, -1)
-    for sample, column in np.argwhere((values != 0) & (values != 1))[:1]:
+    if len(places := np.argwhere((values != 0) & (values != 1))):
+        sample, column = places[0]
         raise InputError(
             f"the labels must be 0 or 1, with a column for each category, but column {column} is "
             f"{values[sample, column]} in sample {sample}"

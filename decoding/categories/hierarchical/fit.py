@@ -60,7 +60,8 @@ class HierarchicalFit:
         for first, last in spans(0, len(responses), max(1, 2**22 // len(self.mean))):
             block = (responses[first:last] - self.mean).astype(np.float32)
             block[:, unused] = 0
-            for sample, column in np.argwhere(~np.isfinite(block))[:1]:
+            if len(places := np.argwhere(~np.isfinite(block))):
+                sample, column = places[0]
                 raise InputError(
                     f"column {column} of the responses is NaN or inf in sample {first + sample}; "
                     "leave that sample out"

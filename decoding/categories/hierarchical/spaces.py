@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from encoding.solvers.ridge.spectrum import eigh
 from streams.cleaning import summarize
 from streams.compute.devices import Array, Device, to_host
-from streams.errors import InputError
+from streams.errors import InputError, first_true
 from streams.matrices import Matrix
 from streams.sources import spans
 
@@ -34,7 +34,7 @@ class ScaledResponses:
         self.block_values = min(_BLOCK_BYTES, budget // 16) // 4
         summary = summarize(matrix, None)
         self.unused = ~(summary.variance > 0)
-        for column in np.flatnonzero(np.isnan(summary.variance) & ~summary.absent)[:1]:
+        if (column := first_true(np.isnan(summary.variance) & ~summary.absent)) is not None:
             values = matrix[:, column : column + 1][:, 0]
             sample = int(np.isfinite(values).argmin())
             raise InputError(

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from encoding.alignment.networks.labels import Texts, as_texts
-from streams.errors import InputError, listed
+from streams.errors import InputError, first_true, listed
 from streams.io.tables.cells import MISSING, plain
 from streams.io.tables.table import Table, read_table
 from streams.storage.files import PathLike
@@ -107,7 +107,7 @@ def read_choices(
     offered = _offered_columns(found, distractor)
     distractors = _distractors(found, offered, targets)
     _, first, which = np.unique(images, return_index=True, return_inverse=True)
-    for row in np.flatnonzero(targets != targets[first[which]])[:1]:
+    if (row := first_true(targets != targets[first[which]])) is not None:
         before = first[which[row]]
         raise InputError(
             f"{found.where(row, target_column)}: the image '{images[row]}' shows '{targets[row]}' "
@@ -186,7 +186,7 @@ def _offered_columns(table: Table, distractor: str | tuple[str, str] | None) -> 
 
 def _filled(table: Table, column: int) -> Texts:
     texts = as_texts(table.texts(column))
-    for row in np.flatnonzero(np.isin(texts, ["", "n/a", "NA", "NaN", "nan", "#N/A"]))[:1]:
+    if (row := first_true(np.isin(texts, ["", "n/a", "NA", "NaN", "nan", "#N/A"]))) is not None:
         raise InputError(f"{table.where(row, column)} is missing; fill it in, or delete the trial")
     return texts
 
@@ -194,7 +194,7 @@ def _filled(table: Table, column: int) -> Texts:
 def _distractors(table: Table, offered: list[int], targets: Texts) -> Texts:
     options = [_filled(table, column) for column in offered]
     matches = np.sum([option == targets for option in options], axis=0)
-    for row in np.flatnonzero(matches != len(options) - 1)[:1]:
+    if (row := first_true(matches != len(options) - 1)) is not None:
         raise InputError(
             f"{table.where(row, offered[0])}: a trial must offer its object, '{targets[row]}', "
             "and one other; correct the trial or delete it"

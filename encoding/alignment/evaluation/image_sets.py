@@ -15,7 +15,7 @@ from encoding.alignment.networks.labels import as_texts, checked_labels
 from encoding.alignment.similarity.rsa import as_matrix_of_pairs
 from encoding.alignment.similarity.trials import checked_trials
 from encoding.holdout.stills import copies_among, sketches_of
-from streams.errors import InputError, listed
+from streams.errors import InputError, first_true, listed
 from streams.frames import Size, resize, shape_at
 from streams.storage.fingerprints import fingerprint
 
@@ -119,7 +119,7 @@ class ImageSet:
         for trials in found.values():
             shown = locate(trials.image, self.names, "images", trials)
             objects[shown] = np.where(objects[shown] == "", trials.target, objects[shown])
-            for at in np.flatnonzero(objects[shown] != trials.target)[:1]:
+            if (at := first_true(objects[shown] != trials.target)) is not None:
                 raise InputError(
                     f"{self}: the image '{trials.image[at]}' is labelled '{objects[shown[at]]}', "
                     f"but shows '{trials.target[at]}' in {trials.name}; check the order of names="

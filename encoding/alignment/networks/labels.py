@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.alignment.similarity.patterns import detached
-from streams.errors import InputError
+from streams.errors import InputError, first_true
 
 Texts = NDArray[np.str_]
 
@@ -30,7 +30,7 @@ def checked_labels(labels: Any, count: int, name: str = "labels") -> NDArray[Any
             f"{name}: {count} images need one label each, not an array of {values.shape}"
         )
     texts = as_texts(values)
-    for at in np.flatnonzero(np.isin(texts, ["", "nan", "None", "<NA>"]))[:1]:
+    if (at := first_true(np.isin(texts, ["", "nan", "None", "<NA>"]))) is not None:
         raise InputError(f"{name}: image {at} has no label; give it one, or drop it")
     return texts if values.dtype.kind in "OS" else values
 

@@ -54,8 +54,8 @@ class SeenImages:
         record: list[dict[str, Any]] = [
             {"shape": list(k), "hashes": sorted(v)} for k, v in self._hashes.items()
         ]
-        for entry in record[:1]:
-            entry["sketches"] = sorted(map(list, self._sketches))
+        if record:
+            record[0]["sketches"] = sorted(map(list, self._sketches))
         return record
 
     def among(self, images: Any) -> NDArray[np.bool_]:

@@ -38,7 +38,8 @@ def checked_trials(values: ArrayLike, images: int, animal: str) -> Values:
     seen, units = recorded.any(axis=1), recorded.any(axis=0)
     if seen.sum() < FEWEST_IMAGES:
         raise InputError(f"{where} has {seen.sum()} images, but {FEWEST_IMAGES} are the least")
-    for image, unit in np.argwhere(~recorded & seen[:, None] & units)[:1]:
+    if len(places := np.argwhere(~recorded & seen[:, None] & units)):
+        image, unit = places[0]
         raise InputError(
             f"{where}: unit {unit} has no trial of image {image}, though other units have; set "
             "that unit or that image to NaN throughout, or give each session as its own recording"

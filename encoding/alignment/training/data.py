@@ -128,7 +128,8 @@ def _usable(
     rows = np.flatnonzero(finite.any(axis=1) & (True if valid is None else valid))
     units = np.flatnonzero(finite[rows].any(axis=0))
     values = values[np.ix_(rows, units)]
-    for row, unit in np.argwhere(~np.isfinite(values))[:1]:
+    if len(places := np.argwhere(~np.isfinite(values))):
+        row, unit = places[0]
         raise InputError(
             f"{name}: unit {units[unit]} has no response to image {rows[row]}, though others do; "
             "units that saw different images belong in different recordings"

@@ -84,5 +84,5 @@ def _check_fdr(fdr: float) -> None:
 
 
 def _check_fractions(values: NDArray[Any], what: str) -> None:
-    for wrong in values[(values < 0) | (values > 1)][:1]:
-        raise InputError(f"{what} must lie between 0 and 1, but holds {wrong:g}")
+    if len(outside := values[(values < 0) | (values > 1)]):
+        raise InputError(f"{what} must lie between 0 and 1, but holds {outside[0]:g}")

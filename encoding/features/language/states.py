@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from encoding.features.language.network import LanguageNetwork
 from encoding.features.words.vocabulary import letters
 from streams.compute.devices import Device
-from streams.errors import InputError
+from streams.errors import InputError, first_true
 from streams.matrices import LazyMatrix, NpyFile
 from streams.storage.cache import CachedFeatures
 from streams.storage.files import cache_folder
@@ -107,6 +107,6 @@ def _tokens(
     edges = np.searchsorted(np.maximum(places[:, 1], places[:, 0] + 1), starts, "right")
     ends = [letters(word).stop or len(word) for word in words]
     last = np.searchsorted(places[:, 0], starts[:-1] + 1 + np.array(ends, int)) - 1
-    for at in np.flatnonzero(np.diff(edges) == 0)[:1]:
+    if (at := first_true(np.diff(edges) == 0)) is not None:
         raise InputError(f"{network.name} has no token for word {at + 1}, {words[at]!r}; remove it")
     return tokens, edges, np.clip(last, edges[:-1], edges[1:] - 1)

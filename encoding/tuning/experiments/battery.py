@@ -130,15 +130,18 @@ def probe(  # type: ignore[misc]
         The blank screen, as a stimulus value. By default the training stimulus's mean.
     """
     wanted = {experiments} if isinstance(experiments, str) else set(experiments)
-    for name in sorted(wanted - set(EXPERIMENTS))[:1]:
-        raise InputError(f"there is no experiment {name!r}; choose from {listed(EXPERIMENTS)}")
+    if unknown := sorted(wanted - set(EXPERIMENTS)):
+        raise InputError(
+            f"there is no experiment {unknown[0]!r}; choose from {listed(EXPERIMENTS)}"
+        )
     check_count("top", top, 1)
     screen = ProbeScreen.of(next(iter(pictured_spaces(model).values())), contrast, background)
     names = list(map(str, model.channels.describe().get("name", range(len(model.channels)))))
     single, chosen = isinstance(channels, str | int | np.integer), resolve_device(device)
     # Names may come as a table's column, whose values NumPy sees as objects.
     places = model.channel_places(np.asarray(channels, object).tolist()).tolist()
-    for at in (at for at in places if at in model.unfitted):
+    if unfitted := [at for at in places if at in model.unfitted]:
+        at = unfitted[0]
         raise InputError(
             f"channel {names[at]!r} was not fitted, as it is {model.unfitted[at]}; leave it out"
         )

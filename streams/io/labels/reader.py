@@ -118,7 +118,8 @@ def _label_columns(table: Table, named: str | Sequence[str] | None) -> list[int]
         return others
     texts = [at for at in others if _marks(table, at) is None]
     cause = ""
-    for column in texts[:1]:
+    if texts:
+        column = texts[0]
         row = next(row for row, cell in enumerate(table.texts(column)) if _mark(cell) is None)
         cause = f"; {table.where(row, column)} has {table.cells[row, column]!r}"
     raise InputError(

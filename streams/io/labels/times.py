@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.clock import Number, exact_rate
-from streams.errors import InputError, listed
+from streams.errors import InputError, first_true, listed
 from streams.io.tables.cells import named_unit, time_name
 from streams.io.tables.table import Table
 from streams.io.tables.times import DURATIONS, OFFSETS, ONSETS, column_seconds
@@ -52,9 +52,9 @@ def row_times(
     elif counter is not None:
         onset = _counted(table, counter, first) * step
     else:
-        for column in [at for at in spare if has_numbers(table, at)][:1]:
+        if numeric := [at for at in spare if has_numbers(table, at)]:
             raise InputError(
-                f"{table.where(0, column)} may hold times; if so, name it `onset`, `offset` or "
+                f"{table.where(0, numeric[0])} may hold times; if so, name it `onset`, `offset` or "
                 "`frame`. If each row is one sample, delete it"
             )
         table.require_every_row()
@@ -66,7 +66,7 @@ def row_times(
         table.require_finite(duration, end, "say when the label ends")
     else:
         return onset, _steps(table, onset, step, start)
-    for row in np.flatnonzero(duration < 0)[:1]:
+    if (row := first_true(duration < 0)) is not None:
         raise InputError(f"{table.where(row, column)}: a label cannot last {duration[row]:g} s")
     return onset, duration
 

@@ -12,7 +12,7 @@ from streams.clock import exact_rate
 from streams.ephys.coverage import Span
 from streams.ephys.spikes import Spikes
 from streams.ephys.trials import as_labels
-from streams.errors import InputError, listed
+from streams.errors import InputError, first_true, listed
 from streams.io.brain.binary import parsing
 from streams.io.containers import Hdf5, open_container
 from streams.io.spikes.nwb import read_nwb
@@ -129,7 +129,9 @@ def _from_table(table: Table, rate: float | None) -> Spikes:
     names = None
     if unit is not None:
         texts, which = table.distinct(unit)
-        for row in np.flatnonzero(np.array([t.casefold() in MISSING for t in texts])[which])[:1]:
+        if (
+            row := first_true(np.array([t.casefold() in MISSING for t in texts])[which])
+        ) is not None:
             raise InputError(
                 f"{table.where(row, unit)} is empty or n/a; give the spike a unit, or delete it"
             )

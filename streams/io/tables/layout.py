@@ -4,9 +4,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
-
-from streams.errors import InputError
+from streams.errors import InputError, first_true
 from streams.io.tables.cells import FAILED_FORMULA, is_number, is_text
 from streams.io.tables.rows import SAMPLE_LINES, Rows
 
@@ -48,7 +46,7 @@ def checked_width(path: Path, rows: Rows, header: bool, separator: str) -> int:
     width, extent, count = int(rows.extents.max()), rows.extents[0], rows.counts[0]
     long = rows.extents > (extent if header else count)
     short = (rows.counts < width) & (width <= count and (not header or width == extent))
-    for at in np.flatnonzero(long | short)[:1]:
+    if (at := first_true(long | short)) is not None:
         found, expected = (rows.extents[at], extent) if long[at] else (rows.counts[at], width)
         raise InputError(
             f"{path}, line {rows.lines[at]} has {found} cells separated by {separator!r}, but line "

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.errors import InputError, listed
+from streams.errors import InputError, first_true, listed
 from streams.io.tables.cells import (
     MISSING,
     TIME_COLUMN,
@@ -114,7 +114,7 @@ class Table:
             return np.array([self._number(cell, row, column) for row, cell in cells])
 
     def require_finite(self, values: NDArray[np.float64], column: int, advice: str) -> None:
-        for row in np.flatnonzero(~np.isfinite(values))[:1]:
+        if (row := first_true(~np.isfinite(values))) is not None:
             found = self.cells[row, column]
             raise InputError(f"{self.where(row, column)}: {found!r} is not a value; {advice}")
 

@@ -90,8 +90,8 @@ def _from_nwb(
 def _choose_channels(
     path: Path, names: list[str], channels: Sequence[str] | None
 ) -> list[int] | None:
-    for name in [name for name in channels or () if name not in names][:1]:
-        raise InputError(f"{path} has no channel {name!r}; it has {listed(names)}")
+    if unknown := [name for name in channels or () if name not in names]:
+        raise InputError(f"{path} has no channel {unknown[0]!r}; it has {listed(names)}")
     return None if channels is None else [names.index(name) for name in channels]
 
 

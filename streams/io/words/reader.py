@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from streams.errors import InputError, listed
+from streams.errors import InputError, first_true, listed
 from streams.events import EventTable
 from streams.io.tables.cells import plain, time_name
 from streams.io.tables.table import Table, read_table
@@ -170,7 +170,7 @@ def _from_table(table: Table, column: str | None, unit: str) -> list[Phrase]:
     if last is not None:
         duration = column_seconds(table, last, unit) - (onset if columns[2] is None else 0)
         duration[np.isnan(duration)] = 0
-        for row in np.flatnonzero((duration < 0) | np.isinf(duration))[:1]:
+        if (row := first_true((duration < 0) | np.isinf(duration))) is not None:
             raise InputError(f"{table.where(row, last)}: a word cannot last {duration[row]:g} s")
     texts = table.texts(words)
     counts = np.array([len(_words_in(text)) for text in texts], int)
@@ -202,6 +202,6 @@ def _spoken_rows(table: Table, words: int, first: int, unit: str) -> Table:
 def _time_column(table: Table, names: Sequence[str]) -> int | None:
     """A column such as `start`, `Word onset` or `End time (ms)`."""
     for name in names:
-        for at in table.like(time_name([f"(?:word_?)?{name}"])):
-            return table.find((table.names or [])[at])  # refuses two columns of one name
+        if alike := table.like(time_name([f"(?:word_?)?{name}"])):
+            return table.find((table.names or [])[alike[0]])  # refuses two columns of one name
     return None
