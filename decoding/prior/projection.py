@@ -23,9 +23,9 @@ from streams.compute.progress import Progress
 from streams.matrices import write_npy
 from streams.sources import spans
 from streams.storage.archive import load_archive, save_archive
+from streams.storage.cache import cache_limit
 from streams.storage.files import atomic
 from streams.storage.fingerprints import fingerprint
-from streams.storage.pruning import cache_limit
 from streams.storage.records import storable
 
 if TYPE_CHECKING:

@@ -1,69 +1,116 @@
-"""Costly features, kept on disk under a hash of their input's content and their settings."""
+"""The disk cache, for features, a language model's states and the pixels of flatmaps."""
 
+import math
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.compute.memory import format_size
+from streams.compute.memory import format_size, parse_size
 from streams.matrices import Flattened, Matrix, NpyFile, write_npy
 from streams.storage.files import atomic, cache_folder, explaining_full_disk, no_room
 from streams.storage.fingerprints import code_fingerprint, fingerprint
-from streams.storage.pruning import cache_limit, prune
 from streams.stream import Stream
+
+T = TypeVar("T")
+
+
+def cache_limit() -> float:
+    """`CALCARINE_CACHE_LIMIT`, in bytes."""
+    return parse_size(os.environ.get("CALCARINE_CACHE_LIMIT", "20GB"))
+
+
+class DiskCache:
+    """A folder of the cache, with a file for each entry that is named by a hash of its key.
+
+    The least recently used entries go once all pass `CALCARINE_CACHE_LIMIT`, or `most` bytes if
+    that is less. Entries that are `durable` are worth the wait for the disk.
+    """
+
+    def __init__(
+        self, name: str, suffix: str = ".npy", most: float = math.inf, durable: bool = True
+    ) -> None:
+        self.folder, self.suffix, self.durable = cache_folder() / name, suffix, durable
+        self.limit = min(most, cache_limit())
+
+    def path(self, *key: Any) -> Path:
+        return self.folder / f"{fingerprint(*key)}{self.suffix}"
+
+    def read(self, path: Path, reader: Callable[..., T], *arguments: Any) -> T | None:
+        """`reader(path, *arguments)`. None if the entry was never made, pruned or cut short."""
+        with suppress(OSError, ValueError, EOFError, BadZipFile):
+            found = reader(path, *arguments)
+            with suppress(OSError):
+                os.utime(path)
+            return found
+        return None
+
+    def write(
+        self, path: Path, what: str, size: int, writer: Callable[..., Any], value: Any
+    ) -> bool:
+        """Make room for `size` bytes, then `writer(file, value)`. False if they pass the limit."""
+        if size > self.limit:
+            return False
+        with explaining_full_disk(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self._prune(self.limit - size)
+        with atomic(path, overwrite=True, durable=self.durable) as draft:
+            total, _, free = shutil.disk_usage(self.folder)
+            if total and size > free:  # now, and not after hours of computing
+                needed = f"{what} take {format_size(size)}"
+                raise no_room(path, f"{needed}, and {format_size(free)} are free")
+            writer(draft, value)
+        return True
+
+    def _prune(self, room: float) -> None:
+        files = []
+        for path in self.folder.glob(f"*{self.suffix}"):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                files.append((status.st_mtime, status.st_size, path))
+        for _, size, path in sorted(files, reverse=True):
+            room -= size
+            if room < 0:
+                path.unlink(missing_ok=True)
+
+
+def read_rows(path: Path, start: int, stop: int, columns: slice = slice(None)) -> NDArray[Any]:
+    return NpyFile(path).read(start, stop, columns)
 
 
 class CachedFeatures(Flattened):
-    """A stream's values, computed whole at the first read and read from the cache after that.
-
-    The least recently used files go once the cache passes `CALCARINE_CACHE_LIMIT`. Features larger
-    than that are not cached.
-    """
+    """A stream's values, computed whole at the first read, unless they pass the cache's limit."""
 
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
-        self.stream, self.folder = stream, cache_folder() / "features"
-        self.limit = cache_limit()
+        self.stream, self.cache = stream, DiskCache("features")
         self.size = int(np.prod(self.shape)) * self.dtype.itemsize
 
     @cached_property
     def path(self) -> Path | None:
-        content = self.source.fingerprint() if self.size <= self.limit else None
+        content = self.source.fingerprint() if self.size <= self.cache.limit else None
         code = code_fingerprint("streams", "encoding/features", "encoding/holdout")
-        return self.folder / f"{fingerprint(content, code)}.npy" if content else None
+        return self.cache.path(content, code) if content else None
 
     def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
         keyed_before = "path" in vars(self)
         if self.path is None:
             return super().read(start, stop, columns)
-        # Another process may have pruned the file, or a crash left it short.
-        with suppress(OSError, ValueError, EOFError):
-            values = NpyFile(self.path).read(start, stop, columns)
-            with suppress(OSError):
-                os.utime(self.path)
+        if (values := self.cache.read(self.path, read_rows, start, stop, columns)) is not None:
             return values
         if keyed_before:  # the stimulus or a function's settings may have changed since
             del self.path
             return self.read(start, stop, columns)
-        self._compute(self.path)
-        return NpyFile(self.path).read(start, stop, columns)
-
-    def _compute(self, path: Path) -> None:
-        with explaining_full_disk(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        prune(self.folder, "*.npy", self.limit - self.size)
-        with atomic(path, overwrite=True) as draft:
-            total, _, free = shutil.disk_usage(self.folder)
-            if total and self.size > free:  # now, and not after hours of computing
-                needed = f"the features of {self.stream.name} take {format_size(self.size)}"
-                raise no_room(path, f"{needed}, and {format_size(free)} are free")
-            write_npy(draft, Flattened(self.stream))
+        what = f"the features of {self.stream.name}"
+        self.cache.write(self.path, what, self.size, write_npy, Flattened(self.stream))
+        return read_rows(self.path, start, stop, columns)
 
 
 def compute_cached(matrices: Iterable[Matrix]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from encoding.cortex.drawing import pixels
-from encoding.cortex.drawing.cache import cached
+from encoding.cortex.drawing.pixels import cached
 from encoding.cortex.flatmap import flatmap, sample
 from encoding.cortex.surfaces.catalogue import open_surface
 from encoding.cortex.surfaces.curvature import smooth_curvature

@@ -2,20 +2,27 @@
 
 import functools
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import astuple, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.cortex.drawing.cache import Arrays, cached
 from encoding.cortex.drawing.views import FLAT, View, ViewPixels, project
 from encoding.cortex.surfaces.surface import Surface, Transform
 from encoding.cortex.values import Placed
 from streams.compute.threads import side_by_side
 from streams.errors import InputError
 from streams.sources import spans
+from streams.storage.cache import DiskCache
 
+Arrays = dict[str, NDArray[Any]]
+
+# Raise the version whenever a lookup is computed or stored differently.
+_CACHE_VERSION, _CACHE_BYTES = 2, 10**9
 _DEPTHS = 32
 _PIXELS_A_STEP = 4096
 # With more vertices than this, each is only a few pixels across and needs no blending.
@@ -90,6 +97,23 @@ class Sampler:
             sine, cosine = (self.matrix @ (part(radians) * present) for part in (np.sin, np.cos))
             mean = np.arctan2(sine / weight, cosine / weight) * np.float32(period / (2 * np.pi))
         return np.asarray(mean, np.float32)
+
+
+def cached(key: tuple[Any, ...], build: Callable[[], Arrays]) -> Arrays:
+    """What `build` returns. A damaged entry is made again; a read-only cache only costs time."""
+    cache = DiskCache("flatmaps", ".npz", _CACHE_BYTES, durable=False)
+    path = cache.path(_CACHE_VERSION, key)
+    if (arrays := cache.read(path, _load)) is None:
+        arrays = build()
+        size = sum(array.nbytes for array in arrays.values())
+        with suppress(OSError):
+            cache.write(path, "pixels", size, lambda file, each: np.savez(file, **each), arrays)
+    return arrays
+
+
+def _load(path: Path) -> Arrays:
+    with path.open("rb") as file:
+        return dict(np.load(file))
 
 
 def canvas_of(surface: Surface, height: int, view: View = FLAT) -> Canvas:

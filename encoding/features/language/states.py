@@ -1,9 +1,6 @@
 """A transcript through a language model: cut into passages, run once, and cached by layer."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from os import utime
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +10,8 @@ from encoding.features.language.network import LanguageNetwork
 from encoding.features.words.vocabulary import letters
 from streams.compute.devices import Device
 from streams.errors import InputError, first_true
-from streams.matrices import LazyMatrix, NpyFile
-from streams.storage.cache import CachedFeatures
-from streams.storage.files import cache_folder
-from streams.storage.fingerprints import fingerprint
-from streams.stream import Stream
+from streams.matrices import LazyMatrix, write_npy
+from streams.storage.cache import DiskCache, read_rows
 
 
 class States(LazyMatrix):
@@ -44,34 +38,29 @@ class States(LazyMatrix):
         # All that the network is given, so that no other change of ours repeats hours of work.
         sizes = np.array([list(map(len, self.texts)), list(map(len, self.picks))])
         given = np.concatenate([sizes.ravel(), *self.texts, *self.picks])
-        key, folder = (network.digest, network.before, network.after, given), cache_folder()
-        self.paths = {k: folder / "features" / f"{fingerprint(key, k)}.npy" for k in self.layers}
+        self.cache, key = (
+            DiskCache("features"),
+            (network.digest, network.before, network.after, given),
+        )
+        self.paths = {layer: self.cache.path(key, layer) for layer in self.layers}
         self.uncached: dict[int, NDArray[np.float32]] = {}
 
     def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
         parts = {layer: values[start:stop] for layer, values in self.uncached.items()}
         for layer in set(self.layers) - set(parts):
-            with suppress(OSError, ValueError, EOFError):  # not there yet, pruned, or cut short
-                parts[layer] = NpyFile(self.paths[layer])[start:stop]
-                utime(self.paths[layer])
+            if (rows := self.cache.read(self.paths[layer], read_rows, start, stop)) is not None:
+                parts[layer] = rows
         if missing := [layer for layer in self.layers if layer not in parts]:
             found = self.opener().states(self.texts, self.picks, missing, self.device)
             for layer, values in zip(missing, found, strict=True):
                 parts[layer] = values[start:stop]
-                if not _Entry(Stream.from_array(values, 1)).store(self.paths[layer]):
+                what = f"the states of layer {layer}"
+                if not self.cache.write(self.paths[layer], what, values.nbytes, write_npy, values):
                     self.uncached[layer] = values
         states = np.hstack([parts[layer] for layer in self.layers])
         if self.projection is None:
             return states[:, columns]
         return np.asarray(states @ self.projection[:-1, columns] + self.projection[-1, columns])
-
-
-class _Entry(CachedFeatures):
-    def store(self, path: Path) -> bool:
-        """Write to the cache, within its limit. False if the values alone are larger than that."""
-        if self.size <= self.limit:
-            self._compute(path)
-        return self.size <= self.limit
 
 
 def _passages(
