@@ -16,8 +16,8 @@ from harness import Report, parser, timed
 import calcarine as cal
 from calcarine.demo.scenes import generate_scenes
 from decoding.likelihood.calibration import Calibration
-from decoding.prior.projection import Projection
 from decoding.reconstruction.choice import Evidence
+from decoding.reconstruction.projection import Projection
 from streams.compute.devices import to_host
 from streams.sources import spans
 

@@ -14,9 +14,9 @@ from decoding.categories.hierarchical.estimator import HierarchicalDecoder
 from decoding.categories.scores import DecodedCategories
 from decoding.classification.classifier import Classifier
 from decoding.classification.held_out import Classification, TimeCourse, classify, decode_over_time
-from decoding.likelihood.decoder import Decoder
-from decoding.likelihood.gaussian import LinearGaussian
+from decoding.decoder import Decoder
 from decoding.likelihood.identification import Identification
+from decoding.linear_gaussian import LinearGaussian
 from decoding.loading import load_decoder
 from decoding.prior.library import Prior
 from decoding.reconstruction.result import Reconstruction
@@ -94,8 +94,11 @@ from streams.cleaning import Cleaning
 from streams.compute.memory import OutOfMemoryError
 from streams.ephys.detection import bandpass, detect_spikes
 from streams.ephys.frames import transfer_times
+from streams.ephys.spike_files.nwb import read_trials
+from streams.ephys.spike_files.reader import read_spikes
 from streams.ephys.spikes import Spikes
 from streams.ephys.trials import PSTH, Trials, stack_repeats
+from streams.ephys.voltage.reader import read_voltage
 from streams.errors import InputError
 from streams.events import EventTable
 from streams.geometry import Grayordinates, Vertices, Voxels
@@ -108,10 +111,7 @@ from streams.io.brain.maps import write_map, write_stream
 from streams.io.events import read_events
 from streams.io.images import read_images
 from streams.io.labels.reader import read_labels
-from streams.io.spikes.nwb import read_trials
-from streams.io.spikes.reader import read_spikes
 from streams.io.video.frames import read_video, write_video
-from streams.io.voltage.reader import read_voltage
 from streams.io.words.reader import read_words
 from streams.resampling import resample
 from streams.run import Run

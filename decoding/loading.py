@@ -8,8 +8,8 @@ from decoding.backward.live import LiveDecoder
 from decoding.backward.model import BackwardModel
 from decoding.categories.decoder import CategoryDecoder
 from decoding.classification.classifier import Classifier
-from decoding.likelihood.decoder import Decoder
-from decoding.likelihood.gaussian import GaussianPrior, LinearGaussian
+from decoding.decoder import Decoder
+from decoding.linear_gaussian import LinearGaussian
 from decoding.responses import fitted
 from decoding.saving import FORMAT, MODEL, STATE
 from encoding.loading import load, restored_space
@@ -33,10 +33,12 @@ def load_decoder(path: PathLike, *, features: Mapping[str, Any] | None = None) -
     if isinstance(state, BackwardModel | CategoryDecoder | Classifier | LiveDecoder):
         return state
     model = load(folder / MODEL, features=features)
-    if isinstance(state, tuple):
-        priors: list[GaussianPrior] = state[1]
-        return LinearGaussian.restored(Decoder.restored(model, state[0]), priors)
-    return Decoder.restored(model, state)
+    calibration, priors = state if isinstance(state, tuple) else (state, None)
+    decoder = Decoder(model, len(calibration.channels))
+    decoder._calibration = calibration
+    if priors is None:
+        return decoder
+    return LinearGaussian(decoder, max(len(prior.persistence) for prior in priors))._with(priors)
 
 
 def _with_features(decoder: BackwardModel, given: list[Any], path: PathLike) -> BackwardModel:

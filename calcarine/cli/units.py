@@ -44,7 +44,7 @@ def detect(
     """
     with user_errors("signal", "segment"):
         from streams.ephys.detection import detect_spikes
-        from streams.io.voltage.reader import read_voltage
+        from streams.ephys.voltage.reader import read_voltage
 
         if out.suffix.lower() not in (".h5", ".hdf5"):
             raise InputError(f"{out}: end the name in .h5")

@@ -9,7 +9,7 @@ from calcarine.jobs.results import Destination, mark_of
 from calcarine.study.finding import find_runs
 from calcarine.study.history import RunEntry, listed
 from calcarine.study.runs import open_runs
-from decoding.likelihood.decoder import Decoder
+from decoding.decoder import Decoder
 from decoding.likelihood.identification import Identification
 from decoding.prior.screen import Screen
 from encoding.model import Model

@@ -12,6 +12,7 @@ from decoding.backward.regression import fit_backward, patterns
 from decoding.responses import Preparation, Response, as_frames, as_run, clean, fitted, flags
 from decoding.saving import save_decoder
 from decoding.targets import AT_ONCE, Targets, describe_fit
+from decoding.unseen import Exposure
 from encoding.defaults.cleaning import measures_cleaning
 from encoding.design.recipe import as_runs
 from encoding.design.recording import Inputs
@@ -22,13 +23,11 @@ from encoding.features.raw import Raw
 from encoding.holdout.record import (
     RunRecord,
     checks_repeats,
-    leaves_out_repeats,
     none_seen,
     records_of_targets,
-    trained_on,
     without,
 )
-from encoding.holdout.recordings import Stretch, all_stretches, refuse_overlap, refuse_seen
+from encoding.holdout.recordings import Stretch, all_stretches, refuse_overlap
 from encoding.holdout.showings import Flags, Showings, no_repeats, showings_of
 from encoding.holdout.shown import marked
 from encoding.holdout.splits import make_splits, training_runs
@@ -161,32 +160,16 @@ class BackwardModel:
         values = state.decode(self._responses(state.preparation, run), resolve_device(self.device))
         return as_frames(values, state.targets.columns, run.response)
 
-    def check_held_out(self, runs: Sequence[Run]) -> None:
-        state = fitted(self.state, self)
-        refuse_seen(runs, state.seen, "decoder")
-        state.targets.refuse_seen(runs)
-
-    def unseen(self, runs: Sequence[Run], repeats: str | None = None) -> tuple[dict[int, Run], int]:
-        """Held-out runs by number, less the samples that show training stimuli, and how many."""
-        self.check_held_out(runs)
-        state, seen = fitted(self.state, self), self._trained_on(runs, repeats)
-        return without(runs, seen, state.preparation.cleaning)
-
-    def _trained_on(self, runs: Sequence[Run], repeats: str | None) -> list[Flags]:
-        state = fitted(self.state, self)
-        if not leaves_out_repeats(repeats, checks_repeats(self.repeats)):
-            return none_seen(runs)
-        return trained_on(runs, state.runs, AT_ONCE)
-
     def score(
         self, runs: Run | Sequence[Run], *, allow_fitted: bool = False, repeats: str | None = None
     ) -> Decoded:
         """How well each feature of held-out `runs` is decoded. The settings are `Model.score`'s."""
         runs, state, device = as_runs(runs), fitted(self.state, self), resolve_device(self.device)
         data = self._read(runs, state.preparation, state.targets)
+        exposure = backward_exposure(self)
         if not allow_fitted:
-            self.check_held_out(runs)
-        seen = none_seen(runs) if allow_fitted else self._trained_on(runs, repeats)
+            exposure.refuse(runs)
+        seen = none_seen(runs) if allow_fitted else exposure.repeated(runs, repeats)
         scores = data.score([state.decode(each, device) for each in data.responses], seen)
         return replace(scores, repeats_checked=state.runs is not None)
 
@@ -322,3 +305,9 @@ class _Data:
             as_frames(v, columns, r.response) for v, r in zip(decoded, self.runs, strict=True)
         ]
         return Decoded(**vars(score(paired, columns)), decoded=streams)
+
+
+def backward_exposure(model: BackwardModel) -> Exposure:
+    state, tracks = fitted(model.state, model), checks_repeats(model.repeats)
+    cleaning = state.preparation.cleaning
+    return Exposure(state.seen, state.runs, tracks, AT_ONCE, cleaning, state.targets.refuse_seen)

@@ -177,7 +177,7 @@ class CategoryDecoder:
         seed: int = 0,
         allow_fitted: bool = False,
         repeats: str | None = None,
-    ) -> DecodedCategories:
+    ) -> DecodedCategories[Self]:
         """How well each category of held-out `runs` is decoded, and whether that beats chance.
 
         `allow_fitted` and `repeats` are those of `Model.score`.
@@ -198,7 +198,9 @@ class CategoryDecoder:
         if leaves_out_repeats(repeats, checks_repeats(self.repeats)) and not allow_fitted:
             left_out = _blank_trained(scenes, logits, state.runs)
         origins = first_showings(scenes, AT_ONCE, conditions=True)
-        found = score_categories(self, decoded, logits, truth, origins, n_permutations, seed)
+        found = score_categories(
+            self, state.hierarchy, decoded, logits, truth, origins, n_permutations, seed
+        )
         return replace(found, n_left_out=left_out)
 
     def weights(self) -> NDArray[Any]:
@@ -232,7 +234,7 @@ def decode_categories(
     seed: int = 0,
     device: str | Device = "auto",
     memory: str | float | None = None,
-) -> DecodedCategories:
+) -> DecodedCategories[CategoryDecoder]:
     """Fit a `CategoryDecoder` on the `training` runs, and score it on the `testing` runs."""
     check_count("n_permutations", n_permutations, 1)
     check_count("seed", seed, 0)

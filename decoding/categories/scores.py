@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from decoding.categories.auc import area_under_curve, shift_test
-from decoding.categories.hierarchical.fit import ALWAYS, NEVER, conditional_signs
-from decoding.responses import fitted
+from decoding.categories.hierarchical.fit import ALWAYS, NEVER, HierarchicalFit, conditional_signs
 from encoding.features.categories.taxonomy import Taxonomy
 from encoding.holdout.exact import first_of
 from encoding.statistics.held_out import q_values
@@ -22,11 +21,17 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from decoding.categories.decoder import CategoryDecoder
+
+class _HasTaxonomy(Protocol):
+    @property
+    def taxonomy(self) -> Taxonomy: ...
+
+
+D = TypeVar("D", bound=_HasTaxonomy)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DecodedCategories:
+class DecodedCategories(Generic[D]):
     """One value a category, in the order of `names`. Where `auc` is NaN, `notes` says why.
 
     Attributes
@@ -41,7 +46,7 @@ class DecodedCategories:
     n_left_out : Samples that were not scored, as they show what the decoder was trained on.
     """
 
-    decoder: "CategoryDecoder"
+    decoder: D
     auc: NDArray[np.float64]
     auc_given_parents: NDArray[np.float64]
     p: NDArray[np.float64]
@@ -98,11 +103,17 @@ class DecodedCategories:
                 f"`run` counts from 0, and there are {len(self.decoded)} held-out runs"
             )
         if isinstance(categories, int | np.integer):
-            return draw_timeline(self, self._clearest(run)[: max(categories, 0)], run, chosen=True)
-        names = [categories] if isinstance(categories, str) else categories
-        return draw_timeline(
-            self, [self.taxonomy.column(name) for name in names], run, chosen=False
-        )
+            columns, scored = self._clearest(run)[: max(categories, 0)], np.isfinite(self.auc).sum()
+            title = f"The {len(columns)} most clearly decoded of {scored:,} categories"
+        else:
+            names = [categories] if isinstance(categories, str) else categories
+            columns, title = [self.taxonomy.column(name) for name in names], ""
+        rows = [(column, self.names[column], self._caption(column)) for column in columns]
+        return draw_timeline(self.decoded[run], self.truth[run], rows, title)
+
+    def _caption(self, column: int) -> str:
+        auc = self.auc[column]
+        return "not scored" if np.isnan(auc) else f"AUC {auc:.2f}\nq = {self.q[column]:.2g}"
 
     def _clearest(self, run: int) -> list[int]:
         """Of categories with the same labels in this run, only the most specific is shown."""
@@ -122,16 +133,16 @@ class DecodedCategories:
 
 
 def score_categories(
-    decoder: "CategoryDecoder",
+    decoder: D,
+    hierarchy: HierarchicalFit,
     decoded: list[Stream],
     logits: list[NDArray[Any]],
     truth: list[NDArray[np.bool_]],
     origins: list[NDArray[np.intp]],
     n_permutations: int,
     seed: int,
-) -> DecodedCategories:
+) -> DecodedCategories[D]:
     """`logits` are those of the conditional probabilities, and NaN where no response follows."""
-    hierarchy = fitted(decoder.state, decoder).hierarchy
     seen = {run: rows for run, each in enumerate(logits) if (rows := ~np.isnan(each[:, 0])).any()}
     if not seen:
         raise InputError("the held-out runs end before the first lag; pass longer ones")

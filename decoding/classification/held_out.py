@@ -96,7 +96,7 @@ class TimeCourse:
     def plot(self) -> "Figure":
         from decoding.figures import draw_time_course
 
-        return draw_time_course(self)
+        return draw_time_course(self.times, self.generalisation, self.chance)
 
     def __repr__(self) -> str:
         return (

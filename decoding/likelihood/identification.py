@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import gammaln
 
 from decoding.likelihood.candidates import Distinct, Signatures, complete
+from decoding.likelihood.likelihood import Likelihood, clock_of
 from decoding.prior.screen import Screen
 from decoding.responses import flags
 from encoding.design.bands import reach_of
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from decoding.likelihood.decoder import Decoder
 
 Distractors = Stimuli | Run | Iterable[Stimuli | Run]
 
@@ -115,7 +115,9 @@ class Identification:
         """The likelihood matrix, beside accuracy against set size."""
         from decoding.figures import draw_identification
 
-        return draw_identification(self)
+        within = f" within {self.tolerance:g} s" if self.tolerance else ""
+        title = f"{self.accuracy:.1%} right{within} among {self.n_candidates:,}"
+        return draw_identification(self.log_likelihood, self.by_set_size(), title)
 
     def __repr__(self) -> str:
         within = f" within {self.tolerance:g} s" if self.tolerance else ""
@@ -127,7 +129,7 @@ class Identification:
 
 
 def identify(
-    decoder: "Decoder", runs: list[Run], tolerance: float, distractors: Distractors | None
+    decoder: Likelihood, runs: list[Run], tolerance: float, distractors: Distractors | None
 ) -> Identification:
     if not (isinstance(tolerance, Real) and 0 <= tolerance < np.inf):
         raise InputError(f"`tolerance` must be 0 or more seconds, not {tolerance!r}")
@@ -215,7 +217,7 @@ def _right(
 
 
 def _tiles(
-    decoder: "Decoder", signatures: Signatures, features: Sequence[Matrix], rows: int = _TILE_ROWS
+    decoder: Likelihood, signatures: Signatures, features: Sequence[Matrix], rows: int = _TILE_ROWS
 ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float64]]]:
     """The whitened predictions and the signatures of a stimulus's complete moments."""
     samples = complete(decoder.model.design.bands, len(features[0]))
@@ -224,12 +226,12 @@ def _tiles(
 
 
 def _features_of(
-    decoder: "Decoder", stimuli: Distractors | None, shown: Sequence[LazyShown | None]
+    decoder: Likelihood, stimuli: Distractors | None, shown: Sequence[LazyShown | None]
 ) -> Iterator[tuple[list[Matrix], NDArray[np.bool_]]]:
     """Each one's features, and which of its complete moments are copies of `shown` ones."""
     design = decoder.model.design
     for stimulus in each_stimulus(() if stimuli is None else stimuli, decoder.model):
-        clock = decoder.clock(stimulus)
+        clock = clock_of(decoder, stimulus)
         own = LazyShown.of_stimuli(stimulus, clock, design.spaces)
         features = design.features(stimulus, clock, decoder.device)
         copied, known = np.zeros(clock.length, bool), [each.read() for each in shown if each]

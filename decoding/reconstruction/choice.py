@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from decoding.cosines import unit_rows
 from decoding.prior.library import Index
 from decoding.prior.likeness import SAME
-from decoding.prior.projection import Projection
 from decoding.prior.search import Tile, best_clips
+from decoding.reconstruction.projection import Projection
 from decoding.responses import flags
 from streams.compute.progress import Progress
 from streams.run import Run

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from decoding.likelihood.likelihood import Likelihood, exposure_of
 from decoding.prior.library import Index, Prior
-from decoding.prior.projection import Projection
 from decoding.prior.screen import Screen
 from decoding.reconstruction.choice import Evidence, Method, choose
+from decoding.reconstruction.projection import Projection
 from decoding.reconstruction.render.frames import Renderer, overlap
 from decoding.reconstruction.render.pictures import captioned_frames, contact_sheet, write_movie
 from decoding.reconstruction.scores import ReconstructionScores, compare_movies
 from decoding.responses import Response, as_run, check_alike, flags
+from decoding.unseen import Exposure
 from encoding.design.recipe import stimulus_for
 from encoding.holdout.record import without
 from encoding.holdout.recordings import NOT_HELD_OUT, first_seen
@@ -35,13 +37,12 @@ from streams.stream import Stream
 if TYPE_CHECKING:
     import pandas as pd
 
-    from decoding.likelihood.decoder import Decoder
 
 MOVIE_ENDINGS, SHEET_ENDINGS = (".mp4", ".gif"), (".png", ".pdf", ".svg")
 
 
 def reconstruct(
-    decoder: "Decoder",
+    decoder: Likelihood,
     response: Response,
     prior: Prior,
     method: Method,
@@ -59,7 +60,7 @@ def reconstruct(
     if method not in get_args(Method):
         raise InputError(f"method must be one of {get_args(Method)}, not {method!r}")
     check_count("top", top, 1)
-    run, model, _ = as_run(response), decoder.model, decoder.calibration
+    run, model, exposure = as_run(response), decoder.model, exposure_of(decoder)
     check_alike([run], model.channels, model.design.rate)  # before the wait for an index
     if shown is None and isinstance(response, Run) and response.stimulus != {}:
         shown = response.stimulus
@@ -82,8 +83,8 @@ def reconstruct(
         exclude_shown,
         decoder.device,
         progress,
-        first_seen([run], decoder.calibration.seen + model.seen) is None,
-        decoder,
+        first_seen([run], exposure.stretches) is None,
+        replace(exposure, reach=dict.fromkeys(index.screen.spaces, (0, 0))),
     )
 
 
@@ -121,7 +122,7 @@ class Reconstruction:
     device: Device = field(default_factory=Device)
     progress: Progress | None = None
     held_out: bool = True
-    decoder: "Decoder | None" = None
+    _exposure: Exposure | None = None
 
     def __repr__(self) -> str:
         sizes = f"{len(self.clips):,} samples from {len(self.index):,} clips"
@@ -192,9 +193,9 @@ class Reconstruction:
         )
         run = Run(shown, response, valid=self.informed, trim=True)
         refuse_seen_stimuli(spaces, [run])
-        if self.decoder is None:
+        if self._exposure is None:
             return self.informed
-        seen = self.decoder.trained_on([run], repeats, dict.fromkeys(spaces, (0, 0)))
+        seen = self._exposure.repeated([run], repeats)
         kept = without([run], seen, Cleaning(None, "shared", False))[0][0]
         first = round((run.response.start - clock.start) * clock.rate)
         return np.pad(flags(kept), (first, len(blank) - first - len(run.response)))

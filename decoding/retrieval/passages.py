@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.backward.model import BackwardModel
+from decoding.backward.model import BackwardModel, backward_exposure
 from decoding.cosines import level_and_spread, unit_rows
+from decoding.decoder import Decoder
 from decoding.likelihood.candidates import Distinct, Signatures
-from decoding.likelihood.decoder import Decoder
 from decoding.likelihood.identification import Identification
+from decoding.likelihood.likelihood import exposure_of
 from decoding.responses import fitted, flags
-from decoding.unseen import on_unseen
 from encoding.design.bands import Band
 from encoding.design.recipe import as_runs, stimulus_for
 from encoding.features.base import FeatureSpace
@@ -64,7 +64,8 @@ def retrieve_passages(
     if not isinstance(decoder, BackwardModel | Decoder):
         raise TypeError(f"expected a BackwardModel or a Decoder, not a {type(decoder).__name__}")
     find = partial(_retrieve, decoder, seconds, word_rate)
-    return on_unseen(find, decoder, runs, allow_fitted, repeats)
+    seen = exposure_of(decoder) if isinstance(decoder, Decoder) else backward_exposure(decoder)
+    return seen.on_unseen(find, runs, allow_fitted, repeats)
 
 
 def _retrieve(

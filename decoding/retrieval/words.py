@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.backward.model import BackwardModel
+from decoding.backward.model import BackwardModel, backward_exposure
 from decoding.cosines import level_and_spread, unit_rows
 from decoding.responses import Response, as_run, fitted, flags
 from decoding.targets import AT_ONCE
-from decoding.unseen import on_unseen
 from encoding.design.recipe import as_runs, stimulus_for
 from encoding.features.words.space import Words, WordSpace, as_words, require_words
 from encoding.features.words.vocabulary import VocabularySpace, bare
@@ -129,7 +128,7 @@ def retrieve_words(
     check_count("n_shifts", n_shifts, 1)
     check_count("seed", seed, 0)
     find = partial(_retrieve, decoder, _space_of(decoder), candidates, top, n_shifts, seed)
-    return on_unseen(find, decoder, as_runs(runs), allow_fitted, repeats)
+    return backward_exposure(decoder).on_unseen(find, as_runs(runs), allow_fitted, repeats)
 
 
 def _retrieve(

@@ -13,7 +13,8 @@ from encoding.defaults.excerpts import Indices, Values, read_rows
 from encoding.design.recipe import Design, Space, stimulus_for
 from encoding.lags import HRF, Delays, Lags
 from streams.compute.devices import Device
-from streams.ephys.bins import ROUNDING, CountSource, EvenBins
+from streams.ephys.bins import ROUNDING, EvenBins
+from streams.ephys.counts import CountSource
 from streams.errors import InputError
 from streams.events import EventTable
 from streams.matrices import as_matrix

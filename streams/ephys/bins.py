@@ -1,16 +1,12 @@
-"""Counting spikes in bins, as a lazy source."""
+"""Bins of time, and the intervals that they must lie in."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streams.clock import Clock
-from streams.sources import BLOCK_BYTES, Source, gather
-
-if TYPE_CHECKING:
-    from streams.ephys.spikes import Spikes
 
 Edges = tuple[NDArray[np.float64], NDArray[np.float64]]
 """When each bin starts and stops, in seconds. Bins may overlap, and come in any order."""
@@ -53,52 +49,6 @@ class EvenBins:
     def edges(self, first: int, last: int) -> Edges:
         edges = float(self.clock.start) + np.arange(first, last + 1) / float(self.clock.rate)
         return edges[:-1], edges[1:]
-
-
-class CountSource(Source):
-    """(bins, units) counts: int32, or float32 with NaN where a unit was not being observed."""
-
-    def __init__(self, spikes: "Spikes", bins: Bins | EvenBins) -> None:
-        self.spikes, self.bins, self.name = spikes, bins, spikes.name
-        start, stop = (np.array([edge]) for edge in bins.extent)
-        self.gaps = {
-            column: intervals
-            for column, intervals in enumerate(spikes.observed)
-            if intervals is not None and not within(intervals, start, stop)[0]
-        }
-        self.shape = (len(bins), len(spikes.names))
-        self.dtype = np.dtype(np.float32 if self.gaps else np.int32)
-
-    @property
-    def block(self) -> int:
-        return max(1, BLOCK_BYTES // (64 + 16 * self.shape[1]))
-
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        return gather(self._count, start, stop, self.block)
-
-    def _count(self, first: int, last: int) -> NDArray[Any]:
-        """Count between neighbouring edges, so that a bin is a difference of running totals."""
-        starts, stops = self.bins.edges(first, last)
-        edges, places = np.unique(np.r_[starts, stops] - ROUNDING, return_inverse=True)
-        totals = np.zeros((len(edges), self.shape[1]), np.int32)
-        for times, units in self.spikes.between(edges[0], edges[-1]):
-            cells = np.searchsorted(edges, times, side="right") * self.shape[1] + units
-            np.add.at(totals.ravel(), cells, np.int32(1))
-        np.cumsum(totals, axis=0, out=totals)
-        counts = totals[places[len(starts) :]] - totals[places[: len(starts)]]
-        counts = counts.astype(self.dtype, copy=False)
-        for column, intervals in self.gaps.items():
-            counts[~within(intervals, starts, stops), column] = np.nan
-        return np.asarray(counts)
-
-    def observed(self) -> NDArray[np.bool_]:
-        """The bins in which any unit was being observed."""
-        if len(self.gaps) < self.shape[1]:
-            return np.ones(self.shape[0], bool)
-        edges, seen = self.bins.edges(0, self.shape[0]), np.zeros(self.shape[0], bool)
-        for intervals in self.gaps.values():
-            seen |= within(intervals, *edges)
-        return seen
 
 
 def merged(intervals: Any) -> NDArray[np.float64]:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from streams.compute.progress import Progress
 from streams.compute.threads import side_by_side
+from streams.ephys.saved import read_saved, write_spikes
 from streams.ephys.spikes import Spikes
 from streams.ephys.store import Batch, SpikeStore
 from streams.errors import InputError
@@ -173,9 +174,8 @@ def detect_spikes(
     limits = np.where(levels > 0, abs(threshold) * levels, np.inf)
     batches = _crossings(filtered, limits, threshold < 0, round(dead_time * voltage.rate), progress)
     if out is not None:
-        from streams.io.spikes.saved import read_saved, write_spikes
-
-        return read_saved(write_spikes(out, batches, names, span, properties, (), overwrite))
+        path = write_spikes(out, batches, names, span, properties, (), overwrite)
+        return read_saved(path, Spikes)
     times, units = zip(*((times, units.astype(np.int32)) for times, units in batches), strict=True)
     store = SpikeStore.scan(
         ArraySource(np.concatenate(times)), ArraySource(np.concatenate(units)), 1

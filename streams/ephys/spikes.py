@@ -1,24 +1,22 @@
 """Spikes: the spike times of named units, and the streams and runs that are made of them."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from streams.channels import Columns
 from streams.clock import Clock, Number, exact, exact_rate
-from streams.ephys.bins import ROUNDING, Bins, CountSource, EvenBins
-from streams.ephys.coverage import Coverage, Span
+from streams.ephys.bins import ROUNDING, EvenBins
+from streams.ephys.counts import CountSource, UnitTimes, count, coverage_of
+from streams.ephys.coverage import Span
 from streams.ephys.frames import SETTLE, FrameTimes
 from streams.ephys.repeats import Repeats
-from streams.ephys.store import Batch, SpikeStore
+from streams.ephys.saved import write_spikes
 from streams.ephys.trains import store_trains, unit_name
-from streams.ephys.trials import Trials
+from streams.ephys.trials import Trials, make_trials
 from streams.errors import InputError, listed
 from streams.events import EventTable
 from streams.io.frame_times import read_frame_times
@@ -31,30 +29,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Spikes:
+class Spikes(UnitTimes):
     """Spike times in seconds, from `read_spikes`, `detect_spikes` or `Spikes.from_times`.
 
     Times that are in a file stay there, and are read as they are binned.
     """
-
-    store: SpikeStore
-    codes: NDArray[np.int64]
-    """Each unit's code in the store."""
-    names: tuple[str, ...]
-    name: str = "spikes"
-    span: Span | None = None
-    """When the recording started and stopped, if that is known."""
-    properties: dict[str, NDArray[Any]] = field(default_factory=dict)
-    observed: tuple[NDArray[np.float64] | None, ...] = ()
-    """For each unit, the (n, 2) intervals in which it was held, or None if it always was."""
-
-    def __post_init__(self) -> None:
-        if not self.names:
-            raise InputError(f"{self.name} has no units")
-        if twice := [name for name, count in Counter(self.names).items() if count > 1]:
-            raise InputError(f"{self.name} has several units named {twice[0]!r}; rename them")
-        if self.span is not None and not self.span[0] < self.span[1]:
-            raise InputError(f"span must be (start, stop) in seconds, not {self.span!r}")
 
     @classmethod
     def from_times(
@@ -95,29 +74,9 @@ class Spikes:
         return np.sort(np.concatenate([np.zeros(0), *(times for times, _ in batches)]))
 
     @property
-    def units(self) -> Columns:
-        # Only names: a sorter's labels and measures change by day, and the units do not.
-        return Columns.of(name=list(self.names))
-
-    @cached_property
-    def _columns(self) -> NDArray[np.intp]:
-        places = {code: column for column, code in enumerate(self.codes.tolist())}
-        return np.array([places.get(code, -1) for code in self.store.known.tolist()], np.intp)
-
-    @property
-    def totals(self) -> NDArray[np.int64]:
-        totals = np.zeros(len(self.names), np.int64)
-        totals[self._columns[self._columns >= 0]] = self.store.totals[self._columns >= 0]
-        return totals
-
-    @property
     def silent(self) -> list[str]:
         """The units that never fire."""
         return [self.names[at] for at in np.flatnonzero(self.totals == 0)]
-
-    def between(self, start: float, stop: float) -> Iterator[Batch]:
-        """(times, columns) of the spikes in [start, stop), in batches and in no order."""
-        return self.store.between(start, stop, self._columns)
 
     def select(self, units: Sequence[str | int] | NDArray[Any]) -> "Spikes":
         """Some units, by name and in that order, or by a flag for each."""
@@ -138,23 +97,6 @@ class Spikes:
             properties={key: values[places] for key, values in self.properties.items()},
             observed=tuple(self.observed[at] for at in places) if self.observed else (),
         )
-
-    def with_units(self, units: Sequence[str | int]) -> "Spikes":
-        """As `select`, but a unit that is not here was never observed, and so counts as NaN."""
-        names = list(map(unit_name, units))
-        absent = [name for name in names if name not in self.names]
-        if not 0 < len(absent) < len(names):
-            return self.select(names)
-        return replace(
-            self,
-            codes=np.r_[self.codes, -1 - np.arange(len(absent))],
-            names=(*self.names, *absent),
-            properties={},
-            observed=(
-                *(self.observed or [None] * len(self.names)),
-                *[np.zeros((0, 2))] * len(absent),
-            ),
-        ).select(names)
 
     def census(self, start: float = -np.inf, stop: float = np.inf) -> "pd.DataFrame":
         """One row a unit: its spikes `before`, `inside` and `after` a run, and a `status`.
@@ -177,7 +119,7 @@ class Spikes:
         self, rate: Number | str, start: Number | None = None, stop: Number | None = None
     ) -> Stream:
         """Counts in even bins, `rate` a second. By default they cover the whole recording."""
-        hertz, coverage = exact_rate(rate), self._coverage
+        hertz, coverage = exact_rate(rate), coverage_of(self)
         first, last = coverage.first, coverage.last
         begin = exact(start, "start") if start is not None else exact(first) * hertz // 1 / hertz
         if stop is not None:
@@ -192,7 +134,7 @@ class Spikes:
                 f"{float(last if stop is None else stop):g} s"
             )
         clock = Clock(hertz, begin, length)
-        return self.count(EvenBins(clock), clock, "the bins")
+        return count(self, EvenBins(clock), clock, "the bins")
 
     def bin_frames(self, stimulus: Stream, frame_times: ArrayLike | PathLike) -> Stream:
         """Counts with one bin for each frame, on the stimulus's clock. See `run`."""
@@ -247,25 +189,14 @@ class Spikes:
 
     def trials(self, onsets: ArrayLike | EventTable, stimuli: ArrayLike | None = None) -> Trials:
         """Trials that begin at `onsets`, in seconds, each showing one of `stimuli`."""
-        return Trials.of(self, onsets, stimuli)
+        return make_trials(self, onsets, stimuli)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write an HDF5 file that `read_spikes` opens."""
-        from streams.io.spikes.saved import write_spikes
-
         batches = self.between(-np.inf, np.inf)
         write_spikes(
             path, batches, self.names, self.span, self.properties, self.observed, overwrite
         )
 
-    def count(self, bins: Bins | EvenBins, clock: Clock, what: str) -> Stream:
-        """Counts in any bins, which the recording must cover, as the samples of `clock`."""
-        self._coverage.require(bins, self.name, what)
-        return Stream(CountSource(self, bins), clock.rate, clock.start, self.units, "counts")
-
     def _by_frame(self, stimulus: Stream, frames: FrameTimes) -> Stream:
-        return self.count(frames.bins, stimulus.clock, f"the frames of {stimulus.name}")
-
-    @property
-    def _coverage(self) -> Coverage:
-        return Coverage.of(self.name, self.store, self.span, self.observed)
+        return count(self, frames.bins, stimulus.clock, f"the frames of {stimulus.name}")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,14 +12,12 @@ from numpy.typing import ArrayLike, NDArray
 from streams.channels import Columns
 from streams.clock import Clock, exact
 from streams.ephys.bins import Bins
+from streams.ephys.counts import UnitTimes, count
 from streams.errors import InputError, first_true
 from streams.events import EventTable
 from streams.run import Run
 from streams.sources import DerivedSource, Source, spans
 from streams.stream import Stream
-
-if TYPE_CHECKING:
-    from streams.ephys.spikes import Spikes
 
 # A window that reaches further from its onset than this, in seconds, was typed in milliseconds.
 _FURTHEST = 30.0
@@ -42,26 +40,10 @@ class PSTH:
 class Trials:
     """Trials in the order given. Windows are [first, last) seconds from each onset."""
 
-    spikes: "Spikes"
+    spikes: UnitTimes
     onsets: NDArray[np.float64]
     shown: NDArray[Any]
     """Each trial's stimulus: a label, or the number of an image."""
-
-    @classmethod
-    def of(
-        cls, spikes: "Spikes", onsets: ArrayLike | EventTable, stimuli: ArrayLike | None
-    ) -> "Trials":
-        if isinstance(onsets, EventTable):
-            if stimuli is not None:
-                raise InputError(f"{onsets.name} names its own stimuli; leave out `stimuli`")
-            stimuli, onsets = onsets.type, onsets.onset
-        times = np.array(onsets, np.float64).ravel()
-        if not len(times):
-            raise InputError("there are no trials: `onsets` is empty")
-        if (at := first_true(~np.isfinite(times))) is not None:
-            raise InputError(f"trial {at} has onset {times[at]}; leave that trial out")
-        shown = np.zeros(len(times), int) if stimuli is None else _labels(stimuli, len(times))
-        return cls(spikes, times, shown)
 
     def __len__(self) -> int:
         return len(self.onsets)
@@ -71,7 +53,7 @@ class Trials:
 
     def __getitem__(self, trials: Any) -> "Trials":
         """Some trials, by a slice, their numbers, or a flag for each."""
-        return Trials.of(self.spikes, self.onsets[trials], self.shown[trials])
+        return make_trials(self.spikes, self.onsets[trials], self.shown[trials])
 
     @property
     def stimuli(self) -> NDArray[Any]:
@@ -155,7 +137,23 @@ class Trials:
     def _count(self, onsets: NDArray[np.float64], edges: NDArray[np.float64]) -> Stream:
         times = onsets[:, None] + edges
         bins = Bins(times[:, :-1].ravel(), times[:, 1:].ravel())
-        return self.spikes.count(bins, Clock(Fraction(1), Fraction(0), len(bins)), "the trials")
+        return count(self.spikes, bins, Clock(Fraction(1), Fraction(0), len(bins)), "the trials")
+
+
+def make_trials(
+    spikes: UnitTimes, onsets: ArrayLike | EventTable, stimuli: ArrayLike | None
+) -> Trials:
+    if isinstance(onsets, EventTable):
+        if stimuli is not None:
+            raise InputError(f"{onsets.name} names its own stimuli; leave out `stimuli`")
+        stimuli, onsets = onsets.type, onsets.onset
+    times = np.array(onsets, np.float64).ravel()
+    if not len(times):
+        raise InputError("there are no trials: `onsets` is empty")
+    if (at := first_true(~np.isfinite(times))) is not None:
+        raise InputError(f"trial {at} has onset {times[at]}; leave that trial out")
+    shown = np.zeros(len(times), int) if stimuli is None else _labels(stimuli, len(times))
+    return Trials(spikes, times, shown)
 
 
 def stack_repeats(values: ArrayLike, stimuli: ArrayLike) -> NDArray[np.float64]:

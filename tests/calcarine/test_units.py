@@ -11,7 +11,7 @@ import calcarine as cal
 from calcarine.study.file import read_study
 from calcarine.study.finding import find_runs
 from calcarine.study.runs import open_runs
-from streams.io.spikes import reader as spikes
+from streams.ephys.spike_files import reader as spikes
 
 
 def save_spikes(path, starts, counts):
@@ -133,7 +133,7 @@ def test_detected_spikes_are_written_for_a_study(lab, command, monkeypatch):
     values = np.random.default_rng(0).normal(size=(20_000, 2))
     values[1000::2000, 0] -= 60
     voltage = cal.Stream.from_array(values, 20_000)
-    monkeypatch.setattr("streams.io.voltage.reader.read_voltage", lambda *_, **__: voltage)
+    monkeypatch.setattr("streams.ephys.voltage.reader.read_voltage", lambda *_, **__: voltage)
     arguments = ["detect", "x.rhd", "--out", lab.folder / "s.h5", "--threshold", -15]
     assert "events    10" in command(*arguments, "--noise", "mad")
     assert "--overwrite" in command(*arguments, code=1)

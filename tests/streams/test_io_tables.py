@@ -3,12 +3,12 @@ import gzip
 import numpy as np
 import pytest
 
+from streams.ephys.spike_files.reader import read_spikes
 from streams.errors import InputError
 from streams.io.arrays import read_array
 from streams.io.bids.confounds import read_censored, read_confounds
 from streams.io.events import read_events
 from streams.io.frame_times import read_frame_times
-from streams.io.spikes.reader import read_spikes
 
 EVENTS = "onset\tduration\ttrial_type\n4.5\t0.25\tcafé noir\n1.5\tn/a\tNA\n8\t2\t007\n"
 MOTION = ["trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z"]

@@ -82,7 +82,11 @@ class Fingerprints:
 
         if str(unit) not in self.names:
             raise InputError(f"there is no unit {str(unit)!r}; there are {listed(self.names)}")
-        return draw(self, self.names.index(str(unit)))
+        at = self.names.index(name := str(unit))
+        labels = [f"{day}: {self.verdict[row, at]}" for row, day in enumerate(self.days)]
+        similarity = np.column_stack([self.low[:, at], self.similarity[:, at], self.high[:, at]])
+        psths = self.psths[..., at]
+        return draw(name, labels, self.same[:, at], psths, self.rate, similarity, self.threshold)
 
 
 def compare_days(

@@ -9,23 +9,18 @@ from numpy.typing import NDArray
 
 from encoding.model import Model
 from encoding.tuning.experiments.best import (
-    BestFrames,
-    BestStimulus,
     as_stimuli,
     best_frames,
     best_stimulus,
 )
 from encoding.tuning.experiments.colour import (
-    ColourTuning,
-    Constancy,
     colour_constancy,
     colour_tuning,
     find_patch,
 )
-from encoding.tuning.experiments.field import FieldMap, map_field
+from encoding.tuning.experiments.field import map_field
+from encoding.tuning.experiments.findings import Findings
 from encoding.tuning.experiments.form import (
-    GratingTuning,
-    ShapeTuning,
     grating_tuning,
     shape_tuning,
 )
@@ -43,26 +38,11 @@ EXPERIMENTS = ("colour", "constancy", "shape", "gratings", "best_stimulus")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tuning:
+class Tuning(Findings):
     """One channel's results. An experiment that was not run is None.
 
     Responses are in the model's units, `delay` seconds after a picture replaces a blank screen.
     """
-
-    channel: int
-    name: str
-    screen: ProbeScreen
-    blank: float
-    delay: float
-    peak_lag: float
-    """In seconds: the lag at which a frame matters most. NaN if the prediction is constant."""
-    field: FieldMap
-    colour: ColourTuning | None = None
-    constancy: Constancy | None = None
-    shape: ShapeTuning | None = None
-    gratings: GratingTuning | None = None
-    best_stimulus: BestStimulus | None = None
-    best_frames: BestFrames | None = None
 
     def summary(self) -> dict[str, Any]:
         """The main numbers, as a row for a table. A preference is NaN or None if there is none."""

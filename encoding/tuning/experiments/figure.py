@@ -1,7 +1,7 @@
 """One figure for a cell, with a panel for each experiment."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,11 +11,9 @@ from matplotlib.patches import Circle
 from matplotlib.ticker import MaxNLocator
 
 from encoding.figures import PLAIN_TEXT, StandaloneFigure
+from encoding.tuning.experiments.findings import Findings
 from encoding.tuning.experiments.form import KINDS
 from encoding.tuning.probes.stimuli import Picture, Place
-
-if TYPE_CHECKING:
-    from encoding.tuning.experiments.battery import Tuning
 
 # In inches and points, for two columns of a journal's page.
 _CELL, _PANEL, _LEFT, _HEAD, _STRIP, _TEXT = (2.4, 2.5), 1.75, 0.52, 0.55, 1.0, 7
@@ -23,10 +21,10 @@ _KIND_NAMES = ("Cartesian", "Polar", "Hyperbolic")
 _KIND_COLOURS = ("#4477aa", "#cc6677", "#999933")
 _RESPONSE = "Predicted response"
 
-Panel = Callable[[Figure, SubplotSpec, "Tuning"], tuple[Axes, str]]
+Panel = Callable[[Figure, SubplotSpec, Findings], tuple[Axes, str]]
 
 
-def draw(tuning: "Tuning") -> Figure:
+def draw(tuning: Findings) -> Figure:
     choices: list[tuple[Any, Panel]] = [
         (tuning.field, _field),
         (tuning.colour, _colour),
@@ -77,7 +75,7 @@ def _show(ax: Axes, picture: Picture) -> Axes:
     return ax
 
 
-def _outline(ax: Axes, tuning: "Tuning", size: tuple[int, ...]) -> None:
+def _outline(ax: Axes, tuning: Findings, size: tuple[int, ...]) -> None:
     field, scale = tuning.field, size[0] / tuning.screen.size[0]
     centre = ((field.column + 0.5) * scale - 0.5, (field.row + 0.5) * scale - 0.5)
     ax.add_artist(Circle(centre, field.radius * scale, fill=False, color="w", lw=0.7, ls="--"))
@@ -100,7 +98,7 @@ def _titled(figure: Figure, place: SubplotSpec) -> Axes:
     return ax
 
 
-def _field(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axes, str]:
+def _field(figure: Figure, place: SubplotSpec, tuning: Findings) -> tuple[Axes, str]:
     ax = figure.add_subplot(place, xlabel="Column (pixels)", ylabel="Row (pixels)")
     ax.imshow(tuning.field.sensitivity, cmap="magma", vmin=0, interpolation="nearest")
     _outline(ax, tuning, tuning.screen.size)
@@ -109,7 +107,7 @@ def _field(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axes, 
     return _titled(figure, place), f"Field{lag}"
 
 
-def _colour(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axes, str]:
+def _colour(figure: Figure, place: SubplotSpec, tuning: Findings) -> tuple[Axes, str]:
     colour = tuning.colour
     assert colour is not None
     ax = figure.add_subplot(place, xlabel="CIE hue angle (°)", ylabel=_RESPONSE)
@@ -121,7 +119,7 @@ def _colour(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axes,
     return ax, "Colour: " + (f"hue {colour.hue:.0f}°" if np.isfinite(colour.hue) else "not tuned")
 
 
-def _constancy(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axes, str]:
+def _constancy(figure: Figure, place: SubplotSpec, tuning: Findings) -> tuple[Axes, str]:
     constancy = tuning.constancy
     assert constancy is not None
     ax = _with_pictures(figure, place, list(constancy.scenes))
@@ -134,7 +132,7 @@ def _constancy(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Ax
     return _titled(figure, place), f"Constancy: {constancy.index:.2f}"
 
 
-def _shape(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axes, str]:
+def _shape(figure: Figure, place: SubplotSpec, tuning: Findings) -> tuple[Axes, str]:
     shape = tuning.shape
     assert shape is not None
     grid = place.subgridspec(
@@ -166,7 +164,7 @@ def _shape(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axes, 
     return _titled(figure, place), f"Shape: curvature {shape.curvature:.1f} at {shape.angle:.0f}°"
 
 
-def _gratings(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axes, str]:
+def _gratings(figure: Figure, place: SubplotSpec, tuning: Findings) -> tuple[Axes, str]:
     gratings = tuning.gratings
     assert gratings is not None
     ax = _with_pictures(figure, place, [gratings.pictures[kind] for kind in KINDS])
@@ -181,7 +179,7 @@ def _gratings(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axe
     return _titled(figure, place), f"Gratings: {preferred}"
 
 
-def _best_stimulus(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axes, str]:
+def _best_stimulus(figure: Figure, place: SubplotSpec, tuning: Findings) -> tuple[Axes, str]:
     best = tuning.best_stimulus
     assert best is not None
     ax = _show(figure.add_subplot(place), tuning.screen.levels(best.frame))
@@ -189,7 +187,7 @@ def _best_stimulus(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tupl
     return _titled(figure, place), "Synthesised best stimulus"
 
 
-def _best_frames(figure: Figure, place: SubplotSpec, tuning: "Tuning") -> tuple[Axes, str]:
+def _best_frames(figure: Figure, place: SubplotSpec, tuning: Findings) -> tuple[Axes, str]:
     best = tuning.best_frames
     assert best is not None
     grid = place.subgridspec(1, 8, wspace=0.1)

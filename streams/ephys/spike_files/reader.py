@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 
 from streams.clock import exact_rate
 from streams.ephys.coverage import Span
+from streams.ephys.saved import MARK, read_saved
+from streams.ephys.spike_files.nwb import read_nwb
+from streams.ephys.spike_files.phy import read_phy
 from streams.ephys.spikes import Spikes
+from streams.ephys.trains import unit_name
 from streams.ephys.trials import as_labels
 from streams.errors import InputError, first_true, listed
 from streams.io.brain.binary import parsing
 from streams.io.containers import Hdf5, open_container
-from streams.io.spikes.nwb import read_nwb
-from streams.io.spikes.phy import read_phy
-from streams.io.spikes.saved import MARK, read_saved
 from streams.io.tables.cells import MISSING, TIME_NAMES, named_unit, plain, time_name
 from streams.io.tables.table import Table, is_table, read_table
 from streams.storage.files import PathLike, existing
@@ -84,7 +85,7 @@ def read_spikes(
     else:
         spikes = _from_arrays(found, rate, units if absent == "error" else None)
     if units is not None:
-        spikes = spikes.select(units) if absent == "error" else spikes.with_units(units)
+        spikes = spikes.select(units) if absent == "error" else _with_units(spikes, units)
     return spikes if span is None else replace(spikes, span=span)
 
 
@@ -165,7 +166,7 @@ def _from_arrays(path: Path, rate: float | None, units: Sequence[str | int] | No
         if "nwb_version" in marks:
             return read_nwb(path, rate)
         if MARK in marks:
-            return read_saved(path)
+            return read_saved(path, Spikes)
     trains = {}
     with parsing(path):
         keys = container.keys()
@@ -189,3 +190,21 @@ def _from_arrays(path: Path, rate: float | None, units: Sequence[str | int] | No
             "that are with units=, or load them and pass them to Spikes.from_times(times, units)"
         )
     return Spikes.from_times(trains, sample_rate=rate, name=str(path))
+
+
+def _with_units(spikes: Spikes, units: Sequence[str | int]) -> Spikes:
+    """As `select`, but a unit that is not here was never observed, and so counts as NaN."""
+    names = list(map(unit_name, units))
+    absent = [name for name in names if name not in spikes.names]
+    if not 0 < len(absent) < len(names):
+        return spikes.select(names)
+    return replace(
+        spikes,
+        codes=np.r_[spikes.codes, -1 - np.arange(len(absent))],
+        names=(*spikes.names, *absent),
+        properties={},
+        observed=(
+            *(spikes.observed or [None] * len(spikes.names)),
+            *[np.zeros((0, 2))] * len(absent),
+        ),
+    ).select(names)

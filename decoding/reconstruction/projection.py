@@ -7,11 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from decoding.likelihood.likelihood import Likelihood
 from decoding.prior.library import Index
 from decoding.prior.shards import DAMAGED, Packed, Shard, read_npy
 from decoding.reconstruction.posterior import Dynamics
@@ -27,9 +28,6 @@ from streams.storage.cache import cache_limit
 from streams.storage.files import atomic
 from streams.storage.fingerprints import fingerprint
 from streams.storage.records import storable
-
-if TYPE_CHECKING:
-    from decoding.likelihood.decoder import Decoder
 
 _FORMAT = ("calcarine projection", 2)
 _SAMPLED_CLIPS, _PROBED_CLIPS = 6000, 32
@@ -56,7 +54,7 @@ class Projection:
     model. For a linear one it is a single matrix product.
     """
 
-    def __init__(self, decoder: "Decoder", index: Index, progress: Progress | None = None) -> None:
+    def __init__(self, decoder: Likelihood, index: Index, progress: Progress | None = None) -> None:
         self.decoder, self.index = decoder, index
         design = decoder.model.design
         self._used = [list(design.spaces).index(name) for name in index.screen.spaces]

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.clock import exact_rate
+from streams.ephys.spike_files.nwb import opened_nwb
 from streams.ephys.trains import unit_name
 from streams.errors import InputError
 from streams.io.arrays import read_array
-from streams.io.spikes.nwb import opened_nwb
 from streams.sources import DerivedSource, Source
 
 _TIMES_CHECKED = 1000

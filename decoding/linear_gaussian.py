@@ -13,8 +13,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.likelihood.decoder import Decoder
+from decoding.decoder import Decoder
 from decoding.likelihood.identification import Distractors, each_stimulus
+from decoding.likelihood.likelihood import clock_of
 from decoding.responses import Response, as_frames, as_run, fitted, flags
 from decoding.saving import save_decoder
 from encoding.solvers.ridge.conjugate import conjugate_gradients
@@ -94,7 +95,7 @@ class LinearGaussian:
         """Learn the prior from stimuli like those to come: Streams, or the training Runs."""
         decoder, design = self.decoder, self.decoder.model.design
         examples = [
-            design.features(each, decoder.clock(each), decoder.device)
+            design.features(each, clock_of(decoder, each), decoder.device)
             for each in each_stimulus(stimuli, decoder.model)
         ]
         if not examples:
@@ -147,10 +148,6 @@ class LinearGaussian:
         """Write a folder for `load_decoder`, with the decoder and its model."""
         state = (self.decoder.calibration, fitted(self.priors, self))
         save_decoder(path, state, overwrite, self.decoder.model)
-
-    @classmethod
-    def restored(cls, decoder: Decoder, priors: list[GaussianPrior]) -> Self:
-        return cls(decoder, max(len(prior.persistence) for prior in priors))._with(priors)
 
 
 class _System:

@@ -3,19 +3,21 @@
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streams.ephys.counts import UnitTimes
 from streams.ephys.coverage import Span
-from streams.ephys.spikes import Spikes
 from streams.ephys.store import ZONE, Batch, SpikeStore
 from streams.errors import InputError
 from streams.io.arrays import read_array
 from streams.io.brain.binary import parsing
 from streams.storage.files import PathLike, atomic, existing
 from streams.storage.records import decode, encode
+
+T = TypeVar("T", bound=UnitTimes)
 
 MARK, VERSION = "calcarine spikes", 1
 
@@ -47,7 +49,7 @@ def write_spikes(
     return existing(path, "file of spikes")
 
 
-def read_saved(path: Path) -> Spikes:
+def read_saved(path: Path, kind: type[T]) -> T:
     import h5py
 
     with parsing(path), h5py.File(path, "r") as file:
@@ -61,4 +63,4 @@ def read_saved(path: Path) -> Spikes:
     )
     store = SpikeStore.scan(times, units, 1.0)
     observed = tuple(None if each is None else each.reshape(-1, 2) for each in observed)
-    return Spikes(store, np.arange(len(names)), names, str(path), span, properties, observed)
+    return kind(store, np.arange(len(names)), names, str(path), span, properties, observed)
