@@ -70,6 +70,7 @@ from encoding.loading import load
 from encoding.model import Model, Weights
 from encoding.quality.identity.days import Fingerprints, compare_days
 from encoding.quality.sites import SiteQuality, site_quality
+from encoding.results import Quantity, Result
 from encoding.scores import Scores
 from encoding.semantics.maps import ComponentMaps
 from encoding.semantics.significance import ComponentTest

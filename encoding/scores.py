@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from encoding.design.recording import Inputs
 from encoding.holdout.record import and_left_out
 from encoding.notebook import distributions_table
+from encoding.results import Maps, Quantities, Result, of_space, standard
 from streams.channels import Channels
 from streams.cleaning import SHARED, Cleaned, summarize
 from streams.compute.scratch import Scratch
@@ -20,7 +21,7 @@ from streams.matrices import Flattened, LazyMatrix, Matrix, rows_a_block
 from streams.sources import spans
 
 if TYPE_CHECKING:
-    import pandas as pd
+    pass
 
 BLOCK_VALUES = 2**20
 _ROWS_AHEAD = 512
@@ -30,7 +31,7 @@ Span = tuple[int, int, int]
 
 
 @dataclass(frozen=True, eq=False)
-class Scores:
+class Scores(Result):
     """One value a channel, NaN where a channel could not be fitted or scored.
 
     Attributes
@@ -57,9 +58,13 @@ class Scores:
         return f"{self.n_samples:,} samples{and_left_out(self.n_left_out)}{caveat}"
 
     @property
-    def table(self) -> "pd.DataFrame":
+    def quantities(self) -> Quantities:
+        return standard("r", "r2") | {f"r2_{s}": of_space("r2", s) for s in self.r2_by_space}
+
+    @property
+    def maps(self) -> Maps:
         parts = {f"r2_{name}": values for name, values in self.r2_by_space.items()}
-        return self.channels.table.assign(r=self.r, r2=self.r2, **parts)
+        return {"r": self.r, "r2": self.r2, **parts}
 
     def __repr__(self) -> str:
         r = self.r[np.isfinite(self.r)]

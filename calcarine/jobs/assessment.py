@@ -5,16 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from numpy.typing import NDArray
-
 from calcarine.reports.traces import Traces
 from encoding.holdout.record import UNCHECKED, left_out_sentence
+from encoding.results import Maps, Quantity, Result
 from encoding.scores import Scores
 
 if TYPE_CHECKING:
     from encoding.tuning.volterra.orders import OrderScores
-
-Maps = dict[str, NDArray[Any]]
 
 
 @contextmanager
@@ -39,23 +36,19 @@ class Assessment:
     orders: "OrderScores | None" = None
     traces: Traces | None = None
     results: dict[str, Any] = field(default_factory=dict)
+    quantities: dict[str, Quantity] = field(default_factory=dict)
 
     @classmethod
     def of(cls, scores: Scores) -> "Assessment":
-        """With the columns of `scores.table`, which would import pandas to list them."""
-        parts = {f"r2_{name}": values for name, values in scores.r2_by_space.items()}
-        found = cls(scores, {"r": scores.r, "r2": scores.r2, **parts})
+        found = cls(scores)
+        found.add(scores)
         if count := scores.n_left_out:
             found.findings.append(left_out_sentence(count, count + scores.n_samples))
         if not scores.repeats_checked:
             found.findings.append(f"These scores may not be held-out: {UNCHECKED}.")
-        if type(scores) is not Scores:
-            found.add(scores)
         return found
 
-    def add(self, result: Any) -> None:
-        """The columns of a result's table that do not describe its channels."""
-        described = result.channels.describe()
-        for name, column in result.table.items():
-            if name not in described:
-                self.maps.setdefault(name, column.to_numpy())
+    def add(self, result: Result) -> None:
+        """Take the maps that an earlier result has not given."""
+        self.maps |= {name: each for name, each in result.maps.items() if name not in self.maps}
+        self.quantities = {**result.quantities, **self.quantities}

@@ -14,7 +14,7 @@ from decoding.likelihood.identification import Identification
 from decoding.prior.screen import Screen
 from encoding.model import Model
 from streams.errors import InputError
-from streams.io.tables.writer import write_frame, write_table
+from streams.io.tables.writer import write_frame
 from streams.run import Run
 from streams.storage.files import PathLike
 
@@ -64,8 +64,7 @@ def identify_study(
 
 
 def write_identification(folder: Path, found: Identification, entries: list[RunEntry]) -> None:
-    rows = zip([entries[run].name for run in found.run], found.time, found.rank, strict=True)
-    write_table(folder / "ranks.tsv", ["run", "time", "rank"], rows)
+    write_frame(folder / "ranks.tsv", found.table.assign(run=[entries[k].name for k in found.run]))
     found.plot().savefig(folder / "identification.png")
 
 

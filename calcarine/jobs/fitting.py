@@ -21,6 +21,7 @@ from calcarine.study.runs import RunFiles, split
 from encoding.design.recipe import channels_of
 from encoding.design.resources import IfNeeded
 from encoding.model import Model, refuse_seen_stimuli
+from encoding.results import standard
 from encoding.solvers.ridge.plan import Plan
 from streams.compute.devices import Device, resolve_device
 from streams.compute.progress import Progress
@@ -228,4 +229,7 @@ def _write(
         saving.result()
         written = results.finish(draft, {**record, "findings": [*scored.findings, *faults]})
     names = [entry.name for entry in added]
-    return StudyResult(folder, written, scored.scores, scored.maps, names)
+    quantities = scored.quantities | standard("cv_r2")
+    return StudyResult(
+        folder, written, scored.scores, scored.maps, names, model.channels, quantities
+    )

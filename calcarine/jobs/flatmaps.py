@@ -11,6 +11,7 @@ from encoding.cortex.movie import flatmap_movie
 from encoding.cortex.panels import flatmap_panels
 from encoding.cortex.summaries import roi_table
 from encoding.cortex.surfaces.surface import SIDES
+from encoding.results import quantity_named
 from streams.errors import InputError
 from streams.io.brain.fmri import read_fmri
 from streams.io.brain.scans import side_in_name
@@ -18,7 +19,6 @@ from streams.io.tables.writer import write_table
 from streams.storage.files import atomic, existing
 
 _ENDINGS = (".dscalar.nii", ".nii.gz", "_hemi-L.func.gii", "_hemi-R.func.gii", ".func.gii")
-_LABELS = {"r": "held-out r", "r2": "held-out R²", "cv_r2": "R² within the training runs"}
 _TABLE_OPTIONS = (
     "surface",
     "transform",
@@ -66,10 +66,10 @@ def draw_files(
         maps = {name: known[name] for name in names}
         if fdr is not None:
             options = {**options, "significance": known["q"], "fdr": fdr}
-        if all(name in _LABELS or name.startswith("r2_") for name in names):
+        if all(quantity_named(name).scale == "accuracy" for name in names):
             options = {"vmin": 0, "cmap": "inferno", **options}
         if len(names) == 1:
-            options = {"label": _LABELS.get(names[0], names[0]), **options}
+            options = {"label": quantity_named(names[0]).label, **options}
     elif names or fdr is not None:
         raise InputError("--map and --fdr choose from a fit's output folder, not from a file")
     else:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from calcarine.jobs.assessment import Maps
 from calcarine.jobs.job import Job
 from calcarine.jobs.results import MODEL, Destination, mark_of, open_model, read_maps
 from calcarine.reports.maps import training_scores
 from encoding.model import Model
+from encoding.results import Maps
 from encoding.tuning.experiments.battery import Tuning, probe
 from streams.compute.progress import Progress
 from streams.errors import InputError

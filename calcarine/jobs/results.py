@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 import calcarine as cal
-from calcarine.jobs.assessment import Assessment, Maps
+from calcarine.jobs.assessment import Assessment
 from calcarine.jobs.output import Output
 from encoding.loading import load
 from encoding.model import Model
+from encoding.results import STANDARD, Maps, Quantities, Result
 from encoding.scores import Scores
 from streams.channels import Channels
 from streams.errors import InputError
@@ -32,7 +33,7 @@ _VERSION = 1
 
 
 @dataclass(frozen=True, eq=False)
-class StudyResult:
+class StudyResult(Result):
     """A finished job.
 
     Attributes
@@ -42,6 +43,7 @@ class StudyResult:
     scores : On the held-out runs. None if there are none, or if the job had nothing to do.
     maps : The columns of its scores.tsv, by name.
     added : The names of the runs that this job fitted.
+    channels, quantities : What the maps are of, and what they hold.
     """
 
     folder: Path
@@ -49,6 +51,12 @@ class StudyResult:
     scores: Scores | None = None
     maps: Maps = field(default_factory=dict)
     added: list[str] = field(default_factory=list)
+    channels: Channels | None = None
+    quantities: Quantities = field(default_factory=dict)
+
+    @property
+    def details(self) -> list[Any]:
+        return [self.summary]
 
     @cached_property
     def model(self) -> Model:
@@ -164,7 +172,7 @@ def write_maps(
         q = maps.get("q") if "fdr" in picture else None
         cal.flatmap(found.scores, **picture, significance=q).savefig(folder / FLATMAP)
     elif picture and "cv_r2" in maps:
-        options = {"label": "R² within the training runs", "vmin": 0, **picture}
+        options = {"label": STANDARD["cv_r2"].label, "vmin": 0, **picture}
         cal.flatmap(maps["cv_r2"], channels=channels, **options).savefig(folder / FLATMAP)
     if found.orders is not None:
         found.orders.plot().savefig(folder / ORDERS, dpi=150)

@@ -110,4 +110,6 @@ def _result(
     summary = {**results.outcome(found), **summary}
     written = destination.fill(lambda to: results.write_maps(to, found, channels, picture), summary)
     folder = destination.output.folder if destination.output else source
-    return StudyResult(folder, written or summary, found.scores, found.maps)
+    return StudyResult(
+        folder, written or summary, found.scores, found.maps, [], channels, found.quantities
+    )

@@ -13,7 +13,7 @@ import numpy as np
 import calcarine
 from calcarine.reports.checks import Check, checks_of
 from calcarine.reports.filters import has_filters
-from calcarine.reports.maps import Maps, pack_maps, penalties_of, training_scores
+from calcarine.reports.maps import pack_maps, penalties_of, training_scores
 from calcarine.reports.packing import pack, pack_column
 from calcarine.reports.paths import folders_to_keep, without_folders
 from calcarine.reports.sections import flatten
@@ -21,6 +21,7 @@ from calcarine.reports.traces import Traces, best_channels
 from calcarine.reports.tuning import tuning_of
 from calcarine.reports.views import views_of
 from encoding.model import Model
+from encoding.results import Maps, Quantities
 from streams.channels import Channels
 from streams.errors import InputError
 from streams.geometry import Grayordinates, Vertices, Voxels
@@ -51,6 +52,7 @@ class Fit:
     findings: Sequence[str] = ()
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     cross_validated: bool = False
+    quantities: Quantities = field(default_factory=dict)
 
 
 def content_of(fit: Fit, resources: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,7 +80,7 @@ def content_of(fit: Fit, resources: Mapping[str, Any]) -> dict[str, Any]:
     if not has_filters(model) and len(model.unfitted) < len(model.channels):
         checks.append(("note", f"A {model.solution.solver} has no weights to show as tuning."))
 
-    packed, colours = pack_maps(maps, model)
+    packed, colours = pack_maps(maps, fit.quantities, model)
     settings = {"Model": model.info(), **fit.settings, "Versions": _versions()}
     described = model.channels.describe()
     kept = folders_to_keep([*fit.fitted, *fit.held_out])

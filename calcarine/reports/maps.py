@@ -1,7 +1,6 @@
 """The values that every channel has, each with a name in words and a colour scale."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,34 +8,15 @@ from numpy.typing import NDArray
 
 from calcarine.reports.packing import Packed, pack_floats
 from encoding.model import Model
+from encoding.results import Maps, Quantities, Quantity, quantity_named
 from encoding.solvers.kernel.function import KernelFit
 from encoding.solvers.ridge.solution import Solution
 from streams.channels import Channels
+from streams.compute.devices import to_host
+from streams.errors import InputError
 from streams.io.tables.cells import MISSING
 
-Maps = dict[str, NDArray[Any]]
-
-_TITLES = {
-    "r": "Held-out r",
-    "r2": "Held-out R²",
-    "cv_r2": "R² within the training runs",
-    "r_low": "r, lower bound",
-    "r_high": "r, upper bound",
-    "r2_low": "R², lower bound",
-    "r2_high": "R², upper bound",
-    "p": "p-value",
-    "q": "q-value",
-    "cc_norm": "r over its noise ceiling",
-    "penalty": "Penalty",
-}
-_PREFIXES = {
-    "r2_": "Held-out R²",
-    "r_": "Held-out r",
-    "penalty_": "Penalty",
-    "unique_": "Unique R²",
-}
-_ACCURACY = re.compile(r"(r2?|cv_r2|cc|unique|shared)(_.*)?", re.DOTALL)
-_LOGARITHMIC = re.compile(r"p|q|penalty(_.*)?", re.DOTALL)
+_PLOTTED = ("r", "r2", "cv_r2")
 
 
 def training_scores(model: Model) -> Maps:
@@ -75,17 +55,24 @@ def maps_in(columns: list[str], rows: Any, channels: Channels) -> Maps:
     return maps
 
 
-def title_of(name: str, model: Model) -> str:
-    for prefix, title in _PREFIXES.items():
-        if name.startswith(prefix) and (rest := name.removeprefix(prefix)) in model.design.spaces:
-            return f"{title}: {rest}"
-    if order := re.fullmatch(r"(r2?)_(\d+)", name):
-        return f"{_TITLES[order[1]]} at order {order[2]}"
-    return _TITLES.get(name, name)
+def checked_map(name: str, values: Any, channels: Channels) -> NDArray[Any]:
+    array = to_host(values)
+    if array.shape != (len(channels),) or array.dtype.kind not in "biuf":
+        raise InputError(
+            f"the map {name!r} must hold a number for each of the {len(channels):,} "
+            f"channels, but it is {array.dtype} of shape {array.shape}"
+        )
+    return array
 
 
-def pack_maps(maps: Mapping[str, NDArray[Any]], model: Model) -> tuple[list[Packed], Packed]:
-    """The maps, and the colour tables that they name."""
+def heading(name: str, quantity: Quantity | None) -> str:
+    """A title's first word gets a capital, unless it is a symbol such as r, or a bare name."""
+    label = name if quantity is None else quantity.label
+    return label if label == name else re.sub("^[a-z](?=[a-z])", lambda at: at[0].upper(), label)
+
+
+def pack_maps(maps: Maps, quantities: Quantities, model: Model) -> tuple[list[Packed], Packed]:
+    """The maps, and the colour tables that they name. `quantities` has those from results."""
     from encoding.cortex.drawing.colours import choose_scale
 
     packed, colours = [], {}
@@ -93,24 +80,25 @@ def pack_maps(maps: Mapping[str, NDArray[Any]], model: Model) -> tuple[list[Pack
         values = np.asarray(given, float)
         if not len(finite := values[np.isfinite(values)]):
             continue
-        log = bool(_LOGARITHMIC.fullmatch(name) and finite.min() > 0)
+        quantity = quantities.get(name) or quantity_named(name, model.design.spaces)
+        log = bool(quantity.scale in ("log", "p") and finite.min() > 0)
         if log:
             low, high = np.log10([finite.min(), finite.max()]).tolist()
-            cmap = "viridis_r" if name in ("p", "q") else "viridis"
+            cmap = "viridis_r" if quantity.scale == "p" else "viridis"
             scale = choose_scale(finite, cmap, low, max(high, low + 1), False, accuracy=False)
         else:
-            accuracy = bool(_ACCURACY.fullmatch(name))
+            accuracy = quantity.scale == "accuracy"
             scale = choose_scale(finite, None, None, None, False, accuracy=accuracy)
         colours[scale.cmap.name] = _table(scale.cmap)
         packed.append(
             {
                 "name": name,
-                "title": title_of(name, model),
+                "title": heading(name, quantity),
                 "values": pack_floats(values),
                 "log": log,
                 "limits": [scale.vmin, scale.vmax],
                 "colours": scale.cmap.name,
-                "plotted": name in ("r", "r2", "cv_r2") or name.startswith("penalty"),
+                "plotted": name in _PLOTTED or quantity.scale == "log",
                 "channels": len(finite),
                 "mean": float(finite.mean()),
                 "quantiles": np.percentile(finite, [0, 50, 95, 100]).tolist(),

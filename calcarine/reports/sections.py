@@ -1,7 +1,6 @@
 """Other results in a report. Whatever they come as, they become figures, tables and pictures."""
 
 import base64
-import inspect
 import io
 import json
 import math
@@ -12,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from calcarine.reports.maps import Maps, maps_in, pack_maps
+from calcarine.reports.maps import checked_map, heading, maps_in, pack_maps
 from calcarine.reports.paths import without_folders
 from encoding.model import Model
-from streams.compute.scratch import Scratch
+from encoding.results import Maps, Quantity, Result
 from streams.errors import InputError
 from streams.io.brain.binary import parsing
 from streams.io.tables.table import read_table
@@ -25,7 +24,6 @@ _CELLS, _COLUMNS, _FIGURES, _LISTED, _LETTERS, _MOST_ITEMS = 40_000, 40, 200, 12
 _MOST_MAPS, _FEWEST_COLUMNS = 16, 16
 _PICTURE_BYTES, _PICTURE_SIDE, _LARGEST_FILE = 300_000, 1800, 50 * 2**20
 _PICTURES, _TABLES = (".png", ".jpg", ".jpeg"), (".csv", ".tsv")
-_PARTS = ("summary", "plot", "graph", "table", "confusion", "ends")
 # What a job's summary holds for the next job, and not for a reader.
 _BOOKKEEPING = {"format", "version", "files", "recording", "content", "stamp", "placement", "marks"}
 
@@ -39,16 +37,19 @@ class Section:
     pictures: list[dict[str, str]] = field(default_factory=list)
     tables: list[dict[str, Any]] = field(default_factory=list)
     maps: Maps = field(default_factory=dict)
+    quantities: dict[str, Quantity] = field(default_factory=dict)
 
     def packed(self) -> dict[str, Any]:
-        maps, colours = pack_maps(self.maps, self.model)
-        shown = {key: value for key, value in vars(self).items() if key != "model"}
+        maps, colours = pack_maps(self.maps, self.quantities, self.model)
+        shown = {k: value for k, value in vars(self).items() if k not in ("model", "quantities")}
         return {**shown, "notes": without_folders(self.notes), "maps": maps, "colours": colours}
 
     def add(self, result: Any, name: str = "") -> None:
         import pandas as pd
 
-        if isinstance(result, str | Path):
+        if isinstance(result, Result):
+            self._add_result(result)
+        elif isinstance(result, str | Path):
             self._add_path(existing(result, "result"))
         elif isinstance(result, list | tuple):
             for each in result:
@@ -56,45 +57,54 @@ class Section:
         elif isinstance(result, Mapping):
             self.figures = [*self.figures, *flatten(result)][:_FIGURES]
         elif isinstance(result, pd.DataFrame | pd.Series):
-            frame = pd.DataFrame(result)
-            if not isinstance(frame.index, pd.RangeIndex) or frame.index.name:
-                names = [each or "" for each in frame.index.names]
-                frame = frame.reset_index(allow_duplicates=True, names=names)
-            self._add_table(name, list(frame.columns), frame.astype(object).to_numpy())
+            self._add_table(name, *_cells(pd.DataFrame(result)))
         elif hasattr(result, "savefig"):
             buffer = io.BytesIO()
             result.savefig(buffer, format="png", dpi=max(130, result.dpi))
             self._add_picture(name, buffer.getvalue())
         else:
-            self._add_object(result)
-
-    def _add_object(self, result: Any) -> None:
-        """Any of calcarine's results, by what it has of `_PARTS`."""
-        from decoding.reconstruction.result import Reconstruction
-
-        if isinstance(result, Reconstruction):
-            scratch = Scratch()
-            result.save(scratch.path / "frames.png")
-            self._add_path(scratch.path / "frames.png")
-            self.add([] if result.shown is None else result.score())
-            return
-        parts = [_part(result, name) for name in _PARTS]
-        if all(each is None for each in parts):
             raise InputError(
-                f"{self.title}: a report cannot show a {type(result).__name__}; pass a result of "
-                "calcarine's, its folder, a Matplotlib figure, a DataFrame or a dict"
+                f"{self.title}: a report cannot show a {type(result).__name__}; pass a `Result`, "
+                "a command's folder, a Matplotlib figure, a DataFrame or a dict"
             )
-        if (
-            len(text := repr(result)) < _LETTERS
-            and not text.startswith("<")
-            and "array(" not in text
-        ):
+
+    def _add_result(self, result: Result, plot: bool = True) -> None:
+        text = repr(result)
+        if len(text) < _LETTERS and not text.startswith("<") and "array(" not in text:
             self.notes.append(text)
-        for part in parts:
-            if isinstance(part, str):
-                self.notes.append(part)
-            elif part is not None:
-                self.add(part)
+        if plot and (figure := result.plot()) is not None:
+            self.add(figure)
+        self.add(result.details)
+        quantities, channels, on_the_map = result.quantities, result.channels, set[str]()
+        if channels is None and result.maps:
+            raise InputError(
+                f"{self.title}: the result has maps, but does not say what they are of; give it "
+                "`channels`, such as `model.channels`"
+            )
+        if channels is not None:
+            maps = {name: checked_map(name, each, channels) for name, each in result.maps.items()}
+            described = channels.describe().keys()
+            ours = described == self.model.channels.describe().keys()
+            if ours and not self.model.channels.difference(channels) and self._add_maps(maps):
+                self.quantities |= {name: quantities.get(name, Quantity(name)) for name in maps}
+                on_the_map = {*maps, *described}
+        if set((table := result.table).columns) <= on_the_map:
+            return
+        names, rows = _cells(table)
+        titles = [heading(str(name), quantities.get(str(name))) for name in names]
+        if len(rows) == 1 and len(set(titles)) == len(titles):
+            self.add(dict(zip(titles, rows[0], strict=True)))
+        else:
+            self._add_rows("", titles, rows)
+
+    def _add_maps(self, maps: Maps, name: str = "") -> bool:
+        """False if there are none, or there is no room for them."""
+        if not maps or len(self.maps) + len(maps) > _MOST_MAPS or maps.keys() & self.maps.keys():
+            return False
+        self.maps |= maps
+        source = f", from {name}" if name else ""
+        self.notes.append(f"Shown for each channel under Explore{source}: {_text(list(maps))}.")
+        return True
 
     def _add_path(self, path: Path) -> None:
         if path.is_dir():
@@ -129,18 +139,16 @@ class Section:
         from encoding.semantics.space import SemanticSpace
 
         try:
-            self.add(SemanticSpace.load(path).project(self.model).table)
+            self._add_result(SemanticSpace.load(path).project(self.model), plot=False)
         except InputError as error:
             self.notes.append(f"The components are not on the map: {error}.")
 
     def _add_table(self, name: str, columns: list[Any], rows: Any) -> None:
         """One with a row for each of the model's channels goes on the map instead."""
-        maps = maps_in(list(map(str, columns)), rows, self.model.channels)
-        if maps and len(self.maps) + len(maps) <= _MOST_MAPS and not maps.keys() & self.maps.keys():
-            self.maps |= maps
-            source = f", from {name}" if name else ""
-            self.notes.append(f"Shown for each channel under Explore{source}: {_text(list(maps))}.")
-            return
+        if not self._add_maps(maps_in(list(map(str, columns)), rows, self.model.channels), name):
+            self._add_rows(name, columns, rows)
+
+    def _add_rows(self, name: str, columns: list[Any], rows: Any) -> None:
         height = _CELLS // max(_FEWEST_COLUMNS, min(len(columns), _COLUMNS))
         cut = [
             f"the first {most:,} of {count:,} {what}"
@@ -237,13 +245,11 @@ def _showable(path: Path) -> bool:
     return known and path.is_file() and path.stat().st_size <= _LARGEST_FILE
 
 
-def _part(result: Any, name: str) -> Any:
-    """An attribute, or what a method gives if it needs no arguments."""
-    part = getattr(result, name, None)
-    if not inspect.ismethod(part):
-        return part
-    try:
-        inspect.signature(part).bind()
-    except TypeError:
-        return None
-    return part()
+def _cells(frame: Any) -> tuple[list[Any], Any]:
+    """A DataFrame's columns and rows, with its index if that says anything."""
+    import pandas as pd
+
+    if not isinstance(frame.index, pd.RangeIndex) or frame.index.name:
+        names = [each or "" for each in frame.index.names]
+        frame = frame.reset_index(allow_duplicates=True, names=names)
+    return list(frame.columns), frame.astype(object).to_numpy()

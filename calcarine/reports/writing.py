@@ -8,6 +8,7 @@ import numpy as np
 
 from calcarine.jobs.assessment import Assessment
 from calcarine.reports.content import Fit, content_of
+from calcarine.reports.maps import checked_map
 from calcarine.reports.page import write_page
 from calcarine.reports.paths import without_folders
 from calcarine.reports.sections import sections_of
@@ -20,7 +21,7 @@ from encoding.design.recipe import as_runs
 from encoding.model import Model
 from encoding.scores import Scores
 from encoding.statistics.validation import CrossValidation
-from streams.compute.devices import Device, to_host
+from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.storage.files import PathLike, refuse_existing
 
@@ -53,7 +54,7 @@ def report(
     maps : mapping
         More values for the map and the table, by name, with one value a channel.
     results : list, or mapping by title
-        Results of decoding, semantics or statistics, the folders that their commands write,
+        Any `Result`, calcarine's or your own, the folders that commands write,
         Matplotlib figures, DataFrames, or dicts of figures.
     """
     if not isinstance(model, Model):
@@ -67,7 +68,7 @@ def report(
         surface = open_surface("fsaverage5" if surface is None else surface)
         picture = {"surface": surface, "transform": transform, "atlas": atlas, "view": view}
         place(np.zeros(len(model.channels)), model.channels, surface, transform)
-    own = {str(name): _checked(name, values, model) for name, values in (maps or {}).items()}
+    own = {str(k): checked_map(k, values, model.channels) for k, values in (maps or {}).items()}
     sections = sections_of(results, model)
 
     resources: dict[str, Any] = {"device": device, "memory": memory}
@@ -75,21 +76,11 @@ def report(
     if taken := sorted(own.keys() & {*found.maps, "r", "cv_r2", "penalty"}):
         raise InputError(f"the report has a map of its own named {taken[0]!r}; choose another name")
     fitted = [run.response or f"run {number}" for number, run in enumerate(model.runs)]
-    crossed, everything = isinstance(held_out, CrossValidation), found.maps | own
-    fit = Fit(model, title, everything, found.traces, fitted, names, picture, (), {}, crossed)
+    about = (picture, (), dict[str, Any](), isinstance(held_out, CrossValidation), found.quantities)
+    fit = Fit(model, title, found.maps | own, found.traces, fitted, names, *about)
     content = content_of(fit, resources)
     content["checks"] += [("warning", without_folders(doubt)) for doubt in found.findings]
     return write_page(path, {**content, "sections": sections}, overwrite)
-
-
-def _checked(name: str, values: Any, model: Model) -> Any:
-    array = to_host(values)
-    if array.shape != (len(model.channels),) or array.dtype.kind not in "biuf":
-        raise InputError(
-            f"the map {name!r} must hold a number for each of the {len(model.channels):,} "
-            f"channels, but it is {array.dtype} of shape {array.shape}"
-        )
-    return array
 
 
 def _assess(
@@ -101,7 +92,10 @@ def _assess(
     if isinstance(held_out, Scores):
         if difference := model.channels.difference(held_out.channels):
             raise InputError(f"the scores are not of this model's channels: {difference}")
-        scores, paired = held_out, getattr(held_out, "paired", None)
+        scores, paired = (
+            held_out,
+            held_out.paired if isinstance(held_out, CrossValidation) else None,
+        )
         names = [] if paired is None else [each.name for each in paired.inputs]
     else:
         runs = as_runs(held_out)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from decoding.categories.auc import area_under_curve, shift_test
 from decoding.categories.hierarchical.fit import ALWAYS, NEVER, HierarchicalFit, conditional_signs
 from encoding.features.categories.taxonomy import Taxonomy
 from encoding.holdout.exact import first_of
+from encoding.results import Quantities, Quantity, Result, standard, titled
 from encoding.statistics.held_out import q_values
 from streams.errors import InputError
 from streams.io.tables.writer import write_frame
@@ -31,7 +32,7 @@ D = TypeVar("D", bound=_HasTaxonomy)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DecodedCategories(Generic[D]):
+class DecodedCategories(Result, Generic[D]):
     """One value a category, in the order of `names`. Where `auc` is NaN, `notes` says why.
 
     Attributes
@@ -57,6 +58,13 @@ class DecodedCategories(Generic[D]):
     decoded: list[Stream]
     truth: list[NDArray[np.bool_]]
     n_left_out: int = 0
+
+    quantities: ClassVar[Quantities] = {
+        **titled(auc="AUC", auc_given_parents="AUC given the parents", z="z-score"),
+        **standard("p", "q"),
+        "n_present": Quantity("present in", "samples"),
+        **titled(note="note", parents="parents", gloss="gloss"),
+    }
 
     @property
     def taxonomy(self) -> Taxonomy:

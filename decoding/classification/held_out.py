@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from decoding.classification.discriminant import checked_classes, fit_discriminant
 from encoding.holdout.folds import deal, within_classes
+from encoding.results import Quantities, Quantity, Result, titled
 from streams.ephys.trials import Trials, as_labels
 from streams.errors import InputError, check_count, first_true
 
@@ -20,7 +21,7 @@ _FOLDS, _MOST_GROUPS = 5, 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Classification:
+class Classification(Result):
     """Held-out answers. Accuracy is the mean over classes, so that chance is 1 / classes.
 
     Attributes
@@ -67,6 +68,15 @@ class Classification:
         names = (pd.Index(self.classes, name=name) for name in ("shown", "decoded"))
         return pd.DataFrame(counts, *names)
 
+    @property
+    def table(self) -> "pd.DataFrame":
+        """The `confusion` counts."""
+        return self.confusion
+
+    @property
+    def quantities(self) -> Quantities:
+        return {str(name): Quantity(f"decoded as {name}", "samples") for name in self.classes}
+
     def __repr__(self) -> str:
         return (
             f"Classification({self.accuracy:.1%} right, chance {self.chance:.1%}; "
@@ -79,7 +89,7 @@ def _balanced(correct: NDArray[Any], truth: NDArray[np.intp]) -> float:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TimeCourse:
+class TimeCourse(Result):
     """Held-out accuracy in each bin, at `times` in seconds from onset (the bins' middles).
 
     `generalisation[i, j]` is the accuracy in bin j of the classifiers that were trained in bin i.
@@ -88,6 +98,11 @@ class TimeCourse:
     times: NDArray[np.float64]
     generalisation: NDArray[np.float64]
     chance: float
+
+    quantities: ClassVar[Quantities] = {
+        "times": Quantity("time", "s"),
+        **titled(accuracy="accuracy", chance="chance"),
+    }
 
     @property
     def accuracy(self) -> NDArray[np.float64]:

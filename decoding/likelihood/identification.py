@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,6 +19,7 @@ from encoding.holdout.record import and_left_out
 from encoding.holdout.showings import Showings
 from encoding.holdout.shown import LazyShown
 from encoding.model import Model
+from encoding.results import Quantities, Quantity, Result
 from streams.compute.devices import Array, Device, to_host
 from streams.errors import InputError
 from streams.events import EventTable
@@ -41,7 +42,7 @@ _KEPT_SAMPLES = 2000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Identification:
+class Identification(Result):
     """Arrays have one value for each sample that was identified.
 
     Summaries count each distinct stimulus once, however often it was shown, so that always
@@ -72,6 +73,12 @@ class Identification:
     tolerance: float
     log_likelihood: NDArray[np.float32]
     n_left_out: int = 0
+
+    quantities: ClassVar[Quantities] = {
+        "run": Quantity("run"),
+        "time": Quantity("time", "s"),
+        "rank": Quantity("rank of the stimulus shown"),
+    }
 
     def _mean(self, values: NDArray[Any]) -> Any:
         return np.average(values, axis=-1, weights=1 / np.bincount(self.stimulus)[self.stimulus])

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ from encoding.design.recipe import stimulus_for
 from encoding.holdout.record import without
 from encoding.holdout.recordings import NOT_HELD_OUT, first_seen
 from encoding.model import refuse_seen_stimuli
+from encoding.results import Quantities, Quantity, Result, titled
 from streams.cleaning import Cleaning
 from streams.clock import Clock
 from streams.compute.devices import Device
@@ -36,6 +37,7 @@ from streams.stream import Stream
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 
 MOVIE_ENDINGS, SHEET_ENDINGS = (".mp4", ".gif"), (".png", ".pdf", ".svg")
@@ -99,7 +101,7 @@ def _the_stream(shown: Stimuli, screen: Screen) -> Stream:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Reconstruction:
+class Reconstruction(Result):
     """What was decoded for each response sample. Sample t stands for the stimulus at that time.
 
     Attributes
@@ -124,6 +126,12 @@ class Reconstruction:
     held_out: bool = True
     _exposure: Exposure | None = None
 
+    quantities: ClassVar[Quantities] = {
+        "time": Quantity("time", "s"),
+        "start": Quantity("clip's start", "s"),
+        **titled(rank="rank", source="source", weight="weight"),
+    }
+
     def __repr__(self) -> str:
         sizes = f"{len(self.clips):,} samples from {len(self.index):,} clips"
         caveat = "" if self.held_out else "; of a training run"
@@ -142,6 +150,14 @@ class Reconstruction:
         values = self.renderer.movie(self.clips, self.weights, self.progress)
         options: dict[str, Any] = {"start": self.clock.start, "kind": "signal"}
         return Stream.from_array(values, self.renderer.rate, name="the reconstruction", **options)
+
+    @property
+    def details(self) -> list[Any]:
+        return [] if self.shown is None else [self.score()]
+
+    def plot(self) -> "Figure | None":
+        """The `contact_sheet`. None if the stimulus is not pictures."""
+        return self.contact_sheet() if self.index.screen.pictures else None
 
     @property
     def table(self) -> "pd.DataFrame":

@@ -1,13 +1,14 @@
 """How like the shown stimulus a reconstruction is, in features and in pixels, against chance."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from decoding.cosines import unit_rows
 from decoding.prior.screen import Screen, grey
+from encoding.results import Quantities, Quantity, Result
 from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.frames import pooling
@@ -52,7 +53,7 @@ class Resemblance:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ReconstructionScores:
+class ReconstructionScores(Result):
     """Correlations within each sample. Chance is the reconstruction shifted round in time.
 
     Attributes
@@ -66,6 +67,15 @@ class ReconstructionScores:
     features: Resemblance
     pixels: Resemblance
     times: NDArray[np.float64]
+
+    quantities: ClassVar[Quantities] = {
+        f"{name}_{key}": Quantity(f"{name}s: {title}")
+        for name in ("feature", "pixel")
+        for key, title in (("r", "r"), ("chance", "r by chance"), ("p", "p-value"))
+    }
+
+    def _columns(self) -> dict[str, Any]:
+        return self.summary()
 
     def __repr__(self) -> str:
         return f"ReconstructionScores(features: {self.features}; pixels: {self.pixels})"

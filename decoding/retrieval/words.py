@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from encoding.design.recipe import as_runs, stimulus_for
 from encoding.features.words.space import Words, WordSpace, as_words, require_words
 from encoding.features.words.vocabulary import VocabularySpace, bare
 from encoding.holdout.showings import showings_of
+from encoding.results import Quantities, Quantity, Result, titled
 from streams.compute.devices import resolve_device, to_host
 from streams.errors import InputError, check_count
 from streams.run import Run
@@ -30,7 +31,7 @@ _MOST_RANKS = 2**28
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class WordRetrieval:
+class WordRetrieval(Result):
     """Where each spoken word ranked among the candidates, at the sample in which it was spoken.
 
     Summaries count each distinct word once, so that always answering "the" scores at chance.
@@ -61,12 +62,11 @@ class WordRetrieval:
     n_left_out: int = 0
     """Samples that were not used, as they are of stories that were trained on."""
 
-    @property
-    def table(self) -> "pd.DataFrame":
-        """One row a spoken word."""
-        import pandas as pd
-
-        return pd.DataFrame({key: getattr(self, key) for key in ("run", "time", "word", "rank")})
+    quantities: ClassVar[Quantities] = {
+        "run": Quantity("run"),
+        "time": Quantity("time", "s"),
+        **titled(word="word", rank="rank"),
+    }
 
     def __repr__(self) -> str:
         return (

@@ -15,7 +15,7 @@ from encoding.cortex.surfaces.catalogue import open_surface
 from encoding.cortex.surfaces.regions import Zoom, regions_of, zoomed
 from encoding.cortex.surfaces.registration import Registration
 from encoding.cortex.surfaces.surface import Surface
-from encoding.cortex.values import HasCorrelations, Placed, place
+from encoding.cortex.values import Placed, main_map, place
 from streams.channels import Channels
 from streams.errors import InputError
 from streams.storage.files import PathLike
@@ -156,12 +156,9 @@ def place_parts(
     """The one, two or three maps in `values`, and the channels that bare arrays are of."""
     parts, given = parts_of(values), channels
     if channels is None:
-        channels = next(
-            (part.channels for part in parts if isinstance(part, HasCorrelations)), None
-        )
+        channels = next((found.channels for found in map(main_map, parts) if found), None)
     return [
-        place(part, given if isinstance(part, HasCorrelations) else channels, surface, transform)
-        for part in parts
+        place(part, given if main_map(part) else channels, surface, transform) for part in parts
     ], channels
 
 

@@ -12,7 +12,7 @@ from encoding.cortex.drawing.composites import RGB, Bivariate, for_each_part
 from encoding.cortex.flatmap import flatmap, place_parts
 from encoding.cortex.surfaces.catalogue import open_surface
 from encoding.cortex.surfaces.surface import Surface
-from encoding.cortex.values import HasCorrelations, Placed
+from encoding.cortex.values import Placed, is_accuracy
 from streams.errors import InputError
 from streams.storage.files import PathLike
 
@@ -104,7 +104,7 @@ def _on_one_scale(
         finite = (layer.values[np.isfinite(layer.values)] for layer in layers)
         pooled.append([part[:: 1 + len(part) // _POOLED_VALUES] for part in finite])
     # Only if all are scores may the scale start at zero.
-    leader = next((each for each in maps if not isinstance(each, HasCorrelations)), maps[0])
+    leader = next((each for each in maps if not is_accuracy(each)), maps[0])
     layers = [Placed(np.concatenate(parts)) for parts in zip(*pooled, strict=True)]
     palette = fixed_palette(leader, layers, options)
     if not composite:

@@ -20,7 +20,14 @@ from encoding.cortex.surfaces.catalogue import open_surface
 from encoding.cortex.surfaces.membership import Membership, reordered
 from encoding.cortex.surfaces.registration import Registration
 from encoding.cortex.surfaces.surface import SIDES, Surface
-from encoding.cortex.values import HasCorrelations, Placed, is_path, numbers, place, read_map
+from encoding.cortex.values import (
+    Placed,
+    is_path,
+    main_map,
+    numbers,
+    place,
+    read_map,
+)
 from streams.channels import Channels
 from streams.errors import InputError
 from streams.geometry import Voxels
@@ -60,8 +67,8 @@ def roi_table(
     import pandas as pd
 
     atlas, chosen = atlas_and_choice(atlas, rois)
-    if isinstance(values, HasCorrelations):
-        values, channels = values.r, values.channels if channels is None else channels
+    if found := main_map(values):
+        values, channels = found.values, found.channels if channels is None else channels
     given = values
     values, channels = _with_channels(values, channels)
     direct = None

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from encoding.cortex.surfaces.freesurfer import holds_vertex_values, read_vertex_values
 from encoding.cortex.surfaces.registration import Registration, register
 from encoding.cortex.surfaces.surface import SIDES, Surface, Transform, side_in_header
+from encoding.results import STANDARD, Quantity, Result
 from streams.channels import Channels
 from streams.compute.devices import to_host
 from streams.errors import InputError
@@ -23,13 +24,37 @@ from streams.storage.files import PathLike
 
 @runtime_checkable
 class HasCorrelations(Protocol):
-    """A correlation for each channel, as a model's scores have."""
+    """Correlations from elsewhere, which are drawn as a model's scores are."""
 
     @property
     def r(self) -> Any: ...
 
     @property
     def channels(self) -> Channels | None: ...
+
+
+class MainMap(NamedTuple):
+    """What a flatmap draws of a result."""
+
+    values: Any
+    channels: Channels | None
+    quantity: Quantity
+
+
+def main_map(result: Any) -> MainMap | None:
+    """None for what is no result, such as an array or a file."""
+    if isinstance(result, Result):
+        if (name := result.main_map) is None:
+            raise InputError(f"a {type(result).__name__} has no map to draw; see its table or plot")
+        quantity = result.quantities.get(name, Quantity(name))
+        return MainMap(result.maps[name], result.channels, quantity)
+    if isinstance(result, HasCorrelations):
+        return MainMap(result.r, result.channels, STANDARD["r"])
+    return None
+
+
+def is_accuracy(values: Any) -> bool:
+    return (found := main_map(values)) is not None and found.quantity.scale == "accuracy"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +69,8 @@ def place(
     values: Any, channels: Channels | None, surface: Surface, transform: Registration
 ) -> Placed:
     """Check that a map belongs on `surface`, and put it in the order that the samplers take."""
-    if isinstance(values, HasCorrelations):
-        values, channels = values.r, values.channels if channels is None else channels
+    if found := main_map(values):
+        values, channels = found.values, found.channels if channels is None else channels
     name = "the map"
     if is_path(values):
         name, (values, channels) = str(values), read_map(values)

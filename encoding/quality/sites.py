@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 
+from encoding.results import Quantities, Quantity, Result, titled
 from streams.channels import Channels, Columns
 from streams.ephys.trials import mean_of_repeats
 from streams.errors import InputError, check_count
@@ -23,7 +24,7 @@ _VALUES_AT_ONCE = 2**19
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SiteQuality:
+class SiteQuality(Result):
     """One value a site, which is NaN where it is not defined."""
 
     drive: Values
@@ -37,6 +38,12 @@ class SiteQuality:
     names: list[str]
     drive_tested: bool
 
+    quantities: ClassVar[Quantities] = {
+        "drive": Quantity("drive", "d′"),
+        "drive_p": Quantity("p-value of the drive", scale="p"),
+        **titled(reliability="reliability", selectivity="selectivity", verdict="verdict"),
+    }
+
     @property
     def included(self) -> NDArray[np.bool_]:
         return np.asarray(self.verdict == "included")
@@ -45,9 +52,7 @@ class SiteQuality:
     def table(self) -> "pd.DataFrame":
         import pandas as pd
 
-        keys = ("drive", "drive_p", "reliability", "selectivity", "verdict")
-        index = pd.Index(self.names, name="site")
-        return pd.DataFrame({key: getattr(self, key) for key in keys}, index=index)
+        return pd.DataFrame(self._columns(), index=pd.Index(self.names, name="site"))
 
     def __repr__(self) -> str:
         note = "" if self.drive_tested else "; no blank, so drive was not tested"

@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from encoding.results import Maps, Quantities, Quantity, Result, standard
 from encoding.semantics.subjects import Values
 from streams.channels import Channels
 
 if TYPE_CHECKING:
-    import pandas as pd
+    pass
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ComponentMaps:
+class ComponentMaps(Result):
     """`values` is (components, channels), in standard deviations of the space's own channels.
 
     Channels that were not projected are NaN. `cv_r2` is what each counts for: its cross-validated
@@ -37,9 +38,16 @@ class ComponentMaps:
         return np.asarray(np.minimum(2 * merit / max(typical, 1e-300), 1))
 
     @property
-    def table(self) -> "pd.DataFrame":
-        columns = dict(zip(self.names, self.values, strict=True))
-        return self.channels.table.assign(cv_r2=self.cv_r2, **columns)
+    def quantities(self) -> Quantities:
+        return standard("cv_r2") | {name: Quantity(name, "SD") for name in self.names}
+
+    @property
+    def maps(self) -> Maps:
+        return {"cv_r2": self.cv_r2, **dict(zip(self.names, self.values, strict=True))}
+
+    @property
+    def main_map(self) -> str:
+        return self.names[0]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Values:
         return np.array(self.values, dtype, copy=copy)

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.results import Quantities, Result, standard, titled
 from encoding.semantics.folds import Fold
 from encoding.semantics.subjects import Values
 
@@ -21,7 +22,7 @@ _LEAST_RATIO = 0.01
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ComponentTest:
+class ComponentTest(Result):
     """One value a component.
 
     Attributes
@@ -43,6 +44,13 @@ class ComponentTest:
     level: float
     held_out: str
 
+    quantities: ClassVar[Quantities] = {
+        **titled(explained="variance explained", stimulus="by the stimulus's best axis"),
+        **titled(ratio="ratio", low="lower bound", high="upper bound"),
+        **standard("p"),
+        **titled(significant="significant"),
+    }
+
     @property
     def significant(self) -> NDArray[np.bool_]:
         return self.p <= self.level
@@ -55,9 +63,8 @@ class ComponentTest:
     def table(self) -> "pd.DataFrame":
         import pandas as pd
 
-        names = ("explained", "stimulus", "ratio", "low", "high", "p", "significant")
         numbers = pd.RangeIndex(1, len(self.p) + 1, name="component")
-        return pd.DataFrame({name: getattr(self, name) for name in names}, index=numbers)
+        return pd.DataFrame(self._columns(), index=numbers)
 
     def plot(self) -> "Figure":
         """The variance that each component explains, beside its best rival's."""

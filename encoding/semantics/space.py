@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from encoding.features.words.space import as_words
 from encoding.lags import Lags
 from encoding.model import Model
+from encoding.results import Quantities, Quantity, Result, titled
 from encoding.semantics.features import SharedFeatures
 from encoding.semantics.fitted import SemanticFit, places_of
 from encoding.semantics.group import Models, SubjectGroup, by_subject
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 FORMAT = ("calcarine semantic space", 1)
 
 
-class SemanticSpace:
+class SemanticSpace(Result):
     """The axes along which channels' tuning varies most, in one subject or a group.
 
     Each channel's weights are brought to unit length and averaged over the lags, and count in
@@ -57,6 +58,11 @@ class SemanticSpace:
     runs
         The training runs, or a mapping of them by subject, for models that did not keep them.
     """
+
+    quantities: ClassVar[Quantities] = {
+        **titled(component="component", end="end", rank="rank", name="name"),
+        "value": Quantity("place", "SD"),
+    }
 
     def __init__(
         self,
@@ -178,6 +184,15 @@ class SemanticSpace:
                 for rank, at in enumerate(order[: min(n, max(1, len(order) // 2))], 1):
                     rows.append((number, end, rank, items.index[at], values.iloc[at]))
         return pd.DataFrame(rows, columns=["component", "end", "rank", "name", "value"])
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        """The `ends` of the components."""
+        return self.ends()
+
+    def plot(self) -> "Figure":
+        """The `graph` of the first components."""
+        return self.graph()
 
     def test(
         self, *, n_bootstraps: int = 2000, level: float = 0.05, seed: int = 0

@@ -6,7 +6,7 @@ the samples that both have. Without gaps that is Schoppe et al.'s (2016) estimat
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from encoding.design.bands import reach_of
 from encoding.design.recipe import as_runs, channels_of
 from encoding.model import Model
+from encoding.results import Quantities, Result, standard
 from encoding.scores import BLOCK_VALUES, Paired
 from encoding.statistics.held_out import Prediction, as_matrices, pair_held_out, pair_plainly
 from encoding.statistics.repeat_tables import RepeatTable, repeat_tables
@@ -27,7 +28,7 @@ from streams.run import Run
 from streams.sources import spans
 
 if TYPE_CHECKING:
-    import pandas as pd
+    pass
 
 Values = NDArray[np.float64]
 
@@ -35,7 +36,7 @@ _BOLD_DELAY = 5
 
 
 @dataclass(frozen=True, eq=False)
-class NoiseCeiling:
+class NoiseCeiling(Result):
     """One value a channel, NaN where a channel lacks two repeats that vary.
 
     Attributes
@@ -56,10 +57,9 @@ class NoiseCeiling:
     cc_norm: Values | None = None
     n_left_out: int = 0
 
-    @property
-    def table(self) -> "pd.DataFrame":
-        columns = {key: each for key, each in vars(self).items() if isinstance(each, np.ndarray)}
-        return self.channels.table.assign(**columns)
+    quantities: ClassVar[Quantities] = standard(
+        "explainable_variance", "signal_power", "noise_power", "cc_max", "cc_abs", "cc_norm"
+    )
 
     def __repr__(self) -> str:
         shown = {"explainable variance": self.explainable_variance, "CCmax": self.cc_max}

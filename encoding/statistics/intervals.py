@@ -1,10 +1,11 @@
 """Intervals for held-out scores, and paired comparisons of two models."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 
+from encoding.results import STANDARD, Quantities, Result, of_space, standard, titled
 from encoding.scores import Paired
 from encoding.statistics.block_sums import BlockSums
 from encoding.statistics.held_out import HeldOutPairs, Predictor, Runs, q_values
@@ -17,11 +18,11 @@ from streams.compute.memory import memory_budget
 from streams.errors import InputError
 
 if TYPE_CHECKING:
-    import pandas as pd
+    pass
 
 
 @dataclass(frozen=True, eq=False)
-class Intervals:
+class Intervals(Result):
     """Each channel's scores with their confidence limits, and the same for their means."""
 
     r: Values
@@ -37,10 +38,7 @@ class Intervals:
     n_left_out: int = 0
     """The samples that were not scored, as they show what a model was trained on."""
 
-    @property
-    def table(self) -> "pd.DataFrame":
-        names = ("r", "r_low", "r_high", "r2", "r2_low", "r2_high")
-        return self.channels.table.assign(**{name: getattr(self, name) for name in names})
+    quantities: ClassVar[Quantities] = standard("r", "r_low", "r_high", "r2", "r2_low", "r2_high")
 
     def __repr__(self) -> str:
         means = f"mean r {self.mean_r}, mean R² {self.mean_r2}"
@@ -48,7 +46,7 @@ class Intervals:
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class Comparison(Result):
     """The first model's score less the second's, for each channel and as their `mean`.
 
     `p` is two-sided, and `q` is its false discovery rate (Benjamini-Hochberg).
@@ -68,10 +66,17 @@ class Comparison:
     n_left_out: int = 0
     """The samples that were not scored, as they show what a model was trained on."""
 
+    main_map = "difference"
+
     @property
-    def table(self) -> "pd.DataFrame":
-        names = ("a", "b", "difference", "low", "high", "p", "q")
-        return self.channels.table.assign(**{name: getattr(self, name) for name in names})
+    def quantities(self) -> Quantities:
+        score = STANDARD[self.metric].title
+        return {
+            "a": of_space(self.metric, "a"),
+            "b": of_space(self.metric, "b"),
+            **titled(difference=f"{score}: a less b", low="lower bound", high="upper bound"),
+            **standard("p", "q"),
+        }
 
     def __repr__(self) -> str:
         better, worse = (np.sum((self.q <= 0.05) & (s * self.difference > 0)) for s in (1, -1))

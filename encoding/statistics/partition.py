@@ -13,6 +13,7 @@ from encoding.design.recipe import Design, as_runs
 from encoding.encoder import Encoder
 from encoding.holdout.recordings import all_stretches, refuse_seen
 from encoding.holdout.shown import marked
+from encoding.results import Maps, Quantities, Result, of_space
 from encoding.scores import Scores, score
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
 from streams.channels import Channels
@@ -22,14 +23,14 @@ from streams.errors import InputError
 from streams.run import Run
 
 if TYPE_CHECKING:
-    import pandas as pd
+    pass
 
 MOST_SPACES = 5
 Subset = tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Partition:
+class Partition(Result):
     """Held-out R² as a Venn diagram. Subsets are tuples of names, in the encoder's order.
 
     Attributes
@@ -61,8 +62,14 @@ class Partition:
         return unique | {f"shared_{'+'.join(key)}": part for key, part in self.shared.items()}
 
     @property
-    def table(self) -> "pd.DataFrame":
-        return self.scores.table.assign(**self._named_parts())
+    def maps(self) -> Maps:
+        return self.scores.maps | self._named_parts()
+
+    @property
+    def quantities(self) -> Quantities:
+        unique = {f"unique_{name}": of_space("unique", name) for name in self.unique}
+        shared = {f"shared_{key}": of_space("shared", key) for key in map("+".join, self.shared)}
+        return {**self.scores.quantities, **unique, **shared}
 
     def __repr__(self) -> str:
         scored = np.isfinite(self.scores.r2)

@@ -10,12 +10,13 @@ the shuffles lack is added as Gaussian noise. A stimulus that is shown again is 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
+from encoding.results import Quantities, Result, standard
 from encoding.scores import BLOCK_VALUES, Paired, Span
 from encoding.statistics.held_out import HeldOutPairs, Predictor, Runs, q_values
 from encoding.statistics.layers import LayerPiece, ShowingLayers
@@ -29,7 +30,7 @@ from streams.errors import check_count
 from streams.sources import spans
 
 if TYPE_CHECKING:
-    import pandas as pd
+    pass
 
 Series = NDArray[np.float32]
 """(channels, samples)."""
@@ -41,7 +42,7 @@ _MOST_NEIGHBOURS = 6
 
 
 @dataclass(frozen=True, eq=False)
-class Significance:
+class Significance(Result):
     """One value a channel, NaN where a channel could not be fitted or scored.
 
     Attributes
@@ -60,12 +61,10 @@ class Significance:
     block: float
     n_left_out: int = 0
 
+    quantities: ClassVar[Quantities] = standard("r", "p", "q")
+
     def significant(self, fdr: float = 0.05) -> NDArray[np.bool_]:
         return self.q <= fdr
-
-    @property
-    def table(self) -> "pd.DataFrame":
-        return self.channels.table.assign(r=self.r, p=self.p, q=self.q)
 
     def __repr__(self) -> str:
         return (

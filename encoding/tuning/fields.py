@@ -1,18 +1,19 @@
 """Receptive fields, read out of a linear model's weights."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from encoding.model import Model
+from encoding.results import Maps, Quantities, Quantity, Result
 from streams.channels import Channels
 from streams.errors import InputError
 from streams.sources import BLOCK_BYTES, spans
 
 if TYPE_CHECKING:
-    import pandas as pd
+    pass
 
 _FINEST_BINS = 64
 _CENTRES_A_SIDE = 32
@@ -22,7 +23,7 @@ _SUPPRESSIVE_SHARE = 0.5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ReceptiveFields:
+class ReceptiveFields(Result):
     """One value a channel, in the units of the features' positions. NaN if it was not fitted.
 
     `size` is the Gaussian's standard deviation, and `lag` is when it is strongest, in seconds.
@@ -34,11 +35,17 @@ class ReceptiveFields:
     lag: NDArray[np.float64]
     channels: Channels
 
+    quantities: ClassVar[Quantities] = {
+        "field_x": Quantity("field's x", "feature units"),
+        "field_y": Quantity("field's y", "feature units"),
+        "field_size": Quantity("field's size", "feature units"),
+        "field_lag": Quantity("field's lag", "s"),
+    }
+
     @property
-    def table(self) -> "pd.DataFrame":
-        """One row a channel. The `field_` columns are kept apart from a voxel's own position."""
-        keys = ("x", "y", "size", "lag")
-        return self.channels.table.assign(**{f"field_{key}": getattr(self, key) for key in keys})
+    def maps(self) -> Maps:
+        """The `field_` columns are kept apart from a voxel's own position."""
+        return dict(zip(self.quantities, (self.x, self.y, self.size, self.lag), strict=True))
 
     def __repr__(self) -> str:
         found = np.isfinite(self.size)

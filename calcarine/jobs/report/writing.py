@@ -65,4 +65,5 @@ def fit_of(
         summary["findings"],
         {"Study file": settings},
         crossed,
+        found.quantities,
     )

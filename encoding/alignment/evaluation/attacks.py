@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -16,12 +16,13 @@ from encoding.alignment.networks.inference import batches, running
 from encoding.alignment.networks.labels import commonest_share
 from encoding.alignment.networks.seen import require_unseen
 from encoding.alignment.pgd import PAPER_ATTACK, PGD, as_attacks
+from encoding.results import Quantities, Result, titled
 from streams.compute.devices import Device
 from streams.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
-class Robustness:
+class Robustness(Result):
     """Which images are classified rightly.
 
     Attributes
@@ -37,6 +38,10 @@ class Robustness:
     clean: NDArray[np.bool_]
     survived: NDArray[np.bool_]
     chance: float
+
+    quantities: ClassVar[Quantities] = titled(
+        norm="norm", epsilon="strength ε", steps="steps", accuracy="top-1 accuracy", chance="chance"
+    )
 
     @property
     def accuracy(self) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from scipy.special import ndtri
 from encoding.alignment.evaluation.choices import Choices, read_choices
 from encoding.alignment.networks.labels import Texts, as_texts
 from encoding.alignment.similarity.patterns import Values, as_numbers
+from encoding.results import Quantities, Result, titled
 from streams.errors import InputError, listed
 
 _LARGEST_D_PRIME = 5
@@ -19,7 +20,7 @@ _SHUFFLES = 20
 
 
 @dataclass(frozen=True)
-class Consistency:
+class Consistency(Result):
     """Means over the splits of the trials into halves.
 
     Attributes
@@ -40,6 +41,11 @@ class Consistency:
     shuffled: float
     images: int
     trials: int
+
+    quantities: ClassVar[Quantities] = {
+        **titled(score="consistency", raw="r with half of the trials", ceiling="r between halves"),
+        **titled(shuffled="consistency when shuffled", images="images", trials="trials"),
+    }
 
 
 def i2n(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,7 @@ from encoding.alignment.similarity.neural import animal_similarity
 from encoding.alignment.similarity.patterns import Patterns
 from encoding.alignment.similarity.rsa import compare_rdms, rdm
 from encoding.alignment.similarity.trials import FEWEST_IMAGES
+from encoding.results import Quantities, Quantity, Result
 from streams.compute.devices import Device
 from streams.errors import InputError, listed
 from streams.frames import Size
@@ -35,7 +36,7 @@ Rows = NDArray[np.intp]
 
 
 @dataclass(frozen=True, eq=False)
-class Evaluation:
+class Evaluation(Result):
     """A network's results.
 
     Attributes
@@ -51,6 +52,8 @@ class Evaluation:
     table: pd.DataFrame
     outcomes: pd.DataFrame
 
+    quantities: ClassVar[Quantities] = {name: Quantity(name.replace("_", " ")) for name in COLUMNS}
+
     @property
     def summary(self) -> pd.DataFrame:
         """The mean over animals."""
@@ -60,6 +63,10 @@ class Evaluation:
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write `table` as .csv or .tsv."""
         save_table(self.table, path, overwrite)
+
+    @property
+    def details(self) -> list[Any]:
+        return [self.summary]
 
     def __repr__(self) -> str:
         return str(self.table.to_string(index=False, float_format="{:.3f}".format, na_rep=""))

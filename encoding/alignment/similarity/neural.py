@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -13,12 +13,13 @@ from encoding.alignment.similarity.cka.streamed import cka
 from encoding.alignment.similarity.patterns import Patterns, Values
 from encoding.alignment.similarity.rsa import rsa
 from encoding.alignment.similarity.trials import checked_trials, split_half_ceiling
+from encoding.results import Quantities, Result, titled
 from streams.compute.devices import Device
 from streams.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
-class Similarity:
+class Similarity(Result):
     """`table` has a row an animal.
 
     Its columns are `animal`, `score` (`raw` / `ceiling`), `raw`, `ceiling`, `shuffled` (`raw` with
@@ -26,6 +27,11 @@ class Similarity:
     """
 
     table: pd.DataFrame
+
+    quantities: ClassVar[Quantities] = {
+        **titled(animal="animal", score="similarity over its ceiling", raw="similarity"),
+        **titled(ceiling="ceiling", shuffled="when shuffled", images="images", units="units"),
+    }
 
     @property
     def score(self) -> float:

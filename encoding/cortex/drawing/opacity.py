@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from encoding.cortex.surfaces.registration import Registration
 from encoding.cortex.surfaces.surface import Surface
-from encoding.cortex.values import HasCorrelations, Placed, place_beside
+from encoding.cortex.values import Placed, main_map, place_beside
 from streams.channels import Channels
 from streams.errors import InputError
 from streams.geometry import Geometry
@@ -73,7 +73,7 @@ def _place_q(
     if isinstance(test, Tested):
         own = test.channels if isinstance(test.channels, Geometry) else channels
         return place_beside(test.q, own, surface, transform)
-    if isinstance(test, HasCorrelations):
+    if main_map(test):
         raise InputError("significance= takes the result of permutation_test, not scores")
     return place_beside(test, channels, surface, transform)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from encoding.cortex.drawing.colours import ColourScale, choose_scale
 from encoding.cortex.drawing.composites import RGB, Bivariate, for_each_part
-from encoding.cortex.values import HasCorrelations, Placed
+from encoding.cortex.values import Placed, is_accuracy, main_map
 from streams.errors import InputError
 
 _LEVELS = 256
@@ -52,9 +52,11 @@ def choose_palette(
 ) -> Palette:
     """For `values`, whose parts are `layers`. Settings of an RGB or a Bivariate come first."""
     if not isinstance(values, RGB | Bivariate):
-        scored = isinstance(values, HasCorrelations)
-        scale = choose_scale(layers[0].values, cmap, vmin, vmax, cyclic, accuracy=scored)
-        return Palette([scale], ["held-out r" if scored and label is None else label])
+        scale = choose_scale(
+            layers[0].values, cmap, vmin, vmax, cyclic, accuracy=is_accuracy(values)
+        )
+        found = main_map(values)
+        return Palette([scale], [found.quantity.label if found and label is None else label])
     if label:
         raise InputError(f"name the maps with {type(values).__name__}(..., labels=), not label=")
     arrays, count = [layer.values for layer in layers], len(layers)
@@ -87,9 +89,7 @@ def _three_scales(
         if full:
             low, high = 0 if low is None else low, full if high is None else high
         ramp = LinearSegmentedColormap.from_list("ramp", [(0, 0, 0), tuple(hue)])
-        scales.append(
-            choose_scale(array, ramp, low, high, False, accuracy=isinstance(part, HasCorrelations))
-        )
+        scales.append(choose_scale(array, ramp, low, high, False, accuracy=is_accuracy(part)))
     return scales
 
 
@@ -101,7 +101,7 @@ def _two_scales(
     cyclic: bool | None,
 ) -> tuple[list[ColourScale], NDArray[np.uint8]]:
     fades = isinstance(cmap, str | Colormap)
-    scored = [isinstance(part, HasCorrelations) for part in values.parts]
+    scored = [is_accuracy(part) for part in values.parts]
     if all(scored) and not fades:  # else the weaker model would look as good as the other
         arrays = [np.concatenate(arrays)] * 2
     if cyclic and cmap is None:

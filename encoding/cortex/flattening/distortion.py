@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +12,7 @@ from scipy.sparse.csgraph import dijkstra
 from encoding.cortex.flattening.landmarks import walking_graph
 from encoding.cortex.flattening.metric import FaceMetric, Plane, factorised
 from encoding.cortex.flattening.topology import Floats, Indices, Topology
+from encoding.results import Quantities, Result, titled
 from streams.errors import InputError
 
 _SOURCES = 30
@@ -18,7 +20,7 @@ _ROWS = 2000
 
 
 @dataclass(frozen=True, eq=False)
-class Distortion:
+class Distortion(Result):
     """The errors of a flat map, at its best scale. Arrays hold NaN for vertices off the patch."""
 
     distance_error: float
@@ -33,6 +35,11 @@ class Distortion:
     """The distance error of each vertex."""
     area_ratios: Floats = field(repr=False)
     """Flat over true area, around each vertex."""
+
+    quantities: ClassVar[Quantities] = {
+        **titled(distance_error="distance error", area_error="area error"),
+        **titled(flipped_faces="flipped faces", overlap="share that overlaps"),
+    }
 
 
 def flat_distortion(vertices: ArrayLike, faces: ArrayLike, flat: ArrayLike) -> Distortion:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from encoding.cortex.flattening.distortion import Distortion, flat_distortion
 from encoding.cortex.flattening.topology import Mask
 from encoding.cortex.surfaces.curvature import smooth_curvature
 from encoding.cortex.surfaces.surface import OWN_FLAT_NAME, Mesh
+from encoding.results import Quantities, Result, titled
 from streams.errors import InputError
 from streams.io.brain.scans import side_in_name
 from streams.storage.files import PathLike, atomic
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class FlatHemisphere:
+class FlatHemisphere(Result):
     """What `flatten_hemisphere` returns. Vertices keep their numbers."""
 
     points: NDArray[np.float32] = field(repr=False)
@@ -36,6 +37,12 @@ class FlatHemisphere:
     cuts: str
     """Where the cuts came from, in words."""
 
+    quantities: ClassVar[Quantities] = {
+        **titled(side="hemisphere", wall="medial wall", cuts="cuts"),
+        **titled(vertices="vertices", kept="vertices kept"),
+        **Distortion.quantities,
+    }
+
     @property
     def kept(self) -> Mask:
         """Which vertices are on the map."""
@@ -46,10 +53,12 @@ class FlatHemisphere:
         return flat_distortion(self.surface.points, self.faces, self.points)
 
     def summary(self) -> dict[str, Any]:
-        scores = ("distance_error", "area_error", "flipped_faces", "overlap")
         counts = {"vertices": len(self.points), "kept": int(self.kept.sum())}
         origins = {"side": self.side, "wall": self.wall, "cuts": self.cuts}
-        return origins | counts | {name: getattr(self.distortion, name) for name in scores}
+        return origins | counts | self.distortion._columns()
+
+    def _columns(self) -> dict[str, Any]:
+        return self.summary()
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write GIFTI as pycortex's flat_lh.gii has it: every vertex, and the patch's faces."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage, stats
 
 from encoding.quality.sites import Names, Values, checked_repeats, site_names
+from encoding.results import Quantities, Quantity, Result, titled
 from streams.clock import Number, exact_rate
 from streams.ephys.repeats import Repeats
 from streams.ephys.trials import mean_of_repeats
@@ -23,7 +24,7 @@ _CONFIDENCE = 0.99
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fingerprints:
+class Fingerprints(Result):
     """Each day's PSTH against the unit's reference day. Arrays are (days, units).
 
     Attributes
@@ -47,6 +48,12 @@ class Fingerprints:
     high: Values
     verdict: NDArray[np.str_]
     threshold: float
+
+    quantities: ClassVar[Quantities] = {
+        **titled(similarity="similarity to the reference day", verdict="verdict"),
+        **titled(low="lower bound", high="upper bound"),
+        "rate": Quantity("mean rate", "spikes/s"),
+    }
 
     @property
     def same(self) -> NDArray[np.bool_]:
@@ -76,10 +83,14 @@ class Fingerprints:
         units = f"{len(self.names)} units on {len(self.days)} days"
         return f"Fingerprints({units}, {len(self.flagged)} flagged)"
 
-    def plot(self, unit: str | int) -> "Figure":
-        """The PSTHs of the unit of that name, one line a day, and how alike they are."""
+    def plot(self, unit: str | int | None = None) -> "Figure":
+        """The PSTHs of the unit of that name, one line a day, and how alike they are.
+
+        By default the first unit that is flagged, or else the first.
+        """
         from encoding.quality.identity.figure import draw
 
+        unit = next(iter(self.flagged), self.names[0]) if unit is None else unit
         if str(unit) not in self.names:
             raise InputError(f"there is no unit {str(unit)!r}; there are {listed(self.names)}")
         at = self.names.index(name := str(unit))

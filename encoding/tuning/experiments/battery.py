@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, ClassVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from encoding.model import Model
+from encoding.results import Quantities, Quantity, Result, titled
 from encoding.tuning.experiments.best import (
     as_stimuli,
     best_frames,
@@ -38,11 +39,26 @@ EXPERIMENTS = ("colour", "constancy", "shape", "gratings", "best_stimulus")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tuning(Findings):
+class Tuning(Findings, Result):
     """One channel's results. An experiment that was not run is None.
 
     Responses are in the model's units, `delay` seconds after a picture replaces a blank screen.
     """
+
+    quantities: ClassVar[Quantities] = {
+        "channel": Quantity("channel"),
+        "peak_lag": Quantity("peak lag", "s"),
+        "blank": Quantity("response to a blank screen"),
+        "row": Quantity("field's row", "pixels"),
+        "column": Quantity("field's column", "pixels"),
+        "radius": Quantity("field's radius", "pixels"),
+        "hue": Quantity("preferred hue", "degrees"),
+        **titled(colour_strength="strength of colour tuning", constancy="colour constancy"),
+        "curvature": Quantity("preferred curvature", "1 / field radius"),
+        "angle": Quantity("preferred angle", "degrees"),
+        **titled(shape_strength="strength of shape tuning", grating="preferred grating"),
+        **titled(non_cartesian="non-Cartesian index", best_response="best response"),
+    }
 
     def summary(self) -> dict[str, Any]:
         """The main numbers, as a row for a table. A preference is NaN or None if there is none."""
@@ -61,6 +77,9 @@ class Tuning(Findings):
         if self.best_stimulus:
             row |= {"best_response": self.best_stimulus.response}
         return row
+
+    def _columns(self) -> dict[str, Any]:
+        return self.summary()
 
     def __repr__(self) -> str:
         items = self.summary().items()

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.results import Quantities, Quantity, Result, titled
 from encoding.tuning.experiments.colour import peak_angle
 from encoding.tuning.experiments.rig import Responses, Rig
 from encoding.tuning.probes.stimuli import Picture, Place
@@ -82,7 +83,7 @@ def _share(difference: float, responses: Responses, rig: Rig) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class GratingTuning:
+class GratingTuning(Result):
     """Responses to Cartesian, polar and hyperbolic gratings, each at its best phase.
 
     Attributes
@@ -101,6 +102,11 @@ class GratingTuning:
     pictures: dict[str, Picture]
     conditions: list[tuple[str, float, float]]
     responses: Responses
+
+    quantities: ClassVar[Quantities] = {
+        **titled(kind="kind", form="form", response="response"),
+        "frequency": Quantity("frequency", "cycles a field radius"),
+    }
 
     @property
     def table(self) -> "pd.DataFrame":

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from encoding.design.recording import Inputs
 from encoding.model import Model
+from encoding.results import Maps, Quantities, Result, of_order
 from encoding.scores import Paired, Scores, score
 from encoding.tuning.volterra.figure import draw_orders
 from encoding.tuning.volterra.series import general_solution
@@ -18,12 +19,11 @@ from streams.compute.memory import memory_budget
 from streams.errors import InputError
 
 if TYPE_CHECKING:
-    import pandas as pd
     from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False)
-class OrderScores:
+class OrderScores(Result):
     """`r` and `r2` are (orders, channels), from order 1."""
 
     r: NDArray[np.float64]
@@ -31,11 +31,14 @@ class OrderScores:
     channels: Channels
 
     @property
-    def table(self) -> "pd.DataFrame":
-        """A row for each channel, with `r_1`, `r_2` and so on for r, and `r2_1` ... for R²."""
-        kinds = (("r", self.r), ("r2", self.r2))
-        columns = {f"{name}_{k}": row for name, rows in kinds for k, row in enumerate(rows, 1)}
-        return self.channels.table.assign(**columns)
+    def quantities(self) -> Quantities:
+        orders = range(1, len(self.r) + 1)
+        return {f"{name}_{k}": of_order(name, k) for name in ("r", "r2") for k in orders}
+
+    @property
+    def maps(self) -> Maps:
+        """`r_1`, `r_2` and so on for r, and `r2_1` ... for R²."""
+        return dict(zip(self.quantities, (*self.r, *self.r2), strict=True))
 
     def plot(self) -> "Figure":
         return draw_orders(self.r)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from encoding.design.bands import Band, band_slices
 from encoding.design.recipe import Space
 from encoding.model import Model
+from encoding.results import Quantities, Result, titled
 from encoding.solvers.factored import FactoredWeights, Floats
 from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.solvers.windowed import GeneralSolution
@@ -32,7 +33,7 @@ def _input_shape(shapes: Shapes) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True, eq=False)
-class Components:
+class Components(Result):
     """H_k ≈ Σ_i values_i · vectors_i ⊗ ... ⊗ vectors_i, the largest first.
 
     Attributes
@@ -50,6 +51,8 @@ class Components:
     shapes: Shapes
     lags: dict[str, Floats]
     """In seconds, for each feature space of a Model."""
+
+    quantities: ClassVar[Quantities] = titled(values="gain of the component")
 
     def __len__(self) -> int:
         return len(self.values)

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import pandas as pd
 
 from encoding.alignment.evaluation.image_sets import ImageSet, as_image_sets
-from encoding.alignment.evaluation.measures import COLUMNS, evaluate_network, save_table
+from encoding.alignment.evaluation.measures import COLUMNS, Evaluation, evaluate_network, save_table
 from encoding.alignment.evaluation.probe import BRAIN_SCORE_C
 from encoding.alignment.evaluation.sweep.points import NETWORK, sweep_points
 from encoding.alignment.networks.backend import nn
@@ -22,6 +22,7 @@ from encoding.alignment.training.base import BaseTask
 from encoding.alignment.training.data import Population, checked_recordings
 from encoding.alignment.training.loop import align_network
 from encoding.alignment.training.settings import Training
+from encoding.results import Quantities, Result, titled
 from streams.compute.progress import Progress
 from streams.errors import InputError
 from streams.storage.files import PathLike, atomic
@@ -35,11 +36,16 @@ _KEY_FILE = "sweep.json"
 
 
 @dataclass(frozen=True, eq=False)
-class Sweep:
+class Sweep(Result):
     """`table` has the rows of each network's `Evaluation`, after its `condition` ("base",
     "aligned", "shuffled" or "random"), `ratio` and `seed`."""
 
     table: pd.DataFrame
+
+    quantities: ClassVar[Quantities] = {
+        **titled(condition="condition", ratio="ratio", seed="seed"),
+        **Evaluation.quantities,
+    }
 
     def plot(self, by: Literal["image_set", "animal", "categories"] | None = None) -> "Figure":
         """Each measure against neural similarity: a point a network, and a row of panels for each
