@@ -19,7 +19,7 @@ from decoding.likelihood.likelihood import clock_of
 from decoding.responses import Response, as_frames, as_run, fitted, flags
 from decoding.saving import save_decoder
 from encoding.solvers.ridge.conjugate import conjugate_gradients
-from streams.compute.devices import Array, Device, to_host
+from streams.compute.devices import Array, Device, add_up, to_host
 from streams.errors import InputError, check_count
 from streams.matrices import Matrix, row_blocks
 from streams.run import Run
@@ -196,8 +196,8 @@ class _System:
 
         def apply(flat: Array) -> Array:
             z = xp.reshape(flat, right.shape)
-            predicted = sum(z[i : i + self.length, :] @ gain for i, gain in enumerate(self.gains))
-            image = self._back(predicted) + _precision(z, self.persistence, self.device)
+            terms = (z[i : i + self.length, :] @ gain for i, gain in enumerate(self.gains))
+            image = self._back(add_up(terms)) + _precision(z, self.persistence, self.device)
             return xp.reshape(image, (1, -1))
 
         def precondition(flat: Array) -> Array:

@@ -15,7 +15,7 @@ from streams.storage.records import storable
 MOST_LAGS = 10_000
 # Rates are often typed with few digits, and 29.97 Hz must not lose the lag at 1.001 s.
 _SLACK = Fraction(1, 10_000)
-# The share of a prior that is left to plain ridge, so that data can overrule the rest.
+# The share of the weights' covariance left to plain ridge, so that data can overrule the rest.
 _UNSTRUCTURED = 0.02
 
 
@@ -29,9 +29,9 @@ class Lags:
     Parameters
     ----------
     smoothness : float
-        A prior that weights this many seconds apart are alike (Tikhonov regularisation).
+        Expect that weights this many seconds apart are alike (Tikhonov regularisation).
     haemodynamic : bool
-        A prior that the weights follow a haemodynamic response of some delay and width.
+        Expect that the weights follow a haemodynamic response of some delay and width.
 
     Examples
     --------
@@ -69,19 +69,19 @@ class Lags:
         return lags
 
     def basis(self, rate: Fraction) -> NDArray[np.float64] | None:
-        """B, (lags, terms), such that ridge on the terms puts the prior B Bᵀ on the lags."""
+        """B, (lags, terms), such that ridge on the terms expects weights of covariance B Bᵀ."""
         times = np.array(self.samples(rate)) / float(rate)
         if self.smoothness:
-            prior = np.exp(-0.5 * ((times[:, None] - times) / self.smoothness) ** 2)
+            covariance = np.exp(-0.5 * ((times[:, None] - times) / self.smoothness) ** 2)
         elif self.haemodynamic:
             shapes = [_response(times, d, w) for d in (4, 5, 6, 7, 8) for w in (0.7, 1.0, 1.4)]
-            prior = np.transpose(shapes) @ np.array(shapes)
-            if not prior.any():
+            covariance = np.transpose(shapes) @ np.array(shapes)
+            if not covariance.any():
                 raise InputError("the haemodynamic prior needs lags above 0 s")
         else:
             return None
-        prior = prior / prior.diagonal().mean() + _UNSTRUCTURED * np.eye(len(times))
-        return np.asarray(np.linalg.cholesky(prior), np.float64)
+        covariance = covariance / covariance.diagonal().mean() + _UNSTRUCTURED * np.eye(len(times))
+        return np.asarray(np.linalg.cholesky(covariance), np.float64)
 
 
 @storable("hrf")

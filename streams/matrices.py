@@ -1,8 +1,9 @@
 """Lazy matrices: they slice like NumPy arrays, so code need not know where the values are."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +11,6 @@ from numpy.typing import NDArray
 from streams.errors import InputError
 from streams.sources import BLOCK_BYTES, ArraySource, MappedSource, gather, spans
 from streams.stream import Stream
-
-Matrix = Any
-"""A NumPy array or a `LazyMatrix`."""
 
 
 class LazyMatrix:
@@ -37,6 +35,10 @@ class LazyMatrix:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self[:], dtype)
+
+
+Matrix: TypeAlias = NDArray[Any] | LazyMatrix
+"""(rows, columns), in memory or read on demand."""
 
 
 class Flattened(LazyMatrix):
@@ -102,7 +104,7 @@ def as_matrix(stream: Stream) -> Matrix:
 
 def rows_a_block(matrix: Matrix, size: int = BLOCK_BYTES) -> int:
     """How many rows fill a block of `size` bytes."""
-    return max(1, int(size // max(1, np.prod(matrix.shape[1:]) * matrix.dtype.itemsize)))
+    return max(1, int(size // max(1, math.prod(matrix.shape[1:]) * matrix.dtype.itemsize)))
 
 
 def row_blocks(matrix: Matrix) -> Iterator[NDArray[Any]]:

@@ -17,7 +17,7 @@ from streams.storage.records import storable
 from streams.stream import Stream
 
 # How many samples the training variance counts for, so that a run's first samples are not wild.
-_PRIOR_SAMPLES = 20
+_TRAINING_WEIGHT = 20
 
 
 class CausalCleaner:
@@ -38,7 +38,7 @@ class CausalCleaner:
         self.sums = np.zeros((1, 2, width))
         self.power = None
         if preparation.variance is not None:
-            self.power = _PRIOR_SAMPLES * np.array([preparation.variance, np.ones(width)])
+            self.power = _TRAINING_WEIGHT * np.array([preparation.variance, np.ones(width)])
 
     def __call__(self, block: NDArray[Any]) -> NDArray[np.float64]:
         present = np.isfinite(block)

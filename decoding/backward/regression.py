@@ -60,7 +60,7 @@ def fit_backward(
         engine.fit([inputs], bands, Penalties(np.array([alpha])), resources, folds=given)
         for alpha in np.unique(alphas)
     )
-    variance = inputs.response[valid].var(axis=0)
+    variance = np.asarray(inputs.response)[valid].var(axis=0)
     return max(fits, key=lambda each: float(np.nansum(each.cv_r2 * variance)))
 
 

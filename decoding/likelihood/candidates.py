@@ -1,4 +1,4 @@
-"""The moments of a stimulus as candidates: which are complete, and which are the same stimulus."""
+"""The instants of a stimulus as candidates: which are complete, and which are the same stimulus."""
 
 from collections.abc import Sequence
 
@@ -52,12 +52,12 @@ class Signatures:
 
 
 class Distinct:
-    """The distinct stimuli among some moments.
+    """The distinct stimuli among some instants.
 
     Attributes
     ----------
-    of_moment : Each moment's stimulus, numbered in the order of first showing.
-    first : Each stimulus's first moment.
+    of_instant : Each instant's stimulus, numbered in the order of first showing.
+    first : Each stimulus's first instant.
     """
 
     def __init__(self, signatures: NDArray[np.float64]) -> None:
@@ -68,9 +68,9 @@ class Distinct:
         points, which = np.unique(np.round(signatures / grid), axis=0, return_inverse=True)
         self.tree = KDTree(points * grid)
         leader = np.array([min(near) for near in self.tree.query_ball_point(points * grid, _SAME)])
-        _, first, of_moment = np.unique(leader[which], return_index=True, return_inverse=True)
-        self.first, self.of_moment = np.sort(first), np.argsort(np.argsort(first))[of_moment]
+        _, first, of_instant = np.unique(leader[which], return_index=True, return_inverse=True)
+        self.first, self.of_instant = np.sort(first), np.argsort(np.argsort(first))[of_instant]
 
     def holds(self, signatures: NDArray[np.float64]) -> NDArray[np.bool_]:
-        """Which of some other moments show one of these stimuli."""
+        """Which of some other instants show one of these stimuli."""
         return np.asarray(np.isfinite(self.tree.query(signatures, distance_upper_bound=_SAME)[0]))

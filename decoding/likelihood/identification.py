@@ -158,14 +158,14 @@ def identify(
     run_of = np.repeat(np.arange(len(runs)), [len(each) for each in samples])
     reach = min(math.floor(tolerance * design.rate + 1e-4), max(map(len, samples)))
 
-    moments, stimulus = np.flatnonzero(valid), shown.of_moment[valid]
-    rank, n_right, choice = np.empty((3, len(moments)), np.int64)
-    truth, top = np.empty((2, len(moments)), np.float32)
+    instants, stimulus = np.flatnonzero(valid), shown.of_instant[valid]
+    rank, n_right, choice = np.empty((3, len(instants)), np.int64)
+    truth, top = np.empty((2, len(instants)), np.float32)
     kept = []
-    for first, last in spans(0, len(moments), max(1, _TILE_VALUES // len(predicted))):
+    for first, last in spans(0, len(instants), max(1, _TILE_VALUES // len(predicted))):
         rows = slice(first, last)
         scores = to_host(_scores(device.put(responses[rows]), candidates, device))
-        right = _right(moments[rows], reach, run_of, shown)
+        right = _right(instants[rows], reach, run_of, shown)
         truth[rows], n_right[rows] = np.where(right, scores, -np.inf).max(axis=1), right.sum(axis=1)
         rank[rows] = 1 + np.count_nonzero((scores >= truth[rows, None]) & ~right, axis=1)
         choice[rows], top[rows] = scores.argmax(axis=1), scores.max(axis=1)
@@ -213,20 +213,20 @@ def _scores(responses: Array, candidates: Array, device: Device) -> Array:
 
 
 def _right(
-    moments: NDArray[np.intp], reach: int, run_of: NDArray[np.intp], shown: Distinct
+    instants: NDArray[np.intp], reach: int, run_of: NDArray[np.intp], shown: Distinct
 ) -> NDArray[np.bool_]:
-    """(moments, distinct stimuli): those shown within `reach` samples, in the same run."""
-    near = np.clip(moments[:, None] + np.arange(-reach, reach + 1), 0, len(run_of) - 1)
-    near = np.where(run_of[near] == run_of[moments, None], near, moments[:, None])
-    right = np.zeros((len(moments), len(shown.first)), bool)
-    np.put_along_axis(right, shown.of_moment[near], True, axis=1)
+    """(instants, distinct stimuli): those shown within `reach` samples, in the same run."""
+    near = np.clip(instants[:, None] + np.arange(-reach, reach + 1), 0, len(run_of) - 1)
+    near = np.where(run_of[near] == run_of[instants, None], near, instants[:, None])
+    right = np.zeros((len(instants), len(shown.first)), bool)
+    np.put_along_axis(right, shown.of_instant[near], True, axis=1)
     return right
 
 
 def _tiles(
     decoder: Likelihood, signatures: Signatures, features: Sequence[Matrix], rows: int = _TILE_ROWS
 ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float64]]]:
-    """The whitened predictions and the signatures of a stimulus's complete moments."""
+    """The whitened predictions and the signatures of a stimulus's complete instants."""
     samples = complete(decoder.model.design.bands, len(features[0]))
     for span in spans(samples.start, samples.stop, max(1, min(rows, _TILE_ROWS))):
         yield decoder.predict_features(features, *span), signatures(features, *span)
@@ -235,7 +235,7 @@ def _tiles(
 def _features_of(
     decoder: Likelihood, stimuli: Distractors | None, shown: Sequence[LazyShown | None]
 ) -> Iterator[tuple[list[Matrix], NDArray[np.bool_]]]:
-    """Each one's features, and which of its complete moments are copies of `shown` ones."""
+    """Each one's features, and which of its complete instants are copies of `shown` ones."""
     design = decoder.model.design
     for stimulus in each_stimulus(() if stimuli is None else stimuli, decoder.model):
         clock = clock_of(decoder, stimulus)

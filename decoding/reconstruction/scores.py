@@ -17,7 +17,7 @@ from streams.stream import Stream
 _PIXEL_ROWS = 32
 _MOST_SHIFTS = 199
 _FEWEST_SAMPLES = 4
-# Moments closer than this are often of one shot, so pairing them is not chance.
+# Frames closer in time than this often belong to one shot, so the chance level skips such shifts.
 _SHOT_SECONDS = 10
 
 

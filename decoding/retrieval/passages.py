@@ -92,7 +92,7 @@ def _retrieve(
     queries = unit_rows(cut([x * v[:, None] for x, v in zip(found, valid, strict=True)])[asked])
     candidates = device.put(unit_rows(cut(expected)[distinct.first]))
 
-    stimulus, kept = distinct.of_moment[asked], []
+    stimulus, kept = distinct.of_instant[asked], []
     rank, choice = np.empty((2, len(asked)), np.int64)
     for first, last in spans(0, len(asked), max(1, _TILE_VALUES // len(distinct.first))):
         scores = to_host(device.put(queries[first:last]) @ candidates.T)

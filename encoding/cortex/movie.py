@@ -81,7 +81,7 @@ def flatmap_movie(
     spots = np.flatnonzero(np.isfinite(placed.values))
     sources = placed.values[spots].astype(np.intp)
 
-    mean, deviation = _moments(stream) if standardise else (0.0, 1.0)
+    mean, deviation = _mean_and_deviation(stream) if standardise else (0.0, 1.0)
     if standardise:
         options.setdefault("label", "z-score")
 
@@ -113,7 +113,7 @@ def flatmap_movie(
     write_video(path, frames(), hertz, overwrite=overwrite)
 
 
-def _moments(stream: Stream) -> tuple[NDArray[Any], NDArray[Any]]:
+def _mean_and_deviation(stream: Stream) -> tuple[NDArray[Any], NDArray[Any]]:
     """Each channel's mean and standard deviation, without its gaps. NaN if it never varies."""
     count, total, squares = np.zeros((3, stream.width))
     origin = np.full(stream.width, np.nan)  # a value of its own, so that no digits cancel

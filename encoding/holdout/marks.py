@@ -174,7 +174,7 @@ def _example_columns(width: int) -> NDArray[np.intp]:
 def of_some_sums(marks: Marks, sums: slice) -> Marks:
     """The marks of values, as if only the columns of some sums had been there."""
     used = mixing(marks.kind, marks.width)[:, sums].any(axis=1)
-    examples = np.asarray(marks.examples)[:, used[_example_columns(marks.width)]]
+    examples = np.asarray(marks.examples)[:, np.asarray(used)[_example_columns(marks.width)]]
     sketches = np.asarray(marks.sketches)[:, sums]
     return replace(
         marks, sketches=sketches, examples=examples, width=int(used.sum()), standard=None
@@ -284,12 +284,13 @@ def _of_events(events: EventTable, clock: Clock) -> Marks:
 
 def of_identity(identity: Identity, clock: Clock) -> Marks:
     """What a user has declared, with a frame a response sample. Zero marks no identity."""
-    marks = Marks("declared", np.zeros(clock.length, np.uint64), float(1 / clock.rate))
+    sketches = np.zeros(clock.length, np.uint64)
+    marks = Marks("declared", sketches, float(1 / clock.rate))
     if not isinstance(identity, EventTable):
         return replace(marks, sketches=_text_hashes(identity) * (identity != ""))
     edges = np.array([identity.onset, identity.onset + identity.duration]) - float(clock.start)
     firsts, lasts = np.floor(edges * float(clock.rate) + 1e-6).astype(int)
     for label, first, last in zip(_text_hashes(identity.type), firsts, lasts, strict=True):
         samples = np.arange(max(first, 0), min(max(last, first + 1), clock.length))
-        marks.sketches[samples] = hashed(label, samples - first)
+        sketches[samples] = hashed(label, samples - first)
     return marks

@@ -14,7 +14,7 @@ COMPRESSION = 0.02
 # Copies differ by less than this share of the usual distance between two frames.
 _STILL, _MOVING, _GROWN = 0.1, 0.25, 1.4
 _OF_CONTRAST = 0.12
-_NEIGHBOURS, _MOMENTS = 24, 3
+_NEIGHBOURS, _INSTANTS = 24, 3
 # A repeated stretch passes through this many frames that its run shows nowhere else.
 _FEWEST_FRAMES = 6
 
@@ -99,14 +99,14 @@ def repeated_clips(
     long as it holds, and those that could be chance are dropped. Only runs `since` that one are
     looked up, for clips of at least `shortest` frames.
     """
-    count, span = len(sketches), stride * (_MOMENTS - 1)
+    count, span = len(sketches), stride * (_INSTANTS - 1)
     reach = min(_MOVING * usual_distance(sketches), most)
     starts = np.flatnonzero((run[:-span] == run[span:]) & (new[:-span] | new[span:]))
     if len(starts) < 2 or not reach:
         return np.arange(count)
     steps = np.append(0, _distance(sketches[1:], sketches[:-1]) * (run[1:] == run[:-1]))
     keys = np.diff(np.cumsum(steps, dtype=np.float64) // reach, prepend=0) > 0
-    columns = np.array_split(np.arange(sketches.shape[1]), _MOMENTS)
+    columns = np.array_split(np.arange(sketches.shape[1]), _INSTANTS)
     windows = np.hstack([sketches[:, own][starts + at * stride] for at, own in enumerate(columns)])
     anchors = np.flatnonzero(keys[starts] & (run[starts] >= since))
     anchors = anchors[np.diff(starts[anchors] // max(span, shortest // 2), prepend=-1) > 0]

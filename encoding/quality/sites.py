@@ -98,7 +98,7 @@ def site_quality(
     trials = values.reshape(-1, count)
     if blank is not None:
         drive, p_values = _drive(trials, blank)
-    variance = _moments(trials)[1]
+    variance = _statistics(trials)[1]
     failures = {
         "no trials": np.isnan(trials).all(axis=0),
         "silent": ~np.nan_to_num(trials).any(axis=0),
@@ -181,7 +181,7 @@ def _rank_correlation(first: NDArray[Any], second: NDArray[Any]) -> Values:
         return np.asarray((x * y).sum(axis=0) / np.sqrt((x**2).sum(axis=0) * (y**2).sum(axis=0)))
 
 
-def _moments(trials: Values) -> tuple[Values, Values, NDArray[np.intp]]:
+def _statistics(trials: Values) -> tuple[Values, Values, NDArray[np.intp]]:
     """The mean, the unbiased variance and the number of the trials that are there."""
     count, mean = np.isfinite(trials).sum(axis=0), mean_of_repeats(trials)
     squares = np.nansum((trials - mean) ** 2, axis=0)
@@ -190,7 +190,7 @@ def _moments(trials: Values) -> tuple[Values, Values, NDArray[np.intp]]:
 
 
 def _d_prime(first: Values, second: Values) -> Values:
-    (high, high_variance, _), (low, low_variance, _) = _moments(first), _moments(second)
+    (high, high_variance, _), (low, low_variance, _) = _statistics(first), _statistics(second)
     with np.errstate(invalid="ignore", divide="ignore"):
         separation = (high - low) / np.sqrt((high_variance + low_variance) / 2)
     return np.where(np.isclose(high, low, rtol=1e-12, atol=0), 0, separation)
@@ -205,7 +205,7 @@ def _drive(trials: Values, blank: ArrayLike) -> tuple[Values, Values]:
             f"not {rest.shape}"
         )
     rest = rest.reshape(-1, trials.shape[1])
-    (mean, variance, count), (level, spread, blanks) = _moments(trials), _moments(rest)
+    (mean, variance, count), (level, spread, blanks) = _statistics(trials), _statistics(rest)
     with np.errstate(invalid="ignore", divide="ignore"):
         test = stats.ttest_ind_from_stats(
             mean, np.sqrt(variance), count, level, np.sqrt(spread), blanks, equal_var=False

@@ -20,7 +20,7 @@ from encoding.semantics.components import leading
 from encoding.semantics.subjects import Indices, Values
 from encoding.semantics.training import TrainingData, times
 from encoding.solvers.ridge.spectrum import resolved_spectrum
-from streams.compute.devices import Array, Device
+from streams.compute.devices import Array, Device, add_up
 from streams.compute.threads import side_by_side
 
 _PENALTIES = np.array([1e2, 1, 0.3, 0.1, 0.03, 1e-2, 3e-3, 1e-3, 1e-4, 1e-6])
@@ -100,12 +100,14 @@ class Rivals:
         # No weights lie where the stimulus never varies, and a taxonomy leaves many such axes.
         values, vectors = values[values > 0], every[:, values > 0]
 
-        def shrunk(prior: NDArray[Any], gain: Any, number: int) -> list[NDArray[Any]]:
-            """At each penalty, the axes of `prior` filtered by gain / (G + α)."""
+        def shrunk(covariance: NDArray[Any], gain: Any, number: int) -> list[NDArray[Any]]:
+            """At each penalty, the axes of `covariance` filtered by gain / (G + α)."""
 
             def axes_at(penalty: float) -> NDArray[Any]:
                 kept = gain * (1 + penalty) / (values + penalty)
-                return vectors @ leading(prior * kept * kept[:, None], number)[1].astype(np.float32)
+                return vectors @ leading(covariance * kept * kept[:, None], number)[1].astype(
+                    np.float32
+                )
 
             # ARPACK alternates between two BLAS libraries, whose threads would fight for the cores.
             return side_by_side([partial(axes_at, each) for each in _PENALTIES.tolist()], _AT_ONCE)
@@ -123,8 +125,8 @@ class Rivals:
                 continue
             square = ((unit / unit.max()) ** 2).astype(np.float32)[:, None]
             turned = vectors * square
-            for prior in (vectors.T @ turned, turned.T @ (instant @ turned)):
-                axes += shrunk(prior, values, count + _SPARE_AXES)
+            for covariance in (vectors.T @ turned, turned.T @ (instant @ turned)):
+                axes += shrunk(covariance, values, count + _SPARE_AXES)
         return cls(np.concatenate(axes, axis=1), leaked(stimulus.narrow, stimulus.rank))
 
     def against(self, learnt: NDArray[np.float32]) -> NDArray[Any]:
@@ -148,7 +150,7 @@ def _average(terms: list[Array], band: Band, lags: NDArray[np.bool_]) -> Array:
     """Over some of the lags of a band, whose terms are the first of `terms`."""
     shares = lags / lags.sum() if band.basis is None else lags / lags.sum() @ band.basis
     pairs = zip(shares.tolist(), terms, strict=False)
-    return sum(share * term for share, term in pairs)
+    return add_up(share * term for share, term in pairs)
 
 
 def _sketch(scale: Values, seed: int) -> Values:

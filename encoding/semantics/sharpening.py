@@ -14,7 +14,7 @@ import numpy as np
 from encoding.semantics.features import SharedFeatures
 from encoding.semantics.subjects import Indices, Values, stored_rows
 from encoding.semantics.training import TrainingData, times
-from streams.compute.devices import Array, Device
+from streams.compute.devices import Array, Device, add_up
 
 _PENALTIES = np.geomspace(1e-6, 10, 57)
 """As shares of the largest eigenvalue. Below these, rounding would count as signal."""
@@ -35,7 +35,7 @@ def normal_equations(
 
     def fitted(terms: list[Array], device: Device) -> Array:
         pairs = zip(terms, weights, strict=True)
-        return sum(times(term, each, device) for term, each in pairs)
+        return add_up(times(term, each, device) for term, each in pairs)
 
     def along_axes(terms: list[Array], device: Device) -> Array:
         courses = [times(term, axes, device) for term in terms]
@@ -98,7 +98,7 @@ def _pooled(
     gamma = solution.band_weights[channels, subject.index]
     mixture = mixture if solution.support is None else mixture * gamma
     both = np.vstack([mixture, mixture * solution.alpha[channels] / gamma])
-    block = sum(both[:, where] @ rows for where, rows in stored_rows(solution.blocks, channels))
+    block = add_up(both[:, where] @ rows for where, rows in stored_rows(solution.blocks, channels))
     none, priors = np.zeros(len(both), np.int8), np.ones((1, len(solution.bands)))
     mixed = replace(
         solution, blocks=[block], priors=priors, prior=none.astype(np.intp), faults=none

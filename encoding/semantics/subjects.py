@@ -103,8 +103,8 @@ class Subject:
         sizes = np.array([band.size for band in solution.bands], float)
         if known := solution.history.recordings if solution.history else solution.support:
             sizes = feature_statistics(solution.bands, known, solution.fit_intercept)[2]
-        prior = solution.band_weights * sizes
-        share = prior[:, self.index] / np.maximum(prior.sum(axis=1), 1e-300)
+        variance = solution.band_weights * sizes
+        share = variance[:, self.index] / np.maximum(variance.sum(axis=1), 1e-300)
         return np.asarray(np.where(solution.faults == 0, solution.cv_r2 * share, np.nan))
 
     def among(self, channels: Any) -> Indices:

@@ -101,10 +101,10 @@ def _predicted(
     runs = as_runs(runs)
     if isinstance(predictor, Model):
         return held_out_from(predictor, runs, device)
-    matrices = [as_matrices(predictor, _shapes(runs))]
+    matrices = as_matrices(predictor, _shapes(runs))
     if isinstance(like, Model):
-        return Predicted(like.design, runs, matrices, none_seen(runs))
-    return _plainly(runs, matrices, None)
+        return Predicted(like.design, runs, [matrices], none_seen(runs))
+    return _plainly(runs, [matrices], None)
 
 
 def _shapes(runs: Sequence[Run]) -> list[tuple[int, int]]:

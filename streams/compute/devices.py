@@ -1,11 +1,13 @@
 """Where arithmetic runs. Numerical code is written once, against the array API standard."""
 
-from collections.abc import Iterator
+import functools
+import operator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeAlias
 
 import array_api_compat
 import numpy as np
@@ -13,8 +15,8 @@ from numpy.typing import NDArray
 
 from streams.errors import InputError
 
-Array = Any
-"""An array on any device."""
+Array: TypeAlias = NDArray[Any]
+"""An array on any device. CuPy's arrays have NumPy's interface, so NumPy's type describes both."""
 
 
 @dataclass(frozen=True)
@@ -112,3 +114,8 @@ def to_host(values: Any) -> NDArray[Any]:
     elif type(values).__module__.startswith("array_api_strict"):
         values = values.to_device(type(values.device)())
     return np.asarray(values)
+
+
+def add_up(terms: Iterable[Array]) -> Array:
+    """The sum of one or more arrays, on their device."""
+    return functools.reduce(operator.add, terms)

@@ -10,10 +10,10 @@ from decoding.categories.hierarchical.spaces import CoefficientSpace
 from encoding.holdout.folds import Folds
 
 PENALTIES = 10 ** np.arange(2, -9.1, -0.5)
-"""In units of the samples' mean squared length. At a penalty of 1, logits have a prior SD of 1."""
+"""In units of the samples' mean squared length. At a penalty of 1, logits have an SD of about 1."""
 
 _TOLERANCE = 0.03
-_PRIOR_ROUNDS = 100
+_POOLING_ROUNDS = 100
 
 
 def held_out_losses(
@@ -57,7 +57,7 @@ def held_out_losses(
 def choose_penalties(
     losses: NDArray[np.float64], signs: NDArray[np.int8], grid: NDArray[Any]
 ) -> NDArray[np.float64]:
-    """Each category's likeliest penalty, under a prior that is learnt from all the categories.
+    """Each category's likeliest penalty, given how common each is among all the categories.
 
     A rare category's own losses are mostly luck, so it leans on the others; a common one follows
     its own. A stretch of samples with one label counts as one observation.
@@ -70,9 +70,9 @@ def choose_penalties(
     stretches = rarer[:, 0] + (rarer[:, 1:] & ~rarer[:, :-1]).sum(axis=1)
     evidence = np.where(judged[:, None], losses, 0) * (stretches / rarer.sum(axis=1))[:, None]
     likelihood = np.exp(evidence.min(axis=1, keepdims=True) - evidence)
-    prior = np.ones(len(grid))
-    for _ in range(_PRIOR_ROUNDS):  # expectation-maximisation
-        posterior = likelihood * prior
+    frequency = np.ones(len(grid))
+    for _ in range(_POOLING_ROUNDS):  # expectation-maximisation
+        posterior = likelihood * frequency
         posterior /= posterior.sum(axis=1, keepdims=True)
-        prior = posterior[judged].mean(axis=0)
+        frequency = posterior[judged].mean(axis=0)
     return np.asarray(grid[(posterior.cumsum(axis=1) >= 0.5).argmax(axis=1)])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from encoding.solvers.ridge.spectrum import eigh
 from streams.cleaning import summarize
-from streams.compute.devices import Array, Device, to_host
+from streams.compute.devices import Array, Device, add_up, to_host
 from streams.errors import InputError, first_true
 from streams.matrices import Matrix
 from streams.sources import spans
@@ -30,7 +30,7 @@ class ScaledResponses:
 
     def __init__(self, matrix: Matrix, device: Device, budget: int) -> None:
         self.matrix, self.device = matrix, device
-        self.count, self.width = matrix.shape
+        self.count, self.width = len(matrix), int(matrix.shape[1])
         self.block_values = min(_BLOCK_BYTES, budget // 16) // 4
         summary = summarize(matrix, None)
         self.unused = ~(summary.variance > 0)
@@ -117,7 +117,7 @@ class Primal(CoefficientSpace):
         self.held = list(samples.by_rows(rows)) if resident else None
         xp = self.device.xp
         if self.size <= min(NARROW, self.count) and 2 * self.size**2 <= samples.block_values:
-            gram = sum(xp.astype(block.T @ block, xp.float64) for _, block in self._blocks())
+            gram = add_up(xp.astype(block.T @ block, xp.float64) for _, block in self._blocks())
             values, vectors = _descending(gram, self.device)
             self.weak = float(np.quantile(values[values > 1e-9 * values[0]], 0.1))
         else:
@@ -134,7 +134,7 @@ class Primal(CoefficientSpace):
         return self.held or self.samples.by_rows(self.rows)
 
     def gradient(self, residuals: Array) -> Array:
-        return sum(residuals[:, rows] @ block for rows, block in self._blocks())
+        return add_up(residuals[:, rows] @ block for rows, block in self._blocks())
 
     def logits(self, coefficients: Array) -> Array:
         return self.device.xp.concat(

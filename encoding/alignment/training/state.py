@@ -55,10 +55,10 @@ class Checkpoint:
             state.setdefault(int(index), {})[kind] = tensors.pop(name)
         self.parts.load_state_dict(tensors)
         self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": state})
-        for parameter, moments in self.optimiser.state.items():
-            # Fused optimisers walk a weight and its moments in memory order.
-            for kind in [kind for kind in moments if moments[kind].ndim > 1]:
-                moments[kind] = parameter.detach().clone().copy_(moments[kind])
+        for parameter, averages in self.optimiser.state.items():
+            # A fused optimiser needs its running averages laid out like the weight.
+            for kind in [kind for kind in averages if averages[kind].ndim > 1]:
+                averages[kind] = parameter.detach().clone().copy_(averages[kind])
         if notes["scaler"] and self.scaler.is_enabled():
             self.scaler.load_state_dict(notes["scaler"])
         history: list[dict[str, float]] = notes["history"]
@@ -85,8 +85,8 @@ class Checkpoint:
         if self.file is None:
             return
         tensors = dict(self.parts.state_dict())
-        for index, moments in self.optimiser.state_dict()["state"].items():
-            tensors |= {f"optimiser.{index}.{kind}": value for kind, value in moments.items()}
+        for index, averages in self.optimiser.state_dict()["state"].items():
+            tensors |= {f"optimiser.{index}.{kind}": value for kind, value in averages.items()}
         notes = {"key": self.key, "history": history, "scaler": self.scaler.state_dict()}
         notes["start"] = self.parts.start
         with atomic(self.file, overwrite=True) as draft:

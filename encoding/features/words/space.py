@@ -71,8 +71,8 @@ class WordSpace(FeatureSpace):
 
     def positions(self, transcript: EventTable, clock: Clock) -> NDArray[np.float64]:
         """When each word counts, in samples from the start of `clock`."""
-        moments = transcript.onset + transcript.duration * (0.5 if self.at == "middle" else 0)
-        return (moments - float(clock.start)) * float(clock.rate)
+        times = transcript.onset + transcript.duration * (0.5 if self.at == "middle" else 0)
+        return (times - float(clock.start)) * float(clock.rate)
 
     def __call__(
         self, stimulus: Stimulus, *, device: str | Device = "auto", rate: Number | str = 1

@@ -29,7 +29,7 @@ class BestFrames:
     """The frames shown one peak lag before the largest predictions, best first.
 
     Frame `index[k]` of stimulus number `stimulus[k]` is `frames[k]`. No two are within the model's
-    memory of each other, or are the same picture.
+    reach of each other, or are the same picture.
     """
 
     frames: NDArray[Any]

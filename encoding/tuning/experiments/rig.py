@@ -55,7 +55,7 @@ def pictured_spaces(model: Model) -> dict[str, Layout]:
 class Rig:
     """Each picture replaces a blank screen, and the response is read `delay` samples later.
 
-    A trial is as long as the model's memory, so trials lie end to end in one prediction and none
+    A trial is as long as the model's reach, so trials lie end to end in one prediction and none
     sees another. A picture held for longer would hide a transient cell's response.
     """
 
@@ -82,13 +82,13 @@ class Rig:
         device: Device,
         generator: np.random.Generator,
     ) -> "Rig":
-        """Find the model's memory, and the delay at which responses to textures are greatest."""
+        """Find the model's reach, and the delay at which responses to textures are greatest."""
         bands = model.design.bands
         lags = range(min(band.first for band in bands), max(band.last for band in bands) + 1)
         rig = cls(model, channel, screen, device, lags)
         noises = (texture(screen.shape, generator) for _ in range(_TEXTURES))
         textures = [screen.frame(screen.background + screen.contrast * each) for each in noises]
-        rig = replace(rig, lags=rig._memory(textures[0]))
+        rig = replace(rig, lags=rig._reach(textures[0]))
         count = len(rig.lags)
         trials, since = np.arange(_TEXTURES + 1), np.arange(-count, count)
         steps, flashes = (
@@ -113,7 +113,7 @@ class Rig:
             responses.append(self._play(batch, schedule, np.array([self.lags[-1]]))[:, 0])
         return np.concatenate(responses)
 
-    def _memory(self, frame: NDArray[Any]) -> range:
+    def _reach(self, frame: NDArray[Any]) -> range:
         """Filters and resampling reach beyond the lags, and a flash shows how far."""
         margin = 4 + math.ceil(self.model.rate / 2)
         while True:

@@ -9,13 +9,18 @@ The biased estimator has a = b = n. The unbiased one leaves out the diagonals of
 a = n - 2 and b = n - 1.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import numpy as np
 from array_api_compat import array_namespace, device
 
 from streams.compute.devices import Array
 from streams.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Batch = TypeVar("Batch", bound="Array | Tensor")
 
 
 class GramSums(NamedTuple):
@@ -84,10 +89,10 @@ def cka_of_grams(K: Array, L: Array, debiased: bool = True) -> Array:
     return cka_from_sums(sums, debiased)
 
 
-def _linear_gram(X: Array) -> Array:
+def _linear_gram(batch: "Array | Tensor") -> Array:
     """The Gram matrix of the centred rows, scaled so that no precision overflows."""
-    xp = array_namespace(X)
-    X = xp.reshape(X, (X.shape[0], -1))
+    xp = array_namespace(batch)
+    X = xp.reshape(batch, (batch.shape[0], -1))
     dtype = xp.float64 if X.dtype == xp.float64 else xp.float32
     X = xp.astype(X, dtype, copy=False)
     X = X - X[:1, :]  # so that a constant column's mean is exact
@@ -97,7 +102,7 @@ def _linear_gram(X: Array) -> Array:
     return xp.astype(X @ X.T, dtype, copy=False)
 
 
-def cka_value(X: Array, Y: Array, debiased: bool = True) -> Array:
+def cka_value(X: Batch, Y: Batch, debiased: bool = True) -> Batch:
     """Linear CKA of one batch, as a 0-d array or tensor that gradients pass through.
 
     Parameters
@@ -120,4 +125,4 @@ def cka_value(X: Array, Y: Array, debiased: bool = True) -> Array:
             f"{type(Y).__name__}; convert one, or use cka if you need no gradient"
         ) from None
     check_samples(X.shape[0], Y.shape[0], debiased)
-    return cka_of_grams(_linear_gram(X), _linear_gram(Y), debiased)
+    return cast(Batch, cka_of_grams(_linear_gram(X), _linear_gram(Y), debiased))
