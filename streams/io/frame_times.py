@@ -40,6 +40,6 @@ def _require_every_frame(table: Table, columns: list[int]) -> None:
     for at in columns:
         if (row := first_true(np.diff(table.numbers(at)) != 1)) is not None:
             raise InputError(
-                f"{table.where(row + 1, at)}: frame {table.cells[row + 1, at]} follows frame "
-                f"{table.cells[row, at]}; give each frame a row, with n/a as a skipped one's time"
+                f"{table.where(row + 1, at)}: frame {table.row(row + 1)[at]} follows frame "
+                f"{table.row(row)[at]}; give each frame a row, with n/a as a skipped one's time"
             )

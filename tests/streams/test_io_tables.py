@@ -145,6 +145,7 @@ def test_tables_as_streams(saved, text, names):
         ("0,1\n3,4\n", "header=True"),
         ("0.5,1.o\n3,4\n", "line 1.*not a number"),
         ("about 2.5,0.5\n3,4\n", "line 1.*not a number"),
+        ("a,b\n1,True\n2,False\n", "line 2.*not a number"),
         ("#DIV/0!,2\n3,4\n", "line 1.*not a number"),
         ("time,a\nn/a,1\n0.1,1\n0.2,1\n0.3,1\n", "step by 0.1.*2 Hz"),
         ("a\n1,5\n2,5\n3,5\n", "line 2 has 2 cells"),
@@ -155,6 +156,21 @@ def test_tables_as_streams(saved, text, names):
 def test_no_sample_is_lost_or_misplaced_silently(saved, text, cause):
     with pytest.raises(InputError, match=cause):
         read_array(saved(text), 2)
+
+
+def test_numbers_are_read_to_the_last_bit(saved):
+    # Stored models know their runs by a hash of the values.
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(200, 6)) * 10.0 ** rng.integers(-30, 30, (200, 6))
+    text = "\n".join("\t".join(map(repr, row)) for row in values.tolist())
+    np.testing.assert_array_equal(read_confounds(saved(text)), values)
+    np.testing.assert_array_equal(read_confounds(saved(text.replace(".", ","))), values)
+
+
+def test_columns_come_in_the_order_asked_for_in_any_spelling(saved):
+    path = saved("a\tb\tc\td\te\n1\tx\t 3 \t4\t5\n6\ty\t\N{MINUS SIGN}8\t9\t10\n")
+    assert read_confounds(path, ["e", "a"]).tolist() == [[5, 1], [10, 6]]
+    assert read_confounds(path, ["d", "c"]).tolist() == [[4, 3], [9, -8]]
 
 
 def test_a_first_value_that_a_spreadsheet_lacks_is_no_comment(saved):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from encoding.alignment.networks.labels import Texts, as_texts
 from streams.errors import InputError, first_true, listed
 from streams.io.tables.cells import MISSING, plain
+from streams.io.tables.rows import Rows
 from streams.io.tables.table import Table, read_table
 from streams.storage.files import PathLike
 
@@ -111,8 +112,8 @@ def read_choices(
         before = first[which[row]]
         raise InputError(
             f"{found.where(row, target_column)}: the image '{images[row]}' shows '{targets[row]}' "
-            f"here but '{targets[before]}' on line {found.lines[before]}; give each image one name "
-            "and one object"
+            f"here but '{targets[before]}' on line {found.body.lines[before]}; give each image one "
+            "name and one object"
         )
     if is_verdict:
         right = _verdicts(found, answer)
@@ -133,7 +134,7 @@ def _as_table(columns: Any) -> Table:
     cells = frame.astype(object).where(frame.notna(), "").to_numpy()
     rows = as_texts(cells.ravel()).reshape(cells.shape).tolist()
     names = [str(name) for name in frame.columns]
-    return Table(Path("the table of trials"), names, len(names), rows, [*range(len(rows))], [])
+    return Table(Path("the table of trials"), names, len(names), Rows.of(rows), [])
 
 
 def _usual_columns(table: Table, role: str) -> list[int]:

@@ -121,7 +121,7 @@ def _label_columns(table: Table, named: str | Sequence[str] | None) -> list[int]
     if texts:
         column = texts[0]
         row = next(row for row, cell in enumerate(table.texts(column)) if _mark(cell) is None)
-        cause = f"; {table.where(row, column)} has {table.cells[row, column]!r}"
+        cause = f"; {table.where(row, column)} has {table.row(row)[column]!r}"
     raise InputError(
         f"{table.path}: it is unclear which columns hold the labels, as {table.contents}. Name "
         f"them with label_column=, or give each category a column of 0 and 1{cause}"

@@ -4,24 +4,26 @@ import re
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from streams.errors import InputError, first_true
 from streams.io.tables.cells import FAILED_FORMULA, is_number, is_text
 from streams.io.tables.rows import SAMPLE_LINES, Rows
 
 
-def without_titles(rows: Rows) -> Rows:
-    """Drop short rows of text, if a header follows them."""
-    extents = rows.extents[:SAMPLE_LINES].tolist()
+def count_titles(rows: Rows, extents: list[int]) -> int:
+    """How many short rows of text there are above a header. `extents` are the first rows'."""
     usual = Counter(extents)
     width = max(usual, key=lambda extent: (usual[extent], extent))
     for at, extent in enumerate(extents):
         cells = rows.row(at)
         if extent >= width:
             is_header = is_text(cells[0]) or not cells[0]
-            return rows[at:] if is_header and _names_columns(cells) else rows
+            return at if is_header and _names_columns(cells) else 0
         if not is_text(cells[0]):
             break
-    return rows
+    return 0
 
 
 def has_header(path: Path, rows: Rows) -> bool:
@@ -41,13 +43,16 @@ def has_header(path: Path, rows: Rows) -> bool:
     )
 
 
-def checked_width(path: Path, rows: Rows, header: bool, separator: str) -> int:
+def checked_width(
+    path: Path, rows: Rows, sizes: NDArray[np.intp], header: bool, separator: str
+) -> int:
     """The number of columns, which every row must have."""
-    width, extent, count = int(rows.extents.max()), rows.extents[0], rows.counts[0]
-    long = rows.extents > (extent if header else count)
-    short = (rows.counts < width) & (width <= count and (not header or width == extent))
+    counts, extents = sizes
+    width, extent, count = int(extents.max()), extents[0], counts[0]
+    long = extents > (extent if header else count)
+    short = (counts < width) & (width <= count and (not header or width == extent))
     if (at := first_true(long | short)) is not None:
-        found, expected = (rows.extents[at], extent) if long[at] else (rows.counts[at], width)
+        found, expected = (extents[at], extent) if long[at] else (counts[at], width)
         raise InputError(
             f"{path}, line {rows.lines[at]} has {found} cells separated by {separator!r}, but line "
             f"{rows.lines[0]} has {expected}; give each row one cell a column, and remove any "

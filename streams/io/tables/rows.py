@@ -1,11 +1,17 @@
-"""Cutting the lines of a table into cells."""
+"""A table's rows, whatever their separator and quoting, in the one form that pandas is given.
+
+pandas pads short rows without a word, and does not say which line a row came from. So the rows
+are measured here, and pandas makes the numbers and texts of the columns that are asked for.
+"""
 
 import csv
+import io
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice, repeat
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,66 +23,102 @@ from streams.io.tables.cells import FAILED_FORMULA, TIME_COLUMN, is_number, plai
 
 SAMPLE_LINES = 50
 _SEPARATORS = "\t;,| "
+_COMMENTS = re.compile(rf"(?:(?:[^\S\n]*|(?!{FAILED_FORMULA.pattern})#.*)\n)*")
+# What ends a cell and a row. Unlike a comma or a line feed, no cell holds them.
+_CUT, _END = "\x1f", "\r"
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Rows of any lengths, whose `cells` lie end to end: a list for each takes ten times longer."""
+    """Some of the rows that lie in `data`, as UTF-8 without quoting."""
 
-    cells: NDArray[np.object_]
-    starts: NDArray[np.intp]
-    counts: NDArray[np.intp]
-    extents: NDArray[np.intp]
-    """How many cells each has, up to the last that is filled."""
+    data: bytes
+    bounds: NDArray[np.intp]
+    """Where every row of `data` begins, and the last ends."""
+    places: NDArray[np.intp]
+    """Which rows these are, in rising order."""
     lines: NDArray[np.intp]
     """Where each begins in the file, from 1."""
 
     @classmethod
-    def of(cls, texts: list[str], counts: Any, lines: Any) -> "Rows":
-        cells = np.fromiter(map(str.strip, texts), object, len(texts))
-        starts = np.cumsum(counts, dtype=np.intp) - counts
-        reach = np.maximum.reduceat(np.arange(1, len(cells) + 1) * (cells != ""), starts)
-        return cls(cells, starts, counts, np.maximum(reach - starts, 0), lines)
+    def of(cls, rows: Iterable[Iterable[str]]) -> "Rows":
+        """Of the cells in each row."""
+        return cls.joined("".join(_CUT.join(row).replace(_END, "\n") + _END for row in rows))
+
+    @classmethod
+    def joined(cls, text: str, first_line: int = 0) -> "Rows":
+        data = text.encode()
+        bounds = np.append(0, 1 + np.flatnonzero(np.frombuffer(data, np.uint8) == ord(_END)))
+        places = np.arange(len(bounds) - 1)
+        return cls(data, bounds, places, first_line + places)
 
     def __len__(self) -> int:
-        return len(self.starts)
+        return len(self.places)
 
-    def __getitem__(self, rows: slice | NDArray[np.bool_]) -> "Rows":
-        parts = (self.starts, self.counts, self.extents, self.lines)
-        return Rows(self.cells, *(part[rows] for part in parts))
+    def __getitem__(self, rows: slice | NDArray[Any]) -> "Rows":
+        return replace(self, places=self.places[rows], lines=self.lines[rows])
 
     def row(self, at: int) -> list[str]:
-        return list(self.cells[self.starts[at] : self.starts[at] + self.counts[at]])
+        start, stop = self.bounds[self.places[at] :][:2]
+        return list(map(str.strip, self.data[start:stop].decode().split(_CUT)))
 
-    def matrix(self, width: int) -> NDArray[np.object_]:
-        """The first `width` cells of rows that all have so many."""
-        return np.asarray(self.cells[self.starts[:, None] + np.arange(width)])
+    def sizes(self) -> NDArray[np.intp]:
+        """(2, rows): how many cells each has, and how many up to the last that is filled."""
+        codes = np.frombuffer(self.data, np.uint8)
+        cuts = np.searchsorted(np.flatnonzero(codes == ord(_CUT)), self.bounds)
+        counts, stops = 1 + np.diff(cuts)[self.places], self.bounds[self.places + 1]
+        extents = counts.copy()
+        # Only a row that ends in a space, a separator or a byte beyond ASCII can end unfilled.
+        unsure = np.flatnonzero(codes.take(stops - 2, mode="clip").view(np.int8) <= ord(" "))
+        spans = zip(self.bounds[self.places[unsure]].tolist(), stops[unsure].tolist(), strict=True)
+        filled = (self.data[start:stop].decode().rstrip() for start, stop in spans)
+        extents[unsure] = [text.count(_CUT) + bool(text) for text in filled]
+        return np.stack([counts, extents])
+
+    def parse(self, columns: Sequence[int], **options: Any) -> NDArray[Any]:
+        """(rows, columns), of columns that all of these rows have, with `read_csv`'s options."""
+        import pandas as pd
+
+        if not (len(self) and columns):
+            return np.empty((len(self), len(columns)))
+        wanted, order = np.unique(columns, return_inverse=True)
+        first, last = self.places[[0, -1]]
+        # A last row of zeros keeps pandas from taking a column of True and False for numbers.
+        zeros = _CUT.join("0" * (wanted[-1] + 1)).encode()
+        frame = pd.read_csv(
+            io.BytesIO(self.data[self.bounds[first] : self.bounds[last + 1]] + zeros),
+            sep=_CUT,
+            lineterminator=_END,
+            quoting=csv.QUOTE_NONE,
+            header=None,
+            usecols=wanted.tolist(),
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            keep_default_na=False,
+            low_memory=False,
+            **options,
+        )
+        values: NDArray[Any] = frame.to_numpy()
+        values = values[:-1] if len(self) == last + 1 - first else values[self.places - first]
+        return values if np.array_equal(wanted, columns) else values[:, order]
 
 
 def split_rows(path: Path, text: str) -> tuple[Rows, str]:
     """The rows after any comments, and the separator that cuts most into as many cells."""
-    lines = text.split("\n")
-    skipped = next((at for at, line in enumerate(lines) if not _is_comment(line)), len(lines) - 1)
-    sample = list(islice(filter(str.strip, islice(lines, skipped, None)), SAMPLE_LINES))
+    comments = next(_COMMENTS.finditer(f"{text}\n"))[0].split("\n")[:-1]
+    body = text[sum(map(len, comments)) + len(comments) :]
+    lines = (line[0] for line in re.finditer(".+", body))
+    sample = list(islice(filter(str.strip, lines), SAMPLE_LINES))
     separator = max(_SEPARATORS, key=lambda separator: _agreement(sample, separator))
-    if skipped and _names_times(heading := lines[skipped - 1].lstrip("#"), sample, separator):
-        skipped -= 1
-        lines[skipped] = heading
-    if _is_comment(lines[skipped]):  # there is nothing else
-        lines[skipped] = ""
-    body = lines[skipped:]
-    if '"' in text:
-        return _quoted(path, body, separator, skipped), separator
+    if comments and _names_times(comments[-1].lstrip("#"), sample, separator):
+        body = f"{comments.pop().lstrip('#')}\n{body}"
+    if '"' in body:
+        return _quoted(path, body.split("\n"), separator, len(comments)), separator
     if separator == " ":
-        body, cut = list(map("\t".join, map(str.split, body))), "\t"
-    else:
-        cut = separator
-    counts = 1 + np.fromiter(map(str.count, body, repeat(cut)), np.intp, len(body))
-    return Rows.of(cut.join(body).split(cut), counts, skipped + 1 + np.arange(len(body))), separator
-
-
-def _is_comment(line: str) -> bool:
-    return not line.strip() or (line.startswith("#") and not FAILED_FORMULA.match(line))
+        body = _END.join(map(_CUT.join, map(str.split, body.split("\n"))))
+    return Rows.joined(
+        body.replace(separator, _CUT).replace("\n", _END) + _END, len(comments) + 1
+    ), separator
 
 
 def _reader(lines: list[str], separator: str) -> Any:
@@ -113,17 +155,16 @@ def _names_times(comment: str, sample: list[str], separator: str) -> bool:
 
 def _quoted(path: Path, lines: list[str], separator: str, skipped: int) -> Rows:
     """Quotation marks may hold separators and line breaks within a cell."""
-    reader, texts, counts, firsts = _reader(lines, separator), list[str](), [], [0]
+    reader, rows, firsts = _reader(lines, separator), [], [0]
     try:
         for cells in reader:
             if reader.line_num > firsts[-1] + 1:
                 _check_quotation(lines[firsts[-1] : reader.line_num], separator)
-            texts += cells or [""]
-            counts.append(len(cells) or 1)
+            rows.append(_CUT.join(cells))
             firsts.append(reader.line_num)
     except csv.Error as error:
         raise InputError(f"{path}, line {skipped + firsts[-1] + 1}: {error}") from None
-    return Rows.of(texts, np.array(counts), skipped + 1 + np.array(firsts[:-1]))
+    return replace(Rows.joined(_END.join(rows) + _END), lines=skipped + 1 + np.array(firsts[:-1]))
 
 
 def _check_quotation(lines: list[str], separator: str) -> None:

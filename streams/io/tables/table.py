@@ -2,57 +2,50 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streams.errors import InputError, first_true, listed
-from streams.io.tables.cells import (
-    MISSING,
-    TIME_COLUMN,
-    is_number,
-    plain,
-    unguarded,
-)
-from streams.io.tables.layout import checked_width, has_header, without_titles
-from streams.io.tables.rows import split_rows
+from streams.io.tables.cells import MISSING, TIME_COLUMN, is_number, plain, unguarded
+from streams.io.tables.layout import checked_width, count_titles, has_header
+from streams.io.tables.rows import SAMPLE_LINES, Rows, split_rows
 from streams.io.text import format_of, read_text
 from streams.storage.files import PathLike, existing
 
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_SPELT_MISSING = {*MISSING, *map(str.upper, MISSING), "NaN", "None"}
+_NARROW = 4
 _INDEX = {"", "unnamed_0", "index"}
 _INDEX_IF_RISING = {"t", "tr", "frame", "sample", "volume", "scan"}
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Cells as text, with the line that each row came from."""
+    """Columns as texts or numbers, with errors that name the line and the column."""
 
     path: Path
     names: list[str] | None
     """The header, if there is one."""
     width: int
-    cells: Any
-    """(rows, width) texts. Lists of them are made an array."""
-    lines: Any
+    body: Rows
     gaps: list[int]
     """Lines left out that could be either spacing or rows of missing values."""
 
-    def __post_init__(self) -> None:
-        cells = np.asarray(self.cells, object).reshape(len(self.lines), self.width)
-        object.__setattr__(self, "cells", cells)
-
     def __len__(self) -> int:
-        return len(self.lines)
+        return len(self.body)
 
     @cached_property
     def rows(self) -> list[list[str]]:
-        return list(self.cells.tolist())
+        return [self.row(at) for at in range(len(self))]
+
+    def row(self, at: int) -> list[str]:
+        return self.body.row(at)[: self.width]
 
     def find(self, name: str) -> int | None:
         """The column of that name, whatever its letter case and its spaces."""
@@ -83,8 +76,7 @@ class Table:
         return found[0] if found else None
 
     def select(self, rows: Sequence[int] | NDArray[np.intp]) -> "Table":
-        kept = np.asarray(rows, np.intp)
-        return replace(self, cells=self.cells[kept], lines=np.asarray(self.lines)[kept])
+        return replace(self, body=self.body[np.asarray(rows, np.intp)])
 
     @property
     def contents(self) -> str:
@@ -94,28 +86,27 @@ class Table:
 
     def where(self, row: int, column: int) -> str:
         label = repr(self.names[column]) if self.names else column + 1
-        return f"{self.path}, line {self.lines[row]}, column {label}"
+        return f"{self.path}, line {self.body.lines[row]}, column {label}"
 
     def texts(self, column: int) -> list[str]:
-        return list(self.cells[:, column].tolist())
+        return list(map(str.strip, self._cells(column).tolist()))
 
     def distinct(self, column: int) -> tuple[list[str], NDArray[np.intp]]:
         """A column's texts in the order that they first appear, and which of them each row has."""
-        texts = self.texts(column)
-        places = {text: at for at, text in enumerate(dict.fromkeys(texts))}
-        return list(places), np.fromiter(map(places.__getitem__, texts), np.intp, len(texts))
+        import pandas as pd
+
+        which, padded = pd.factorize(self._cells(column))
+        places: dict[str, int] = {}
+        same = [places.setdefault(text.strip(), len(places)) for text in padded]
+        return list(places), np.array(same, np.intp)[which]
 
     def numbers(self, column: int) -> NDArray[np.float64]:
         """A column, with NaN for what is missing."""
-        try:
-            return np.array(self.cells[:, column], np.float64)
-        except ValueError:
-            cells = enumerate(self.texts(column))
-            return np.array([self._number(cell, row, column) for row, cell in cells])
+        return self._numbers([column])[:, 0].copy()
 
     def require_finite(self, values: NDArray[np.float64], column: int, advice: str) -> None:
         if (row := first_true(~np.isfinite(values))) is not None:
-            found = self.cells[row, column]
+            found = self.row(row)[column]
             raise InputError(f"{self.where(row, column)}: {found!r} is not a value; {advice}")
 
     def require_every_row(self) -> None:
@@ -131,10 +122,7 @@ class Table:
     def series(self, columns: Sequence[int]) -> NDArray[np.float64]:
         """Columns as (samples, columns)."""
         self.require_every_row()
-        try:
-            return np.array(self.cells.take(list(columns), axis=1), np.float64)
-        except ValueError:
-            return np.column_stack([self.numbers(column) for column in columns])
+        return self._numbers(list(columns)).copy(order="C")
 
     @cached_property
     def index_columns(self) -> list[int]:
@@ -154,6 +142,29 @@ class Table:
         if name in _INDEX_IF_RISING:
             return bool((np.diff(self.numbers(column)) > 0).all())
         return name in _INDEX
+
+    def _cells(self, column: int) -> NDArray[np.object_]:
+        """Each parse passes over the whole text, so a wide table's columns are parsed together."""
+        if self.width <= _NARROW:
+            return self.body.parse([column], dtype=object, na_filter=False)[:, 0]
+        return self._all_cells[:, column]
+
+    @cached_property
+    def _all_cells(self) -> NDArray[np.object_]:
+        return self.body.parse(range(self.width), dtype=object, na_filter=False)
+
+    def _numbers(self, columns: list[int]) -> NDArray[np.float64]:
+        parse = partial(self.body.parse, columns, dtype=np.float64, na_values=_SPELT_MISSING)
+        with suppress(ValueError):
+            return parse()
+        with suppress(ValueError):
+            if self._has_decimal_commas:
+                return parse(decimal=",")
+        # Cell by cell, to read the rarer spellings and to name the one at fault.
+        cells = (
+            [self._number(c, row, at) for row, c in enumerate(self.texts(at))] for at in columns
+        )
+        return np.column_stack(list(cells))
 
     def _number(self, cell: str, row: int, column: int) -> float:
         cell = cell.replace("\N{MINUS SIGN}", "-")
@@ -175,7 +186,7 @@ class Table:
 
     @cached_property
     def _has_decimal_commas(self) -> bool:
-        cells = self.cells.ravel()
+        cells = list(map(str.strip, self._all_cells.ravel()))
         sure = any(_DECIMAL_COMMA.fullmatch(c) and not _THOUSANDS.fullmatch(c) for c in cells)
         return sure and not any("." in cell and is_number(cell) for cell in cells)
 
@@ -193,14 +204,17 @@ def read_table(path: PathLike, what: str = "table", *, header: bool | None = Non
     """
     found = existing(path, what)
     rows, separator = split_rows(found, read_text(found, 'save it as "CSV UTF-8", or as UTF-8 TSV'))
-    if not rows.extents.any():
+    counts, extents = sizes = rows.sizes()
+    if not len(kept := np.flatnonzero(extents)):
         raise InputError(f"{found} is empty")
-    filled = without_titles(rows[rows.extents > 0])
+    first = kept[:SAMPLE_LINES]
+    kept = kept[count_titles(rows[first], extents[first].tolist()) :]
+    filled = rows[kept]
     if header is None:
         header = has_header(found, filled)
-    width = checked_width(found, filled, header, separator)
+    width = checked_width(found, filled, sizes.take(kept, axis=1), header, separator)
     body = filled[1:] if header else filled
     names = [unguarded(name) for name in filled.row(0)[:width]] if header else None
-    blank = rows.lines[(rows.extents == 0) & (rows.counts >= width)]
+    blank = rows.lines[(extents == 0) & (counts >= width)]
     gaps = blank[(body.lines[0] < blank) & (blank < body.lines[-1])].tolist() if len(body) else []
-    return Table(found, names, width, body.matrix(width), body.lines, gaps)
+    return Table(found, names, width, body, gaps)

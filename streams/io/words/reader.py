@@ -188,9 +188,9 @@ def _spoken_rows(table: Table, words: int, first: int, unit: str) -> Table:
     """Without the rows of silence, and a spreadsheet's row of totals."""
     rows = [row for row, text in enumerate(table.texts(words)) if _words_in(text)]
     last = len(table) - 1
-    if last > 1 and any(_SUMMARY.fullmatch(plain(cell)) for cell in table.cells[last]):
+    if last > 1 and any(_SUMMARY.fullmatch(plain(cell)) for cell in table.row(last)):
         times = column_seconds(table.select(range(last)), first, unit)
-        named = _SUMMARY.fullmatch(plain(table.cells[last, first]))
+        named = _SUMMARY.fullmatch(plain(table.row(last)[first]))
         time = np.nan if named else column_seconds(table.select([last]), first, unit)[0]
         # A story may end in the word "total", but not at the sum of all its other times.
         summaries = np.nansum(times), np.nansum(times) / max(1, np.isfinite(times).sum())
