@@ -129,8 +129,11 @@ class Result:
         figure = StandaloneFigure(figsize=(3.4 * columns, 2.3 * rows), layout="constrained")
         for at, (name, given) in enumerate(maps.items(), 1):
             axes, values = figure.add_subplot(rows, columns, at), np.asarray(given, float)
-            # Single precision, as values that differ only by rounding leave no room for bins.
-            axes.hist(values[np.isfinite(values)].astype(np.float32).astype(float), 30)
+            values = values[np.isfinite(values)]
+            low, high = (values.min(), values.max()) if len(values) else (0, 0)
+            margin = 1e-6 * max(abs(low), abs(high)) or 0.5  # equal values need room for bins too
+            axes.hist(values, 30, (low - margin, high + margin))
+            axes.locator_params(nbins=4)
             axes.set_xlabel(self.quantities.get(name, Quantity(name)).label, **PLAIN_TEXT)
             axes.set_ylabel("channels")
         return figure

@@ -217,6 +217,12 @@ def test_a_users_result_may_set_each_part_itself():
         sections_of(np.ones(12), model)
 
 
+@pytest.mark.parametrize("values", [[np.nan] * 2, [0, 0], [1e20] * 2, [1, 1 + 1e-15], [1, np.inf]])
+def test_the_default_plot_counts_every_finite_value(values):
+    axes = Latency(cal.Columns(2, {}), np.array(values), None).plot().axes[0]
+    assert sum(bar.get_height() for bar in axes.patches) == np.isfinite(values).sum()
+
+
 def test_a_flatmap_draws_a_results_main_map_with_its_label():
     vertices = cal.Vertices(dict.fromkeys(("left", "right"), np.ones(10242, bool)))
     result = Latency(vertices, noise(20484), np.ones(20484))
