@@ -29,7 +29,8 @@ from streams.stream import Stream
 
 _MOST_VALUES = 2**27
 _MOST_PERSISTENCE = 0.98
-# Clean data from many channels make a stiff system, so each stage gets its own budget of steps.
+# Conjugate gradients restart at each tolerance with a new allowance of steps, as clean data from
+# many channels make an ill-conditioned system.
 _TOLERANCES = (1e-3, 1e-4, 1e-5)
 _BANDS = 32
 

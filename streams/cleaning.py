@@ -168,7 +168,7 @@ def summarize(
                 continue
             if absent.any():
                 absent &= ~np.isfinite(block).any(axis=0)
-            if origin is None:  # sums about a nearby value do not cancel
+            if origin is None:  # subtracting a typical value avoids cancellation in the sums
                 origin = block[:64].mean(axis=0, dtype=np.float64).astype(dtype)
             block = block - origin
             count += len(block)

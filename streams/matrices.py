@@ -81,7 +81,7 @@ class NpyFile(LazyMatrix):
         return MappedSource(part).read(0, stop - start)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A pickle may outlive the folder. Steps sent to workers use `as_path`.
+        # Pickle the values, as a pickle may outlive the file. Steps for workers use `as_path`.
         return np.asarray, (self[:],)
 
     def as_path(self) -> tuple[Any, ...]:

@@ -145,7 +145,7 @@ def _image_rows(table: Any, labels: int, images: Any) -> Sequence[int]:
         cells = [PureWindowsPath(text).name.casefold() for text in table.texts(column)]
         rows = {cell: row for row, cell in enumerate(cells)}
         stems = [Path(name).stem for name in files]
-        # Bare numbers may as well count the rows.
+        # Names that are bare numbers could be row numbers, so they are not matched as file names.
         for names in (files, [] if all(map(str.isdigit, stems)) else stems):
             if len(rows) == len(names) and rows.keys() == set(names):
                 return [rows[name] for name in names]

@@ -166,7 +166,7 @@ class _Finder:
             tables = _tables("stimulus", settings.stimulus, key, table.stimulus)
             own = {f"features.{name}.stimulus": space.stimulus}
             own[f"{key}stimuli.{name}"] = table.stimuli.get(name)
-            # A file of its own has settings of its own.
+            # A space that names its own file inherits no settings from the [stimulus] table.
             own = {place: each for place, each in own.items() if each}
             merged = own if any(each and each.path for each in own.values()) else tables | own
             events = [known.events] if known and known.events else []

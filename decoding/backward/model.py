@@ -114,7 +114,7 @@ class BackwardModel:
         """Features less what cleaning takes from the responses, as no decoder could see that."""
         if preparation.level is not None:
             return shown
-        # A censored response says nothing against the stimulus at that time.
+        # Without `valid`: where the response is censored, the stimulus is still good.
         whole = Run({}, run.response, confounds=run.confounds)
         level = shown.mean(axis=0, dtype=np.float64)
         return np.asarray(clean(shown, whole, preparation.cleaning, None, scale=False) + level)
@@ -220,7 +220,7 @@ class BackwardModel:
                 data = replace(data, preparation=preparation, responses=responses)
             else:
                 data = self._read(data.runs, preparation, targets)
-        # All that a categorical space learns is the names of its columns.
+        # A categorical space learns only the names of its columns, so it need not be relearnt.
         if targets.features.categorical and self.lags is not None:
             return data
         own = Targets.learn(self.features, self.lags, training, resolve_device(self.device))

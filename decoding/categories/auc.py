@@ -60,7 +60,7 @@ def shift_test(
         # Doubled, so that tied ranks are whole numbers and the FFT's rounding can be undone.
         ranks = 2 * rankdata(np.concatenate([run[:, first:last] for run in scores]), axis=0)
         for own in np.split(ranks, borders[:-1]):
-            own -= own.mean(axis=0).round()  # or samples would weigh by how often they recur
+            own -= own.mean(axis=0).round()  # centred, so that repeats get no extra weight
         pooled = np.zeros_like(ranks)
         np.add.at(pooled, origin, ranks)
         marks = present[:, first:last].astype(np.float64)

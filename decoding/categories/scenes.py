@@ -18,7 +18,7 @@ def as_scenes(run: Run, present: NDArray[np.bool_], taxonomy: Taxonomy) -> Run:
     """The run with events for its stimulus: one for each label of each stretch of like samples."""
     if isinstance(run.stimulus, EventTable):
         return run
-    specific = present.copy()  # ancestors would make one label look like many
+    specific = present.copy()  # less the ancestors that each label implies
     for column in range(len(taxonomy)):
         specific[:, list(taxonomy.parents[column])] &= ~present[:, [column]]
     starts = np.flatnonzero(np.append(True, np.diff(specific, axis=0).any(axis=1)))

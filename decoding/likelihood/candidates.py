@@ -9,7 +9,7 @@ from encoding.design.bands import Band
 from streams.matrices import Matrix
 
 _DIMENSIONS = 8
-# Features of one stimulus, computed twice, differ by rounding. In units of the features' spread.
+# Features count as equal within this share of their spread, which allows for rounding.
 _SAME = 1e-4
 _SAMPLED_VALUES = 2**22
 

@@ -242,7 +242,7 @@ def _features_of(
         own = LazyShown.of_stimuli(stimulus, clock, design.spaces)
         features = design.features(stimulus, clock, decoder.device)
         copied, known = np.zeros(clock.length, bool), [each.read() for each in shown if each]
-        # Equal features tell exact copies, but compression changes them.
+        # Exact copies have equal features. Recompressed ones do not, and are found by their frames.
         if any(each.is_lossy for each in known):
             compute_cached(features)
             showings = Showings([*known, own.read()], reach_of(design.bands), len(known))

@@ -32,7 +32,8 @@ def whitener(residuals: NDArray[Any]) -> NDArray[np.float64]:
     sizes, directions = _principal(products)
     directions = samples.T @ (directions / np.sqrt(sizes)) if wide else directions
     gains = 1 / np.sqrt(_held_out_variances(samples, products))
-    # Directions that no sample took all have the last variance, and so the largest gain.
+    # Directions outside the samples' span share the smallest variance. So the matrix is the
+    # largest gain times the identity, less a correction along the directions inside the span.
     directions = directions * np.sqrt(gains[-1] - gains[: len(sizes)])
     matrix = -(directions @ directions.T)
     matrix[np.diag_indices_from(matrix)] += gains[-1]

@@ -44,7 +44,7 @@ def index_folder(parent: Path, screen: Screen, device: Device) -> Path:
     """
     layout = screen.layout
     spaces = list(screen.spaces.values())
-    # A function's settings need not show on the card.
+    # A user's function can change without changing the test card's features, so key on it too.
     marks = [s.mark(screen.show(screen.test_card())) for s in spaces if isinstance(s, Function)]
     shown = (layout.shape, layout.dtype, layout.rate, screen.clip_rate)
     key = fingerprint(_VERSION, spaces, *shown, *marks)

@@ -16,7 +16,7 @@ from streams.sources import spans
 from streams.storage.records import storable
 
 _WINDOW, _MARGIN = 768, 64
-# Drift and confounds were projected out, which is to give them noise this much larger.
+# Drift and confounds were projected out, which we model as noise this much larger along them.
 _UNKNOWN = 1e6
 
 

@@ -67,7 +67,7 @@ class Projection:
         pulses = self._pulses(index.features(self._spread(_PROBED_CLIPS), self._centre))
         left = np.linalg.svd(pulses.reshape(len(pulses), -1), full_matrices=False)[0][:, 0]
         self._profile = np.asarray(left * np.sign(left[np.argmax(np.abs(left))]), np.float64)
-        # Two decoders that agree on these clips in every channel are the same decoder.
+        # The cache knows a decoder by its predictions for a few clips, in every channel.
         clips = [shard.folder.name for shard in index.shards], index.shard, index.row
         key = fingerprint(_FORMAT, pulses, self._lags, decoder.autocorrelation, clips)
         self.folder = index.folder / f"projection-{key}"
@@ -156,7 +156,7 @@ class Projection:
         variances, directions = eigh(z.T @ z / len(z), Device())
         rotation = np.ascontiguousarray(directions.T, np.float32)
         variances = np.maximum(variances, 1e-7 * variances[-1] + 1e-12)
-        z = z @ rotation / np.sqrt(1 + variances, dtype=np.float32)  # so that no axis rules
+        z = z @ rotation / np.sqrt(1 + variances, dtype=np.float32)  # axes weigh about alike
         pairs = np.flatnonzero((np.diff(clips) == 1) & (np.diff(index.item[clips]) == 0))
         alike = np.vdot(z[pairs], z[pairs + 1]) / max(1e-30, np.vdot(z[pairs], z[pairs]))
         persistence = np.clip([alike, self.decoder.autocorrelation[1]], 0, _MOST_PERSISTENT)
@@ -167,7 +167,7 @@ class Projection:
         dynamics = Dynamics(self._profile, self._lags[0], variances, *persistence.tolist())
         steady = np.asarray(self._resting + self._profile.sum() * mean, np.float32)
         axes = Axes(mean, rotation, steady, dynamics)
-        shutil.rmtree(self.folder, ignore_errors=True)  # whatever is there lay on other axes
+        shutil.rmtree(self.folder, ignore_errors=True)  # old projections used other axes
         save_archive(self.folder / "axes.zarr", axes, *_FORMAT, overwrite=True)
         return axes
 

@@ -126,7 +126,7 @@ def _decoded(decoder: BackwardModel, runs: list[Run], device: Device, word_rate:
     space = state.targets.features
     if not word_rate and _of_words({"features": space}):
         expected, slope = _at_even_rate("features", space, shown, runs, device)
-        if len(slope) > 1:  # in the responses, the rate is now only noise
+        if len(slope) > 1:  # take the word rate's direction out of the decoded features too
             along = unit_rows((slope / spread)[None])
             found = [each - (each @ along.T) @ along for each in found]
     valid = [state.targets.seen(flags(run)) for run in runs]

@@ -144,7 +144,7 @@ def _retrieve(
     spoken = [word for table in tables for word in as_words(table)]
     known = _Candidates(decoder, spoken if candidates is None else candidates)
     parts, ranks, offsets = [], [], np.random.default_rng(seed).random((len(runs), n_shifts))
-    # Responses to one story are alike, and so are no independent chances.
+    # Runs of one story get the same shifts, as their responses are not independent.
     offsets = offsets[showings_of(runs, AT_ONCE, conditions=True).first_runs()]
     for index, (run, table) in enumerate(zip(runs, tables, strict=True)):
         which, clock = known.find(as_words(table)), run.response.clock

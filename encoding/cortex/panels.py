@@ -103,7 +103,7 @@ def _on_one_scale(
         layers, _ = place_parts(values, options.get("channels"), surface, options.get("transform"))
         finite = (layer.values[np.isfinite(layer.values)] for layer in layers)
         pooled.append([part[:: 1 + len(part) // _POOLED_VALUES] for part in finite])
-    # Only if all are scores may the scale start at zero.
+    # The scale starts at zero only if all maps are scores, so any other map decides it.
     leader = next((each for each in maps if not is_accuracy(each)), maps[0])
     layers = [Placed(np.concatenate(parts)) for parts in zip(*pooled, strict=True)]
     palette = fixed_palette(leader, layers, options)

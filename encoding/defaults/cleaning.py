@@ -33,7 +33,7 @@ _ROWS, _COLUMNS = 128, 128
 _MOST_ROWS, _FEWEST_RUNS = 1024, 8
 _MOST_COSINES, _FEWEST_SIGNALS = 12, 8
 _STRETCHES = 5
-# Shares of variance.
+# Thresholds on the share of the variance that a step of cleaning would remove.
 _SLIGHT, _MUCH, _NEARLY_ALL = 0.05, 0.25, 0.9
 
 

@@ -48,7 +48,7 @@ def in_own_order(runs: Sequence[Inputs]) -> list[Inputs]:
         count = max(_TELLING_ROWS, _TELLING_VALUES // run.response.shape[1])
         head = read_rows(run.response, valid_rows(run)[:count], _TELLING_COLUMNS)
         steps = (head[1:] > head[:-1]).view(np.int8) - (head[1:] < head[:-1]).view(np.int8)
-        turns = steps[1:] * steps[:-1]  # whatever the offset, the scale and the dtype
+        turns = steps[1:] * steps[:-1]  # the same under any offset, scale or dtype
         return -run.count, hashlib.sha256(turns.tobytes()).digest()
 
     return sorted(runs, key=place)

@@ -34,14 +34,14 @@ NO_DELAY = "no delay showed"
 _HAEMODYNAMIC, _NEURAL = Lags(2, 8), Lags(0, 0.2)
 # In Hz. Counts in longer bins may be trials, or follow something slow.
 _FAST_COUNTS = 10
-# How far the scan looks.
+# The scan looks this many seconds back, within these bounds on the number of lags.
 _SECONDS, _FEWEST_LAGS, _MOST_LAGS = 20, 8, 512
 # The window that is fitted if no delay shows, or only a faint one.
 _FEWEST_BLIND_LAGS, _MOST_BLIND_LAGS = 5, 40
 _FEATURES, _CHANNELS, _VALUES = 1024, 256, 2**21
 _STRETCH, _MOST_SAMPLES = 4096, 2**17
 _SHORTEST_CLIP = 8
-# A share of the responses' variance.
+# A delay that explains less than this share of the responses' variance is faint.
 _FAINT = 0.02
 
 

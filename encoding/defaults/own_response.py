@@ -23,7 +23,7 @@ from streams.run import Run
 from streams.sources import FilteredSource, SlicedSource, Source
 from streams.stream import Stream
 
-# How much is compared by value.
+# Limits on the sample in which a stimulus is compared with the response, value by value.
 _RUNS, _VALUES, _FEWEST_ROWS, _MOST_BINS = 3, 2**16, 64, 100
 _FEWEST_TURNS = 8
 
@@ -122,7 +122,8 @@ def _holds_response(stimulus: Stream, run: Run) -> bool:
     valid = np.ones(len(response), bool) if run.valid is None else run.valid
     valid = valid[int(firsts[1]) :][: max(length, 0) * int(steps[1])]
     kept = np.flatnonzero(valid.reshape(-1, int(steps[1])).all(axis=1))
-    # A stimulus that is alone, and gives the response in other units, is rather a simulation.
+    # A lone stimulus that equals the response up to scale is more likely a noiseless simulation
+    # than a leak, so rescaled copies count only beside other stimuli.
     several = isinstance(run.stimulus, Mapping) and len(set(map(id, run.stimulus.values()))) > 1
     count = _rows(int(stimulus.width * steps[0] + response.width * steps[1]))
     # Neurons may be silent at first. Voxels never are, and their files are slow to seek in.

@@ -26,7 +26,8 @@ _SHOWS, _SHOWS_ALONE, _SHOWS_BESIDE, _HINTS = 5.0, 3.2, 2.0, 1.5
 _SHARES = (0.12, 0.9, 0.6, 0.3, 0.0)
 _WORTH_A_FIT = 2.5
 _WIDTHS = (3, 9, 27)
-# Correlations of the features with themselves, at a far shift and at the next sample.
+# Features are rhythmic if their autocorrelation at a far shift exceeds the first value, and smooth
+# if that at the next sample exceeds the second.
 _RHYTHMIC, _SMOOTH = 0.5, 0.2
 _FEWEST_SAMPLES, _NEAR_LAGS = 16, 5
 _FEWEST_SHIFTS, _MOST_SHIFTS = 256, 4096
@@ -114,7 +115,7 @@ def _at_each_scale(z: Values) -> list[Values]:
 def _clear(z: Values, reach: int) -> float:
     """What a delay must reach. Where events and spikes are both rare, chance has a long tail."""
     far = np.sort(z[reach + 1 : len(z) - reach])
-    # About the best of a few times as many shifts as there are lags.
+    # Shifts beyond the lags show chance. Take about the best of four times as many as are lags.
     return max(_SHOWS, 2 * float(far[-1 - len(far) // max(_FEWEST_SHIFTS, 4 * reach)]) - 3)
 
 

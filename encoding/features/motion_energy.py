@@ -89,7 +89,7 @@ class MotionEnergy(FeatureSpace):
 
     @property
     def scale_floor(self) -> float:
-        # A filter that saw next to nothing is not magnified.
+        # Standardising must not magnify a filter that the training stimuli hardly drove.
         return 0.1
 
     def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:

@@ -28,7 +28,7 @@ class _PixelSpace(FeatureSpace):
 
     @property
     def costly(self) -> bool:
-        return True  # decoding the frames is
+        return True  # the conversion is cheap, but decoding video is not
 
     def shares_scale(self, stimulus: Stimulus) -> bool:
         return True

@@ -80,7 +80,7 @@ class Spectrogram(FeatureSpace):
 
     @property
     def scale_floor(self) -> float:
-        # A decibel is a decibel, so a band without sound is not magnified.
+        # In decibels: standardising must not magnify a band that was nearly silent.
         return 1.0
 
     def learn(self, stimuli: Sequence[Stimulus]) -> Self:

@@ -29,7 +29,7 @@ class Scatter:
         products, shift = device.zeros((width, width), np.float32), np.zeros(width)
         origin = None
         for rows, block in tunings.blocks():
-            if origin is None:  # sums about a nearby point do not cancel
+            if origin is None:  # subtracting a typical row avoids cancellation in the sums
                 origin = (share[rows] @ block / share[rows].sum()).astype(np.float32)
             block = block - origin
             shift += share[rows] @ block

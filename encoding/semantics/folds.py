@@ -17,7 +17,7 @@ from encoding.semantics.components import Scatter, leading
 from encoding.semantics.subjects import Indices, Tunings, Values
 
 _BLOCKS = 32
-# An axis that lies mostly within the earlier components has already had its turn.
+# An axis is no rival once less than this share of it lies outside the earlier components.
 _LEAST_LEFT = 0.1
 
 
@@ -103,7 +103,7 @@ class StretchFold(Fold):
 
     def shares(self, sums: Values) -> Values:
         own, strongest, nearest = np.split(sums, 3, axis=-1)
-        # Over `own`, this is the squared ratio of the two alignments, and is kept within reason.
+        # nearest² / own, with a floor under `own` so that the result is at most 10 |nearest|.
         nearest = nearest**2 / np.maximum(own, 0.1 * np.abs(nearest) + 1e-30)
         return np.concatenate([np.maximum(own, 0), np.maximum(strongest, nearest)], axis=-1)
 

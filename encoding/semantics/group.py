@@ -114,7 +114,7 @@ class SubjectGroup:
             return None
         scores = []
         for tunings, scatter in zip(self.tunings, scatters, strict=True):
-            # A subject's own further components are mostly noise that its channels share.
+            # Beyond the group's components, a subject's are mostly noise shared by its channels.
             pulled = scatter.within(common) @ axes[common].astype(np.float32)
             taken = pulled @ np.linalg.pinv(axes[common].T @ pulled, 1e-6) @ pulled.T
             extra = min(_NUISANCES, len(tunings.merit) // _CHANNELS_A_NUISANCE)

@@ -14,7 +14,8 @@ from streams.cleaning import SHARED
 from streams.sources import spans
 
 _MOST_LEVERAGE = 0.5
-# 1 would be right for white noise. Real noise is stronger near the drift than on average.
+# The exponent of the correction for leverage. 1 would suit white noise, but real noise has more
+# than its share of power at the slow frequencies that cleaning removes.
 _SMOOTHNESS = 1.5
 
 

@@ -131,7 +131,7 @@ def _of_runs(
             [] if model is None else [as_matrices([model] * len(runs) if alike else model, shapes)]
         )
         paired = pair_plainly(runs, given, cleaning, memory)
-    # Shuffled trials are read all at once, for fewer channels.
+    # Trials in shuffled order must all be read at once, so fewer channels are taken at a time.
     scattered = max(1 if each.in_order else each.runs.size for each in tables)
     width = min(_width(max(len(each.runs) for each in tables)), BLOCK_VALUES // (2 * scattered))
     sums = np.hstack(

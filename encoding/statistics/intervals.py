@@ -148,7 +148,7 @@ def compare(
     first = HeldOutPairs.of(model_a, runs, device, f"{half / 1e3}kB", like=model_b, metric=metric)
     second = HeldOutPairs.of(model_b, runs, device, f"{half / 1e3}kB", like=model_a, metric=metric)
     _check_alike(first.paired, second.paired)
-    # One model may be blind to the stimulus that is repeated.
+    # One model's features may not show that a stimulus repeats; go by the one that finds more.
     held = min(first, second, key=_distinct_stimuli)
     held = replace(held, inflation=max(first.inflation, second.inflation))
     draws = Draws(held, confidence, n_resamples, block, seed)

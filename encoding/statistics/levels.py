@@ -21,7 +21,7 @@ from encoding.scores import Paired
 from encoding.statistics.layers import LayerPiece
 from encoding.statistics.rotation import Values
 
-# Short runs are blocks, and their means go with their other samples. Only several have a level.
+# A short run is a single block, with no level of its own. Several in a row share one.
 _RUNS_A_LEVEL, _MOST_LEVELS = 5, 8
 _MOST_IN_A_RUN, _MOST_RUNS = 16, 256
 _ENOUGH_UNITS = 4
@@ -61,7 +61,7 @@ class Levels:
         for _, own in _stretches(cells, [place[:2] for place in self.places]):
             first, stop = own[0], own[-1] + 1
             edges += self._halves(first, stop)
-            if not centred or self.places[first].day != self.places[stop - 1].day:  # by its gain
+            if not centred or self.places[first].day != self.places[stop - 1].day:  # against zero
                 edges.append((first, stop, stop))
         self.halves = np.array(edges, int).reshape(-1, 3)
         """Cells [a, b) against [b, c), or against zero if b is c."""
@@ -91,7 +91,7 @@ class Levels:
             _jackknife(changes[: ends[1]]),
             _jackknife(halves) + _jackknife(singles),
             _jackknife(runs[self.runs.cut])
-            * (share if len(runs) < 3 else 1),  # two are one contrast
+            * (share if len(runs) < 3 else 1),  # two runs give only one contrast
         ]
         return np.asarray(np.maximum(drawn + np.max(views, axis=0), share * _jackknife(runs)))
 

@@ -5,7 +5,8 @@ Shuffles and spectra take that to be Σ y² · Σ ŷ² / n. It is more if both v
 is on, or if a rare spike happens to meet a rare event. And where the two happen never to meet, the
 data show far less variance than there is, and a bootstrap sees none of it.
 
-Sparse series are also skewed: their agreement is a count of meetings, with the tail of a count.
+A meeting is a sample at which both are large. Sparse series are also skewed: their agreement is a
+count of meetings, with the tail of a count.
 
 Slow signals overlap on their own time scale, so sums of 4, 16 and 64 samples are compared as well.
 """
@@ -23,9 +24,10 @@ _SCALES = 4
 _FEWEST_SUMS = 8
 # A departure of fewer standard errors than this is taken for luck, and larger ones are shrunk.
 _LUCK = 1.5
-# Rare large meetings are usually missed, and the bootstrap copes while it sees two thirds.
+# Variance counts as unseen only beyond this multiple of what the data show: the bootstrap still
+# covers while it sees two thirds of the expected Σ z².
 _SEEN_ENOUGH = 1.5
-# So many meetings are as good as Gaussian.
+# From this many meetings on, their Poisson count is as good as Gaussian.
 _MANY_MEETINGS = 1000
 
 
@@ -107,7 +109,7 @@ class Overlap:
 
     def inflation(self) -> Values:
         """How many times as much Σ y·ŷ varies as it would for steady series. At least 1."""
-        # Meetings that raise Σ z raise Σ z² too. That much is `tail`'s to judge.
+        # Meetings that raise Σ z raise Σ z² too. `tail` allows for that part, so it is left out.
         owed = ratio(self.third.clip(0), self.expected) * self.total.clip(0)
         luck = np.maximum(self.luck, self.doubt * self._counted)
         excess = _beyond(luck, self.seen - self.expected - self.correlated - owed)

@@ -232,11 +232,11 @@ class _Null:
         xp, put = self.device.xp, self.device.put
         variance = self.variance * self.overlap.inflation()
         lacking = np.sqrt(np.maximum(variance - self.permuted_variance, 0))
-        # Quantiles, since the luck of a random sample would be every channel's luck.
+        # Normal quantiles, not random draws: all channels would share one sample's error.
         noise = ndtri((np.arange(self.count)[:, None] + 0.5) / self.count)
         null = self.permuted + put(noise, np.float32) * put(lacking, np.float32)
         observed = self.observed / np.sqrt(inflation)
         reached = to_host(xp.sum(xp.astype(null >= put(observed, np.float32), xp.int32), axis=0))
-        # Sixteen blocks offer too few alignments to show how often rare events meet.
+        # Shuffles of so few blocks miss rare coinciding peaks, so their chance is a floor on p.
         least = self.overlap.tail(observed, variance)
         return np.asarray(np.maximum((1 + reached) / (1 + self.count), least))

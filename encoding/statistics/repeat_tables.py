@@ -32,7 +32,7 @@ def repeat_tables(runs: Sequence[Run], delay: int) -> list[RepeatTable]:
     """
     named = [run.stimulus for run in runs if isinstance(run.stimulus, Mapping)]
     names = sorted({name for each in named for name in each}) or ["stimulus"]
-    trials = runs[0].response.kind != "bold"  # whose samples each follow several conditions
+    trials = runs[0].response.kind != "bold"  # a BOLD sample mixes conditions, and is no trial
     shown = [first_showings(runs, {name: (0, 0)}, conditions=True, trials=trials) for name in names]
     if len(named) == len(runs) and not any(named) and all(run.identity is None for run in runs):
         shown = [[np.arange(len(run.response)) for run in runs]]  # nothing tells them apart
@@ -90,7 +90,8 @@ def _table(labels: dict[int, Indices], fewest: int) -> RepeatTable:
     order = np.argsort(stimulus, kind="stable")
     rank = np.empty_like(order)
     rank[order] = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
-    # A repeat needs two stimuli to vary, and a blank may come far more often than any other.
+    # The table has as many rows as the second commonest stimulus has showings: a row needs two
+    # stimuli to have a variance, and the commonest is often a blank.
     depth, column = np.sort(counts)[-2:][0], np.cumsum(counts >= fewest) - 1
     kept = (rank < depth) & (counts[stimulus] >= fewest)
     table = np.full((2, depth, column[-1] + 1), -1)

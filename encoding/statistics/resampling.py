@@ -99,7 +99,7 @@ class Draws:
         length = _default_length(held.paired, total) if block is None else held.samples(block)
         wanted = min(total / length, _MOST_BLOCKS) * weights / weights.sum()
         parts = np.maximum(np.rint(wanted), weights > 0)
-        while (block is None or layer) and parts.sum() < _FEWEST_BLOCKS:  # as rounding may leave
+        while (block is None or layer) and parts.sum() < _FEWEST_BLOCKS:  # rounding lost some
             parts[np.argmax(weights / parts.clip(1))] += 1
         return [b for run, n in enumerate(parts) for b in self.layers.cut(run, layer, int(n))]
 

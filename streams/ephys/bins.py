@@ -11,7 +11,8 @@ from streams.clock import Clock
 Edges = tuple[NDArray[np.float64], NDArray[np.float64]]
 """When each bin starts and stops, in seconds. Bins may overlap, and come in any order."""
 
-# Spike times are whole samples, so many fall on an edge. Rounding must not put them before it.
+# Seconds by which edges are moved back. Spike times are whole samples, so many fall on an edge,
+# and rounding must not put them in the bin before.
 ROUNDING = 1e-9
 
 

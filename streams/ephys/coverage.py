@@ -13,7 +13,8 @@ from streams.errors import InputError
 
 Span = tuple[float, float]
 
-# Where only the spikes show the span, a silence at its end is believed up to the longer of:
+# A recording of unknown span may run on past its last spike by this many seconds, or by this many
+# mean intervals between spikes if that is longer.
 _QUIET_SECONDS, _QUIET_SPIKES = 5.0, 20
 
 

@@ -18,7 +18,8 @@ BATCH = 2**19
 _EARLIEST = 2**16
 # No neuron's median interval is outside these, in seconds, but one in milliseconds or minutes is.
 _PLAUSIBLE_INTERVALS = (4e-4, 4.0)
-# A fast unit's milliseconds look like a slow one's seconds, but for lasting over a day.
+# A fast unit's times in milliseconds pass for a slow one's in seconds, except that the recording
+# would then last over a day.
 _DOUBTFUL_INTERVAL, _DAY = 0.5, 86_400
 
 

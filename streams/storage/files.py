@@ -44,7 +44,7 @@ def existing(path: PathLike, what: str) -> Path:
 def refuse_existing(path: PathLike, overwrite: bool) -> Path:
     """`path` made absolute, if writing there loses nothing unasked."""
     target = Path(path).expanduser().absolute()
-    # A link counts without its target: DataLad leaves such links to files not yet fetched.
+    # A dangling link counts as a file: DataLad leaves such links to files not yet fetched.
     if os.path.lexists(target) and not overwrite:
         raise FileExistsError(f"{path} exists; choose another name, or pass overwrite=True")
     return target

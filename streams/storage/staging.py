@@ -42,7 +42,7 @@ def staging_folder(parent: Path) -> Iterator[Path]:
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     with ExitStack() as stack:
         stack.callback(_remove, folder)
-        with suppress(OSError, NotImplementedError):  # without locks, it goes by its age
+        with suppress(OSError, NotImplementedError):  # without locks, age shows abandonment
             if lock := try_lock(folder / _LOCK):
                 stack.callback(lock.release)
                 (folder / _LOCKED_HERE).touch()

@@ -15,7 +15,7 @@ from streams.compute.devices import Array, Device, to_host
 
 _MOST_STEPS = 300
 _MOST_LINE_STEPS = 12
-# A Newton step that moves no logit by more than this needs no second look.
+# A Newton step that moves no logit by more than this ends the line search.
 _SMALL_MOVE = 0.5
 _TINY = 1e-30
 

@@ -42,7 +42,7 @@ class SeenImages:
         self._hashes.setdefault(shape, set()).update(each[-_DIGITS:] for each in hashes)
 
     def remember(self, images: NDArray[np.uint8], rows: NDArray[np.intp]) -> None:
-        # Every session has its blank screens, and they give nothing away.
+        # Blank screens occur in every session and leak nothing, so they are not recorded.
         hashes = image_hashes(images)
         shown = (row for row in rows if (images[row] != images[row, 0, 0]).any())
         self._add(images.shape[1:3], (hashes[row] for row in shown))

@@ -225,7 +225,7 @@ def gram_tiles(
     free = budget - reserved - 32 * max(width, _CACHED_VALUES)
 
     def working(rows: int) -> int:
-        # Two passing blocks, one as stored, and the tiles with the caller's copies of them.
+        # Bytes for the blocks being read (as stored, and converted), and for tiles of products.
         return rows * (2 * row_bytes + 8 * width) + 64 * rows**2
 
     step = min(count, _TILE_SIDE)

@@ -100,7 +100,7 @@ def split_half_ceiling(
         scores.append(compare(first, Patterns.of(other, first.name)))
         while len(chance) * splits < _SHUFFLES * len(scores):
             chance.append(compare(first, rng.permutation(other)))
-    # Splits share their trials, so even pure noise can score above 0 in every one of them.
+    # Splits share their trials, so their agreement is no test: noise can score above 0 in all.
     ceiling = float(np.mean(scores))
     reliable = min(scores) > 0 and ceiling > np.mean(chance) + 3 * np.std(chance, ddof=1)
     return ceiling if reliable else np.nan

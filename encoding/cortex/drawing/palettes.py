@@ -76,7 +76,8 @@ def _three_scales(
     values: RGB, arrays: list[NDArray[Any]], limits: list[tuple[Any, Any]]
 ) -> list[ColourScale]:
     full = None  # the value of a full colour, if the maps are colours already
-    # Masking turns bytes into floats, and only placing shows the type of an image or a pair.
+    # Look for bytes both before and after placing on the surface: masking turns them into
+    # floats, and an image or a pair of hemispheres has no dtype until it is placed.
     kinds = (
         (getattr(p, "dtype", None), a.dtype) for p, a in zip(values.parts, arrays, strict=True)
     )

@@ -13,7 +13,7 @@ from encoding.cortex.flattening.topology import Floats, Indices, Topology
 from streams.compute.progress import Progress
 from streams.errors import InputError
 
-# Patches cut by hand have specks of both kinds. pycortex's S1 has one of each on the right.
+# Patches cut by hand have tiny holes and loose crumbs, as pycortex's S1 does on the right.
 _PINHOLE = 0.005  # a hole's edges, over those of the outer border
 _CRUMBS = 1e-4  # the faces of all loose pieces, over those of the patch
 _CRUSHED = 1e-8  # a face's flat area, over its true area
@@ -124,7 +124,7 @@ def _round(metric: FaceMetric) -> Plane:
     along = np.cumsum(steps[mesh.borders[0]])
     circle = np.sqrt(metric.areas.sum() / np.pi) * np.exp(2j * np.pi * along / along[-1])
     cotangents = metric.laplacian(metric.areas).tocsr()
-    # The theorem needs positive weights, which the cotangents of obtuse angles are not.
+    # Tutte's theorem (no folds) needs positive weights, and obtuse angles have negative cotangents.
     halves = np.maximum(-cotangents[mesh.tails, mesh.heads], 0.05)
     weights = sparse.csr_array((halves, (mesh.tails, mesh.heads)), shape=cotangents.shape)
     weights += weights.T

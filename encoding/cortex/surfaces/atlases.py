@@ -200,7 +200,7 @@ def _enclosed(overlay: Path, surface: Surface) -> Iterator[Parcel]:
             (left, bottom), (right, top) = line.min(axis=0), line.max(axis=0)
             near = np.flatnonzero(used & (x >= left) & (x <= right) & (y >= bottom) & (y <= top))
             inside[near] ^= Polygon(line).contains_points(on_page[near])
-        # A cut through a region, such as the one through V1, took vertices of that region.
+        # Vertices that a cut removed (as through V1) belong to the region on the cut's side.
         beside = along_cuts[inside[along_cuts].any(axis=1)].ravel()
         inside[beside[~used[beside]]] = True
         if inside.any():

@@ -78,7 +78,7 @@ def zoomed(view: View, zoom: Zoom, atlas: Atlas) -> View:
         points = np.concatenate(parts)
         low, high = np.nanmin(points, axis=0), np.nanmax(points, axis=0)
         reach = (high - low) / 2 * 1.15 + _ZOOM_MARGIN_MM
-        reach = np.maximum(reach, reach[::-1] * [0.8, 0.3])  # no slivers
+        reach = np.maximum(reach, reach[::-1] * [0.8, 0.3])  # keeps the window from being thin
         given = ((low + high) / 2 + [-reach, reach]).T.ravel().round(1).tolist()
     left, right, bottom, top = map(float, given)
     if 0 < (top - bottom) / 8 <= right - left <= 8 * (top - bottom) < np.inf:

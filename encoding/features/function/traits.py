@@ -151,7 +151,7 @@ class _Reader:
         values = {k: v for k, v in vars(module).items() if not _is_special(k)}
         if words is not None:
             values = {k: v for k, v in values.items() if k in words}
-            # Modules may import each other, so a word is followed only once on any path.
+            # Modules may import each other, so each name is followed only once on any path.
             words = set(words) - {k for k, v in values.items() if isinstance(v, ModuleType)}
         if library := _library(module.__name__):
             return self._named(library, {} if words is None else _scalars(values))

@@ -35,7 +35,7 @@ class States(LazyMatrix):
         self.shape = (len(words), units if projection is None else projection.shape[1])
         self.dtype = np.dtype(np.float32)
         self.texts, self.picks = _passages(network, words, context, stride)
-        # All that the network is given, so that no other change of ours repeats hours of work.
+        # The cache is keyed on the network's inputs alone, so that it survives our other changes.
         sizes = np.array([list(map(len, self.texts)), list(map(len, self.picks))])
         given = np.concatenate([sizes.ravel(), *self.texts, *self.picks])
         self.cache, key = (

@@ -92,7 +92,7 @@ class NetworkSource(FramewiseSource):
             pieces = spans(first, last, self.parent.block)
             return first, np.concatenate([resize(self.parent.read(*p), self.size) for p in pieces])
 
-        # Nothing overlaps the first piece, so it is short.
+        # The network waits idle while the first piece is decoded, so that piece is short.
         edge = min(start + batch, stop)
         ready = decode(start, edge)
         with ThreadPoolExecutor(1) as decoder:

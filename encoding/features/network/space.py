@@ -115,7 +115,7 @@ class Network(FeatureSpace):
         return self.band is None  # bands share one entry of the cache
 
     def shares_scale(self, stimulus: Stimulus) -> bool:
-        # Scaling each column would blow up the rarely active ones, and undo a field.
+        # Scaling each column would magnify rarely active units, and undo `field`'s weighting.
         return self.band is not None or self.field is not None or len(self._layers()) == 1
 
     def bands(self) -> dict[str, Self]:
@@ -160,7 +160,7 @@ class Network(FeatureSpace):
     def refuse_seen(self, stimulus: Stimulus, run: Run) -> None:
         if not self.shared_images and (opened := self._opened()).seen:
             frames = require_frames(stimulus, self)
-            # Frames are known only from their full size, which can cost more than their features.
+            # Cached: recognising a frame needs it at full size, which can cost more than features.
             flags = CachedFeatures(opened.seen_flags(frames))
             seen = (flags.read(0, len(frames), slice(None))[:, 0] > 0) & _scored(frames, run)
             remedy = f"score other runs, leave those samples out with Run(valid=), {UNLESS_SHARED}"

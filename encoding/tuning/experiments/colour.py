@@ -12,7 +12,8 @@ from encoding.tuning.probes.screen import srgb
 from encoding.tuning.probes.stimuli import Picture, Place, mondrian
 
 HUES = np.arange(0.0, 360, 15)
-# The plain mean of red, green and blue is not CIE luminance, and has a strength of up to 0.2.
+# The least strength of a hue preference. A colour-blind cell that averages red, green and blue
+# reaches 0.2, as that mean is not CIE luminance.
 _TUNED = 0.25
 _ILLUMINANTS = np.array([0.0, 90, 180, 270])
 _SHIFTS = np.linspace(-0.5, 1.5, 5)

@@ -29,7 +29,7 @@ def sweep_points(table: pd.DataFrame, by: str | None) -> pd.DataFrame:
         if by in ("image_set", "animal") and (x[by] == part).any():
             x, x_name = x[x[by] == part], f"{x_name}, {part}"
         if by == "animal":
-            # The probe belongs to no animal, and behaviour may come from others.
+            # A measure with no row for this animal (the probe's, or behaviour) keeps all rows.
             own = y.loc[y["animal"] == part, "measure"]
             y = y[(y["animal"] == part) | ~y["measure"].isin(own)]
         elif by is not None:
