@@ -23,6 +23,7 @@ from scipy.io import loadmat
 from scipy.spatial.distance import squareform
 
 import calcarine as cal
+from encoding.alignment.evaluation.image_sets import resized_set
 from encoding.alignment.evaluation.probe import final_pooling
 from encoding.alignment.networks.saving import alignment_of, network_hash
 
@@ -84,7 +85,7 @@ def main(argv: list[str] | None = None) -> int:
     layer, size = records[0]["layer"], 32 if options.quick else records[0]["rows"]
     layers = [layer, final_pooling(networks["start"])]
     images, labels, brains = read(path)
-    test = cal.ImageSet("92 images", images, labels=labels).resized(size)
+    test = resized_set(cal.ImageSet("92 images", images, labels=labels), size)
     rng, resamples, count = np.random.default_rng(0), 20 if options.quick else 1000, len(images)
     samples = [np.arange(count), *rng.integers(count, size=(resamples, count))]
     report = Report(f"92 images at {size} pixels", options.quick)

@@ -17,7 +17,7 @@ from decoding.prior.items import Item, read_stills
 from decoding.prior.likeness import LENGTH, signatures
 from decoding.prior.screen import Screen
 from decoding.prior.shards import DAMAGED, Part, Shard, read_npy
-from encoding.features.function.space import Function
+from encoding.features.function.space import Function, function_mark
 from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.matrices import write_npy
@@ -45,7 +45,9 @@ def index_folder(parent: Path, screen: Screen, device: Device) -> Path:
     layout = screen.layout
     spaces = list(screen.spaces.values())
     # A user's function can change without changing the test card's features, so key on it too.
-    marks = [s.mark(screen.show(screen.test_card())) for s in spaces if isinstance(s, Function)]
+    marks = [
+        function_mark(s, screen.show(screen.test_card())) for s in spaces if isinstance(s, Function)
+    ]
     shown = (layout.shape, layout.dtype, layout.rate, screen.clip_rate)
     key = fingerprint(_VERSION, spaces, *shown, *marks)
     card = screen.features(screen.test_card(), range(2), device).astype(np.float64)

@@ -119,7 +119,7 @@ class Reconstruction(Result):
     excluded: NDArray[np.intp]
     shown: Stream | None
     clock: Clock
-    renderer: Renderer
+    _renderer: Renderer
     exclude_shown: bool = True
     device: Device = field(default_factory=Device)
     progress: Progress | None = None
@@ -142,14 +142,14 @@ class Reconstruction(Result):
 
     @property
     def index(self) -> Index:
-        return self.renderer.index
+        return self._renderer.index
 
     @cached_property
     def frames(self) -> Stream:
         """The movie or the images, with the stimulus's rate, colours and units."""
-        values = self.renderer.movie(self.clips, self.weights, self.progress)
+        values = self._renderer.movie(self.clips, self.weights, self.progress)
         options: dict[str, Any] = {"start": self.clock.start, "kind": "signal"}
-        return Stream.from_array(values, self.renderer.rate, name="the reconstruction", **options)
+        return Stream.from_array(values, self._renderer.rate, name="the reconstruction", **options)
 
     @property
     def details(self) -> list[Any]:
@@ -279,7 +279,7 @@ class Reconstruction(Result):
         rows = [] if seen is None else [("shown", stills(screen.show(seen), float(seen.start)))]
         rows.append(("reconstructed", stills(self.frames, float(self.clock.start))))
         best = self.clips[chosen, :top]
-        middles = {c: screen.as_pixels(f)[len(f) // 2] for c, f in self.renderer.fetch(best)}
+        middles = {c: screen.as_pixels(f)[len(f) // 2] for c, f in self._renderer.fetch(best)}
         rows += [(f"clip {n}", [middles.get(c) for c in row]) for n, row in enumerate(best.T, 1)]
         return contact_sheet(rows, [f"{time:g} s" for time in times], title)
 
@@ -289,7 +289,7 @@ class Reconstruction(Result):
                 f"the model's stimulus has samples of shape {self.index.screen.layout.shape}, "
                 "which are not pictures; np.asarray(reconstruction) gives the values"
             )
-        return self.renderer.screen
+        return self._renderer.screen
 
     def _shown(self, shown: Stimuli | None) -> Stream | None:
         """A stimulus that comes only now is checked: its own clips would flatter the result."""

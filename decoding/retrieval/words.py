@@ -13,7 +13,7 @@ from decoding.cosines import level_and_spread, unit_rows
 from decoding.responses import Response, as_run, fitted, flags
 from decoding.targets import AT_ONCE
 from encoding.design.recipe import as_runs, stimulus_for
-from encoding.features.words.space import Words, WordSpace, as_words, require_words
+from encoding.features.words.space import Words, WordSpace, as_words, require_words, word_positions
 from encoding.features.words.vocabulary import VocabularySpace, bare
 from encoding.holdout.showings import showings_of
 from encoding.results import Quantities, Quantity, Result, titled
@@ -148,7 +148,10 @@ def _retrieve(
     offsets = offsets[showings_of(runs, AT_ONCE, conditions=True).first_runs()]
     for index, (run, table) in enumerate(zip(runs, tables, strict=True)):
         which, clock = known.find(as_words(table)), run.response.clock
-        seen, sample = np.flatnonzero(known.seen(run)), np.floor(space.positions(table, clock))
+        seen, sample = (
+            np.flatnonzero(known.seen(run)),
+            np.floor(word_positions(space, table, clock)),
+        )
         used = (which >= 0) & np.isin(sample, seen)
         present, column = np.unique(which[used], return_inverse=True)
         if len(seen) * len(present) > _MOST_RANKS:

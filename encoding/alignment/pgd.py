@@ -102,34 +102,36 @@ class PGD:
             classifier = LabelledNetwork(module, labels, len(stream), classes)
             for rows, batch in batches(stream, place, batch_size):
                 numbers = np.arange(len(stream))[rows]
-                moved = self.climb(classifier, batch, numbers)
+                moved = climb(self, classifier, batch, numbers)
                 attacked[rows] = moved.permute(0, 2, 3, 1).cpu().numpy()
         return attacked
 
-    def climb(self, classifier: LabelledNetwork, images: Tensor, numbers: NDArray[Any]) -> Tensor:
-        """A batch after the attack. `numbers` are its images' places among all that are tested."""
-        moved = images
-        if self.random_start:
-            generators = (np.random.default_rng([self.seed, number]) for number in numbers)
-            signs = [
-                2 * rng.integers(2, size=images.shape[1:], dtype="i1") - 1 for rng in generators
-            ]
-            corner = self._direction(torch.from_numpy(np.stack(signs)).to(images))
-            moved = (images + self.epsilon * corner).clamp(0, 1)
-        for _ in range(self.steps):
-            direction = self._direction(classifier.gradient(moved, numbers))
-            change = (moved + self.step * self.epsilon * direction).clamp(0, 1) - images
-            if self.norm == "linf":
-                change = change.clamp(-self.epsilon, self.epsilon)
-            else:
-                change = change * (self.epsilon / _lengths(change)).clamp(max=1)
-            moved = (images + change).clamp(0, 1)
-        return moved
 
-    def _direction(self, gradient: Tensor) -> Tensor:
-        if self.norm == "linf":
-            return gradient.sign()
-        return (gradient.double() / _lengths(gradient.double())).float()
+def _direction(attack: PGD, gradient: Tensor) -> Tensor:
+    if attack.norm == "linf":
+        return gradient.sign()
+    return (gradient.double() / _lengths(gradient.double())).float()
+
+
+def climb(
+    attack: PGD, classifier: LabelledNetwork, images: Tensor, numbers: NDArray[Any]
+) -> Tensor:
+    """A batch after the attack. `numbers` are its images' places among all that are tested."""
+    moved = images
+    if attack.random_start:
+        generators = (np.random.default_rng([attack.seed, number]) for number in numbers)
+        signs = [2 * rng.integers(2, size=images.shape[1:], dtype="i1") - 1 for rng in generators]
+        corner = _direction(attack, torch.from_numpy(np.stack(signs)).to(images))
+        moved = (images + attack.epsilon * corner).clamp(0, 1)
+    for _ in range(attack.steps):
+        direction = _direction(attack, classifier.gradient(moved, numbers))
+        change = (moved + attack.step * attack.epsilon * direction).clamp(0, 1) - images
+        if attack.norm == "linf":
+            change = change.clamp(-attack.epsilon, attack.epsilon)
+        else:
+            change = change * (attack.epsilon / _lengths(change)).clamp(max=1)
+        moved = (images + change).clamp(0, 1)
+    return moved
 
 
 PAPER_ATTACK = PGD()

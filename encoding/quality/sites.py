@@ -36,7 +36,7 @@ class SiteQuality(Result):
     verdict: NDArray[np.str_]
     """Either "included", or why not."""
     names: list[str]
-    drive_tested: bool
+    _drive_tested: bool
 
     quantities: ClassVar[Quantities] = {
         "drive": Quantity("drive", "d′"),
@@ -55,7 +55,7 @@ class SiteQuality(Result):
         return pd.DataFrame(self._columns(), index=pd.Index(self.names, name="site"))
 
     def __repr__(self) -> str:
-        note = "" if self.drive_tested else "; no blank, so drive was not tested"
+        note = "" if self._drive_tested else "; no blank, so drive was not tested"
         return f"SiteQuality({self.included.sum()} of {len(self.names)} sites included{note})"
 
 

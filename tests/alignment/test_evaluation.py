@@ -7,6 +7,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import calcarine as cal
+from encoding.alignment.evaluation.image_sets import probe_folds
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -99,7 +100,10 @@ def test_cross_validation_finds_real_labels_and_gains_nothing_from_copies():
     whole = cal.ImageSet("s", images, labels=labels)
     real = cal.evaluate_network(network, "3", whole, attacks=(), C=1)
     peer = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced", tol=1e-8))
-    pooled, folds = cal.activations(network, "4", images).astype(float), whole.folds(np.arange(60))
+    pooled, folds = (
+        cal.activations(network, "4", images).astype(float),
+        probe_folds(whole, np.arange(60)),
+    )
     expected = cross_val_predict(peer, pooled, labels, cv=folds) == labels
     np.testing.assert_array_equal(real.outcomes.correct, expected)
     assert real.table.value[0] == expected.mean() > 2 * real.table.chance[0]

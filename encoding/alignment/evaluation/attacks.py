@@ -15,7 +15,7 @@ from encoding.alignment.networks.images import image_hashes, image_stream
 from encoding.alignment.networks.inference import batches, running
 from encoding.alignment.networks.labels import commonest_share
 from encoding.alignment.networks.seen import require_unseen
-from encoding.alignment.pgd import PAPER_ATTACK, PGD, as_attacks
+from encoding.alignment.pgd import PAPER_ATTACK, PGD, as_attacks, climb
 from encoding.results import Quantities, Result, titled
 from streams.compute.devices import Device
 from streams.errors import InputError
@@ -111,5 +111,7 @@ def adversarial_accuracy(
             clean[rows] = right = classifier.correct(batch, numbers)
             batch, numbers = batch[np.flatnonzero(right).tolist()], numbers[right]
             for row, attack in zip(survived, listed if right.any() else (), strict=False):
-                row[numbers] = classifier.correct(attack.climb(classifier, batch, numbers), numbers)
+                row[numbers] = classifier.correct(
+                    climb(attack, classifier, batch, numbers), numbers
+                )
     return Robustness(listed, clean, survived, commonest_share(classifier.truth))

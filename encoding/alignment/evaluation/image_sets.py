@@ -91,7 +91,7 @@ class ImageSet:
                 f"{self} has nothing to measure; give recordings=, labels= or choices="
             )
         if self.labels is not None and self.probe_images is None:
-            self.folds(np.arange(count))
+            probe_folds(self, np.arange(count))
 
     def __len__(self) -> int:
         return len(self.images)
@@ -133,47 +133,13 @@ class ImageSet:
         self.probe_images = np.asarray(image_stream(images, f"the probe images of {self.name!r}"))
         check_range(self.probe_images, f"the probe images of {self.name!r}")
         self.probe_labels = as_texts(checked_labels(labels, len(self.probe_images)))
-        if shared := self.shared_with(self.probe_images):
+        if shared := images_in_common(self, self.probe_images):
             raise InputError(
                 f"{self}: {len(shared)} test images, such as number {shared[0]}, are among the "
                 "probe's; take them out of one, or give no probe_images, to cross-validate"
             )
         if unknown := sorted(set(self.labels.tolist()) - set(self.probe_labels.tolist())):
             raise InputError(f"{self}: no probe image shows {listed(unknown, 5)}; add some")
-
-    def resized(self, size: Size | None) -> "ImageSet":
-        """The same set, with images of that many rows, or (rows, columns)."""
-        other = copy.copy(self)
-        other.images = _resized(self.images, size)
-        if self.probe_images is not None:
-            other.probe_images = _resized(self.probe_images, size)
-        return other
-
-    def shared_with(self, images: NDArray[Any]) -> list[int]:
-        """The numbers of this set's images that are among `images`, or are copies of them."""
-        sketches = (sketches_of(image_stream(each)) for each in (images, self.images))
-        shared = set(np.flatnonzero(copies_among(*sketches)).tolist())
-        for shape in {self.images.shape[1:3], images.shape[1:3]}:
-            own, given = (image_hashes(x, shape) for x in (self.images, images))
-            shared.update(np.flatnonzero(np.isin(own, given)).tolist())
-        return sorted(shared)
-
-    def folds(self, rows: NDArray[np.intp]) -> list[tuple[NDArray[np.intp], NDArray[np.intp]]]:
-        """(fit, test) numbers of images among `rows`, the same for every network."""
-        assert self.labels is not None
-        labels = self.labels[rows]
-        keys = [self.hashes, *([] if self.groups is None else [self.groups])]
-        groups = _joined(keys)[rows]
-        fewest, rarest = min((len(set(groups[labels == each])), each) for each in set(labels))
-        if fewest >= 2:
-            splitter = StratifiedGroupKFold(min(_FOLDS, fewest), shuffle=True, random_state=0)
-            folds = list(splitter.split(rows, labels, groups))
-            if all(set(labels[fit]) == set(labels) for fit, _ in folds):
-                return [(rows[fit], rows[test]) for fit, test in folds if len(test)]
-        raise InputError(
-            f"{self}: '{rarest}' has too few distinct images or groups ({fewest}) to "
-            "cross-validate a probe; drop that category, or give probe_images="
-        )
 
     def fingerprint(self) -> str:
         """A hash of everything in the set."""
@@ -182,6 +148,45 @@ class ImageSet:
             for subject, each in self.choices.items()
         }
         return fingerprint({**vars(self), "images": self.images.shape, "choices": trials})
+
+
+def resized_set(image_set: ImageSet, size: Size | None) -> ImageSet:
+    """The same set, with images of that many rows, or (rows, columns)."""
+    other = copy.copy(image_set)
+    other.images = _resized(image_set.images, size)
+    if image_set.probe_images is not None:
+        other.probe_images = _resized(image_set.probe_images, size)
+    return other
+
+
+def images_in_common(image_set: ImageSet, images: NDArray[Any]) -> list[int]:
+    """The numbers of the set's images that are among `images`, or are copies of them."""
+    sketches = (sketches_of(image_stream(each)) for each in (images, image_set.images))
+    shared = set(np.flatnonzero(copies_among(*sketches)).tolist())
+    for shape in {image_set.images.shape[1:3], images.shape[1:3]}:
+        own, given = (image_hashes(x, shape) for x in (image_set.images, images))
+        shared.update(np.flatnonzero(np.isin(own, given)).tolist())
+    return sorted(shared)
+
+
+def probe_folds(
+    image_set: ImageSet, rows: NDArray[np.intp]
+) -> list[tuple[NDArray[np.intp], NDArray[np.intp]]]:
+    """(fit, test) numbers of images among `rows`, the same for every network."""
+    assert image_set.labels is not None
+    labels = image_set.labels[rows]
+    keys = [image_set.hashes, *([] if image_set.groups is None else [image_set.groups])]
+    groups = _joined(keys)[rows]
+    fewest, rarest = min((len(set(groups[labels == each])), each) for each in set(labels))
+    if fewest >= 2:
+        splitter = StratifiedGroupKFold(min(_FOLDS, fewest), shuffle=True, random_state=0)
+        folds = list(splitter.split(rows, labels, groups))
+        if all(set(labels[fit]) == set(labels) for fit, _ in folds):
+            return [(rows[fit], rows[test]) for fit, test in folds if len(test)]
+    raise InputError(
+        f"{image_set}: '{rarest}' has too few distinct images or groups ({fewest}) to "
+        "cross-validate a probe; drop that category, or give probe_images="
+    )
 
 
 def as_image_sets(image_sets: ImageSet | Sequence[ImageSet]) -> list[ImageSet]:

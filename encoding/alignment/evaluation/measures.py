@@ -10,8 +10,18 @@ from numpy.typing import NDArray
 
 from encoding.alignment.evaluation.attacks import adversarial_accuracy
 from encoding.alignment.evaluation.behaviour import i2n
-from encoding.alignment.evaluation.image_sets import ImageSet, as_image_sets
-from encoding.alignment.evaluation.probe import BRAIN_SCORE_C, Probe, final_pooling
+from encoding.alignment.evaluation.image_sets import (
+    ImageSet,
+    as_image_sets,
+    probe_folds,
+    resized_set,
+)
+from encoding.alignment.evaluation.probe import (
+    BRAIN_SCORE_C,
+    Probe,
+    final_pooling,
+    proba_of_features,
+)
 from encoding.alignment.networks.backend import nn, require_module
 from encoding.alignment.networks.inference import activations, running
 from encoding.alignment.networks.labels import as_texts, commonest_share
@@ -111,7 +121,7 @@ def evaluate_network(
     sets = as_image_sets(image_sets)
     for each in () if shared_images else sets:
         require_unseen(network, each.images, f"the set {each.name!r}")
-    sets = [each.resized(size) for each in sets]
+    sets = [resized_set(each, size) for each in sets]
     listed_attacks = as_attacks(attacks)
     inside = _checked_categories(aligned_categories, sets)
     if probe_layer is None and any(each.labels is not None for each in sets):
@@ -208,7 +218,7 @@ class _Readout:
 
     def _folds(self, chosen: Rows) -> list[tuple[Rows, Rows]]:
         if self.set.probe_images is None:
-            return self.set.folds(chosen)
+            return probe_folds(self.set, chosen)
         # The whole set's probe also learns the categories that appear only as distractors.
         kept = np.isin(self.fit_labels, self.labels[chosen]) | (len(chosen) == len(self.set))
         return [(np.flatnonzero(kept), chosen)]
@@ -224,7 +234,7 @@ class _Readout:
         for fit, test in folds:
             features, labels = self.fit_features[fit], self.fit_labels[fit]
             probe = Probe(self.network, self.layer, features, labels, self.C)
-            probabilities[test] = probe.proba_of_features(self.features[test])
+            probabilities[test] = proba_of_features(probe, self.features[test])
             correct[0, test] = classes[probabilities[test].argmax(axis=1)] == self.labels[test]
             if attacks:
                 correct[1:, test] = adversarial_accuracy(

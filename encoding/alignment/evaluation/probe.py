@@ -79,18 +79,19 @@ class Probe(nn.Module):
             )
         return np.array([places[text] for text in texts])
 
-    def proba_of_features(self, features: NDArray[Any]) -> NDArray[np.float64]:
-        """(images, classes), from the layer's activations."""
-        logits = self._logits(torch.tensor(features).to(self.mean)).cpu().numpy()
-        return np.asarray(softmax(logits.astype(np.float64), axis=1))
-
     def predict_proba(self, images: Any, **options: Any) -> NDArray[np.float64]:
         """(images, classes). `options` are those of `activations`."""
-        return self.proba_of_features(activations(self.network, self.layer, images, **options))
+        return proba_of_features(self, activations(self.network, self.layer, images, **options))
 
     def predict(self, images: Any, **options: Any) -> NDArray[Any]:
         """The likeliest label of each image."""
         return np.asarray(self.classes[self.predict_proba(images, **options).argmax(axis=1)])
+
+
+def proba_of_features(probe: Probe, features: NDArray[Any]) -> NDArray[np.float64]:
+    """(images, classes), from the layer's activations."""
+    logits = probe._logits(torch.tensor(features).to(probe.mean)).cpu().numpy()
+    return np.asarray(softmax(logits.astype(np.float64), axis=1))
 
 
 def fit_probe(

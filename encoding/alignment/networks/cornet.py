@@ -3,7 +3,7 @@
 import pickle
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from encoding.alignment.networks.backend import Normalise, Tensor, nn, torch
 from streams.errors import InputError
@@ -85,13 +85,17 @@ class CORnetS(nn.Module):
         weights = stored.get("state_dict", stored) if isinstance(stored, Mapping) else None
         if not isinstance(weights, Mapping):
             raise InputError(f"{file} holds no state dict; give CORnet-S's checkpoint")
-        return cls.from_weights({str(k).removeprefix("module."): weights[k] for k in weights}, file)
+        plain = {str(k).removeprefix("module."): weights[k] for k in weights}
+        return cornet_from_weights(cls, plain, file)
 
-    @classmethod
-    def from_weights(cls, weights: Mapping[str, Any], where: PathLike) -> Self:
-        network = cls(len(weights.get("decoder.linear.bias", range(1000))))
-        fill(network, weights, where)
-        return network.eval()
+
+N = TypeVar("N", bound=CORnetS)
+
+
+def cornet_from_weights(kind: type[N], weights: Mapping[str, Any], where: PathLike) -> N:
+    network = kind(len(weights.get("decoder.linear.bias", range(1000))))
+    fill(network, weights, where)
+    return network.eval()
 
 
 def fill(network: nn.Module, weights: Mapping[str, Any], where: PathLike) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from encoding.alignment.networks.backend import Tensor, copied, nn, require_module, torch
-from encoding.alignment.networks.cornet import CORnetS, fill
+from encoding.alignment.networks.cornet import CORnetS, cornet_from_weights, fill
 from encoding.alignment.networks.hub.vision import HubNetwork, open_hub_network
 from encoding.alignment.networks.seen import SeenImages, alignment_of
 from streams.errors import InputError, import_extra
@@ -129,7 +129,7 @@ def _open_folder(folder: Path, like: nn.Module | None) -> nn.Module:
     if kind == "transformers":
         network = open_hub_network(str(folder), scales)
     elif kind == "cornet-s":
-        network = CORnetS.from_weights(read_tensors(folder / WEIGHTS)[0], folder)
+        network = cornet_from_weights(CORnetS, read_tensors(folder / WEIGHTS)[0], folder)
     elif like is None:
         raise InputError(
             f"{folder} holds the weights of a {stored.get('class')}, but never its code; build "

@@ -88,11 +88,6 @@ class Function(FeatureSpace):
             )
         return replace(self, function=function.function)
 
-    def mark(self, example: Stream) -> str | None:
-        """A hash of its code, its settings and a short `example`. None if a setting is hidden."""
-        shown = Stream.from_array(example.read(), example.rate)
-        return replace(self, version=self.version or 0)(shown).fingerprint()
-
     def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
         stream = require_stream(stimulus, self)
         if self.function is None:
@@ -118,6 +113,12 @@ class Function(FeatureSpace):
             return features
         source = _Versioned(stream.source, call, self, slice(first, first + count))
         return replace(features, source=source)
+
+
+def function_mark(space: Function, example: Stream) -> str | None:
+    """A hash of its code, its settings and a short `example`. None if a setting is hidden."""
+    shown = Stream.from_array(example.read(), example.rate)
+    return replace(space, version=space.version or 0)(shown).fingerprint()
 
 
 def as_feature_space(space: "FeatureSpace | BlockFunction") -> FeatureSpace:

@@ -69,11 +69,6 @@ class WordSpace(FeatureSpace):
     def check(self, transcript: EventTable) -> None:
         """Refuse a transcript for which the features would mean nothing."""
 
-    def positions(self, transcript: EventTable, clock: Clock) -> NDArray[np.float64]:
-        """When each word counts, in samples from the start of `clock`."""
-        times = transcript.onset + transcript.duration * (0.5 if self.at == "middle" else 0)
-        return (times - float(clock.start)) * float(clock.rate)
-
     def __call__(
         self, stimulus: Stimulus, *, device: str | Device = "auto", rate: Number | str = 1
     ) -> Stream:
@@ -93,6 +88,12 @@ class WordSpace(FeatureSpace):
         columns = self.columns()
         source = _Summed(self, table, clock, len(columns), device)
         return Stream(source, clock.rate, clock.start, columns)
+
+
+def word_positions(space: WordSpace, transcript: EventTable, clock: Clock) -> NDArray[np.float64]:
+    """When each word counts, in samples from the start of `clock`."""
+    times = transcript.onset + transcript.duration * (0.5 if space.at == "middle" else 0)
+    return (times - float(clock.start)) * float(clock.rate)
 
 
 @storable("word rate")
@@ -118,7 +119,7 @@ class _Summed(Source):
     ) -> None:
         self.space, self.table, self.device = space, table, device
         self.name, self.shape, self.dtype = table.name, (clock.length, width), np.dtype(np.float32)
-        self.positions = space.positions(table, clock)
+        self.positions = word_positions(space, table, clock)
 
     @cached_property
     def vectors(self) -> Matrix:

@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import pandas as pd
 
-from encoding.alignment.evaluation.image_sets import ImageSet, as_image_sets
+from encoding.alignment.evaluation.image_sets import (
+    ImageSet,
+    as_image_sets,
+    images_in_common,
+    resized_set,
+)
 from encoding.alignment.evaluation.measures import COLUMNS, Evaluation, evaluate_network, save_table
 from encoding.alignment.evaluation.probe import BRAIN_SCORE_C
 from encoding.alignment.evaluation.sweep.points import NETWORK, sweep_points
@@ -130,8 +135,10 @@ def sweep_alignment(
     checked = checked_recordings(recordings, replace(training, responses="raw"))
     sets = as_image_sets(image_sets)
     if not shared_images:
-        _refuse_shared_images(network, sets, checked)
-    sets = [each.resized(training.size or max(r.images.shape[1] for r in checked)) for each in sets]
+        _refuse_images_in_common(network, sets, checked)
+    sets = [
+        resized_set(each, training.size or max(r.images.shape[1] for r in checked)) for each in sets
+    ]
     if aligned_categories is None:
         aligned_categories = _trained_categories(checked, sets)
     elif not isinstance(aligned_categories, str):
@@ -200,14 +207,14 @@ def _cells(ratios: Any, seeds: Any, controls: Any) -> list[dict[str, Any]]:
     ]
 
 
-def _refuse_shared_images(
+def _refuse_images_in_common(
     network: nn.Module, sets: list[ImageSet], recordings: list[Population]
 ) -> None:
     """Before any training, and not when the first aligned network is evaluated."""
     for each in sets:
         require_unseen(network, each.images, f"the set {each.name!r}")
         for index, recording in enumerate(recordings):
-            if shared := each.shared_with(recording.images[recording.rows]):
+            if shared := images_in_common(each, recording.images[recording.rows]):
                 raise InputError(
                     f"{each} shares {len(shared)} images with recording {index}, such as number "
                     f"{shared[0]}, which would flatter alignment; take them out of one, or pass "
