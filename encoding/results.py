@@ -132,8 +132,8 @@ class Result:
             values = values[np.isfinite(values)]
             low, high = (values.min(), values.max()) if len(values) else (0, 0)
             margin = 1e-6 * max(abs(low), abs(high)) or 0.5  # equal values need room for bins too
-            axes.hist(values, 30, (low - margin, high + margin))
-            axes.locator_params(nbins=4)
+            axes.hist(values, 30, range=(low - margin, high + margin))
+            axes.locator_params("x", nbins=4)
             axes.set_xlabel(self.quantities.get(name, Quantity(name)).label, **PLAIN_TEXT)
             axes.set_ylabel("channels")
         return figure
