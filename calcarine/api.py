@@ -27,12 +27,12 @@ from encoding.alignment.evaluation.behaviour import Consistency, i2n
 from encoding.alignment.evaluation.choices import Choices, read_choices
 from encoding.alignment.evaluation.image_sets import ImageSet
 from encoding.alignment.evaluation.measures import Evaluation, evaluate_network
+from encoding.alignment.evaluation.pgd import PGD
 from encoding.alignment.evaluation.probe import Probe, fit_probe
 from encoding.alignment.evaluation.sweep.runs import Sweep, sweep_alignment
 from encoding.alignment.networks.cornet import CORnetS
 from encoding.alignment.networks.inference import activations
 from encoding.alignment.networks.saving import load_network, save_network
-from encoding.alignment.pgd import PGD
 from encoding.alignment.similarity.cka.measure import cka_value
 from encoding.alignment.similarity.cka.streamed import cka
 from encoding.alignment.similarity.neural import Similarity, neural_similarity

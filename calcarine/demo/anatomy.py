@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.cortex.drawing.regions import Region
 from encoding.cortex.surfaces.catalogue import open_surface
-from encoding.cortex.surfaces.regions import Region
 
 AREAS = ("V1", "V2", "V3", "higher")
 FOVEA_MM = -20.0

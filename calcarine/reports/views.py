@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from calcarine.reports.packing import Packed, pack
 from calcarine.reports.paths import without_folders
+from encoding.cortex.atlases import Atlas, atlas_and_choice
 from encoding.cortex.drawing.pixels import canvas_of, sampler_for
+from encoding.cortex.drawing.regions import regions_of
 from encoding.cortex.drawing.views import View
-from encoding.cortex.surfaces.atlases import Atlas, atlas_and_choice
 from encoding.cortex.surfaces.catalogue import open_surface
-from encoding.cortex.surfaces.regions import regions_of
 from encoding.cortex.values import place
 from streams.channels import Channels
 from streams.geometry import Grayordinates, Vertices, Voxels

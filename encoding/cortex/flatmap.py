@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.cortex.atlases import Atlas, atlas_and_choice
 from encoding.cortex.drawing.composites import parts_of
 from encoding.cortex.drawing.opacity import place_alpha, place_significant, uniform_alpha
 from encoding.cortex.drawing.pixels import blends, canvas_of, sampler_for
+from encoding.cortex.drawing.regions import Zoom, regions_of, zoomed
 from encoding.cortex.drawing.views import FLAT, View
-from encoding.cortex.surfaces.atlases import Atlas, atlas_and_choice
 from encoding.cortex.surfaces.catalogue import open_surface
-from encoding.cortex.surfaces.regions import Zoom, regions_of, zoomed
 from encoding.cortex.surfaces.registration import Registration
 from encoding.cortex.surfaces.surface import Surface
 from encoding.cortex.values import Placed, main_map, place

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.cortex.drawing.opacity import Tested, is_significant, place_significant
-from encoding.cortex.surfaces.atlases import (
+from encoding.cortex.atlases import (
     Atlas,
     Chosen,
     Parcel,
@@ -16,8 +15,9 @@ from encoding.cortex.surfaces.atlases import (
     labelled,
     pick,
 )
+from encoding.cortex.drawing.opacity import Tested, is_significant, place_significant
+from encoding.cortex.membership import Membership, reordered
 from encoding.cortex.surfaces.catalogue import open_surface
-from encoding.cortex.surfaces.membership import Membership, reordered
 from encoding.cortex.surfaces.registration import Registration
 from encoding.cortex.surfaces.surface import SIDES, Surface
 from encoding.cortex.values import (

@@ -14,10 +14,10 @@ from PIL import Image
 from encoding.cortex.drawing.colours import choose_scale
 from encoding.cortex.drawing.labels import Labels
 from encoding.cortex.drawing.pixels import canvas_of
+from encoding.cortex.drawing.regions import regions_of
 from encoding.cortex.flatmap import flatmap
 from encoding.cortex.surfaces.catalogue import open_surface
 from encoding.cortex.surfaces.filestore import subject_folders
-from encoding.cortex.surfaces.regions import regions_of
 from streams.errors import InputError
 from streams.geometry import Vertices
 

@@ -11,16 +11,16 @@ from typer.testing import CliRunner
 from calcarine.cli.flatmap import commands
 from calcarine.jobs.assessment import Assessment
 from calcarine.jobs.results import finish, write_maps
+from encoding.cortex.atlases import Atlas
 from encoding.cortex.drawing.composites import RGB
 from encoding.cortex.drawing.pixels import canvas_of
+from encoding.cortex.drawing.regions import regions_of
 from encoding.cortex.drawing.views import View
 from encoding.cortex.flatmap import flatmap, sample
 from encoding.cortex.movie import flatmap_movie
 from encoding.cortex.panels import flatmap_panels
 from encoding.cortex.summaries import roi_table
-from encoding.cortex.surfaces.atlases import Atlas
 from encoding.cortex.surfaces.catalogue import open_surface
-from encoding.cortex.surfaces.regions import regions_of
 from encoding.cortex.values import Placed
 from encoding.statistics.permutation import Significance
 from streams.errors import InputError

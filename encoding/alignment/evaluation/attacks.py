@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from encoding.alignment.evaluation.classifier import LabelledNetwork
+from encoding.alignment.evaluation.pgd import PAPER_ATTACK, PGD, as_attacks, climb
 from encoding.alignment.evaluation.probe import Probe
 from encoding.alignment.networks.backend import nn
-from encoding.alignment.networks.classifier import LabelledNetwork
 from encoding.alignment.networks.images import image_hashes, image_stream
 from encoding.alignment.networks.inference import batches, running
 from encoding.alignment.networks.labels import commonest_share
 from encoding.alignment.networks.seen import require_unseen
-from encoding.alignment.pgd import PAPER_ATTACK, PGD, as_attacks, climb
 from encoding.results import Quantities, Result, titled
 from streams.compute.devices import Device
 from streams.errors import InputError

@@ -16,6 +16,7 @@ from encoding.alignment.evaluation.image_sets import (
     probe_folds,
     resized_set,
 )
+from encoding.alignment.evaluation.pgd import PAPER_ATTACK, PGD, as_attacks
 from encoding.alignment.evaluation.probe import (
     BRAIN_SCORE_C,
     Probe,
@@ -26,7 +27,6 @@ from encoding.alignment.networks.backend import nn, require_module
 from encoding.alignment.networks.inference import activations, running
 from encoding.alignment.networks.labels import as_texts, commonest_share
 from encoding.alignment.networks.seen import require_unseen
-from encoding.alignment.pgd import PAPER_ATTACK, PGD, as_attacks
 from encoding.alignment.similarity.neural import animal_similarity
 from encoding.alignment.similarity.patterns import Patterns
 from encoding.alignment.similarity.rsa import compare_rdms, rdm

@@ -11,7 +11,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.patheffects import withStroke
 from matplotlib.text import Text
 
-from encoding.cortex.surfaces.regions import Region
+from encoding.cortex.drawing.regions import Region
 from encoding.figures import PLAIN_TEXT
 
 _LETTER_HEIGHT_MM = 7.5

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.cortex.atlases import Parcel
 from encoding.cortex.drawing.pixels import Canvas, vertex_sampler, voxel_sampler
-from encoding.cortex.surfaces.atlases import Parcel
 from encoding.cortex.surfaces.overlay import Points
 from encoding.cortex.surfaces.surface import Surface, Transform
 

@@ -1,1 +1,1 @@
-"""Cortical surfaces, their files and their regions."""
+"""Cortical surfaces and their files."""

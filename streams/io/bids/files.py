@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from streams.errors import InputError, listed
-from streams.io.bids.sidecars import read_json, sidecar_of
+from streams.io.sidecars import read_json, sidecar_of
 from streams.ordering import natural_key, natural_order
 from streams.storage.files import PathLike, composed, existing
 

@@ -11,11 +11,11 @@ from streams.clock import Number, exact
 from streams.errors import InputError
 from streams.io.bids.confounds import read_censored, read_confounds
 from streams.io.bids.files import Label, find_bids
-from streams.io.bids.sidecars import read_json, sidecar_of
 from streams.io.brain.fmri import read_fmri
 from streams.io.brain.formats import open_scan
 from streams.io.brain.masks import resolve_masks
 from streams.io.events import read_events
+from streams.io.sidecars import read_json, sidecar_of
 from streams.run import Run
 from streams.storage.files import PathLike
 from streams.stream import Stream

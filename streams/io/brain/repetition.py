@@ -9,8 +9,8 @@ import numpy as np
 
 from streams.clock import Number, exact
 from streams.errors import InputError
-from streams.io.bids.sidecars import own_sidecars, read_json
 from streams.io.brain.scans import Scan
+from streams.io.sidecars import own_sidecars, read_json
 
 _SHORTEST, _LONGEST = Fraction(1, 50), Fraction(60)
 _SECONDS = {"s": Fraction(1), "ms": Fraction(1, 10**3), "µs": Fraction(1, 10**6)}

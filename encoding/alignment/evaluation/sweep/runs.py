@@ -15,6 +15,7 @@ from encoding.alignment.evaluation.image_sets import (
     resized_set,
 )
 from encoding.alignment.evaluation.measures import COLUMNS, Evaluation, evaluate_network, save_table
+from encoding.alignment.evaluation.pgd import PAPER_ATTACK, PGD, as_attacks
 from encoding.alignment.evaluation.probe import BRAIN_SCORE_C
 from encoding.alignment.evaluation.sweep.points import NETWORK, sweep_points
 from encoding.alignment.networks.backend import nn
@@ -22,7 +23,6 @@ from encoding.alignment.networks.labels import as_texts
 from encoding.alignment.networks.layers import LayerReader, preset_layer
 from encoding.alignment.networks.saving import network_hash, save_network
 from encoding.alignment.networks.seen import require_unseen
-from encoding.alignment.pgd import PAPER_ATTACK, PGD, as_attacks
 from encoding.alignment.training.base import BaseTask
 from encoding.alignment.training.data import Population, checked_recordings
 from encoding.alignment.training.loop import align_network

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from encoding.cortex.atlases import Atlas, pick, region_names
 from encoding.cortex.drawing.pixels import Canvas, canvas_of
 from encoding.cortex.drawing.tracing import deepest, trace
 from encoding.cortex.drawing.views import View
-from encoding.cortex.surfaces.atlases import Atlas, pick, region_names
 from encoding.cortex.surfaces.overlay import Points, read_outlines
 from encoding.cortex.surfaces.surface import Surface
 from streams.errors import InputError

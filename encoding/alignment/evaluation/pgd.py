@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.alignment.evaluation.classifier import LabelledNetwork
 from encoding.alignment.networks.backend import Tensor, nn, torch
-from encoding.alignment.networks.classifier import LabelledNetwork
 from encoding.alignment.networks.images import image_stream
 from encoding.alignment.networks.inference import batches, running
 from streams.compute.devices import Device

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.cortex.atlases import Parcel
 from encoding.cortex.drawing.pixels import ribbon_sampler
-from encoding.cortex.surfaces.atlases import Parcel
 from encoding.cortex.surfaces.surface import Surface, Transform
 from streams.geometry import Grid, grid_difference
 from streams.io.brain.masks import reoriented
