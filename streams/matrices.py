@@ -12,6 +12,10 @@ from streams.errors import InputError
 from streams.sources import BLOCK_BYTES, ArraySource, MappedSource, gather, spans
 from streams.stream import Stream
 
+Values = NDArray[np.float64]
+Indices = NDArray[np.intp]
+Flags = NDArray[np.bool_]
+
 
 class LazyMatrix:
     """`matrix[rows, columns]` with slices, and `np.asarray(matrix)`, read the values."""

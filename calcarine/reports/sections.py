@@ -16,7 +16,7 @@ from calcarine.reports.paths import without_folders
 from encoding.model import Model
 from encoding.results import Maps, Quantity, Result
 from streams.errors import InputError
-from streams.io.brain.binary import parsing
+from streams.io.binary import parsing
 from streams.io.tables.table import read_table
 from streams.storage.files import existing
 

@@ -19,17 +19,17 @@ from streams.stream import Stream
 
 Counted = tuple[dict[str, Stimulus], Stream, NDArray[np.bool_] | None]
 """The stimuli, the counts on their clock, and which of those are valid."""
-Stimuli = Mapping[str, Stimulus]
+NamedStimuli = Mapping[str, Stimulus]
 
 
 def _by_frame(
-    spikes: Spikes, stimuli: Stimuli, frame_times: float | Path, settle: float
+    spikes: Spikes, stimuli: NamedStimuli, frame_times: float | Path, settle: float
 ) -> Counted:
     run = spikes.run(_streams(stimuli)[0], frame_times, settle=settle)
     return dict(stimuli), run.response, run.valid
 
 
-def _in_bins(spikes: Spikes, stimuli: Stimuli, rate: float) -> Counted:
+def _in_bins(spikes: Spikes, stimuli: NamedStimuli, rate: float) -> Counted:
     shown = _streams(stimuli)
     counts = spikes.bin(rate, *((shown[0].start, shown[0].clock.stop) if shown else ()))
     return dict(stimuli), counts, counts.source.observed()  # type: ignore[attr-defined]
@@ -47,7 +47,7 @@ def trials_of(spikes: Spikes, trial_table: Path) -> Trials:
 
 def _by_trial(
     spikes: Spikes,
-    stimuli: Stimuli,
+    stimuli: NamedStimuli,
     trial_table: Path,
     window: tuple[float, float],
     average: bool = False,
@@ -70,7 +70,7 @@ _COUNTERS: dict[str, Callable[..., Counted]] = {
 _COUNTING = (*_COUNTERS, "settle", "window", "average")
 
 
-def _streams(stimuli: Stimuli) -> list[Stream]:
+def _streams(stimuli: NamedStimuli) -> list[Stream]:
     return [each for each in stimuli.values() if isinstance(each, Stream)]
 
 
@@ -88,7 +88,7 @@ class SpikeFiles:
         return self._read[key]
 
 
-def read_counts(source: Input, stimuli: Stimuli, files: SpikeFiles) -> Counted:
+def read_counts(source: Input, stimuli: NamedStimuli, files: SpikeFiles) -> Counted:
     counting = {key: value for key, value in source.options.items() if key in _COUNTING}
     ways = [key for key in _COUNTERS if key in counting]
     if len(ways) != 1:

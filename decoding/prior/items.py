@@ -11,7 +11,7 @@ from typing import Literal
 
 from streams.clock import Number
 from streams.errors import InputError
-from streams.io.brain.binary import parsing
+from streams.io.binary import parsing
 from streams.io.images import IMAGE_ENDINGS, Images
 from streams.io.video.frames import read_video
 from streams.ordering import by_name

@@ -10,21 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from encoding.defaults.excerpts import (
-    Indices,
-    Values,
-    about_mean,
-    in_own_order,
-    read_rows,
-    valid_rows,
-)
+from encoding.defaults.excerpts import about_mean, in_own_order, read_excerpt, valid_rows
 from encoding.design.recording import Inputs
 from encoding.features.events import Events
 from streams.cleaning import Cleaning, can_remove_drift, drift_signals, kind_of
 from streams.clock import Clock
 from streams.compute.devices import Device
 from streams.events import EventTable
-from streams.matrices import Matrix, as_matrix
+from streams.matrices import Indices, Matrix, Values, as_matrix
 from streams.resampling import resample
 from streams.run import Run, Stimulus
 from streams.stream import Stream
@@ -104,9 +97,9 @@ def _excerpts(inputs: Sequence[Inputs]) -> list[_Excerpt]:
         if len(rows) > _ROWS:  # jittered, so as not to beat with a rhythm
             places = np.arange(_ROWS) + np.random.default_rng(0).random(_ROWS)
             rows = rows[np.unique((places * len(rows) / _ROWS).astype(int))]
-        shown = [read_rows(each, rows, _COLUMNS) for each in run.features if alike]
+        shown = [read_excerpt(each, rows, _COLUMNS) for each in run.features if alike]
         features = np.hstack([np.zeros((len(rows), 1)), *shown])
-        response = read_rows(run.response, rows, _COLUMNS)
+        response = read_excerpt(run.response, rows, _COLUMNS)
         excerpts.append(_Excerpt(len(run.response), rows, features, response))
     return excerpts
 

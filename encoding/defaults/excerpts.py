@@ -5,15 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from encoding.design.recording import Inputs
-from streams.matrices import Matrix, rows_a_block
+from streams.matrices import Indices, Matrix, Values, rows_a_block
 from streams.sources import MappedSource
-
-Flags = NDArray[np.bool_]
-Indices = NDArray[np.intp]
-Values = NDArray[np.float64]
 
 _TELLING_VALUES, _TELLING_ROWS, _TELLING_COLUMNS = 2**12, 64, 32
 
@@ -23,7 +18,7 @@ def valid_rows(run: Inputs) -> Indices:
     return np.arange(len(run.response)) if run.valid is None else np.flatnonzero(run.valid)
 
 
-def read_rows(matrix: Matrix, rows: Indices, most_columns: int) -> Values:
+def read_excerpt(matrix: Matrix, rows: Indices, most_columns: int) -> Values:
     """Ascending `rows` of a matrix, in the same few columns of any matrix of its width."""
     width = matrix.shape[1]
     columns: Any = slice(None)
@@ -46,7 +41,7 @@ def in_own_order(runs: Sequence[Inputs]) -> list[Inputs]:
 
     def place(run: Inputs) -> tuple[int, bytes]:
         count = max(_TELLING_ROWS, _TELLING_VALUES // run.response.shape[1])
-        head = read_rows(run.response, valid_rows(run)[:count], _TELLING_COLUMNS)
+        head = read_excerpt(run.response, valid_rows(run)[:count], _TELLING_COLUMNS)
         steps = (head[1:] > head[:-1]).view(np.int8) - (head[1:] < head[:-1]).view(np.int8)
         turns = steps[1:] * steps[:-1]  # the same under any offset, scale or dtype
         return -run.count, hashlib.sha256(turns.tobytes()).digest()

@@ -7,15 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from encoding.defaults.excerpts import (
-    Flags,
-    Indices,
-    Values,
-    about_mean,
-    in_own_order,
-    read_rows,
-    valid_rows,
-)
+from encoding.defaults.excerpts import about_mean, in_own_order, read_excerpt, valid_rows
 from encoding.defaults.scan import Delay, find_delay
 from encoding.design.bands import Band
 from encoding.design.recording import Inputs
@@ -24,9 +16,10 @@ from encoding.holdout.matching import match
 from encoding.lags import Lags
 from streams.cleaning import kind_of
 from streams.errors import InputError
+from streams.matrices import Flags, Indices, Values
 from streams.run import Run
 
-Stretch = tuple[Inputs, Indices]
+Excerpt = tuple[Inputs, Indices]
 """A run, and consecutive samples of it."""
 
 NO_DELAY = "no delay showed"
@@ -64,12 +57,12 @@ def measure_delays(
         return {band.name: Delay(0, 0, 0) for band in bands}
     stretches = _stretches(inputs)
     valid = np.concatenate([_valid(*each) for each in stretches])
-    responses = [read_rows(run.response, rows, _CHANNELS) for run, rows in stretches]
+    responses = [read_excerpt(run.response, rows, _CHANNELS) for run, rows in stretches]
     Y = _cleaned(stretches, np.where(valid[:, None], np.concatenate(responses), np.nan))
     Y = _scaled(Y, together=False).clip(-8, 8)  # so that one artefact is not a delay
     found = {}
     for index, band in enumerate(bands):
-        features = [read_rows(run.features[index], rows, _FEATURES) for run, rows in stretches]
+        features = [read_excerpt(run.features[index], rows, _FEATURES) for run, rows in stretches]
         first = _first_showings(features, rate)
         X = _scaled(_cleaned(stretches, np.concatenate(features)), band.scaling == "together")
         del features
@@ -148,7 +141,7 @@ def _seconds(samples: int, rate: Fraction) -> str:
     return f"{float(samples / rate):.4g}"
 
 
-def _stretches(inputs: Sequence[Inputs]) -> list[Stretch]:
+def _stretches(inputs: Sequence[Inputs]) -> list[Excerpt]:
     """Unbroken stretches from all over the runs: all of them, if they are small."""
     columns = min(max(each.shape[1] for each in inputs[0].features), _FEATURES)
     columns += min(inputs[0].response.shape[1], _CHANNELS)
@@ -169,7 +162,7 @@ def _valid(run: Inputs, rows: Indices) -> Flags:
     return np.ones(len(rows), bool) if run.valid is None else run.valid[rows]
 
 
-def _cleaned(stretches: list[Stretch], values: Values) -> Values:
+def _cleaned(stretches: list[Excerpt], values: Values) -> Values:
     """The stretches' `values`, end to end, cleaned in place as in a fit, and zero if missing."""
     sizes = [len(rows) for _, rows in stretches]
     groups = np.repeat(np.unique([r.group for r, _ in stretches], return_inverse=True)[1], sizes)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.defaults.excerpts import Indices, Values, read_rows
+from encoding.defaults.excerpts import read_excerpt
 from encoding.design.recipe import Design, Space, stimulus_for
 from encoding.lags import HRF, Delays, Lags
 from streams.compute.devices import Device
@@ -17,7 +17,7 @@ from streams.ephys.bins import ROUNDING, EvenBins
 from streams.ephys.counts import CountSource
 from streams.errors import InputError
 from streams.events import EventTable
-from streams.matrices import as_matrix
+from streams.matrices import Indices, Values, as_matrix
 from streams.resampling import Resampled
 from streams.run import Run
 from streams.sources import FilteredSource, SlicedSource, Source
@@ -142,7 +142,7 @@ def _holds_response(stimulus: Stream, run: Run) -> bool:
 def _binned(stream: Stream, bins: Indices, first: int, step: int) -> Values:
     """The sums over some `bins` of `step` samples, counted from sample `first`."""
     rows = first + (bins[:, None] * step + np.arange(step)).ravel()
-    values = read_rows(as_matrix(stream), rows, stream.width)
+    values = read_excerpt(as_matrix(stream), rows, stream.width)
     return values if step == 1 else np.asarray(values.reshape(len(bins), step, -1).sum(axis=1))
 
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from encoding.defaults.excerpts import Flags, Values
 from encoding.design.bands import Band
 from encoding.design.recording import Inputs
 from encoding.design.resources import Resources
 from encoding.solvers.ridge import engine
 from encoding.solvers.ridge.problem import Penalties
 from streams.compute.devices import Device
+from streams.matrices import Flags, Values
 
 Window = tuple[int, int]
 """The first and the last lag, in samples."""

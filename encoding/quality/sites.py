@@ -12,12 +12,12 @@ from encoding.results import Quantities, Quantity, Result, titled
 from streams.channels import Channels, Columns
 from streams.ephys.trials import mean_of_repeats
 from streams.errors import InputError, check_count
+from streams.matrices import Values
 from streams.sources import spans
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Values = NDArray[np.float64]
 Names = Channels | Sequence[str] | None
 
 _VALUES_AT_ONCE = 2**19

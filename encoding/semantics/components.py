@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.semantics.subjects import Indices, Tunings, Values
+from encoding.semantics.subjects import Tunings
 from streams.compute.devices import Device, to_host
 from streams.errors import InputError
+from streams.matrices import Indices, Values
 
 # Above this size, Lanczos iteration finds a few eigenvectors sooner than a full decomposition.
 _DENSE_BELOW = 300

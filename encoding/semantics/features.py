@@ -14,9 +14,10 @@ from encoding.features.language.space import LanguageModel
 from encoding.features.network.space import Network
 from encoding.features.words.space import WordSpace
 from encoding.features.words.vocabulary import VocabularySpace
-from encoding.semantics.subjects import Indices, Subject, Values
+from encoding.semantics.subjects import Subject
 from streams.channels import Channels, Columns
 from streams.errors import InputError, listed
+from streams.matrices import Indices, Values
 from streams.storage.records import storable
 
 _PROBE_WORDS = 100

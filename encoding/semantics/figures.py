@@ -19,7 +19,7 @@ from encoding.features.categories.taxonomy import Taxonomy
 from encoding.figures import PLAIN_TEXT, StandaloneFigure
 from encoding.semantics.layout import main_parents, tree_layout
 from encoding.semantics.maps import ComponentMaps, component_names
-from encoding.semantics.subjects import Values
+from streams.matrices import Values
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,9 +12,10 @@ from encoding.semantics.components import Scatter, group_components
 from encoding.semantics.features import SharedFeatures
 from encoding.semantics.group import SubjectGroup
 from encoding.semantics.maps import ComponentMaps
-from encoding.semantics.subjects import Subject, Values
+from encoding.semantics.subjects import Subject
 from streams.compute.devices import Device
 from streams.errors import InputError
+from streams.matrices import Values
 from streams.sources import spans
 from streams.storage.records import storable
 

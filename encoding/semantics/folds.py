@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.semantics.components import Scatter, leading
-from encoding.semantics.subjects import Indices, Tunings, Values
+from encoding.semantics.subjects import Tunings
+from streams.matrices import Indices, Values
 
 _BLOCKS = 32
 # An axis is no rival once less than this share of it lies outside the earlier components.

@@ -16,12 +16,13 @@ from encoding.semantics.features import SharedFeatures
 from encoding.semantics.folds import Fold, StretchFold, SubjectFold, blocks_of
 from encoding.semantics.mirrors import Rivals, StimulusScatter
 from encoding.semantics.sharpening import sharpened
-from encoding.semantics.significance import ComponentTest, compare
-from encoding.semantics.subjects import Indices, Subject, Tunings, Values
+from encoding.semantics.significance import ComponentTest, bootstrap_components
+from encoding.semantics.subjects import Subject, Tunings
 from encoding.semantics.training import TrainingData, nothing_kept
 from streams.compute.devices import Device
 from streams.compute.memory import OutOfMemoryError, format_size
 from streams.errors import InputError
+from streams.matrices import Indices, Values
 
 Models = Model | Iterable[Model] | Mapping[str, Model]
 
@@ -139,7 +140,7 @@ class SubjectGroup:
         else:
             folds = self._stretch_folds(trainings[0], common, count)
             held_out = "stretches and channels"
-        return compare(folds, count, draws, level, held_out, seed)
+        return bootstrap_components(folds, count, draws, level, held_out, seed)
 
     def _stimulus(self, training: TrainingData, common: Indices) -> StimulusScatter:
         places, scale = self.features.places(training.subject)[common], self.features.scale[common]

@@ -15,12 +15,12 @@ from streams.events import EventTable
 from streams.io.words.corpus import corpus_files, corpus_words
 from streams.storage.files import PathLike, existing
 
-Texts = EventTable | PathLike | Iterable[EventTable | PathLike]
+Transcripts = EventTable | PathLike | Iterable[EventTable | PathLike]
 
 _COMMON_WORDS = 10_000
 
 
-def item_names(features: SharedFeatures, words: Texts | None) -> list[str]:
+def item_names(features: SharedFeatures, words: Transcripts | None) -> list[str]:
     embedding = features.embedding
     if embedding is None:
         if words is not None:

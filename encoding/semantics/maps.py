@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from encoding.results import Maps, Quantities, Quantity, Result, standard
-from encoding.semantics.subjects import Values
 from streams.channels import Channels
+from streams.matrices import Values
 
 if TYPE_CHECKING:
     pass

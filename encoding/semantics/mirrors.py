@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 
 from encoding.design.bands import Band
 from encoding.semantics.components import leading
-from encoding.semantics.subjects import Indices, Values
 from encoding.semantics.training import TrainingData, times
 from encoding.solvers.ridge.spectrum import resolved_spectrum
 from streams.compute.devices import Array, Device, add_up
 from streams.compute.threads import side_by_side
+from streams.matrices import Indices, Values
 
 _PENALTIES = np.array([1e2, 1, 0.3, 0.1, 0.03, 1e-2, 3e-3, 1e-3, 1e-4, 1e-6])
 """As shares of G's largest eigenvalue."""

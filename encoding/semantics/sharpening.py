@@ -12,9 +12,10 @@ from dataclasses import replace
 import numpy as np
 
 from encoding.semantics.features import SharedFeatures
-from encoding.semantics.subjects import Indices, Values, stored_rows
+from encoding.semantics.subjects import stored_rows
 from encoding.semantics.training import TrainingData, times
 from streams.compute.devices import Array, Device, add_up
+from streams.matrices import Indices, Values
 
 _PENALTIES = np.geomspace(1e-6, 10, 57)
 """As shares of the largest eigenvalue. Below these, rounding would count as signal."""

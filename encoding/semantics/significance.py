@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from encoding.results import Quantities, Result, standard, titled
 from encoding.semantics.folds import Fold
-from encoding.semantics.subjects import Values
+from streams.matrices import Values
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -78,7 +78,7 @@ class ComponentTest(Result):
         return f"ComponentTest({found}{numbers and ': ' + numbers}; {self.held_out} held out)"
 
 
-def compare(
+def bootstrap_components(
     folds: Iterable[Fold], count: int, draws: int, level: float, held_out: str, seed: int
 ) -> ComponentTest:
     """Bootstrap the folds, and within each the blocks of neighbouring channels."""

@@ -14,12 +14,13 @@ from encoding.results import Quantities, Quantity, Result, titled
 from encoding.semantics.features import SharedFeatures
 from encoding.semantics.fitted import SemanticFit, places_of
 from encoding.semantics.group import Models, SubjectGroup, by_subject
-from encoding.semantics.items import Texts, item_names
+from encoding.semantics.items import Transcripts, item_names
 from encoding.semantics.maps import ComponentMaps, component_names
 from encoding.semantics.significance import ComponentTest
-from encoding.semantics.subjects import Subject, Values
+from encoding.semantics.subjects import Subject
 from streams.compute.devices import Device, resolve_device
 from streams.errors import InputError, check_count
+from streams.matrices import Values
 from streams.storage.archive import load_archive, save_archive
 from streams.storage.files import PathLike
 
@@ -74,7 +75,7 @@ class SemanticSpace(Result):
         min_r2: float = 0.0,
         channels: Any = None,
         lags: Lags | None = None,
-        words: Texts | None = None,
+        words: Transcripts | None = None,
         sharpen: bool = True,
         runs: Any = None,
         device: str | Device = "auto",

@@ -14,11 +14,8 @@ from encoding.model import Model
 from encoding.solvers.ridge.solution import Solution
 from streams.compute.devices import Device
 from streams.errors import InputError
-from streams.matrices import LazyMatrix, Matrix
+from streams.matrices import Indices, LazyMatrix, Matrix, Values
 from streams.sources import BLOCK_BYTES, spans
-
-Indices = NDArray[np.intp]
-Values = NDArray[np.float64]
 
 _CHANNELS_A_BLOCK = 1024
 

@@ -15,7 +15,7 @@ from encoding.design.resources import Resources
 from encoding.design.survey import survey_runs
 from encoding.holdout.record import RunRecord
 from encoding.holdout.recordings import first_seen
-from encoding.semantics.subjects import Indices, Subject, Values, stored_rows
+from encoding.semantics.subjects import Subject, stored_rows
 from encoding.solvers.ridge import engine
 from encoding.solvers.ridge.pooling import Cell
 from encoding.solvers.ridge.solution import Solution
@@ -23,6 +23,7 @@ from streams.channels import Columns
 from streams.compute.devices import Array, Device, to_host
 from streams.compute.work import Workspace
 from streams.errors import InputError
+from streams.matrices import Indices, Values
 from streams.run import Run
 from streams.sources import BLOCK_BYTES, spans
 

@@ -9,8 +9,8 @@ import numpy as np
 from encoding.scores import Paired, Span
 from encoding.statistics.overlap import Overlap, overlap_sums, ratio
 from encoding.statistics.resampling import LONGEST_READ, Draws, Scored
-from encoding.statistics.rotation import Values
 from streams.cleaning import SHARED
+from streams.matrices import Values
 from streams.sources import spans
 
 _MOST_LEVERAGE = 0.5

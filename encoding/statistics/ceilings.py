@@ -23,14 +23,13 @@ from streams.channels import Channels, Columns
 from streams.cleaning import Cleaning, kind_of
 from streams.compute.devices import Device
 from streams.errors import InputError
-from streams.matrices import Matrix
+from streams.matrices import Matrix, Values
 from streams.run import Run
 from streams.sources import spans
 
 if TYPE_CHECKING:
     pass
 
-Values = NDArray[np.float64]
 
 _BOLD_DELAY = 5
 

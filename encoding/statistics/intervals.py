@@ -10,12 +10,12 @@ from encoding.scores import Paired
 from encoding.statistics.block_sums import BlockSums
 from encoding.statistics.held_out import HeldOutPairs, Predictor, Runs, q_values
 from encoding.statistics.resampling import Draws, Estimate, Spread, left_out
-from encoding.statistics.rotation import Values
 from encoding.statistics.validation import CrossValidation
 from streams.channels import Channels
 from streams.compute.devices import Device
 from streams.compute.memory import memory_budget
 from streams.errors import InputError
+from streams.matrices import Values
 
 if TYPE_CHECKING:
     pass

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from encoding.scores import BLOCK_VALUES, Paired, Span
 from encoding.statistics.neighbours import Neighbours
-from encoding.statistics.rotation import Rotation, Values
+from encoding.statistics.rotation import Rotation
+from streams.matrices import Values
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from encoding.scores import Paired
 from encoding.statistics.layers import LayerPiece
-from encoding.statistics.rotation import Values
+from streams.matrices import Values
 
 # A short run is a single block, with no level of its own. Several in a row share one.
 _RUNS_A_LEVEL, _MOST_LEVELS = 5, 8

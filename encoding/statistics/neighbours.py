@@ -12,13 +12,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from encoding.scores import BLOCK_VALUES
-from encoding.statistics.rotation import Rotation, Values
+from encoding.statistics.rotation import Rotation
+from streams.matrices import Indices, Values
 from streams.sources import spans
-
-Indices = NDArray[np.intp]
 
 _REACH = 8  # stimuli on either side
 _MOST_SAMPLES = 2**14

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import gammainc
 
-from encoding.statistics.rotation import Values
+from streams.matrices import Values
 
 _SCALES = 4
 _FEWEST_SUMS = 8

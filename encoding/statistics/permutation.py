@@ -22,11 +22,11 @@ from encoding.statistics.held_out import HeldOutPairs, Predictor, Runs, q_values
 from encoding.statistics.layers import LayerPiece, ShowingLayers
 from encoding.statistics.overlap import Overlap, overlap_sums
 from encoding.statistics.resampling import left_out
-from encoding.statistics.rotation import Values
 from streams.channels import Channels
 from streams.compute.devices import Array, Device, resolve_device, to_host
 from streams.compute.progress import Progress
 from streams.errors import check_count
+from streams.matrices import Values
 from streams.sources import spans
 
 if TYPE_CHECKING:

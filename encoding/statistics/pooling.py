@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 
 from encoding.model import Model
 from streams.compute.devices import Device
-from streams.matrices import Flattened, LazyMatrix, Matrix
+from streams.matrices import Flattened, LazyMatrix, Matrix, Values
 from streams.run import Run
 
 _PROBES, _PROBE_ROWS = 16, 48
-Values = NDArray[np.float64]
 
 
-def level_and_spread(model: Model, runs: Sequence[Run], device: Device) -> Values:
+def prediction_scale(model: Model, runs: Sequence[Run], device: Device) -> Values:
     """(2, channels): of its predictions of stretches from all the runs. No response is read."""
     starts = np.cumsum([0, *(len(run.response) for run in runs)])
     counts, means, variances = [], [], []

@@ -18,8 +18,8 @@ from encoding.scores import Paired
 from encoding.statistics.held_out import HeldOutPairs
 from encoding.statistics.layers import LayerPiece, ShowingLayers
 from encoding.statistics.levels import Levels
-from encoding.statistics.rotation import Values
 from streams.errors import InputError, check_count
+from streams.matrices import Values
 
 _BLOCKS = (5, 10)
 _CORRELATION_TIMES = 15

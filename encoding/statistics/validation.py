@@ -19,7 +19,7 @@ from encoding.model import Model, refuse_seen_stimuli
 from encoding.pairing import Predicted
 from encoding.scores import Paired, ReadAhead, Scores, score
 from encoding.solvers.ridge.solution import Solution
-from encoding.statistics.pooling import ChosenRows, Merged, OneScale, level_and_spread
+from encoding.statistics.pooling import ChosenRows, Merged, OneScale, prediction_scale
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
 from streams.compute.devices import Device
 from streams.compute.memory import memory_budget
@@ -115,7 +115,7 @@ def fit_folds(
             seeing = showings if own == reach else showings_of(runs, own)
             held.leave_out(splits.by_run(seeing.left_out(allowed, splits.fold == fold)))
         held.predict(model, fold)
-        probes += [level_and_spread(model, runs, chosen)] if strict else []
+        probes += [prediction_scale(model, runs, chosen)] if strict else []
         del model  # the next fit needs its memory
     if progress:
         progress("Cross-validating", len(splits.names), len(splits.names))

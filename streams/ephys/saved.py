@@ -13,7 +13,7 @@ from streams.ephys.coverage import Span
 from streams.ephys.store import ZONE, Batch, SpikeStore
 from streams.errors import InputError
 from streams.io.arrays import read_array
-from streams.io.brain.binary import parsing
+from streams.io.binary import parsing
 from streams.storage.files import PathLike, atomic, existing
 from streams.storage.records import decode, encode
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from streams.channels import Columns
 from streams.clock import Number, exact, exact_rate
 from streams.errors import InputError, first_true, listed
-from streams.io.brain.binary import mapped_block, parsing
+from streams.io.binary import mapped_block, parsing
 from streams.io.containers import Container, open_container
 from streams.io.tables.table import Table, is_table, read_table
 from streams.matrices import transposed

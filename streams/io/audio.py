@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from streams.clock import Number, exact
 from streams.errors import InputError
-from streams.io.brain.binary import damaged
+from streams.io.binary import damaged
 from streams.io.ffmpeg import open_container
 from streams.sources import Source
 from streams.storage.files import PathLike, existing

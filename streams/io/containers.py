@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from streams.errors import InputError
-from streams.io.brain.binary import damaged, parsing
+from streams.io.binary import damaged, parsing
 
 _MATLAB_NUMBERS = {"double", "single", "logical"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)

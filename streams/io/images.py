@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from streams.clock import Number, exact, exact_rate
 from streams.errors import InputError
 from streams.frames import Listeners
-from streams.io.brain.binary import parsing
+from streams.io.binary import parsing
 from streams.ordering import by_name
 from streams.sources import Source
 from streams.storage.files import PathLike, existing

@@ -8,7 +8,7 @@ from typing import Any
 import webencodings
 
 from streams.errors import InputError
-from streams.io.brain.binary import parsing
+from streams.io.binary import parsing
 from streams.storage.files import composed
 
 # As a table, so much text takes some 20 GB of memory.

@@ -15,7 +15,7 @@ from nibabel.gifti import GiftiDataArray, GiftiImage
 
 from streams.errors import InputError
 from streams.geometry import Vertices, Voxels
-from streams.io.brain import binary
+from streams.io import binary
 from streams.io.brain.fmri import read_fmri
 from streams.storage.records import decode, encode
 

@@ -11,9 +11,10 @@ from scipy.special import ndtri
 
 from encoding.alignment.evaluation.choices import Choices, read_choices
 from encoding.alignment.networks.labels import Texts, as_texts
-from encoding.alignment.similarity.patterns import Values, as_numbers
+from encoding.alignment.similarity.patterns import as_numbers
 from encoding.results import Quantities, Result, titled
 from streams.errors import InputError, listed
+from streams.matrices import Values
 
 _LARGEST_D_PRIME = 5
 _SHUFFLES = 20

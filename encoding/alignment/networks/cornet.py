@@ -94,11 +94,11 @@ N = TypeVar("N", bound=CORnetS)
 
 def cornet_from_weights(kind: type[N], weights: Mapping[str, Any], where: PathLike) -> N:
     network = kind(len(weights.get("decoder.linear.bias", range(1000))))
-    fill(network, weights, where)
+    set_weights(network, weights, where)
     return network.eval()
 
 
-def fill(network: nn.Module, weights: Mapping[str, Any], where: PathLike) -> None:
+def set_weights(network: nn.Module, weights: Mapping[str, Any], where: PathLike) -> None:
     """Give `network` these weights, which must be all of its own and no others."""
     # Older checkpoints do not count batches.
     wanted, given = (

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from encoding.alignment.networks.backend import Tensor, copied, nn, require_module, torch
-from encoding.alignment.networks.cornet import CORnetS, cornet_from_weights, fill
+from encoding.alignment.networks.cornet import CORnetS, cornet_from_weights, set_weights
 from encoding.alignment.networks.hub.vision import HubNetwork, open_hub_network
 from encoding.alignment.networks.seen import SeenImages, alignment_of
 from streams.errors import InputError, import_extra
@@ -137,7 +137,7 @@ def _open_folder(folder: Path, like: nn.Module | None) -> nn.Module:
         )
     else:
         network = copied(like)
-        fill(network, read_tensors(folder / WEIGHTS)[0], folder)
+        set_weights(network, read_tensors(folder / WEIGHTS)[0], folder)
     if network_hash(network) != content:
         raise InputError(f"{folder}: the weights are not those that were saved; save them again")
     vars(network)["alignment"] = stored.get("alignment", {})

@@ -10,12 +10,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from encoding.alignment.similarity.cka.streamed import cka
-from encoding.alignment.similarity.patterns import Patterns, Values
+from encoding.alignment.similarity.patterns import Patterns
 from encoding.alignment.similarity.rsa import rsa
 from encoding.alignment.similarity.trials import checked_trials, split_half_ceiling
 from encoding.results import Quantities, Result, titled
 from streams.compute.devices import Device
 from streams.errors import InputError
+from streams.matrices import Values
 
 
 @dataclass(frozen=True, eq=False)

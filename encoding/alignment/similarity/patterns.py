@@ -11,11 +11,9 @@ from numpy.typing import NDArray
 from streams.compute.devices import Array, Device, to_host
 from streams.compute.memory import format_size
 from streams.errors import InputError
-from streams.matrices import Flattened
+from streams.matrices import Flattened, Values
 from streams.sources import BLOCK_BYTES, DerivedSource, SlicedSource, Source, spans
 from streams.stream import Stream
-
-Values = NDArray[np.float64]
 
 _CACHED_VALUES = 2**16
 _TILE_SIDE = 1024

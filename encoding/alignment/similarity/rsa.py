@@ -10,13 +10,14 @@ from scipy import stats
 from scipy.spatial.distance import squareform
 
 from encoding.alignment.similarity.cka.measure import check_samples
-from encoding.alignment.similarity.patterns import Patterns, Values, as_numbers, gram_tiles, survey
+from encoding.alignment.similarity.patterns import Patterns, as_numbers, gram_tiles, survey
 from streams.compute.devices import Device, resolve_device, to_host
 from streams.compute.memory import memory_budget
 from streams.errors import InputError
+from streams.matrices import Values
 
 Metric = Literal["correlation", "cosine", "euclidean"]
-Method = Literal["spearman", "pearson", "kendall"]
+Correlation = Literal["spearman", "pearson", "kendall"]
 
 
 def squared_distances(patterns: Patterns, device: Device, budget: int) -> Values:
@@ -87,7 +88,7 @@ def rsa(
     *,
     dissimilarities: ArrayLike | None = None,
     metric: Metric = "correlation",
-    method: Method = "spearman",
+    method: Correlation = "spearman",
     device: "str | Device" = "auto",
     memory: str | float | None = None,
 ) -> float:
@@ -115,7 +116,7 @@ def rsa(
     return compare_rdms(_dissimilarities(x, metric, device, memory), dissimilarities, method)
 
 
-def compare_rdms(first: ArrayLike, second: ArrayLike, method: Method = "spearman") -> float:
+def compare_rdms(first: ArrayLike, second: ArrayLike, method: Correlation = "spearman") -> float:
     """Spearman's ρ, Pearson's r or Kendall's τ-b between two matrices of dissimilarities.
 
     Each is symmetric, or has one triangle filled, or is the vector of SciPy's `pdist`. The
@@ -139,9 +140,9 @@ def compare_rdms(first: ArrayLike, second: ArrayLike, method: Method = "spearman
     return float(np.corrcoef(a, b)[0, 1])
 
 
-def _check_method(method: Method) -> None:
-    if method not in get_args(Method):
-        raise InputError(f"method must be one of {get_args(Method)}, not {method!r}")
+def _check_method(method: Correlation) -> None:
+    if method not in get_args(Correlation):
+        raise InputError(f"method must be one of {get_args(Correlation)}, not {method!r}")
 
 
 def _samples(pairs: Values) -> int:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from encoding.alignment.similarity.patterns import Patterns, Values, as_numbers
+from encoding.alignment.similarity.patterns import Patterns, as_numbers
 from streams.errors import InputError
+from streams.matrices import Values
 
 FEWEST_IMAGES = 4
 _SLICES = 64

@@ -20,7 +20,7 @@ from streams.storage.files import existing
 from streams.storage.fingerprints import fingerprint
 from streams.stream import Stream
 
-Batch = tuple[Tensor, Tensor | None]
+ImageBatch = tuple[Tensor, Tensor | None]
 """NCHW images from 0 to 1, and their classes unless the task is distillation."""
 
 
@@ -67,7 +67,7 @@ class BaseTask:
         items = [_Seeded(self.dataset)[place, 0] for place in places]
         return fingerprint(len(self.dataset), [(image.numpy(), int(k)) for image, k in items])
 
-    def batches(self, first: int, device: "torch.device", workers: int) -> Iterator[Batch]:
+    def batches(self, first: int, device: "torch.device", workers: int) -> Iterator[ImageBatch]:
         """The batch of each step from `first` on."""
         steps, size, seed = self.training.steps, self.training.base_batch, self.training.seed
         if self.dataset is not None:

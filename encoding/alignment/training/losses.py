@@ -12,7 +12,7 @@ from encoding.alignment.networks.hub.vision import HubNetwork
 from encoding.alignment.networks.layers import OUTPUT, LayerReader
 from encoding.alignment.similarity.cka.measure import cka_value
 from encoding.alignment.training.augmentation import jitter
-from encoding.alignment.training.base import Batch, check_classes
+from encoding.alignment.training.base import ImageBatch, check_classes
 from encoding.alignment.training.data import Population, batch_at
 from encoding.alignment.training.settings import Training
 from streams.errors import InputError
@@ -117,7 +117,7 @@ class Losses(nn.Module):
             loss = nn.functional.cross_entropy(logits, torch.tensor(wanted, device=self.device))
             yield "labels", loss, loss.item()
 
-    def base(self, batch: Batch, precision: Any) -> Iterator[tuple[str, Tensor, float]]:
+    def base(self, batch: ImageBatch, precision: Any) -> Iterator[tuple[str, Tensor, float]]:
         """Cross-entropy, or the share of the starting network's output variance that is lost."""
         images, classes = batch
         # The teacher uses its stored statistics. A batch's own would differ even at the start.

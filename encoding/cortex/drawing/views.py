@@ -11,7 +11,7 @@ from encoding.cortex.drawing.raster import Raster, rasterise
 from encoding.cortex.surfaces.surface import SIDES, Mesh, Surface
 from streams.errors import InputError
 
-Window = tuple[float, float, float, float]
+Bounds = tuple[float, float, float, float]
 """Left, right, bottom and top, in millimetres."""
 
 # The directions that point right and up in the picture, for the left hemisphere.
@@ -34,7 +34,7 @@ class View:
     angles: tuple[str, ...] = ()
     """From where the inflated cortex is seen. With none, the cortex is flat."""
     hemisphere: str | None = None
-    window: Window | None = None
+    window: Bounds | None = None
 
     @classmethod
     def of(cls, view: str | Sequence[str], hemisphere: str | None) -> "View":
@@ -85,7 +85,7 @@ def project(surface: Surface, view: View, height: int) -> ViewPixels:
     return ViewPixels(raster, np.array(page), np.zeros(0, np.uint8), np.zeros((0, 3)))
 
 
-def _bounds(points: NDArray[np.float32]) -> Window:
+def _bounds(points: NDArray[np.float32]) -> Bounds:
     x, y = points[:, 0], points[:, 1]
     return float(x.min()), float(x.max()), float(y.min()), float(y.max())
 

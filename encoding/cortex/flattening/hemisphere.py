@@ -20,7 +20,7 @@ from streams.compute.progress import Progress
 from streams.errors import InputError
 from streams.storage.files import PathLike
 
-Marks = ArrayLike | PathLike
+VertexChoice = ArrayLike | PathLike
 
 _SPECKS = 0.1  # a wall's stray parts stay in the cortex, up to this share of its vertices
 _SCRAPS = 0.01  # loose pieces of a surface are left out, up to this share of its faces
@@ -30,8 +30,8 @@ def flatten_hemisphere(
     surface: Surface | PathLike | tuple[ArrayLike, ArrayLike],
     side: str | None = None,
     *,
-    wall: Marks | None = None,
-    cuts: Marks | None = None,
+    wall: VertexChoice | None = None,
+    cuts: VertexChoice | None = None,
     patch: PathLike | None = None,
     progress: Progress | None = None,
 ) -> FlatHemisphere:
@@ -108,7 +108,7 @@ def _naming(path: Path | None) -> Iterator[None]:
         raise InputError(f"{path}: {error}") from error
 
 
-def _origin(marks: Marks) -> str:
+def _origin(marks: VertexChoice) -> str:
     return f"from {Path(marks).name}" if isinstance(marks, str | os.PathLike) else "as given"
 
 
@@ -143,7 +143,9 @@ class _Cutter:
             )
         return best
 
-    def cut(self, wall: Marks | None, cuts: Marks | None) -> tuple[Topology, str, str]:
+    def cut(
+        self, wall: VertexChoice | None, cuts: VertexChoice | None
+    ) -> tuple[Topology, str, str]:
         """The patch, and where its wall and its cuts came from."""
         count = len(self.mesh.points)
         cut = None if cuts is None else marked_vertices(cuts, count, "cuts")
@@ -170,7 +172,7 @@ class _Cutter:
                 f"at {self.mesh.place(border[0])}; fill it"
             )
 
-    def _given_wall(self, wall: Marks) -> tuple[Mask, str]:
+    def _given_wall(self, wall: VertexChoice) -> tuple[Mask, str]:
         marked = marked_vertices(wall, len(self.mesh.points), "medial wall") & self.mesh.used
         if not marked.any():
             raise InputError(f"the medial wall ({_origin(wall)}) has no vertex; mark some")

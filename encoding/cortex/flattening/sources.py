@@ -15,7 +15,7 @@ from encoding.cortex.surfaces.freesurfer import is_patch, read_patch
 from encoding.cortex.surfaces.meshfiles import MeshFiles, ribbon_kinds
 from encoding.cortex.surfaces.surface import SIDES, Mesh, Surface, side_of_file
 from streams.errors import InputError
-from streams.io.brain.binary import parsing
+from streams.io.binary import parsing
 from streams.storage.files import PathLike, existing
 
 SHORT = {"left": "lh", "right": "rh"}

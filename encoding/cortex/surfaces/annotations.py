@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.errors import InputError
-from streams.io.brain.binary import parsing
+from streams.io.binary import parsing
 
 
 def read_annotation(path: Path) -> tuple[NDArray[Any], dict[int, str]]:

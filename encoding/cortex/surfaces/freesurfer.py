@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from encoding.cortex.surfaces.surface import FREESURFER_MESH, Mesh, starts_with
 from streams.errors import InputError
-from streams.io.brain.binary import parsing
+from streams.io.binary import parsing
 from streams.io.brain.formats import open_scan
 
 MNI305_TO_MNI152 = np.array(

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.errors import InputError
-from streams.io.brain.binary import parsing
+from streams.io.binary import parsing
 from streams.io.brain.gifti import read_mesh
 from streams.io.brain.scans import side_in_name
 

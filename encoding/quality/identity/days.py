@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage, stats
 
-from encoding.quality.sites import Names, Values, checked_repeats, site_names
+from encoding.quality.sites import Names, checked_repeats, site_names
 from encoding.results import Quantities, Quantity, Result, titled
 from streams.clock import Number, exact_rate
 from streams.ephys.repeats import Repeats
 from streams.ephys.trials import mean_of_repeats
 from streams.errors import InputError, listed
+from streams.matrices import Values
 
 if TYPE_CHECKING:
     import pandas as pd

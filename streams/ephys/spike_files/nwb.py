@@ -16,7 +16,7 @@ from streams.ephys.trains import unit_name
 from streams.errors import InputError, import_extra, listed
 from streams.events import EventTable
 from streams.io.arrays import read_array
-from streams.io.brain.binary import damaged, parsing
+from streams.io.binary import damaged, parsing
 from streams.storage.files import PathLike, existing
 
 

@@ -17,7 +17,7 @@ from streams.ephys.spikes import Spikes
 from streams.ephys.trains import unit_name
 from streams.ephys.trials import as_labels
 from streams.errors import InputError, first_true, listed
-from streams.io.brain.binary import parsing
+from streams.io.binary import parsing
 from streams.io.containers import Hdf5, open_container
 from streams.io.tables.cells import MISSING, TIME_NAMES, named_unit, plain, time_name
 from streams.io.tables.table import Table, is_table, read_table

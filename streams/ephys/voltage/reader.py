@@ -12,7 +12,7 @@ from streams.channels import Columns
 from streams.clock import Number, exact, exact_rate
 from streams.ephys.voltage.nwb import find_series
 from streams.errors import InputError, import_extra, listed
-from streams.io.brain.binary import parsing
+from streams.io.binary import parsing
 from streams.sources import Source
 from streams.storage.files import PathLike, existing
 from streams.stream import Stream

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from streams.channels import Channels, Columns
 from streams.errors import InputError
 from streams.geometry import Grayordinates
-from streams.io.brain.binary import FileBytes, damaged, mapped_block, parsing
+from streams.io.binary import FileBytes, damaged, mapped_block, parsing
 from streams.io.brain.scans import Scan, TimeStep, real_dtype, scaled
 from streams.io.brain.volumes import is_signed
 from streams.sources import spans

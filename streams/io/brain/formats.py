@@ -3,7 +3,7 @@
 from typing import Any
 
 from streams.errors import InputError
-from streams.io.brain.binary import FileBytes, damaged, parsing
+from streams.io.binary import FileBytes, damaged, parsing
 from streams.io.brain.cifti import Cifti
 from streams.io.brain.gifti import Gifti
 from streams.io.brain.scans import Scan

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from streams.channels import Channels
 from streams.errors import InputError
 from streams.geometry import Vertices
-from streams.io.brain.binary import damaged, parsing
+from streams.io.binary import damaged, parsing
 from streams.io.brain.scans import SIGNATURE, Scan, TimeStep, real_dtype, side_in_name
 
 STRUCTURES = {"left": "CortexLeft", "right": "CortexRight"}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from streams.channels import Channels
 from streams.errors import InputError
 from streams.geometry import Vertices, Voxels
-from streams.io.brain.binary import FileBytes, damaged
+from streams.io.binary import FileBytes, damaged
 from streams.io.brain.scans import SIGNATURE, Scan, TimeStep, real_dtype, scaled, side_in_name
 from streams.sources import spans
 

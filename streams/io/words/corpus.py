@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from streams.errors import InputError
-from streams.io.brain.binary import parsing
+from streams.io.binary import parsing
 from streams.io.text import format_of
 from streams.io.words.reader import read_words
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.errors import InputError
-from streams.io.brain.binary import damaged, parsing
+from streams.io.binary import damaged, parsing
 from streams.storage.files import PathLike, cache_folder, composed, existing, explaining_full_disk
 from streams.storage.fingerprints import fingerprint_file
 

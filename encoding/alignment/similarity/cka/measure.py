@@ -20,7 +20,7 @@ from streams.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-Batch = TypeVar("Batch", bound="Array | Tensor")
+ArrayOrTensor = TypeVar("ArrayOrTensor", bound="Array | Tensor")
 
 
 class GramSums(NamedTuple):
@@ -102,7 +102,7 @@ def _linear_gram(batch: "Array | Tensor") -> Array:
     return xp.astype(X @ X.T, dtype, copy=False)
 
 
-def cka_value(X: Batch, Y: Batch, debiased: bool = True) -> Batch:
+def cka_value(X: ArrayOrTensor, Y: ArrayOrTensor, debiased: bool = True) -> ArrayOrTensor:
     """Linear CKA of one batch, as a 0-d array or tensor that gradients pass through.
 
     Parameters
@@ -125,4 +125,4 @@ def cka_value(X: Batch, Y: Batch, debiased: bool = True) -> Batch:
             f"{type(Y).__name__}; convert one, or use cka if you need no gradient"
         ) from None
     check_samples(X.shape[0], Y.shape[0], debiased)
-    return cast(Batch, cka_of_grams(_linear_gram(X), _linear_gram(Y), debiased))
+    return cast(ArrayOrTensor, cka_of_grams(_linear_gram(X), _linear_gram(Y), debiased))

@@ -13,11 +13,12 @@ from encoding.alignment.similarity.cka.measure import (
     hsic_terms,
     without_diagonal,
 )
-from encoding.alignment.similarity.patterns import Patterns, Values, gram_tiles, survey, too_small
+from encoding.alignment.similarity.patterns import Patterns, gram_tiles, survey, too_small
 from encoding.alignment.similarity.rsa import squared_distances
 from streams.compute.devices import Array, Device, resolve_device, to_host
 from streams.compute.memory import memory_budget
 from streams.errors import InputError
+from streams.matrices import Values
 from streams.sources import BLOCK_BYTES, spans
 
 Kernel = Callable[[Array, slice, slice], Array]
