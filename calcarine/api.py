@@ -49,6 +49,9 @@ from encoding.cortex.panels import flatmap_panels
 from encoding.cortex.pycortex_views import to_pycortex
 from encoding.cortex.summaries import roi_table
 from encoding.cortex.surfaces.catalogue import read_surface
+from encoding.design.lazy import LazyDesign
+from encoding.design.plan import Plan, Step
+from encoding.design.task import Task
 from encoding.encoder import Encoder
 from encoding.features.base import FeatureSpace
 from encoding.features.categories.space import Categories
@@ -75,10 +78,12 @@ from encoding.scores import Scores
 from encoding.semantics.maps import ComponentMaps
 from encoding.semantics.significance import ComponentTest
 from encoding.semantics.space import SemanticSpace
+from encoding.solvers.contract import Fit, Regressor
+from encoding.solvers.estimator import Estimator
 from encoding.solvers.kernel.estimator import KernelRidgeCV
 from encoding.solvers.polynomial import count_coefficients
+from encoding.solvers.predictor import Predictor, PredictorFit
 from encoding.solvers.ridge.estimators import BandedRidgeCV, RidgeCV
-from encoding.solvers.ridge.plan import Plan
 from encoding.solvers.volterra.estimator import BoostedVolterra
 from encoding.statistics.ceilings import NoiseCeiling, noise_ceiling
 from encoding.statistics.intervals import Comparison, Intervals, bootstrap, compare

@@ -18,7 +18,7 @@ from decoding.likelihood.identification import Distractors, each_stimulus
 from decoding.likelihood.likelihood import clock_of
 from decoding.responses import Response, as_frames, as_run, fitted, flags
 from decoding.saving import save_decoder
-from encoding.solvers.ridge.conjugate import conjugate_gradients
+from streams.compute.algebra import conjugate_gradients
 from streams.compute.devices import Array, Device, add_up, to_host
 from streams.errors import InputError, check_count
 from streams.matrices import Matrix, row_blocks

@@ -1,6 +1,6 @@
 """Opening a saved decoder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,27 +12,33 @@ from decoding.decoder import Decoder
 from decoding.linear_gaussian import LinearGaussian
 from decoding.responses import fitted
 from decoding.saving import FORMAT, MODEL, STATE
-from encoding.loading import load, restored_space
+from encoding.loading import load, own_classes, restored_space
 from streams.errors import InputError
 from streams.storage.archive import load_archive
 from streams.storage.files import PathLike, existing
 
 
-def load_decoder(path: PathLike, *, features: Mapping[str, Any] | None = None) -> Any:
+def load_decoder(
+    path: PathLike,
+    *,
+    features: Mapping[str, Any] | None = None,
+    regressor: Any = None,
+    classes: Sequence[type] = (),
+) -> Any:
     """Open what a decoder's `save` wrote, as the class that it was. No code from it is run.
 
-    `features` gives back functions or moved files, as in `load`. A backward model has one
+    The settings give back code or moved files, as in `load`. A backward model has one
     feature space, so any name will do.
     """
     folder = existing(path, "decoder")
     if not (folder / STATE).is_dir():
         raise InputError(f"{path} is not a saved decoder; a model is opened with `load`")
-    state = load_archive(folder / STATE, *FORMAT)
+    state = load_archive(folder / STATE, *FORMAT, own_classes(*(features or {}).values(), *classes))
     if features and isinstance(state, BackwardModel):
         return _with_features(state, list(features.values()), path)
     if isinstance(state, BackwardModel | CategoryDecoder | Classifier | LiveDecoder):
         return state
-    model = load(folder / MODEL, features=features)
+    model = load(folder / MODEL, features=features, regressor=regressor, classes=classes)
     calibration, priors = state if isinstance(state, tuple) else (state, None)
     decoder = Decoder(model, len(calibration.channels))
     decoder._calibration = calibration

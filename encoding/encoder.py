@@ -4,19 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from encoding.defaults.cleaning import measures_cleaning
-from encoding.defaults.completion import announce, with_measured_cleaning, with_safe_lags
+from encoding.defaults.completion import with_measured_cleaning, with_safe_lags
 from encoding.defaults.lags import lags_of_kind
+from encoding.design.plan import Plan
 from encoding.design.recipe import Design, as_runs
 from encoding.design.resources import Resources
+from encoding.design.task import Task
 from encoding.features.base import FeatureSpace
 from encoding.features.function.space import as_feature_space
-from encoding.fitting import fit_other, fit_ridge
 from encoding.lags import HRF, Delays, Lags
-from encoding.model import Model
-from encoding.solvers.ridge import engine
-from encoding.solvers.ridge.plan import Plan
-from encoding.solvers.ridge.problem import Penalties
-from encoding.solvers.ridge.weightings import default_candidates
+from encoding.model import Model, records_of
+from encoding.solvers.contract import Regressor
+from encoding.solvers.driver import as_regressor, fit_task, plan_task
 from streams.cleaning import Cleaning, kind_of
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
@@ -37,7 +36,7 @@ class Encoder:
         By default what the response's `kind` implies: 2 to 8 s for "bold", 0 to 0.2 s for "counts"
         at 10 Hz or more, and 0 for "trials". Otherwise they are measured on the training runs, and
         `model.info()` shows them. Features that are made of the response see only its past.
-    regressor : scikit-learn regressor
+    regressor : Regressor, or any of scikit-learn's
         By default RidgeCV for one feature space, and BandedRidgeCV for several.
     cleaning : Cleaning
         By default what the response's `kind` implies, or else what the training runs need.
@@ -82,9 +81,7 @@ class Encoder:
     def regressor(self) -> Any:
         # The default is made only if asked for, as scikit-learn takes a second to import.
         if self._regressor is None:
-            from encoding.solvers.ridge.estimators import BandedRidgeCV, RidgeCV
-
-            self._regressor = RidgeCV() if len(self.features) == 1 else BandedRidgeCV()
+            self._regressor = self._contracted.settings().make()
         return self._regressor
 
     @regressor.setter
@@ -92,12 +89,8 @@ class Encoder:
         self._regressor = regressor
 
     @property
-    def fits_ridge(self) -> bool:
-        if self._regressor is None:
-            return True
-        from encoding.solvers.ridge.estimators import RidgeCV
-
-        return isinstance(self._regressor, RidgeCV)
+    def _contracted(self) -> Regressor:
+        return as_regressor(self._regressor, len(self.features))
 
     def setting(self, name: str) -> Any:
         """One of the regressor's settings, or None if it has none or is the default."""
@@ -133,13 +126,14 @@ class Encoder:
         """
         runs = as_runs(runs)
         resources = self._resources(device, memory, checkpoint, progress)
-        if hasattr(self._regressor, "check_settings"):
-            self.regressor.check_settings(sum(len(run.response) for run in runs))
+        task, design = self._task(runs, resources)
+        return Model(design, fit_task(self._contracted, task), records_of(runs, task.inputs))
+
+    def _task(self, runs: list[Run], resources: Resources) -> tuple[Task, Design]:
+        self._contracted.check_settings(sum(len(run.response) for run in runs))
         design = self.design(runs, resources.device)
-        announce(design)
-        if self.fits_ridge:
-            return fit_ridge(design, runs, self._penalties(design), resources)
-        return fit_other(design, runs, self.regressor, resources)
+        inputs = design.inputs(runs, resources.device)
+        return Task(inputs, design.bands, resources, updatable=True), design
 
     def plan(
         self,
@@ -149,12 +143,8 @@ class Encoder:
         memory: str | float | None = None,
     ) -> Plan:
         """How `fit` would go about it, with its memory and a time estimate. Nothing is fitted."""
-        if not self.fits_ridge:
-            raise InputError(f"only ridge fits are planned, not a {type(self.regressor).__name__}")
-        runs, resources = as_runs(runs), self._resources(device, memory, False, None)
-        design = self.design(runs, resources.device)
-        inputs = design.inputs(runs, resources.device)
-        return engine.plan_fit(inputs, design.bands, self._penalties(design), resources)
+        task, _ = self._task(as_runs(runs), self._resources(device, memory, False, None))
+        return plan_task(self._contracted, task)
 
     def _resources(self, device: Any, memory: Any, checkpoint: Any, progress: Any) -> Resources:
         device = device or self.setting("device") or "auto"
@@ -182,23 +172,6 @@ class Encoder:
 
     def _unseen_by_scan(self) -> str | None:
         """Why the regressor may find what the linear measure of the delay cannot."""
-        if self.fits_ridge or self.setting("kernel") == "linear" or self.setting("order") == 1:
-            return None
-        if type(self._regressor).__module__.startswith("sklearn.linear_model"):
+        if self._contracted.is_linear:
             return None
         return f"a {type(self._regressor).__name__} may find what this linear measure cannot"
-
-    def _penalties(self, design: Design) -> Penalties:
-        if self._regressor is None:
-            return Penalties(candidates=default_candidates(len(design.bands)))
-        if self.regressor.cv is not None:
-            raise InputError("an Encoder holds out whole runs; leave out the regressor's `cv`")
-        given = self.setting("bands")
-        choices = [[band.width for band in design.bands], [band.size for band in design.bands]]
-        if given is not None and list(given) not in choices:
-            raise InputError(
-                f"an Encoder makes each feature space a band ({choices[0]} features); leave out "
-                f"the regressor's bands={given}"
-            )
-        penalties: Penalties = self.regressor.penalties(len(design.bands))
-        return penalties

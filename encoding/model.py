@@ -12,6 +12,8 @@ from encoding.design.bands import reach_of
 from encoding.design.recipe import Design, as_runs, stimulus_for
 from encoding.design.recording import Inputs
 from encoding.design.resources import Resources
+from encoding.design.survey import FAULTS
+from encoding.design.task import Task
 from encoding.features.base import FeatureSpace
 from encoding.holdout.record import UNCHECKED, RunRecord, leaves_out_repeats, none_seen, trained_on
 from encoding.holdout.recordings import NOT_HELD_OUT, Stretch, refuse_seen
@@ -20,10 +22,8 @@ from encoding.notebook import pairs_table
 from encoding.pairing import Predicted
 from encoding.prediction import Prediction
 from encoding.scores import Paired, Scores, score
-from encoding.solvers.ridge import engine
-from encoding.solvers.ridge.problem import Penalties
-from encoding.solvers.ridge.solution import FAULTS, Solution
-from encoding.solvers.windowed import GeneralSolution
+from encoding.solvers.contract import Fit
+from encoding.solvers.driver import fit_task, regressor_of
 from streams.channels import Channels
 from streams.clock import Number
 from streams.compute.devices import Device, resolve_device
@@ -79,9 +79,15 @@ class Model:
     """A fitted encoding model. It carries its feature spaces, scaling and cleaning to new data."""
 
     design: Design
-    solution: Solution | GeneralSolution
+    solution: Fit
     runs: list[RunRecord]
-    penalties: Penalties | None = None
+    penalties: Any = None
+    """Only in what the first release stored. A fit now keeps its own."""
+
+    def __post_init__(self) -> None:
+        if self.penalties is not None:
+            object.__setattr__(self, "solution", self.solution.with_penalties(self.penalties))
+            object.__setattr__(self, "penalties", None)
 
     def __repr__(self) -> str:
         spaces = ", ".join(f"{b.name}: {b.width} x {b.n_lags} lags" for b in self.design.bands)
@@ -108,36 +114,36 @@ class Model:
     @property
     def alpha(self) -> NDArray[np.float64]:
         """Each channel's penalty."""
-        return self._ridge("penalties").alpha
+        return self._kept(self.solution.alpha, "penalties")
 
     @property
     def band_alphas(self) -> dict[str, NDArray[np.float64]]:
         """Each feature space's penalty, for each channel."""
-        penalties = self.alpha / self._ridge("penalties").band_weights.T
+        penalties = self.alpha / self.solution.band_weights.T
         return dict(zip(self.design.spaces, penalties, strict=True))
 
     @property
     def cv_r2(self) -> NDArray[np.float64]:
         """Held-out R² within the training runs: for choosing channels, and a little optimistic."""
-        return self._ridge("cross-validated scores").cv_r2
+        return self._kept(self.solution.cv_r2, "cross-validated scores")
 
     @property
     def regressor(self) -> Any:
         """A fitted regressor other than ridge. Its input is the scaled, lagged features."""
-        if isinstance(self.solution, Solution):
-            raise AttributeError("a ridge model has `alpha` and `weights()`, not `regressor`")
-        return self.solution.regressor
+        return self.solution.fitted_state
+
+    def fresh_regressor(self) -> Any:
+        """The regressor that fitted it, unfitted and with the same settings."""
+        return self.solution.fresh_regressor()
 
     def at_order(self, order: int) -> "Model":
         """A BoostedVolterra model as it stood at a lower order."""
-        if isinstance(self.solution, Solution):
-            raise InputError("a ridge model has no orders; a BoostedVolterra does")
         return replace(self, solution=self.solution.at_order(order))
 
-    def _ridge(self, what: str) -> Solution:
-        if not isinstance(self.solution, Solution):
+    def _kept(self, values: NDArray[np.float64] | None, what: str) -> NDArray[np.float64]:
+        if values is None:
             raise InputError(f"a model fitted by {self.solution.solver} keeps no {what}")
-        return self.solution
+        return values
 
     def space_index(self, name: str | None) -> int:
         """The place of a feature space among the bands. With only one, it needs no name."""
@@ -256,7 +262,7 @@ class Model:
         self, runs: Run | Sequence[Run], *, memory: str | float | None = None, **options: Any
     ) -> tuple[Scores, Paired]:
         """The scores, with the responses and the prediction that they came from."""
-        split = len(self.design.spaces) > 1 and isinstance(self.solution, Solution)
+        split = len(self.design.spaces) > 1 and self.solution.splits_by_band
         parts = list(self.design.spaces) if split else []
         paired = self.predicted(runs, parts=parts, **options).paired(memory)
         return score(paired, self.channels, parts), paired
@@ -275,9 +281,7 @@ class Model:
         band, targets = used.band, self.channel_places(channels)
         size = len(targets) * band.n_lags * band.width * self.solution.dtype.itemsize
         check_room(size, memory_budget(memory, Device()), "`weights(channels=slice(0, 1000))`")
-        values = self.solution.weights(index, targets, resolve_device(device))
-        if band.basis is not None:
-            values = np.tensordot(np.asarray(band.basis, values.dtype), values, axes=1)
+        values = band.by_lag(self.solution.weights(index, targets, resolve_device(device)))
         return Weights(values, np.array(band.lags) / self.rate, used.columns)
 
     def update(
@@ -293,26 +297,13 @@ class Model:
 
         Old recordings are not read, and old features not computed. The settings are `fit`'s.
         """
-        history = getattr(self.solution, "history", None)
-        if history is None or self.penalties is None:
-            raise InputError(
-                "this model keeps nothing of its runs to add to: only exact ridge fits do, unless "
-                "saved with updatable=False. Fit again on all the runs"
-            )
+        earlier = replace(self.solution.earlier, shown=[r.shown for r in self.runs if r.shown])
         runs, resources = as_runs(runs), Resources.of(device, memory, checkpoint, progress)
         self.check_subject(runs)
         inputs = self.design.inputs(runs, resources.device, first=len(self.runs))
         self.refuse_fitted(runs, "they would count twice; pass only the new runs")
-        shown = [run.shown for run in self.runs if run.shown]
-        solution = engine.fit(
-            inputs,
-            self.design.bands,
-            self.penalties,
-            resources,
-            history=history,
-            shown=shown,
-            updatable=True,
-        )
+        task = Task(inputs, self.design.bands, resources, earlier=earlier, updatable=True)
+        solution = fit_task(regressor_of(self.solution), task)
         return replace(self, solution=solution, runs=self.runs + records_of(runs, inputs))
 
     @property
@@ -345,8 +336,7 @@ class Model:
         model = self
         if not updatable:
             model = replace(model, runs=[run.unnamed() for run in self.runs])
-            if isinstance(self.solution, Solution):
-                model = replace(model, solution=self.solution.without_history())
+            model = replace(model, solution=self.solution.without_history())
         save_archive(path, model, *FORMAT, overwrite=overwrite)
 
     def info(self) -> Mapping[str, str]:
@@ -365,8 +355,9 @@ class Model:
         record |= self.design.notes
         if self.design.tracks_repeats and not self.knows_stimuli:
             record["repeats"] = UNCHECKED
-        if isinstance(self.solution, Solution) and np.isfinite(self.cv_r2).any():
-            for key, values in (("penalty", self.alpha), ("cross-validated R²", self.cv_r2)):
+        figures = {"penalty": self.solution.alpha, "cross-validated R²": self.solution.cv_r2}
+        for key, values in figures.items():
+            if values is not None and np.isfinite(values).any():
                 low, middle, high = np.nanpercentile(values, [5, 50, 95])
                 record[key] = f"median {middle:.3g}, 5th to 95th percentile {low:.3g} to {high:.3g}"
         return record

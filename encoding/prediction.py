@@ -4,8 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from encoding.solvers.ridge.solution import Solution
-from encoding.solvers.windowed import GeneralSolution
+from encoding.solvers.contract import Fit
 from streams.compute.devices import Device
 from streams.matrices import Matrix
 from streams.sources import Source
@@ -16,7 +15,7 @@ class Prediction(Source):
 
     def __init__(
         self,
-        solution: Solution | GeneralSolution,
+        solution: Fit,
         features: list[Matrix],
         only: list[int] | None,
         device: Device,

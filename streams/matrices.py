@@ -1,7 +1,7 @@
 """Lazy matrices: they slice like NumPy arrays, so code need not know where the values are."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -143,3 +143,19 @@ def write_npy(path: Path, matrix: Matrix | Stream) -> None:
         np.lib.format.write_array_header_1_0(file, header)
         for block in matrix.blocks() if isinstance(matrix, Stream) else row_blocks(matrix):
             file.write(np.ascontiguousarray(block, matrix.dtype).reshape(-1).view(np.uint8).data)
+
+
+def stored_rows(
+    blocks: Sequence[Matrix], wanted: NDArray[np.intp]
+) -> Iterator[tuple[Any, NDArray[Any]]]:
+    """Where among the `wanted` rows, and the rows that go there, from consecutive blocks."""
+    first = 0
+    for block in blocks:
+        if len(where := np.flatnonzero((wanted >= first) & (wanted < first + len(block)))):
+            rows = wanted[where] - first
+            stored = block[rows.min() : rows.max() + 1]
+            if np.all(np.diff(where) == 1) and np.all(np.diff(rows) == 1):
+                yield slice(where[0], where[-1] + 1), stored
+            else:
+                yield where, stored[rows - rows.min()]
+        first += len(block)

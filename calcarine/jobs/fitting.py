@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import calcarine
@@ -18,12 +17,12 @@ from calcarine.study.file import Study
 from calcarine.study.finding import find_runs
 from calcarine.study.history import RunEntry, entries
 from calcarine.study.runs import RunFiles, split
+from encoding.design.plan import Plan
 from encoding.design.recipe import channels_of
 from encoding.design.resources import IfNeeded
 from encoding.model import Model, refuse_seen_stimuli
 from encoding.results import standard
-from encoding.solvers.ridge.plan import Plan
-from streams.compute.devices import Device, resolve_device
+from streams.compute.devices import Device
 from streams.compute.progress import Progress
 from streams.storage.files import PathLike
 from streams.storage.fingerprints import recall_hashes
@@ -66,51 +65,18 @@ def update_study(
         return update(job, find_runs(job.study, partial=True))
 
 
-@dataclass(frozen=True)
-class Outline:
-    """The size of a fit by a regressor other than ridge, whose cost is not estimated."""
-
-    samples: int
-    runs: int
-    columns: int
-    targets: int
-    regressor: str
-
-    def __str__(self) -> str:
-        return (
-            f"data      {self.samples:,} samples in {self.runs} runs x {self.columns:,} columns x "
-            f"{self.targets:,} targets\nsolver    {self.regressor}\n"
-            "time      not estimated for this regressor"
-        )
-
-
 def plan_study(
     study: Study | PathLike,
     *,
     device: str | Device | None = None,
     memory: str | float | None = None,
-) -> Plan | Outline:
-    """How `fit_study` would go about it. Every run is opened, and nothing is fitted or written.
-
-    A ridge fit gives a `Plan`. Any other gives the size of its data, without memory or time.
-    """
+) -> Plan:
+    """How `fit_study` would go about it. Every run is opened, and nothing is fitted or written."""
     job = Job.of(study, None, device, memory)
     runs = job.open(find_runs(job.study))
     flatmap_settings(job.study, channels_of(runs.train[0].response))
     job.check(runs)
-    encoder = job.study.encoder(runs.train[0].response)
-    if encoder.fits_ridge:
-        return encoder.plan(runs.train, **job.resources)
-    encoder.regressor.check_settings(sum(len(run.response) for run in runs.train))
-    chosen = resolve_device(job.device)
-    design = encoder.design(runs.train, chosen)
-    return Outline(
-        sum(each.count for each in design.inputs(runs.train, chosen)),
-        len(runs.train),
-        sum(band.size for band in design.bands),
-        len(design.channels),
-        repr(encoder.regressor),
-    )
+    return job.study.encoder(runs.train[0].response).plan(runs.train, **job.resources)
 
 
 def fit(

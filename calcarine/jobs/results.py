@@ -132,7 +132,7 @@ class Destination:
 def mark_of(model: Model) -> str:
     """A short hash by which a result is known to come from this model, wherever either lies."""
     fitted = [(run.samples, run.stretches) for run in model.runs]
-    scores = getattr(model.solution, "cv_r2", None)
+    scores = model.solution.cv_r2 if model.solution.splits_by_band else None  # as first released
     shapes = [(band.name, band.width, band.first, band.last) for band in model.design.bands]
     return fingerprint(fitted, shapes, model.solution.solver, scores)
 

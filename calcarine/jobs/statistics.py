@@ -14,7 +14,6 @@ from calcarine.study.kinds import SettingError
 from calcarine.study.schema import StatisticsTable
 from encoding.model import Model
 from encoding.scores import Scores
-from encoding.solvers.volterra.ensemble import Boosted
 from streams.compute.progress import Progress
 from streams.errors import InputError
 from streams.run import Run
@@ -76,15 +75,12 @@ class Assessor:
         with left_out("The report's held-out responses", found.findings):
             found.traces = Traces.of(paired, scores.r)
         del paired  # what follows needs its memory
-        if isinstance(model, Model) and isinstance(getattr(model, "regressor", None), Boosted):
+        if isinstance(model, Model) and model.solution.keeps_orders:
             found.orders = cal.score_orders(model, test, **self.resources)
             found.add(found.orders)
             found.results["Prediction by order"] = found.orders
-            if count := sum(not each.outputs.any() for each in model.regressor.ensembles):
-                found.findings.append(
-                    f"Nothing better than a constant was found for {count:,} of "
-                    f"{len(model.channels):,} channels. More data or fewer features may help."
-                )
+        if isinstance(model, Model):
+            found.findings += model.solution.remarks()
         if table := self.study.settings.statistics:
             self._add_statistics(found, table, model, test, train)
         return found

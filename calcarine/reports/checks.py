@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from calcarine.reports.traces import Traces
 from encoding.model import Model
-from encoding.solvers.ridge.solution import Solution
 
 Check = tuple[str, str]
 """A level, "good", "note" or "warning", and a sentence."""
@@ -26,8 +25,9 @@ def checks_of(
         yield "good", f"All the {plural} vary, are finite, and were fitted."
     for reason, count in faults.items():
         yield "warning", f"Not fitted: {count:,} of {total:,} {plural}, which are {reason}."
-    if history := getattr(model.solution, "history", None):
-        length, valid = np.sum([(each.length, each.count) for each in history.recordings], axis=0)
+    if model.solution.takes_runs or model.knows_stimuli:
+        runs = model.solution.earlier.recordings if model.solution.takes_runs else model.runs
+        length, valid = np.sum([(len(f := each.flags()), f.sum()) for each in runs], axis=0)
         yield _censored("training", int(length), int(valid))
     if traces is not None:
         yield _censored("held-out", traces.length, traces.valid)
@@ -72,8 +72,8 @@ def _scores(model: Model, maps: Mapping[str, NDArray[Any]], plural: str) -> Iter
 
 def _penalties(model: Model, plural: str) -> Iterator[Check]:
     """Noise rightly takes the largest penalty, so only predicted channels are counted."""
-    grid = getattr(model.penalties, "alphas", None)  # the default follows the data, and is wide
-    if not isinstance(model.solution, Solution) or grid is None or len(grid) < 2:
+    grid = model.solution.offered_alphas  # the default follows the data, and is wide
+    if grid is None or len(grid) < 2:
         return
     alpha = model.alpha[model.cv_r2 > _PREDICTED_R2]
     ends = {"smallest": np.min(grid), "largest": np.max(grid)}

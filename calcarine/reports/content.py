@@ -12,7 +12,6 @@ import numpy as np
 
 import calcarine
 from calcarine.reports.checks import Check, checks_of
-from calcarine.reports.filters import has_filters
 from calcarine.reports.maps import pack_maps, penalties_of, training_scores
 from calcarine.reports.packing import pack, pack_column
 from calcarine.reports.paths import folders_to_keep, without_folders
@@ -77,7 +76,7 @@ def content_of(fit: Fit, resources: Mapping[str, Any]) -> dict[str, Any]:
     except (InputError, MemoryError) as error:
         tuning = []
         checks.append(("warning", f"Tuning is left out: {error}"))
-    if not has_filters(model) and len(model.unfitted) < len(model.channels):
+    if not model.solution.has_slopes and len(model.unfitted) < len(model.channels):
         checks.append(("note", f"A {model.solution.solver} has no weights to show as tuning."))
 
     packed, colours = pack_maps(maps, fit.quantities, model)

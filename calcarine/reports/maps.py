@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 from calcarine.reports.packing import Packed, pack_floats
 from encoding.model import Model
 from encoding.results import Maps, Quantities, Quantity, quantity_named
-from encoding.solvers.kernel.function import KernelFit
-from encoding.solvers.ridge.solution import Solution
 from streams.channels import Channels
 from streams.compute.devices import to_host
 from streams.errors import InputError
@@ -20,14 +18,13 @@ _PLOTTED = ("r", "r2", "cv_r2")
 
 
 def training_scores(model: Model) -> Maps:
-    fit = model.solution if isinstance(model.solution, Solution) else model.regressor
-    return {"cv_r2": fit.cv_r2} if isinstance(fit, Solution | KernelFit) else {}
+    return {} if model.solution.cv_r2 is None else {"cv_r2": model.cv_r2}
 
 
 def penalties_of(model: Model) -> Maps:
     """One for each feature space, if they differ."""
-    if not isinstance(model.solution, Solution):
-        return {"penalty": model.regressor.alpha} if isinstance(model.regressor, KernelFit) else {}
+    if model.solution.alpha is None:
+        return {}
     if np.ptp(model.solution.band_weights, axis=1).any():
         with np.errstate(divide="ignore"):
             return {f"penalty_{name}": each for name, each in model.band_alphas.items()}

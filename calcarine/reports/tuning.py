@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calcarine.reports.filters import has_filters, is_linear, linear_filters, quadratic_filters
+from calcarine.reports.filters import linear_filters, quadratic_filters
 from calcarine.reports.packing import Packed, pack, pack_floats, pack_rows
 from calcarine.reports.panels import Panel, Reducer
 from encoding.model import Model
@@ -21,7 +21,7 @@ def tuning_of(
     model: Model, channels: NDArray[np.intp], score: NDArray[Any], resources: Mapping[str, Any]
 ) -> list[Packed]:
     """A group of panels for each feature space, and another for its second order if it has one."""
-    if not len(channels) or not has_filters(model):
+    if not len(channels) or not model.solution.has_slopes:
         return []
     spaces = model.design.spaces
     room = _VALUES // len(channels) // len(spaces)
@@ -35,7 +35,7 @@ def tuning_of(
     groups = []
     for (name, space), parts in zip(spaces.items(), zip(*pieces, strict=True), strict=True):
         own = space.band.categorical or space.band.scaling == "none"
-        note = "Weights" if is_linear(model) else "Slopes at the mean stimulus"
+        note = "Weights" if model.solution.is_linear else "Slopes at the mean stimulus"
         note += f", for one {'unit' if own else 'standard deviation'} of a feature."
         groups.append(_group(name, note, channels, parts))
 

@@ -33,7 +33,7 @@ from encoding.holdout.shown import marked
 from encoding.holdout.splits import make_splits, training_runs
 from encoding.lags import Lags
 from encoding.scores import Paired, Scores, score
-from encoding.solvers.ridge.solution import Solution
+from encoding.solvers.contract import PenalisedFit
 from streams.cleaning import SHARED, Cleaning
 from streams.compute.devices import Device, resolve_device
 from streams.compute.memory import memory_budget
@@ -48,7 +48,7 @@ from streams.stream import Stream
 class BackwardFit:
     preparation: Preparation
     targets: Targets
-    solution: Solution
+    solution: PenalisedFit
     mean: NDArray[np.float64]
     """Of the training features. The solution gives what is added to it."""
     seen: tuple[Stretch, ...] = ()

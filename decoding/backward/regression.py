@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from decoding.targets import Targets
 from encoding.design.recording import Inputs
 from encoding.design.resources import Resources
+from encoding.design.task import Task
 from encoding.holdout.exact import first_of
 from encoding.holdout.folds import Folds, by_run
-from encoding.solvers.ridge import engine
-from encoding.solvers.ridge.problem import Penalties
-from encoding.solvers.ridge.solution import Solution
+from encoding.solvers.contract import PenalisedFit
+from encoding.solvers.driver import fit_penalised
 from streams.errors import InputError
 
 _COMMON_PENALTIES = 8
@@ -26,7 +26,7 @@ def fit_backward(
     wanted: Sequence[NDArray[Any]],
     allowed: Sequence[NDArray[np.bool_]],
     resources: Resources,
-) -> Solution:
+) -> PenalisedFit:
     """Fit the `wanted` values at the `allowed` samples. Those of one origin share a fold.
 
     The runs are laid end to end, with a baseline between them that no lag can cross.
@@ -51,15 +51,13 @@ def fit_backward(
     inputs = Inputs("The runs", [joined(responses)], joined(wanted), "all", valid)
     given = (cells, Folds(folds.train[:, present], folds.test[:, present]))
     bands = [targets.backward(responses[0].shape[1])]
-    solution = engine.fit([inputs], bands, Penalties(), resources, folds=given)
+    task = Task([inputs], bands, resources, given)
+    solution = fit_penalised(task)
     if not targets.alike or np.isnan(solution.alpha).all():
         return solution
     # Pixels that are shrunk by different amounts no longer make one picture.
     alphas = np.geomspace(np.nanmin(solution.alpha), np.nanmax(solution.alpha), _COMMON_PENALTIES)
-    fits = (
-        engine.fit([inputs], bands, Penalties(np.array([alpha])), resources, folds=given)
-        for alpha in np.unique(alphas)
-    )
+    fits = (fit_penalised(task, np.array([alpha])) for alpha in np.unique(alphas))
     variance = np.asarray(inputs.response)[valid].var(axis=0)
     return max(fits, key=lambda each: float(np.nansum(each.cv_r2 * variance)))
 

@@ -15,10 +15,7 @@ from encoding.holdout.record import RunRecord
 from encoding.holdout.recordings import Stretch, all_stretches
 from encoding.holdout.shown import marked
 from encoding.model import Model, records_of
-from encoding.solvers.ridge.problem import Penalties
-from encoding.solvers.ridge.solution import Solution
-from encoding.solvers.ridge.weightings import default_candidates
-from encoding.solvers.windowed import Linear
+from encoding.solvers.driver import regressor_of
 from encoding.statistics.validation import CrossValidation, fit_folds
 from streams.cleaning import SHARED
 from streams.compute.devices import Device
@@ -69,7 +66,7 @@ def calibrate(
     encoder = Encoder(
         model.feature_spaces,
         {name: space.lags for name, space in spaces.items()},
-        _regressor_like(model) if regressor is None else regressor,
+        regressor_of(model.solution) if regressor is None else regressor,
         cleaning=model.design.cleaning,
         standardize=model.design.bands[0].scaling != "none",
         repeats="together" if model.design.tracks_repeats else "apart",
@@ -121,65 +118,10 @@ def _shortlist(model: Model, allowed: NDArray[np.bool_], count: int) -> NDArray[
     usable = np.flatnonzero(allowed & (model.solution.faults == 0))
     if not len(usable):
         raise InputError("none of the channels to decode from was fitted; see `model.unfitted`")
-    if isinstance(model.solution, Solution):
-        merit = model.cv_r2
-    else:
-        merit = np.full(len(allowed), getattr(model.regressor, "cv_r2", np.nan))
-    if np.isnan(merit[usable]).all():
+    merit = model.solution.cv_r2
+    if merit is None or np.isnan(merit[usable]).all():
         return usable
     return np.sort(usable[np.argsort(-merit[usable], kind="stable")[: 2 * count]])
-
-
-def _regressor_like(model: Model) -> Any:
-    """An unfitted regressor of the model's kind, with the settings that the model keeps.
-
-    None stands for an Encoder's default, which spares the second that scikit-learn takes to import.
-    """
-    given, usual = (
-        model.penalties,
-        Penalties(candidates=default_candidates(len(model.design.bands))),
-    )
-    if given is not None and given.alphas is None and vars(given) == vars(usual):
-        return None
-    from sklearn.base import clone
-    from sklearn.multioutput import MultiOutputRegressor
-
-    from encoding.solvers.ridge.estimators import BandedRidgeCV, RidgeCV
-
-    if given is not None:
-        ridge: dict[str, Any] = {"alphas": given.alphas, "fit_intercept": given.fit_intercept}
-        ridge |= {"solver": given.solver, "tol": given.tol}
-        if given.candidates == 1:
-            return RidgeCV(**ridge)
-        return BandedRidgeCV(n_candidates=given.candidates, **ridge)
-    fitted = model.regressor
-    if model.solution.solver == "KernelRidgeCV":
-        from encoding.solvers.kernel.estimator import KernelRidgeCV
-
-        kernel, alphas = fitted.kernel, np.unique(fitted.alpha[fitted.fitted])
-        return KernelRidgeCV(
-            kernel.name,
-            degree=kernel.degree,
-            gamma=kernel.gamma,
-            coef0=kernel.coef0,
-            center=not kernel.origin.any(),
-            n_centers=None if fitted.solver == "exact" else len(fitted.centres),
-            alphas=alphas,
-            fit_intercept=bool(np.any(fitted.intercept[fitted.fitted])),
-            solver="auto" if fitted.solver == "exact" else fitted.solver,
-        )
-    if model.solution.solver == "BoostedVolterra":
-        from encoding.solvers.volterra.estimator import BoostedVolterra
-
-        return BoostedVolterra(fitted.order, n_units=fitted.ensembles[0].outputs.shape[-1])
-    if isinstance(fitted, Linear):
-        return RidgeCV()  # only its weights were kept
-    if not hasattr(fitted, "get_params"):
-        raise InputError(
-            f"the model does not keep the settings of its {model.solution.solver}, which is "
-            "refitted to measure the noise; pass it as Decoder(model, regressor=...)"
-        )
-    return clone(fitted.estimator if isinstance(fitted, MultiOutputRegressor) else fitted)
 
 
 def _best(held: CrossValidation, count: int) -> NDArray[np.intp]:

@@ -16,9 +16,7 @@ from decoding.likelihood.likelihood import Likelihood
 from decoding.prior.library import Index
 from decoding.prior.shards import DAMAGED, Packed, Shard, read_npy
 from decoding.reconstruction.posterior import Dynamics
-from encoding.solvers.ridge.solution import Solution
-from encoding.solvers.ridge.spectrum import eigh
-from encoding.solvers.windowed import Linear
+from streams.compute.algebra import eigh
 from streams.compute.devices import Device, to_host
 from streams.compute.progress import Progress
 from streams.matrices import write_npy
@@ -115,7 +113,7 @@ class Projection:
     def _filter(self) -> NDArray[np.float32] | None:
         """(features, channels), if the model is linear."""
         model = self.decoder.model
-        if not isinstance(model.solution, Solution) and not isinstance(model.regressor, Linear):
+        if not model.solution.is_linear:
             return None
         parts = []
         for name in self.index.screen.spaces:

@@ -11,8 +11,8 @@ import numpy as np
 from encoding.design.bands import Band
 from encoding.design.recording import Inputs
 from encoding.design.resources import Resources
-from encoding.solvers.ridge import engine
-from encoding.solvers.ridge.problem import Penalties
+from encoding.design.task import Task
+from encoding.solvers.driver import fit_penalised
 from streams.compute.devices import Device
 from streams.matrices import Flags, Values
 
@@ -45,7 +45,7 @@ def best_window(X: Values, Y: Values, valid: Flags, windows: Sequence[Window]) -
     scores = {}
     for first, last in dict.fromkeys(windows):
         band = Band("features", X.shape[1], first // step, math.ceil(last / step))
-        fit = engine.fit(inputs, [band], Penalties(), Resources(Device(), _BUDGET))
+        fit = fit_penalised(Task(inputs, [band], Resources(Device(), _BUDGET)))
         scores[first, last] = float(np.nan_to_num(fit.cv_r2).mean())
     best = max(scores, key=scores.__getitem__)
     chance = 1 / (valid.sum() * math.sqrt(Y.shape[1]))

@@ -73,6 +73,12 @@ class Band:
         length = window.shape[0] - self.n_lags + 1
         return self.terms(lambda lag: window[self.last - lag : self.last - lag + length, :])
 
+    def by_lag(self, weights: NDArray[Any]) -> NDArray[Any]:
+        """Weights by term on their first axis, as weights by lag."""
+        if self.basis is None:
+            return weights
+        return np.tensordot(np.asarray(self.basis, weights.dtype), weights, axes=1)
+
     def steady(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         """The band's columns when its features hold still at `values`."""
         gains = np.ones(self.n_lags) if self.basis is None else self.basis.sum(axis=0)

@@ -1,6 +1,6 @@
-"""The lagged design a block at a time, for regressors other than ridge."""
+"""The lagged design a block at a time, after one first pass over the runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,21 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.design.bands import Band, design_rows
-from encoding.design.recording import Inputs, Recording
+from encoding.design.bands import Band, design_rows, reach_of
+from encoding.design.plan import Plan
+from encoding.design.recording import Recording
 from encoding.design.resources import Resources
-from encoding.design.scaling import all_scaled, feature_statistics
-from encoding.design.survey import default_folds, find_faults, survey_runs, with_copies
-from encoding.holdout.folds import Folds
-from encoding.solvers.ridge.engine import GivenFolds
-from encoding.solvers.ridge.problem import Penalties, Problem
-from streams.compute.devices import Array
+from encoding.design.scaling import all_scaled, column_factors, feature_statistics
+from encoding.design.survey import find_faults, survey_runs, with_copies
+from encoding.design.task import Task
+from encoding.holdout import format_1
+from encoding.holdout.folds import Folds, by_run
+from encoding.holdout.showings import Showings
+from streams.compute.devices import Array, Device
 from streams.compute.work import Workspace
 from streams.errors import InputError
 from streams.sources import spans
-
-# Features that are slow to read again are kept if they take no more of the budget than this.
-_KEPT_SHARE = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,86 +29,90 @@ class LazyDesign:
     """X = lagged(features − centres) / scales and its targets Y, read by consecutive rows.
 
     A sample is named by its run and its place in the run. Blocks include invalid samples, which
-    `cells` and `observed` mark. Y has a column for each target without a fault.
+    `cells` and `observed` mark. Y has a column for each target without a fault. The design can be
+    an argument of a step, wherever that runs.
+
+    Attributes
+    ----------
+    cells : For each run, each sample's cell in `folds`, or −1 if it is invalid.
+    folds : Those with something to train and to test on.
+    origins : Where, among all samples, each one's stimulus is first shown. None with given folds.
+    identities : The first release's hashes of the runs, if its fit is being continued.
+    dtype : The features' own precision, and at least float32.
+    plan : What the regressor's `plan_design` gave.
+    work : Runs steps, with `work.map(stage, function, {name: arguments})`.
+    name, scaled : The regressor's, and whether it `scales_features`.
     """
 
-    problem: Problem
+    bands: list[Band]
+    recordings: list[Recording]
     cells: list[NDArray[np.integer]]
-    """For each run, each sample's cell in `folds`, or −1 if it is invalid."""
+    folds: Folds
     faults: NDArray[np.int8]
-    resources: Resources
+    centres: list[NDArray[np.float64]]
+    scales: list[NDArray[np.float64]]
     origins: NDArray[np.intp] | None
-    """Where, among all samples, each one's stimulus is first shown. None if folds were given."""
+    identities: list[format_1.Identities | None]
+    dtype: np.dtype[Any]
+    task: Task
+    plan: Plan
+    work: Workspace
+    name: str
+    scaled: bool
 
     @classmethod
     def survey(
-        cls,
-        inputs: Sequence[Inputs],
-        bands: list[Band],
-        resources: Resources,
-        folds: GivenFolds | None = None,
+        cls, task: Task, plan: Plan, work: Workspace, name: str, scaled: bool
     ) -> "LazyDesign":
-        """Read the runs for their means, faults and folds. Without `folds`, runs are held out."""
-        work = Workspace(progress=resources.progress)
-        matrices = [matrix for each in inputs for matrix in (*each.features, each.response)]
-        size = sum(len(matrix) * matrix.shape[1] * matrix.dtype.itemsize for matrix in matrices)
-        inputs = with_copies(work, inputs, size < _KEPT_SHARE * resources.budget, False, False)
-        recordings, shown = survey_runs(work, inputs, all_scaled(bands), find_repeats=folds is None)
-        if folds is None:
-            labels, chosen, origins = default_folds(shown, bands)
+        """Read the runs for their means, faults and folds."""
+        bands, earlier, origins = task.bands, task.earlier, None
+        inputs = with_copies(work, task.inputs, plan)
+        surveyed = all_scaled(bands) if scaled else bands
+        added, shown = survey_runs(work, inputs, surveyed, find_repeats=task.folds is None)
+        recordings, identities = earlier.recordings + added, earlier.identities
+        lengths, span = [each.length for each in recordings], max(b.n_lags for b in bands) - 1
+        if task.folds is not None:
+            labels, folds = [task.folds[0]], task.folds[1]
         else:
-            labels, chosen, origins = [folds[0]], folds[1], None
-        count = sum(each.count for each in recordings)
-        if count < 2:
-            raise InputError(f"a fit needs more data than {count} sample")
-        cells = [
-            np.where(r.flags(), label, -1) for r, label in zip(recordings, labels, strict=True)
-        ]
-        chosen = chosen.among(np.concatenate([np.unique(each[each >= 0]) for each in cells]))
+            if identities:
+                identities = identities + [format_1.identify(i.features, bands) for i in inputs]
+                origins = format_1.origins(identities, lengths)
+            else:
+                origins = Showings([*earlier.shown, *shown], reach_of(bands)).origins()
+            labels, folds = by_run(lengths, origins, span, format_1=bool(identities))  # type: ignore[assignment]
+        faults = find_faults(recordings)
+        if (count := sum(each.count for each in recordings)) < 2:
+            raise InputError(f"cross-validation needs more data than {count} sample")
+        pairs = zip(recordings, labels, strict=True)
+        cells = [own if r.valid is None else np.where(r.valid, own, -1) for r, own in pairs]
+        folds = folds.among(np.flatnonzero(np.bincount(np.concatenate(cells) + 1)[1:]))
         centres, scales, _ = feature_statistics(bands, recordings, fit_intercept=True)
-        dtype = np.result_type(np.float32, *(matrix.dtype for matrix in inputs[0].features))
-        runs = list(range(len(recordings)))
-        problem = Problem(
-            bands,
-            recordings,
-            runs,
-            chosen,
-            Penalties(),
-            centres,
-            scales,
-            dtype,
-            resources.device,
-            False,
-        )
-        return cls(problem, cells, find_faults(recordings), resources, origins)
+        found = (bands, recordings, cells, folds, faults, centres, scales, origins, identities)
+        return cls(*found, task.dtype, task, plan, work, name, scaled)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker gets the data and the device, but not the means to give out more work."""
+        resources = Resources(self.resources.device, self.resources.budget)
+        return vars(self) | {"task": Task((), self.bands, resources), "work": Workspace()}
 
     @property
-    def bands(self) -> list[Band]:
-        return self.problem.bands
+    def resources(self) -> Resources:
+        return self.task.resources
 
-    @property
-    def recordings(self) -> list[Recording]:
-        return self.problem.recordings
-
-    @property
-    def folds(self) -> Folds:
-        """Those with something to train and to test on."""
-        return self.problem.folds
-
-    @property
+    @cached_property
     def groups(self) -> NDArray[np.intp]:
         """A number for each run's baseline."""
-        return self.problem.groups
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The features' own precision, and at least float32."""
-        return self.problem.dtype
+        return np.unique([each.group for each in self.recordings], return_inverse=True)[1]
 
     @property
     def shape(self) -> tuple[int, int]:
         """Valid samples, and columns."""
-        return sum(each.count for each in self.recordings), self.problem.size
+        return sum(r.count for r in self.recordings), sum(band.size for band in self.bands)
+
+    @property
+    def factors(self) -> NDArray[np.float64]:
+        """What each lagged column is multiplied by."""
+        return column_factors(self.bands, self.scales, np.ones(len(self.bands)))
 
     @cached_property
     def present(self) -> NDArray[np.bool_]:
@@ -144,10 +147,8 @@ class LazyDesign:
     def windows(self, run: int, start: int, stop: int, dtype: Any = None) -> list[Array]:
         """Each band's scaled window on the samples, on the device, as `Band.window` defines it."""
         device, dtype = self.resources.device, dtype or self.dtype
-        windows = self.recordings[run].windows(
-            self.bands, start, stop, device, dtype, self.problem.centres
-        )
-        for index, scale in enumerate(self.problem.scales):
+        windows = self.recordings[run].windows(self.bands, start, stop, device, dtype, self.centres)
+        for index, scale in enumerate(self.scales):
             if np.any(scale != 1):
                 windows[index] *= device.put(1 / scale, dtype)
         return windows
@@ -171,3 +172,15 @@ class LazyDesign:
         values = self.recordings[run].response.read(start, stop, span, dtype)
         values = values[:, columns - columns[0]] + self._offsets[run, which].astype(dtype)
         return np.where(self.observed(run, start, stop, which), values, 0)
+
+    def whole_run(self, run: int) -> tuple[NDArray[Any], NDArray[np.float64]]:
+        """X and Y at a run's valid samples, on the host, both less its drift and confounds.
+
+        Unlike `targets`, Y is at each target's `level`.
+        """
+        each = self.recordings[run]
+        rows = each.design(self.bands, 0, each.length, Device(), self.dtype)[each.flags()]
+        projected = each.response.nuisance is not None
+        rows += -rows.mean(axis=0) if projected else each.feature_level(self.bands, self.centres)
+        targets = self.targets(run, 0, each.length, np.float64)[each.flags()]
+        return rows * self.factors.astype(self.dtype), targets + self.level

@@ -54,6 +54,13 @@ class Recording:
     def feature_means(self) -> list[NDArray[np.float64]]:
         return [summary.mean for summary in self.feature_summaries]
 
+    def feature_level(
+        self, bands: Sequence[Band], centres: Sequence[NDArray[np.float64]]
+    ) -> NDArray[np.float64]:
+        """Its mean features less the overall `centres`, as a row of the design."""
+        triples = zip(bands, self.feature_means, centres, strict=True)
+        return np.concatenate([band.steady(mean - centre) for band, mean, centre in triples])
+
     def flags(self) -> NDArray[np.bool_]:
         return np.ones(self.length, bool) if self.valid is None else self.valid
 

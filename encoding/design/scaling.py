@@ -62,6 +62,12 @@ def feature_statistics(
     return centres, scales, np.array(sizes)
 
 
+def column_factors(bands: Sequence[Band], scales: Sequence[Values], weighting: Values) -> Values:
+    """√γ / scale for each lagged column, where γ is its band's part of the `weighting`."""
+    triples = zip(bands, scales, weighting, strict=True)
+    return np.concatenate([np.tile(np.sqrt(g) / scale, b.n_terms) for b, scale, g in triples])
+
+
 def all_scaled(bands: Sequence[Band]) -> list[Band]:
     """The bands as they are to a regressor that scales whatever it is given."""
     return [replace(band, scaling=band.scaling.replace("none", "robust")) for band in bands]

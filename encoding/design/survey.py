@@ -6,29 +6,22 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.design.bands import Band, reach_of
+from encoding.design.bands import Band
+from encoding.design.plan import Plan
 from encoding.design.recording import Inputs, Recording, survey
-from encoding.holdout.folds import Folds, by_run
-from encoding.holdout.showings import Showings
 from encoding.holdout.shown import LazyShown, Shown
 from streams.cleaning import Cleaned
 from streams.compute.work import Workspace
 from streams.errors import InputError
 from streams.matrices import Flattened, Matrix
 
+FAULTS = ("", "constant", "not finite", "absent from every run")
+"""Why a target was not fitted, by its code."""
 
-def with_copies(
-    work: Workspace,
-    inputs: Sequence[Inputs],
-    slow: bool,
-    features: bool,
-    responses: bool,
-    readers: int = 1,
-) -> list[Inputs]:
-    """The runs, with private copies of what is `slow` to read again, or of all that is named.
 
-    So many `readers` copy responses at once, unless one has to be computed.
-    """
+def with_copies(work: Workspace, inputs: Sequence[Inputs], plan: Plan) -> list[Inputs]:
+    """The runs, with private copies of what the fit keeps, or is slow to read again."""
+    slow = plan.rereads
 
     def copied(
         stage: str, matrices: dict[str, Matrix], always: bool, at_once: int
@@ -41,10 +34,12 @@ def with_copies(
         return matrices | dict(zip(wanted, work.copy(stage, wanted, at_once), strict=True))
 
     x = {f"x{r}-{b}": m for r, each in enumerate(inputs) for b, m in enumerate(each.features)}
-    x = copied("Computing features", x, features, 1)  # each spreads over the cores by itself
+    x = copied(
+        "Computing features", x, "features" in plan.keeps, 1
+    )  # each spreads over the cores by itself
     y = {f"y{r}": each.response for r, each in enumerate(inputs)}
     computed = any(isinstance(each, Flattened) and each.source.computed for each in y.values())
-    y = copied("Reading responses", y, responses, 1 if computed else readers)
+    y = copied("Reading responses", y, "responses" in plan.keeps, 1 if computed else plan.readers)
     return [
         replace(
             each, features=[x[f"x{r}-{b}"] for b in range(len(each.features))], response=y[f"y{r}"]
@@ -77,18 +72,8 @@ def survey_runs(
     return recordings, shown
 
 
-def default_folds(
-    shown: Sequence[Shown], bands: Sequence[Band]
-) -> tuple[list[NDArray[np.integer]], Folds, NDArray[np.intp]]:
-    """Each run's cell labels, the folds, and where each sample's stimulus is first shown."""
-    showings = Showings(shown, reach_of(bands))
-    origins = showings.origins()
-    labels, folds = by_run([each.length for each in shown], origins, showings.span)
-    return list(labels), folds, origins
-
-
 def find_faults(recordings: list[Recording]) -> NDArray[np.int8]:
-    """Each target's code in `solution.FAULTS`."""
+    """Each target's code in `FAULTS`."""
     summaries = [each.response.summary for each in recordings]
     broken = np.any([np.isnan(each.variance) & ~each.absent for each in summaries], axis=0)
     absent = np.all([each.absent for each in summaries], axis=0)

@@ -8,16 +8,18 @@ from streams.clock import Clock
 from streams.compute.devices import Device
 from streams.resampling import resample
 from streams.run import Run, Stimulus
+from streams.storage.records import Extensible
 from streams.stream import Stream
 
 __all__ = ["FeatureSpace", "Stimulus"]
 
 
-class FeatureSpace(ABC):
+class FeatureSpace(Extensible, ABC):
     """A stimulus in, a lazy (samples, features) Stream out, whose `channels` name each column.
 
     Feature spaces are frozen, storable dataclasses. Their fields are their settings and whatever
-    they have learnt, and are all that a saved model keeps of them.
+    they have learnt, and are all that a saved model keeps of them. Your own subclass is saved too,
+    and `load` takes its class back.
     """
 
     @abstractmethod

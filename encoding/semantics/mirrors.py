@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from encoding.design.bands import Band
 from encoding.semantics.components import leading
 from encoding.semantics.training import TrainingData, times
-from encoding.solvers.ridge.spectrum import resolved_spectrum
+from streams.compute.algebra import resolved_spectrum
 from streams.compute.devices import Array, Device, add_up
 from streams.compute.threads import side_by_side
 from streams.matrices import Indices, Values

@@ -7,12 +7,10 @@ stimulus: at the ridge solution Xᵀy = XᵀX w + α w, where y lacks what the o
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from encoding.semantics.features import SharedFeatures
-from encoding.semantics.subjects import stored_rows
 from encoding.semantics.training import TrainingData, times
 from streams.compute.devices import Array, Device, add_up
 from streams.matrices import Indices, Values
@@ -95,14 +93,8 @@ def _pooled(
     training: TrainingData, channels: Indices, mixture: Values, device: Device
 ) -> tuple[Values, Values]:
     """w and α w for mixtures of channels, each (terms, features, mixtures)."""
-    subject, solution = training.subject, training.subject.solution
-    gamma = solution.band_weights[channels, subject.index]
-    mixture = mixture if solution.support is None else mixture * gamma
-    both = np.vstack([mixture, mixture * solution.alpha[channels] / gamma])
-    block = add_up(both[:, where] @ rows for where, rows in stored_rows(solution.blocks, channels))
-    none, priors = np.zeros(len(both), np.int8), np.ones((1, len(solution.bands)))
-    mixed = replace(
-        solution, blocks=[block], priors=priors, prior=none.astype(np.intp), faults=none
+    subject = training.subject
+    weights, pulls = np.split(
+        subject.solution.mixed(subject.index, channels, mixture, device), 2, 2
     )
-    weights, pulls = np.split(mixed.weights(subject.index, np.arange(len(both)), device), 2, axis=2)
     return weights, pulls * np.nan_to_num(subject.scale, posinf=0)[:, None] ** 2

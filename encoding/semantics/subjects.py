@@ -1,6 +1,6 @@
 """A model's best channels, and their tuning, read a block at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from encoding.design.recipe import Space
 from encoding.design.scaling import feature_statistics
 from encoding.lags import Lags
 from encoding.model import Model
-from encoding.solvers.ridge.solution import Solution
+from encoding.solvers.contract import PenalisedFit
 from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.matrices import Indices, LazyMatrix, Matrix, Values
@@ -58,10 +58,10 @@ class Subject:
             raise TypeError(f"{name} is a {type(model).__name__}, not a fitted Model")
         if not isinstance(lags, Lags | None):
             raise InputError(f"lags must be such as Lags(4, 6), in seconds, not {lags!r}")
-        if not isinstance(model.solution, Solution):
+        if not isinstance(model.solution, PenalisedFit):
             raise InputError(
-                f"{name} was fitted by {model.solution.solver}, which keeps no cross-validated "
-                "scores to choose channels by; fit it with RidgeCV or BandedRidgeCV"
+                f"{name} was fitted by {model.solution.solver}, which is no linear fit with "
+                "cross-validated scores to choose channels by; fit it with RidgeCV or BandedRidgeCV"
             )
         try:
             index = model.space_index(space)
@@ -77,8 +77,8 @@ class Subject:
         return cls(name, model, index, wanted)
 
     @property
-    def solution(self) -> Solution:
-        assert isinstance(self.model.solution, Solution)
+    def solution(self) -> PenalisedFit:
+        assert isinstance(self.model.solution, PenalisedFit)
         return self.model.solution
 
     @property
@@ -98,8 +98,8 @@ class Subject:
         """
         solution = self.solution
         sizes = np.array([band.size for band in solution.bands], float)
-        if known := solution.history.recordings if solution.history else solution.support:
-            sizes = feature_statistics(solution.bands, known, solution.fit_intercept)[2]
+        if known := solution.training:
+            sizes = feature_statistics(solution.bands, known[0], solution.fit_intercept)[2]
         variance = solution.band_weights * sizes
         share = variance[:, self.index] / np.maximum(variance.sum(axis=1), 1e-300)
         return np.asarray(np.where(solution.faults == 0, solution.cv_r2 * share, np.nan))
@@ -126,17 +126,6 @@ class Subject:
         """For a space whose features have `scale`, and lie at `places` of the model's, or at -1."""
         merit = np.maximum(self.merit[channels], 0)
         return Tunings(_Rows(self, channels, places, scale, device), merit)
-
-
-def stored_rows(
-    blocks: Sequence[Matrix], channels: Indices
-) -> Iterator[tuple[Indices, NDArray[Any]]]:
-    """Where among `channels`, and their rows, for blocks that hold a row a channel."""
-    first = 0
-    for block in blocks:
-        if len(where := np.flatnonzero((channels >= first) & (channels < first + len(block)))):
-            yield where, np.asarray(block)[channels[where] - first]
-        first += len(block)
 
 
 class _Rows(LazyMatrix):

@@ -13,12 +13,12 @@ from encoding.design.recipe import as_runs
 from encoding.design.recording import Inputs, Recording
 from encoding.design.resources import Resources
 from encoding.design.survey import survey_runs
+from encoding.design.task import Task
 from encoding.holdout.record import RunRecord
 from encoding.holdout.recordings import first_seen
-from encoding.semantics.subjects import Subject, stored_rows
-from encoding.solvers.ridge import engine
-from encoding.solvers.ridge.pooling import Cell
-from encoding.solvers.ridge.solution import Solution
+from encoding.semantics.subjects import Subject
+from encoding.solvers.contract import Fit
+from encoding.solvers.driver import fit_task, regressor_of
 from streams.channels import Columns
 from streams.compute.devices import Array, Device, to_host
 from streams.compute.work import Workspace
@@ -41,15 +41,13 @@ class TrainingData:
 
     subject: Subject
     recordings: list[Recording]
-    cells: list[Cell]
+    cells: list[Any]
 
     @classmethod
     def kept(cls, subject: Subject) -> Self | None:
         """What the model itself holds, if anything."""
-        solution = subject.solution
-        if solution.history is not None:
-            return cls(subject, solution.history.recordings, solution.history.cells)
-        return None if solution.support is None else cls(subject, solution.support, [])
+        kept = subject.solution.training
+        return kept and cls(subject, *kept)
 
     @classmethod
     def of(cls, subject: Subject, runs: Run | Sequence[Run], device: Device) -> Self:
@@ -160,13 +158,16 @@ class TrainingData:
     def refitted(self, channels: Indices, resources: Resources) -> Subject:
         """The subject with a model of only `channels`, fitted on these data alone."""
         model = self.subject.model
-        solution = (self._from_moments if self.cells else self._from_samples)(channels, resources)
+        if self.cells:
+            solution: Fit = self.subject.solution.from_cells(self.cells, channels, resources.device)
+        else:
+            solution = self._from_samples(channels, resources)
         design = replace(model.design, channels=Columns(len(channels), {}))
         return replace(self.subject, model=replace(model, design=design, solution=solution))
 
-    def _from_samples(self, channels: Indices, resources: Resources) -> Solution:
-        penalties, inputs = self.subject.model.penalties, []
-        if penalties is None or self.recordings[0].response.values is None:
+    def _from_samples(self, channels: Indices, resources: Resources) -> Fit:
+        solution, inputs = self.subject.solution, []
+        if self.recordings[0].response.values is None:
             raise nothing_kept(self.subject, "responses")
         for each in self.recordings:
             # The responses are clean already, and a basis of drifts fits only its whole run.
@@ -176,29 +177,7 @@ class TrainingData:
             inputs.append(
                 Inputs(each.name, each.features, response, each.group, each.valid, nuisance)
             )
-        return engine.fit(inputs, self.subject.solution.bands, penalties, resources)
-
-    def _from_moments(self, channels: Indices, resources: Resources) -> Solution:
-        """w = (XᵀX + α)⁻¹ Xᵀy over the cells, at the penalties of the whole fit."""
-        solution, device = self.subject.solution, resources.device
-        size = sum(band.size for band in solution.bands)
-        gram, weights = np.zeros((size, size)), np.zeros((len(channels), size))
-        for moments in (cell.moments for cell in self.cells):
-            gram += np.asarray(moments.gram)
-            for where, rows in stored_rows([each.products for each in moments.targets], channels):
-                weights[where] += rows
-        for number in np.unique(solution.prior[channels]):
-            among, prior = solution.prior[channels] == number, np.asarray(solution.priors)[number]
-            triples = zip(solution.bands, solution.scales, prior, strict=True)
-            factors = np.concatenate([np.tile(g**0.5 / s, b.n_terms) for b, s, g in triples])
-            with device.checked():
-                found = device.xp.linalg.eigh(device.put(gram * np.outer(factors, factors)))
-            values, vectors = to_host(found[0]), to_host(found[1]) * factors[:, None]
-            shrunk = np.maximum(values, 0) + solution.alpha[channels[among], None]
-            weights[among] = (weights[among] @ vectors / shrunk) @ vectors.T
-        by_channel = ("intercept", "alpha", "prior", "cv_r2", "faults")
-        kept = {name: getattr(solution, name)[channels] for name in by_channel}
-        return replace(solution, blocks=[weights], history=None, **kept)
+        return fit_task(regressor_of(solution), Task(inputs, solution.bands, resources))
 
 
 def times(term: Array, values: Values, device: Device) -> Array:

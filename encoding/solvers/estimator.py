@@ -10,29 +10,27 @@ from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from encoding.design.bands import Band
-from encoding.design.lazy import LazyDesign
 from encoding.design.recording import Inputs
 from encoding.design.resources import Resources
+from encoding.design.survey import FAULTS
+from encoding.design.task import GivenFolds, Task
 from encoding.holdout.folds import one_group_out
 from encoding.solvers.arrays import band_matrices, checked_array
-from encoding.solvers.ridge.engine import GivenFolds
-from encoding.solvers.ridge.solution import FAULTS, Solution
-from encoding.solvers.windowed import Fitted, GeneralSolution
+from encoding.solvers.contract import Regressor
+from encoding.solvers.driver import fit_task
 from streams.compute.devices import Device, resolve_device, to_host
 from streams.errors import InputError
 
 
-class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
-    """Checks arrays, and hands them to `_solve` as the one run that an Encoder would give."""
+class Estimator(Regressor, MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """A Regressor that is a scikit-learn estimator too, with `fit` and `predict` on arrays.
 
-    device: str | Device
-    memory: str | float | None
+    The arrays are the one run that an Encoder would give. After `fit`, `solution_` is the Fit.
+    """
+
+    device: str | Device = "auto"
+    memory: str | float | None = None
     solution_: Any
-
-    def _solve(
-        self, inputs: Inputs, bands: list[Band], resources: Resources, folds: GivenFolds | None
-    ) -> Solution | GeneralSolution:
-        raise NotImplementedError
 
     def _widths(self, n_features: int) -> Sequence[int]:
         return [n_features]
@@ -53,8 +51,10 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignor
         inputs = Inputs("Input", band_matrices(X, widths), band_matrices(Y, None)[0], group="all")
         resources = Resources.of(self.device, self.memory)
         folds = self._folds(X, Y, None if groups is None else to_host(groups))
-        self.solution_ = self._solve(inputs, bands, resources, folds)
-        faults = self.solution_.faults
+        self.solution_ = fit = fit_task(self, Task([inputs], bands, resources, folds))
+        if fit.alpha is not None and fit.cv_r2 is not None:
+            self.alpha_, self.cv_r2_ = self._shaped(fit.alpha), self._shaped(fit.cv_r2)
+        faults = fit.faults
         self.unfitted_ = {int(i): FAULTS[faults[i]] for i in faults.nonzero()[0]}
         return self
 
@@ -102,27 +102,3 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignor
         if not scored.any():
             return np.nan
         return float(r2_score(measured[:, scored], predicted[:, scored], sample_weight=weights))
-
-
-class StreamingRegressor(Regressor):
-    """A subclass sets `device` and `memory` and defines `fit_design`, which an Encoder calls too.
-
-    After `fit`, what `fit_design` returned is `solution_.regressor`.
-    """
-
-    solution_: GeneralSolution
-    scales_features = False
-    """Whether it scales columns that come unscaled, and so needs a guard on faint ones."""
-
-    def check_settings(self, n_samples: int) -> None:
-        """Refuse settings that cannot be used, before any feature is computed."""
-
-    def fit_design(self, design: LazyDesign) -> Fitted:
-        """The fitted state, which must be storable. The estimator itself is left unchanged."""
-        raise NotImplementedError
-
-    def _solve(
-        self, inputs: Inputs, bands: list[Band], resources: Resources, folds: GivenFolds | None
-    ) -> GeneralSolution:
-        self.check_settings(inputs.count)
-        return GeneralSolution.of(LazyDesign.survey([inputs], bands, resources, folds), self)

@@ -18,7 +18,6 @@ from encoding.holdout.splits import make_splits, training_runs
 from encoding.model import Model, refuse_seen_stimuli
 from encoding.pairing import Predicted
 from encoding.scores import Paired, ReadAhead, Scores, score
-from encoding.solvers.ridge.solution import Solution
 from encoding.statistics.pooling import ChosenRows, Merged, OneScale, prediction_scale
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
 from streams.compute.devices import Device
@@ -109,7 +108,10 @@ def fit_folds(
             progress("Cross-validating", fold, len(splits.names))
         allowed = splits.training_apart(fold) if strict else splits.training(fold)
         training = training_runs(runs, splits.by_run(allowed), name)
-        model = _about_zero(encoder.fit(training, device=device, memory=memory))
+        model = encoder.fit(training, device=device, memory=memory)
+        # A fold's intercept is low just where its held-out mean is high, which would give every
+        # weak channel a negative score.
+        model = replace(model, solution=model.solution.about_zero())
         if strict and showings.tracks:
             own = reach_of(model.design.bands)  # a fold measures its own lags
             seeing = showings if own == reach else showings_of(runs, own)
@@ -140,17 +142,6 @@ def fit_folds(
     )
 
 
-def _about_zero(model: Model) -> Model:
-    """Without the intercept, which is low just where the held-out mean is high.
-
-    That would give every weak channel a negative score.
-    """
-    if not isinstance(model.solution, Solution):
-        return model
-    level = np.where(np.isnan(model.solution.intercept), np.nan, 0)
-    return replace(model, solution=replace(model.solution, intercept=level))
-
-
 class _HeldRows:
     """Each fold's predictions of its own samples, on disk. `folds` are by run and sample."""
 
@@ -169,7 +160,7 @@ class _HeldRows:
 
     def predict(self, model: Model, fold: int) -> None:
         spaces = list(model.design.spaces)
-        self.parts = spaces if isinstance(model.solution, Solution) and len(spaces) > 1 else []
+        self.parts = spaces if model.solution.splits_by_band and len(spaces) > 1 else []
         for at, (run, folds) in enumerate(zip(self.runs, self.folds, strict=True)):
             rows = np.flatnonzero(folds == fold)
             for number, part in enumerate([None, *self.parts] if len(rows) else []):

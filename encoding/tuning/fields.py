@@ -91,8 +91,7 @@ def receptive_fields(
     order = np.argsort(bins, kind="stable")
     _, starts, counts = np.unique(bins[order], return_index=True, return_counts=True)
     matcher = _Matcher(np.add.reduceat(positions[order], starts) / counts[:, None])
-    scales = getattr(model.solution, "scales", None)
-    scale = 1.0 if scales is None else np.nan_to_num(scales[index], posinf=0)[:, None]
+    scale = model.solution.units[index][:, None]
     found = np.full((4, len(model.channels)), np.nan)
     widest = max(used.band.width, len(matcher.coarse))
     for first, last in spans(

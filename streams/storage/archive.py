@@ -6,6 +6,7 @@ read. Zarr reads a lost chunk as zeros, so every chunk has a hash.
 """
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,7 @@ def save_archive(
             packed.extend(np.asarray(array, array.dtype).tobytes() + bytes(-size % 16))
             return place
 
-        record = encode(value, put_array)
+        record = encode(value, put_array, own=True)
         hashes = write("packed", np.frombuffer(packed or b"\0", np.uint8))
         group.attrs.update({"format": kind, "version": version, "record": record, "packed": hashes})
 
@@ -79,7 +80,7 @@ def _attributes(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def load_archive(path: PathLike, kind: str, version: int) -> Any:
+def load_archive(path: PathLike, kind: str, version: int, classes: Sequence[type] = ()) -> Any:
     folder = existing(path, kind)
     attributes = _attributes(folder)
     if attributes.get("format") != kind:
@@ -102,7 +103,7 @@ def load_archive(path: PathLike, kind: str, version: int) -> Any:
 
     try:
         packed = np.asarray(_StoredArray(folder, "packed", attributes["packed"]))
-        return decode(attributes["record"], get_array)
+        return decode(attributes["record"], get_array, classes)
     except (OSError, ValueError, KeyError, TypeError) as error:
         if str(folder) in str(error) and isinstance(error, InputError):
             raise

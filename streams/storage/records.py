@@ -5,8 +5,10 @@ names of its fields are part of the stored format.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
+from functools import partial
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -18,6 +20,10 @@ from streams.storage.tags import MODULES
 T = TypeVar("T")
 
 _CLASSES: dict[str, type] = {}
+
+
+class Extensible:
+    """A base that users may subclass. Their attributes can be saved, but not their code."""
 
 
 def storable(tag: str) -> Callable[[type[T]], type[T]]:
@@ -33,8 +39,12 @@ def storable(tag: str) -> Callable[[type[T]], type[T]]:
     return register
 
 
-def encode(value: Any, put_array: Callable[[Any], Any]) -> Any:
-    """`value` as JSON-ready data. Each array is replaced by what `put_array` returns for it."""
+def encode(value: Any, put_array: Callable[[Any], Any], own: bool = False) -> Any:
+    """`value` as JSON-ready data. Each array is replaced by what `put_array` returns for it.
+
+    A user's `own` classes can be saved, but make no cache key, which would miss their code.
+    """
+    inner = partial(encode, put_array=put_array, own=own)
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not np.isfinite(value):
@@ -44,44 +54,71 @@ def encode(value: Any, put_array: Callable[[Any], Any]) -> Any:
     if isinstance(value, Fraction):
         return {"fraction": str(value)}
     if isinstance(value, list):
-        return [encode(item, put_array) for item in value]
+        return [inner(item) for item in value]
     if isinstance(value, tuple | range):
-        return {"tuple": encode(list(value), put_array)}
+        return {"tuple": inner(list(value))}
     if isinstance(value, Mapping):
-        return {"items": [encode([key, item], put_array) for key, item in value.items()]}
+        return {"items": [inner([key, item]) for key, item in value.items()]}
     for tag, cls in _CLASSES.items():
         if type(value) is cls:
             names = [f.name for f in dataclasses.fields(cls) if f.metadata.get("stored", True)]
-            fields = {name: encode(getattr(value, name), put_array) for name in names}
+            fields = {name: inner(getattr(value, name)) for name in names}
             return {"type": tag, "fields": fields}
+    if own and isinstance(value, Extensible):
+        skipped = {f.name for f in _fields(value) if not f.metadata.get("stored", True)}
+        fields = {name: inner(each) for name, each in vars(value).items() if name not in skipped}
+        return {"own": type(value).__qualname__, "fields": fields}
     if isinstance(value, np.ndarray) and value.dtype.kind in "UOT":
-        return {"texts": encode(value.tolist(), put_array)}
+        return {"texts": inner(value.tolist())}
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return {"array": put_array(value)}
     raise InputError(f"a {type(value).__name__} cannot be stored: only plain data can")
 
 
-def decode(data: Any, get_array: Callable[[Any], Any]) -> Any:
-    """The inverse of `encode`."""
+def _fields(value: Any) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+
+
+def _own_class(name: str, classes: Sequence[type]) -> type:
+    """One that was given, or that is defined beside one."""
+    beside = (getattr(sys.modules.get(each.__module__), name, None) for each in classes)
+    for each in (*classes, *beside):
+        named = isinstance(each, type) and each.__name__ == name.rpartition(".")[2]
+        if each and named and issubclass(each, Extensible):
+            return each
+    raise InputError(
+        f"it holds your own {name}, whose code is never saved; give the class back, as in "
+        "cal.load(path, features={name: Space}, regressor=Regressor) or `classes=[...]`"
+    )
+
+
+def decode(data: Any, get_array: Callable[[Any], Any], classes: Sequence[type] = ()) -> Any:
+    """The inverse of `encode`, given any `classes` of the user's own."""
+    inner = partial(decode, get_array=get_array, classes=classes)
     match data:
         case list():
-            return [decode(item, get_array) for item in data]
+            return [inner(item) for item in data]
         case {"float": text}:
             return float(text)
         case {"fraction": text}:
             return Fraction(text)
         case {"tuple": items}:
-            return tuple(decode(items, get_array))
+            return tuple(inner(items))
         case {"items": items}:
-            return dict(decode(items, get_array))
+            return dict(inner(items))
         case {"texts": items}:
-            return np.array(decode(items, get_array))
+            return np.array(inner(items))
         case {"array": reference}:
             return get_array(reference)
+        case {"own": name, "fields": fields}:
+            kind = _own_class(name, classes)
+            value = object.__new__(kind)  # type: ignore[var-annotated]
+            vars(value).update({key: inner(item) for key, item in fields.items()})
+            return value
         case {"type": tag, "fields": fields}:
             if tag not in _CLASSES and tag in MODULES:
                 import_module(MODULES[tag])
             if tag not in _CLASSES:
                 raise InputError(f"it holds a {tag!r}, which this calcarine does not know")
-            return _CLASSES[tag](**{key: decode(item, get_array) for key, item in fields.items()})
+            return _CLASSES[tag](**{key: inner(item) for key, item in fields.items()})
     return data

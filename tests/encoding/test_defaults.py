@@ -263,4 +263,4 @@ def test_the_default_regressor_is_the_one_that_its_attribute_shows(rng):
         encoder = cal.Encoder(features)
         unasked = encoder.fit(runs)
         assert isinstance(encoder.regressor, cal.RidgeCV)
-        assert vars(encoder.fit(runs).penalties) == vars(unasked.penalties)
+        assert vars(encoder.fit(runs).solution.penalties) == vars(unasked.solution.penalties)

@@ -12,6 +12,7 @@ from encoding.design.bands import Band
 from encoding.design.lazy import LazyDesign
 from encoding.design.recording import Inputs
 from encoding.design.resources import Resources
+from encoding.design.task import Task
 from encoding.holdout.folds import one_group_out
 from encoding.solvers.volterra import descent as boosting_descent
 from encoding.solvers.volterra import estimator as boosting
@@ -21,6 +22,7 @@ from encoding.solvers.volterra.network import Network, monomials
 from encoding.solvers.volterra.samples import STOP, TRAIN, Samples, roles
 from encoding.solvers.volterra.whitening import Frames, learn_whitening
 from streams.compute.devices import Device
+from streams.compute.work import Workspace
 
 
 @pytest.fixture
@@ -41,7 +43,9 @@ def quadratic(count=600, seed=0):
 def design_of(features, bands, groups=None):
     inputs = [Inputs("run", each, each[0][:, :1], "all") for each in features]
     folds = None if groups is None else one_group_out(groups)
-    return LazyDesign.survey(inputs, bands, Resources(Device(), 10**9), folds)
+    task = Task(inputs, bands, Resources(Device(), 10**9), folds)
+    plan = cal.BoostedVolterra().plan_design(task)
+    return LazyDesign.survey(task, plan, Workspace(), "BoostedVolterra", True)
 
 
 def run_of(stimulus, response, kind=None, valid=None, **labels):
@@ -201,7 +205,9 @@ def test_the_least_budget_that_is_accepted_holds(monkeypatch):
     for budget in np.geomspace(3e6, 3e7, 11).astype(int):
         tracemalloc.start()
         try:
-            fit.fit_design(replace(design, resources=Resources(Device(), budget)))
+            fit.fit_design(
+                replace(design, task=replace(design.task, resources=Resources(Device(), budget)))
+            )
         except cal.OutOfMemoryError:
             continue
         else:

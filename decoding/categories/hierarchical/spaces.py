@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.ridge.spectrum import eigh
 from streams.cleaning import summarize
+from streams.compute.algebra import eigh
 from streams.compute.devices import Array, Device, add_up, to_host
 from streams.errors import InputError, first_true
 from streams.matrices import Matrix

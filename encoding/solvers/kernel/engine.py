@@ -13,22 +13,18 @@ from numpy.typing import NDArray
 
 from encoding.design.bands import Band
 from encoding.design.lazy import LazyDesign
-from encoding.design.recording import Inputs
-from encoding.design.resources import workspace
+from encoding.design.plan import Plan, Shape, Step, TooCoarseError
+from encoding.design.task import Task
 from encoding.solvers.kernel import exact as kernel_exact
 from encoding.solvers.kernel.function import TILE, Kernel, KernelFit, chosen_rows
 from encoding.solvers.kernel.nystrom import direct as nystrom
 from encoding.solvers.kernel.nystrom import iterative as nystrom_iterative
 from encoding.solvers.kernel.nystrom.direct import Basis
 from encoding.solvers.kernel.nystrom.tiles import Tiles
-from encoding.solvers.ridge.conditioning import precise_enough
-from encoding.solvers.ridge.engine import solve_targets
-from encoding.solvers.ridge.plan import Plan, Shape
-from encoding.solvers.ridge.planning import EXACT_LIMIT, make_plan
+from encoding.solvers.ridge.engine import problem_of, solve_targets
+from encoding.solvers.ridge.planning import EXACT_LIMIT, RidgePlan, make_plan
 from encoding.solvers.ridge.problem import Penalties, Problem
 from encoding.solvers.ridge.stages import Solver
-from streams.compute.memory import OutOfMemoryError, format_size
-from streams.compute.work import Workspace
 
 EXACT_SAMPLES = 10_000
 """With more samples than this, the default is the Nyström approximation."""
@@ -43,88 +39,149 @@ Preparer = Callable[[Problem], Solver]
 
 
 @dataclass(frozen=True, eq=False)
-class _Method:
-    """`start` does the work that all targets share, in a workspace."""
+class Search:
+    """A kernel fit's settings, as far as they are known before the data are read.
 
-    name: str
-    centres: NDArray[Any]
-    plan: Plan
-    start: Callable[[Workspace, Problem], Preparer]
+    `penalties.solver` is how a Nyström system is solved, where "exact" means directly.
+    """
 
+    linear: bool
+    definite: bool
+    penalties: Penalties
+    n_centres: int | None
 
-def fit(
-    design: LazyDesign, kernel: Kernel, penalties: Penalties, n_centres: int | None, seed: int
-) -> KernelFit:
-    """`penalties.solver` is how a Nyström system is solved, where "exact" means directly."""
-    return precise_enough(partial(_fit, design, kernel, penalties, n_centres, seed))
+    def centres(self, shape: Shape) -> int:
+        """All the samples for an exact fit."""
+        usual = shape.samples if shape.samples <= EXACT_SAMPLES else DEFAULT_CENTRES
+        return min(self.n_centres or usual, shape.samples)
 
+    def on_axes(self, shape: Shape) -> bool:
+        """The coordinate axes span all that a linear kernel can express, as no draw is sure to."""
+        return self.linear and shape.columns <= self.centres(shape) < shape.samples
 
-def _fit(
-    design: LazyDesign,
-    kernel: Kernel,
-    penalties: Penalties,
-    n_centres: int | None,
-    seed: int,
-    precise: bool,
-) -> KernelFit:
-    count = design.shape[0]
-    if n_centres is None:
-        n_centres = count if count <= EXACT_SAMPLES else DEFAULT_CENTRES
-    if n_centres >= count:
-        method = _exact(design, kernel, penalties, precise)
-    else:
-        method = _nystrom(design, kernel, penalties, n_centres, seed, precise)
-    plan, size = method.plan, len(method.centres)
-    problem = replace(
-        design.problem,
-        bands=[Band("kernel", size)],
-        penalties=penalties,
-        dtype=plan.dtype,
-        screened=plan.screened,
-    )
-    inputs = [
-        Inputs(
-            each.name,
-            each.features,
-            each.response.values,
-            each.group,
-            each.valid,
-            each.response.nuisance,
-            each.response.standardize,
+    def plan(self, task: Task, seed: int) -> Plan:
+        shape, double = task.shape, task.dtype == np.float64
+        if self.centres(shape) < shape.samples:
+            # The precision is not known yet, and a refusal must name a budget that is sure to do.
+            self.ridge_plan(task, replace(shape, precise=True)).within_budget()
+            double &= shape.samples * self.centres(shape) < 1e7
+        inner = self.ridge_plan(
+            task, replace(shape, precise=shape.precise or double)
+        ).within_budget()
+        return Plan.of(
+            task,
+            self.method(shape),
+            inner.steps,
+            inner.memory,
+            method=f"kernel ridge with {inner.shape.columns:,} centres",
+            dtype=inner.dtype,
+            disk=inner.disk,
+            spills=inner.spills,
+            seed=seed,
+            details=inner.details,
         )
-        for each in design.recordings
-    ]
-    folds = [design.cells, design.folds.train, design.folds.test]
-    settings = [design.bands, kernel, penalties, n_centres, seed, folds]
+
+    def method(self, shape: Shape) -> str:
+        if self.centres(shape) == shape.samples:
+            return "exact"
+        if self.penalties.solver != "auto":
+            return "iterative" if self.penalties.solver == "iterative" else "direct"
+        count, width, targets = shape.samples, shape.columns, shape.targets
+        size = width if self.on_axes(shape) else self.centres(shape)
+        direct = count * size * (2.2 * size + 2 * (width + targets))
+        direct += (25 + 4 * len(shape.folds)) * size**3
+        iterates = size > EXACT_LIMIT or direct > max(_sweeps(shape, size), _DIRECT_BELOW)
+        return "iterative" if iterates else "direct"
+
+    def ridge_plan(self, task: Task, shape: Shape) -> RidgePlan:
+        """Of the ridge fit on the kernel's columns."""
+        count, width, method = shape.samples, shape.columns, self.method(shape)
+        size = width if self.on_axes(shape) else self.centres(shape)
+        inner, resources = (
+            replace(shape, features=size, columns=size),
+            replace(task.resources, client=None),
+        )
+        if method == "exact":
+            held = count * width * task.dtype.itemsize + (0 if self.definite else 16 * count**2)
+            inner = replace(inner, held=held, precise=shape.precise or not self.definite)
+            # "auto" screens the penalties of a large fit, but would turn iterative past the limit.
+            screens = self.penalties.solver == "auto" and count <= EXACT_LIMIT
+            penalties = replace(self.penalties, solver="auto" if screens else "exact")
+            plan = make_plan(inner, penalties, 1, resources)
+            return replace(plan, remedy="or approximate the kernel with `n_centers`")
+        # The centres and their Cholesky factor, the shuffle, and the tiles being worked on.
+        held = size * (16 * width + 8 * size) + 24 * count
+        inner = replace(inner, held=held + 8 * min(4 * TILE, count * max(size, width)))
+        if method == "iterative":
+            return _iterative_plan(task, inner, shape)
+        plan = make_plan(inner, self.penalties, 1, resources, summed=True)
+        return replace(plan, remedy=f'{_FEWER_CENTRES} or solver="iterative"')
+
+
+def _sweeps(shape: Shape, size: int) -> float:
+    """The operations of conjugate gradients with so many centres."""
+    each = shape.samples * size * (10 * shape.targets + 2 * shape.columns + 30)
+    return float(_TYPICAL_SWEEPS * each + 25 * size**3)
+
+
+def _iterative_plan(task: Task, shape: Shape, outer: Shape) -> RidgePlan:
+    budget, n, m, v = task.resources.budget, shape.samples, shape.columns, shape.targets
+    dtype = np.dtype(np.float64 if shape.precise else np.float32)
+    rows = min(n, max(128, TILE // max(m, outer.columns)))
+    each_target = nystrom_iterative.PENALTIES_AT_ONCE * (16 * m + 4 * rows) * dtype.itemsize
+    fixed = shape.held + max(24, 5 * dtype.itemsize) * m**2 + v * m * dtype.itemsize
+    block = max(1, min(v, 128, (budget - fixed) // each_target))
+    memory = fixed + block * each_target
+    if not task.resources.device.is_host:  # a GPU wants few, large products
+        rows *= int(np.clip((budget - memory) // (64 * TILE * dtype.itemsize), 1, 16))
+    steps = [Step("Fitting", _sweeps(outer, m))]
+    sizes = {"shape": shape, "dtype": dtype, "screened": False, "block": block, "rows": rows}
+    return RidgePlan.of(task, "iterative", steps, memory, remedy=_FEWER_CENTRES, **sizes)
+
+
+def fit(design: LazyDesign, kernel: Kernel, search: Search) -> KernelFit:
+    """Find the centres, and fit ridge on the kernel's columns."""
+    task, count = design.task, design.shape[0]
+    cells = np.concatenate([each[each >= 0] for each in design.cells])
+    sizes = ~design.folds.train @ np.bincount(cells, minlength=design.folds.train.shape[1])
+    shape = replace(task.shape, folds=sizes if len(sizes) else np.ones(1, int))
+    method, double = search.method(shape), design.dtype == np.float64
     # Every step reads the one kernel or basis, which is too large to send round a cluster.
-    with workspace(replace(design.resources, client=None), plan, inputs, settings) as work:
-        choices = solve_targets(work, plan, problem, design.faults, method.start(work, problem))
+    work = replace(design.work, client=None)
+
+    def planned(precise: bool, size: int) -> tuple[RidgePlan, Problem]:
+        plan = search.ridge_plan(task, replace(shape, precise=task.precise or precise))
+        if plan.within_budget().spills and work.folder is None and not task.precise:
+            raise TooCoarseError
+        problem = problem_of(design, search.penalties, plan)
+        return plan, replace(problem, bands=[Band("kernel", size)])
+
+    if method == "exact":
+        centres = _rows(design, np.arange(count))
+        plan, problem = planned(double or bool(kernel.origin.any()), count)
+        prepare: Preparer = partial(kernel_exact.prepare, work, kernel, centres, design.cells)
+    else:
+        order, drawn = (
+            np.random.default_rng(design.plan.seed).permutation(count),
+            search.centres(shape),
+        )
+        on_axes = search.on_axes(shape)
+        centres = np.eye(shape.columns) if on_axes else _rows(design, np.sort(order[:drawn]))
+        basis = Basis.of(kernel, centres, design.resources.device)
+        small = double and count * len(centres) < 1e7
+        plan, problem = planned(basis.delicate or small, len(basis.centres))
+        basis, centres = basis.in_precision(plan.dtype), basis.centres
+        if method == "direct":
+            prepare = nystrom.direct(work, plan, design, basis, problem)
+        else:
+            prepare = partial(_iterating, design, plan, basis, order, 0 if on_axes else drawn)
+    choices = solve_targets(work, plan, problem, design.faults, prepare)
     intercept, alpha, cv_r2 = (
         np.concatenate([getattr(choice, field) for choice in choices])
         for field in ("intercept", "alpha", "cv_r2")
     )
     blocks, fitted = [choice.coefficients for choice in choices], np.flatnonzero(design.faults == 0)
-    return KernelFit(kernel, method.centres, blocks, intercept, alpha, cv_r2, fitted, method.name)
-
-
-def _shape(design: LazyDesign, columns: int, held: int, precise: bool, remedy: str) -> Shape:
-    cells = np.concatenate([each[each >= 0] for each in design.cells])
-    sizes = ~design.folds.train @ np.bincount(cells, minlength=design.folds.train.shape[1])
-    return Shape(
-        samples=len(cells),
-        new_samples=len(cells),
-        runs=len(design.recordings),
-        features=columns,
-        columns=columns,
-        targets=len(design.faults),
-        folds=sizes if len(sizes) else np.ones(1, int),
-        longest_projected=max(
-            r.length * (r.response.nuisance is not None) for r in design.recordings
-        ),
-        precise=precise,
-        held=held,
-        remedy=remedy,
-    )
+    return KernelFit(kernel, centres, blocks, intercept, alpha, cv_r2, fitted, method)
 
 
 def _rows(design: LazyDesign, positions: NDArray[np.intp]) -> NDArray[Any]:
@@ -135,101 +192,15 @@ def _rows(design: LazyDesign, positions: NDArray[np.intp]) -> NDArray[Any]:
     return rows
 
 
-def _exact(design: LazyDesign, kernel: Kernel, penalties: Penalties, precise: bool) -> _Method:
-    (count, width), resources = design.shape, design.resources
-    held = count * width * design.dtype.itemsize + (0 if kernel.definite else 16 * count**2)
-    precise |= design.dtype == np.float64 or bool(kernel.origin.any()) or not kernel.definite
-    shape = _shape(design, count, held, precise, "or approximate the kernel with `n_centers`")
-    # "auto" screens the penalties of a large fit, but would turn iterative past the limit.
-    solver = "auto" if penalties.solver == "auto" and count <= EXACT_LIMIT else "exact"
-    plan = make_plan(
-        shape, replace(penalties, solver=solver), 1, resources.budget, resources.device
-    )
-    rows = _rows(design, np.arange(count))
-    return _Method(
-        "exact",
-        rows,
-        plan,
-        lambda work, _: partial(kernel_exact.prepare, work, kernel, rows, design.cells),
-    )
-
-
-def _iterates(design: LazyDesign, size: int, solver: str) -> bool:
-    """Whether conjugate gradients take fewer operations than the moments would."""
-    if solver != "auto":
-        return solver == "iterative"
-    (count, width), targets = design.shape, len(design.faults)
-    direct = (
-        count * size * (2.2 * size + 2 * (width + targets)) + (25 + 4 * len(design.folds)) * size**3
-    )
-    iterative = _TYPICAL_SWEEPS * count * size * (10 * targets + 2 * width + 30) + 25 * size**3
-    return size > EXACT_LIMIT or direct > max(iterative, _DIRECT_BELOW)
-
-
-def _nystrom(
+def _iterating(
     design: LazyDesign,
-    kernel: Kernel,
-    penalties: Penalties,
-    n_centres: int,
-    seed: int,
-    precise: bool,
-) -> _Method:
-    (count, width), resources = design.shape, design.resources
-    order = np.random.default_rng(seed).permutation(count)
-    # The coordinate axes span all that a linear kernel can express, as no draw is sure to.
-    on_axes = kernel.name == "linear" and width <= n_centres
-    size = width if on_axes else n_centres
-    iterates = _iterates(design, size, penalties.solver)
-    # The centres and their Cholesky factor, the shuffle, and the tiles being worked on.
-    held = size * (16 * width + 8 * size) + 24 * count + 8 * min(4 * TILE, count * max(size, width))
-    remedy = _FEWER_CENTRES + ("" if iterates else ' or solver="iterative"')
-
-    def planned(precise: bool) -> Plan:
-        shape = _shape(design, size, held, precise, remedy)
-        if iterates:
-            return _iterative_plan(design, shape)
-        return make_plan(shape, penalties, 1, resources.budget, resources.device, summed=True)
-
-    # The precision is not known yet, and a refusal must name a budget that is sure to do.
-    planned(precise=True)
-    centres = np.eye(width) if on_axes else _rows(design, np.sort(order[:n_centres]))
-    basis = Basis.of(kernel, centres, resources.device)
-    plan = planned(precise or basis.delicate or (design.dtype == np.float64 and count * size < 1e7))
-    basis = basis.in_precision(plan.dtype)
-    if not iterates:
-        return _Method(
-            "direct",
-            basis.centres,
-            plan,
-            lambda work, problem: nystrom.direct(work, plan, design, basis, problem),
-        )
-
-    def prepare(problem: Problem) -> Solver:
-        # Channels that were recorded in different runs each have a solver, and share the room.
-        solvers = len(np.unique(design.present, axis=1).T)
-        room = max(0, int(0.75 * plan.budget) - plan.memory) // solvers
-        tiles = Tiles(design, problem, basis, plan.rows, room)
-        return nystrom_iterative.prepare(tiles, order, 0 if on_axes else n_centres)
-
-    return _Method("iterative", basis.centres, plan, lambda *_: prepare)
-
-
-def _iterative_plan(design: LazyDesign, shape: Shape) -> Plan:
-    budget, device = design.resources.budget, design.resources.device
-    n, m, v = shape.samples, shape.columns, shape.targets
-    dtype = np.dtype(np.float64 if shape.precise else np.float32)
-    rows = min(n, max(128, TILE // max(m, design.shape[1])))
-    each_target = nystrom_iterative.PENALTIES_AT_ONCE * (16 * m + 4 * rows) * dtype.itemsize
-    fixed = shape.held + max(24, 5 * dtype.itemsize) * m**2 + v * m * dtype.itemsize
-    if fixed + each_target > budget:
-        raise OutOfMemoryError(
-            f"a kernel with {m:,} centres needs {format_size(fixed + each_target)} of memory, but "
-            f'the budget is {format_size(budget)}; pass memory="'
-            f'{format_size(1.02 * (fixed + each_target))}" or more, {shape.remedy}'
-        )
-    block = min(v, 128, (budget - fixed) // each_target)
-    memory = fixed + block * each_target
-    if not device.is_host:  # a GPU wants few, large products
-        rows *= int(np.clip((budget - memory) // (64 * TILE * dtype.itemsize), 1, 16))
-    # Its solver keeps nothing worth a checkpoint, which a count of no operations says.
-    return Plan(shape, "iterative", dtype, False, block, rows, False, memory, budget, 0, 0, device)
+    plan: RidgePlan,
+    basis: Basis,
+    order: NDArray[np.intp],
+    drawn: int,
+    problem: Problem,
+) -> Solver:
+    # Channels that were recorded in different runs each have a solver, and share the room.
+    solvers = len(np.unique(design.present, axis=1).T)
+    room = max(0, int(0.75 * plan.budget) - plan.memory) // solvers
+    return nystrom_iterative.prepare(Tiles(design, problem, basis, plan.rows, room), order, drawn)

@@ -10,10 +10,13 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from encoding.design.lazy import LazyDesign
+from encoding.design.plan import Plan
 from encoding.design.scaling import feature_statistics
-from encoding.solvers.estimator import StreamingRegressor
+from encoding.design.task import Task
+from encoding.solvers.estimator import Estimator
 from encoding.solvers.kernel import engine as kernel_engine
-from encoding.solvers.kernel.function import Kernel, KernelFit
+from encoding.solvers.kernel.function import Kernel
+from encoding.solvers.predictor import PredictorFit
 from encoding.solvers.ridge.estimators import RidgeCV
 from encoding.solvers.ridge.planning import LAPACK_LIMIT
 from streams.compute.devices import Device
@@ -23,7 +26,7 @@ _KERNELS = ("linear", "polynomial", "rbf", "tanh")
 _OTHER_NAMES = {"poly": "polynomial", "sigmoid": "tanh"}
 
 
-class KernelRidgeCV(StreamingRegressor):
+class KernelRidgeCV(Estimator):
     """Kernel ridge regression with a cross-validated penalty for each target.
 
     For each column y of Y it fits f(x) = Σ_j a_j k(x, x_j) + b by minimising ‖y − f‖² + α aᵀKa.
@@ -150,25 +153,32 @@ class KernelRidgeCV(StreamingRegressor):
         )
         return Kernel(name, int(degree), float(gamma), float(coef0), origin)
 
-    def fit_design(self, design: LazyDesign) -> KernelFit:
+    @property
+    def is_linear(self) -> bool:
+        return self.kernel == "linear"
+
+    def _search(self, name: str, coef0: float) -> kernel_engine.Search:
         solver = "exact" if self.solver == "direct" else self.solver
         ridge = RidgeCV(self.alphas, fit_intercept=self.fit_intercept, solver=solver, tol=self.tol)
-        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        definite = name != "tanh" and (coef0 >= 0 or name != "polynomial")
         centres = None if self.n_centers is None else int(self.n_centers)
-        return kernel_engine.fit(
-            design, self._kernel_for(design), ridge.penalties(1), centres, seed
-        )
+        return kernel_engine.Search(name == "linear", definite, ridge.penalties(1), centres)
+
+    def plan_design(self, task: Task) -> Plan:
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        return self._search(_OTHER_NAMES.get(self.kernel, self.kernel), self.coef0).plan(task, seed)
+
+    def fit_design(self, design: LazyDesign) -> PredictorFit:
+        kernel = self._kernel_for(design)
+        search = self._search(kernel.name, kernel.coef0)
+        return PredictorFit.of(design, kernel_engine.fit(design, kernel, search))
 
     def fit(self, X: Any, y: Any, *, groups: Any = None) -> Self:
         """Fit, holding out one of `groups` (a label a sample, such as its run) at a time."""
-        super().fit(X, y, groups=groups)
-        found = self.solution_.regressor
-        alpha, cv_r2 = np.full((2, len(self.solution_.faults)), np.nan)
-        self.gamma_, self.solver_ = np.nan, None
-        if found is not None:
-            alpha, cv_r2 = found.alpha, found.cv_r2
-            self.gamma_, self.solver_ = found.kernel.gamma, found.solver
-        self.alpha_, self.cv_r2_ = self._shaped(alpha), self._shaped(cv_r2)
+        found = super().fit(X, y, groups=groups).solution_.regressor
+        self.gamma_, self.solver_ = (found.kernel.gamma, found.solver) if found else (np.nan, None)
+        if found is None:
+            self.alpha_ = self.cv_r2_ = self._shaped(np.full(len(self.solution_.faults), np.nan))
         return self
 
     def volterra_kernel(

@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from encoding.design.bands import Band, design_rows
 from encoding.design.lazy import LazyDesign
 from encoding.solvers.polynomial import PolynomialNetwork
+from encoding.solvers.predictor import Predictor
+from encoding.solvers.settings import RegressorSettings
 from streams.compute.devices import Array, Device, to_host
 from streams.errors import InputError
-from streams.matrices import Matrix
+from streams.matrices import Matrix, stored_rows
 from streams.sources import spans
 from streams.storage.records import storable
 
@@ -100,7 +102,7 @@ class Columns:
 
 @storable("kernel fit")
 @dataclass(frozen=True, eq=False)
-class KernelFit:
+class KernelFit(Predictor):
     """ŷ = Σ_j a_j k(x, centres_j) + intercept. `blocks` hold a, a row a target."""
 
     kernel: Kernel
@@ -130,6 +132,43 @@ class KernelFit:
                 start += len(block)
         return xp.take(predicted + device.put(self.intercept), device.put(self.fitted), axis=1)
 
+    def slopes(self, targets: NDArray[np.intp]) -> NDArray[np.float64]:
+        """∇ Σ_j a_j φ(w_j·x + b_j) = Σ_j a_j φ′(b_j) w_j at x = 0."""
+        duals, kernel = np.empty((len(targets), len(self.centres))), self.kernel
+        for where, rows in stored_rows(self.blocks, self.fitted[targets]):
+            duals[where] = rows
+        slopes = np.zeros((len(targets), self.centres.shape[1]))
+        for first, last in spans(
+            0, len(self.centres) * bool(len(targets)), max(64, TILE // slopes.shape[1])
+        ):
+            weights, biases = kernel.affine(self.centres[first:last])
+            if kernel.name == "rbf":
+                gains = np.exp(biases)
+            elif kernel.name == "tanh":
+                gains = 1 - np.tanh(biases) ** 2
+            else:
+                gains = kernel.degree * biases ** (kernel.degree - 1)
+            slopes += (duals[:, first:last] * gains) @ weights
+        return slopes
+
+    def settings(self) -> RegressorSettings:
+        kernel, exact = self.kernel, self.solver == "exact"
+        values = {
+            "kernel": kernel.name,
+            "degree": kernel.degree,
+            "gamma": kernel.gamma,
+            "coef0": kernel.coef0,
+            "center": not kernel.origin.any(),
+            "n_centers": None if exact else len(self.centres),
+            "alphas": np.unique(self.alpha[self.fitted]),
+            "fit_intercept": bool(np.any(self.intercept[self.fitted])),
+            "solver": "auto" if exact else self.solver,
+        }
+        return RegressorSettings("KernelRidgeCV", "calcarine", values)
+
+    def highest_power(self) -> int:
+        return self.kernel.degree * (self.kernel.name in ("linear", "polynomial"))
+
     def polynomial(self, target: int) -> PolynomialNetwork:
         if self.kernel.name not in ("linear", "polynomial"):
             raise InputError(
@@ -153,7 +192,9 @@ def chosen_rows(
     design: LazyDesign, runs: Sequence[int], positions: NDArray[np.intp]
 ) -> Iterator[NDArray[Any]]:
     """The rows at ascending `positions` among the valid samples of `runs`, some at a time."""
-    on_host = replace(design, resources=replace(design.resources, device=Device()))
+    on_host = replace(
+        design, task=replace(design.task, resources=replace(design.resources, device=Device()))
+    )
     step = max(64, TILE // design.shape[1])
     waiting: list[NDArray[Any]] = []
     seen = 0

@@ -13,18 +13,18 @@ is left, the fit starts again in float64. The targets play no part in this.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from encoding.design.bands import band_slices
+from encoding.design.plan import TooCoarseError
 from encoding.solvers.ridge.problem import Problem
 from streams.compute.devices import Device
 from streams.matrices import Matrix
 from streams.sources import spans
 
-T = TypeVar("T")
 Values = NDArray[np.float64]
 Operator = Callable[[Values], Values]
 
@@ -35,19 +35,6 @@ DWARFS = 1e-3
 # Where a design can interpolate its samples, so few of its faintest directions predict nothing.
 _SPARE = 0.01
 _CACHED_VALUES = 2**17
-
-
-class TooCoarseError(Exception):
-    """Single precision does not resolve this design. `precise_enough` catches it."""
-
-
-def precise_enough(attempt: Callable[[bool], T]) -> T:
-    """`attempt(precise=False)` or, if that proves too coarse, `attempt(precise=True)`."""
-    try:
-        return attempt(False)
-    except TooCoarseError:
-        pass  # its traceback holds the first attempt's arrays
-    return attempt(True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,143 +1,73 @@
-"""A fit from start to finish. Arrays and streams, ridge and banded ridge all come through here."""
+"""Ridge and banded ridge under the contract. It needs no scikit-learn, so starts sooner."""
 
 import uuid
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.design.bands import Band
-from encoding.design.recording import Inputs, Recording
-from encoding.design.resources import Resources, workspace
+from encoding.design.lazy import LazyDesign
+from encoding.design.plan import TooCoarseError
+from encoding.design.recording import Recording
 from encoding.design.scaling import feature_statistics, with_reach
-from encoding.design.survey import default_folds, find_faults, survey_runs, with_copies
-from encoding.holdout import format_1
-from encoding.holdout.folds import BLOCKS, MOST_FOLDS, Folds, by_run, holds_out_runs
-from encoding.holdout.shown import Shown
-from encoding.solvers.ridge.conditioning import TooCoarseError, precise_enough
-from encoding.solvers.ridge.plan import Plan, Shape
-from encoding.solvers.ridge.planning import make_plan
+from encoding.design.task import Task
+from encoding.solvers.contract import Regressor
+from encoding.solvers.ridge.planning import RidgePlan, make_plan
 from encoding.solvers.ridge.problem import Penalties, Problem, has_mixed_units
 from encoding.solvers.ridge.search import Choice, Indices
-from encoding.solvers.ridge.solution import History, Solution
+from encoding.solvers.ridge.solution import History, Solution, ridge_settings
 from encoding.solvers.ridge.stages import Solver, prepare_solver, sum_moments
-from encoding.solvers.ridge.weightings import band_priors
+from encoding.solvers.ridge.weightings import band_priors, default_candidates
+from encoding.solvers.settings import RegressorSettings
 from streams.compute.work import Workspace
 from streams.errors import InputError
 from streams.sources import spans
 
-GivenFolds = tuple[NDArray[np.integer], Folds]
-"""The cell of each sample of a single run, and the folds."""
 
+@dataclass(frozen=True, eq=False)
+class Ridge(Regressor):
+    """The search for `penalties`. It is `known_as` the estimator that it stands for."""
 
-def plan_fit(
-    inputs: Sequence[Inputs],
-    bands: Sequence[Band],
-    penalties: Penalties,
-    resources: Resources,
-    folds: GivenFolds | None = None,
-    history: History | None = None,
-    precise: bool = False,
-) -> Plan:
-    if not penalties.fit_intercept and any(each.nuisance is not None for each in inputs):
-        raise InputError(
-            "removing drift or confounds fits a baseline; leave out fit_intercept=False"
-        )
-    earlier = history.recordings if history else []
-    counts = np.array([each.count for each in earlier] + [each.count for each in inputs])
-    if folds is not None:
-        sizes = ~folds[1].train @ np.bincount(folds[0])
-    elif holds_out_runs(counts):
-        sizes = np.bincount(np.arange(len(counts)) % MOST_FOLDS, counts).astype(int)
-    else:
-        sizes = np.full(BLOCKS, counts.sum() // BLOCKS + 1)
-    shape = Shape(
-        samples=int(counts.sum()),
-        new_samples=int(counts[len(earlier) :].sum()),
-        runs=len(counts),
-        features=sum(band.width for band in bands),
-        columns=sum(band.size for band in bands),
-        targets=inputs[0].response.shape[1],
-        folds=sizes,
-        precise=precise,
-        longest_projected=max(len(i.response) * (i.nuisance is not None) for i in inputs),
-    )
-    summed, shared = bool(history and history.cells), resources.client is not None
-    return make_plan(
-        shape, penalties, len(bands), resources.budget, resources.device, summed, shared
-    )
+    penalties: Penalties
+    known_as: RegressorSettings
+    is_linear = fits_no_target = True
 
+    @classmethod
+    def usual(cls, n_bands: int, alphas: Any = None) -> "Ridge":
+        penalties = Penalties(alphas, default_candidates(n_bands))
+        return cls(penalties, ridge_settings(penalties, n_bands))
 
-def fit(
-    inputs: Sequence[Inputs],
-    bands: list[Band],
-    penalties: Penalties,
-    resources: Resources,
-    *,
-    folds: GivenFolds | None = None,
-    history: History | None = None,
-    shown: Sequence[Shown] = (),
-    updatable: bool = False,
-) -> Solution:
-    """Fit `inputs`, together with the runs in `history`, which showed what is `shown`.
+    def settings(self) -> RegressorSettings:
+        return self.known_as
 
-    Without `folds`, runs are held out.
-    """
-    return precise_enough(
-        partial(_fit, inputs, bands, penalties, resources, folds, history, shown, updatable)
-    )
+    def plan_design(self, task: Task) -> RidgePlan:
+        if not self.penalties.fit_intercept and task.shape.longest_projected:
+            raise InputError(
+                "removing drift or confounds fits a baseline; leave out fit_intercept=False"
+            )
+        summed = bool(task.earlier.state)
+        plan = make_plan(task.shape, self.penalties, len(task.bands), task.resources, summed)
+        if task.updatable and plan.solver in ("dual", "primal"):
+            return replace(plan, keeps=("features", "responses"))
+        return replace(plan, keeps=("features",)) if plan.solver == "dual" else plan
 
-
-def _fit(
-    inputs: Sequence[Inputs],
-    bands: list[Band],
-    penalties: Penalties,
-    resources: Resources,
-    folds: GivenFolds | None,
-    history: History | None,
-    shown: Sequence[Shown],
-    updatable: bool,
-    precise: bool,
-) -> Solution:
-    plan = plan_fit(inputs, bands, penalties, resources, folds, history, precise)
-    given = folds and [folds[0], folds[1].train, folds[1].test]
-    settings = [bands, penalties, given, history and history.token, updatable]
-    with workspace(resources, plan, inputs, settings) as work:
-        earlier = history or History([], [], [], "")
-        kept = updatable and plan.solver in ("dual", "primal")
-        features = kept or plan.solver == "dual"
-        inputs = with_copies(work, inputs, plan.rereads, features, kept, plan.readers)
-        added, found = survey_runs(work, inputs, bands, find_repeats=folds is None)
-        recordings, identities = earlier.recordings + added, earlier.identities
-        if identities:
-            identities = identities + [format_1.identify(each.features, bands) for each in inputs]
-            labels, chosen = _format_1_folds(recordings, identities, bands)
-        elif folds is None:
-            labels, chosen, _ = default_folds([*shown, *found], bands)
-        else:
-            labels, chosen = [folds[0]], folds[1]
-        faults = find_faults(recordings)
+    def fit_design(self, design: LazyDesign) -> Solution:
+        bands, recordings, penalties = design.bands, design.recordings, self.penalties
+        work, plan, labels = design.work, design.plan, design.cells
+        assert isinstance(plan, RidgePlan)
         centres, scales, sizes = feature_statistics(bands, recordings, penalties.fit_intercept)
-        if plan.solver == "dual" and plan.dtype == "f4" and has_mixed_units(recordings, scales):
+        if (
+            plan.solver == "dual"
+            and plan.dtype == np.float32
+            and has_mixed_units(recordings, scales)
+        ):
             raise TooCoarseError
         priors = band_priors(sizes, penalties.candidates)
-        problem = Problem(
-            bands,
-            recordings,
-            list(range(len(recordings))),
-            chosen,
-            penalties,
-            centres,
-            scales,
-            plan.dtype,
-            resources.device,
-            plan.screened,
-        )
+        problem = replace(problem_of(design, penalties, plan), centres=centres)
         _check_enough(problem)
-        cells = earlier.cells
+        cells = design.task.earlier.state or []
         # Moments that an earlier fit summed in float32 cannot be made more precise.
         refinable = all(cell.moments.targets[0].products.dtype == "f8" for cell in cells)
         if plan.solver in ("moments", "iterative"):
@@ -146,47 +76,55 @@ def _fit(
             work,
             plan,
             problem,
-            faults,
+            design.faults,
             lambda part: prepare_solver(work, plan, part, labels, cells, priors, refinable),
         )
 
-    def joined(field: str) -> Any:
-        return np.concatenate([getattr(choice, field) for choice in choices])
+        def joined(field: str) -> Any:
+            return np.concatenate([getattr(choice, field) for choice in choices])
 
-    history = None
-    if updatable and plan.solver != "iterative":
-        summed = [each.without_data() if cells else each for each in recordings]
-        history = History(summed, identities, cells, uuid.uuid4().hex)
-    support = [each.without_data().holding(each.features, None) for each in recordings]
-    return Solution(
-        bands=with_reach(bands, recordings, penalties.fit_intercept),
-        centres=centres,
-        scales=scales,
-        blocks=[choice.coefficients for choice in choices],
-        support=support if plan.solver == "dual" else None,
-        fit_intercept=penalties.fit_intercept,
-        intercept=joined("intercept"),
-        alpha=joined("alpha"),
-        priors=priors,
-        prior=joined("prior"),
-        cv_r2=joined("cv_r2"),
-        faults=faults,
-        solver=plan.solver,
-        history=history,
+        history = None
+        if design.task.updatable and plan.solver != "iterative":
+            summed = [each.without_data() if cells else each for each in recordings]
+            history = History(summed, design.identities, cells, uuid.uuid4().hex)
+        support = [each.without_data().holding(each.features, None) for each in recordings]
+        return Solution(
+            bands=with_reach(bands, recordings, penalties.fit_intercept),
+            centres=centres,
+            scales=scales,
+            blocks=[choice.coefficients for choice in choices],
+            support=support if plan.solver == "dual" else None,
+            fit_intercept=penalties.fit_intercept,
+            intercept=joined("intercept"),
+            alpha=joined("alpha"),
+            priors=priors,
+            prior=joined("prior"),
+            cv_r2=joined("cv_r2"),
+            faults=design.faults,
+            solver=plan.solver,
+            history=history,
+            penalties=penalties,
+        )
+
+
+def problem_of(design: LazyDesign, penalties: Penalties, plan: RidgePlan) -> Problem:
+    return Problem(
+        design.bands,
+        design.recordings,
+        list(range(len(design.recordings))),
+        design.folds,
+        penalties,
+        design.centres,
+        design.scales,
+        plan.dtype,
+        design.resources.device,
+        plan.screened,
     )
-
-
-def _format_1_folds(
-    recordings: list[Recording], identities: list[format_1.Identities | None], bands: list[Band]
-) -> tuple[list[NDArray[np.integer]], Folds]:
-    lengths, span = [each.length for each in recordings], max(b.n_lags for b in bands) - 1
-    labels, folds = by_run(lengths, format_1.origins(identities, lengths), span, format_1=True)
-    return list(labels), folds
 
 
 def solve_targets(
     work: Workspace,
-    plan: Plan,
+    plan: RidgePlan,
     problem: Problem,
     faults: NDArray[np.int8],
     prepare: Callable[[Problem], Solver],
@@ -206,8 +144,8 @@ def solve_targets(
 
 def _check_enough(problem: Problem) -> None:
     count = sum(each.count for each in problem.recordings)
-    if count < 2 or problem.freedom < 1:
-        raise InputError(f"cross-validation needs more data than {count} sample{'s' * (count > 1)}")
+    if problem.freedom < 1:
+        raise InputError(f"cross-validation needs more data than {count} samples")
     means = np.array([np.concatenate(each.feature_means) for each in problem.recordings])
     varies = any(s.variance.any() for each in problem.recordings for s in each.feature_summaries)
     alone = len(set(problem.groups)) == len(means) and problem.penalties.fit_intercept

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from sklearn.model_selection import KFold
 from sklearn.utils.validation import check_is_fitted
 
-from encoding.design.bands import Band
-from encoding.design.recording import Inputs
-from encoding.design.resources import Resources
+from encoding.design.lazy import LazyDesign
+from encoding.design.plan import Plan
+from encoding.design.task import GivenFolds, Task
 from encoding.holdout.folds import from_splits
-from encoding.solvers.estimator import Regressor
-from encoding.solvers.ridge import engine
+from encoding.solvers.contract import Fit
+from encoding.solvers.estimator import Estimator
+from encoding.solvers.ridge.engine import Ridge
 from encoding.solvers.ridge.problem import Penalties
 from encoding.solvers.ridge.solution import Solution
 from encoding.solvers.ridge.weightings import default_candidates
@@ -23,7 +24,7 @@ from streams.compute.memory import check_room, memory_budget
 from streams.errors import InputError
 
 
-class RidgeCV(Regressor):
+class RidgeCV(Estimator):
     """Ridge regression with a cross-validated penalty for each target.
 
     For each column y of Y it minimises ‖y − Xw − b‖² + α‖w‖², with the α whose held-out squared
@@ -63,6 +64,8 @@ class RidgeCV(Regressor):
     array([4.])
     """
 
+    is_linear = fits_no_target = True
+
     def __init__(
         self,
         alphas: Sequence[float] | NDArray[Any] | None = None,
@@ -99,18 +102,18 @@ class RidgeCV(Regressor):
     def _candidates(self, n_bands: int) -> int:
         return 1
 
-    def _solve(
-        self,
-        inputs: Inputs,
-        bands: list[Band],
-        resources: Resources,
-        folds: engine.GivenFolds | None,
-    ) -> Solution:
-        solution = engine.fit([inputs], bands, self.penalties(len(bands)), resources, folds=folds)
-        self.alpha_, self.cv_r2_ = self._shaped(solution.alpha), self._shaped(solution.cv_r2)
-        return solution
+    def _search(self, task: Task) -> Ridge:
+        if self.cv is not None and task.folds is None:
+            raise InputError("an Encoder holds out whole runs; leave out the regressor's `cv`")
+        return Ridge(self.penalties(len(task.bands)), self.settings())
 
-    def _folds(self, X: Any, Y: Any, groups: Any) -> engine.GivenFolds | None:
+    def plan_design(self, task: Task) -> Plan:
+        return self._search(task).plan_design(task)
+
+    def fit_design(self, design: LazyDesign) -> Fit:
+        return self._search(design.task).fit_design(design)
+
+    def _folds(self, X: Any, Y: Any, groups: Any) -> GivenFolds | None:
         if self.cv is None:
             return super()._folds(X, Y, groups)
         if isinstance(self.cv, Integral):
@@ -203,6 +206,15 @@ class BandedRidgeCV(RidgeCV):
         if not isinstance(self.n_candidates, Integral) or not 1 <= self.n_candidates <= 1000:
             raise InputError(f"n_candidates must lie between 1 and 1000, not {self.n_candidates!r}")
         return int(self.n_candidates)
+
+    def _search(self, task: Task) -> Ridge:
+        choices = [[band.width for band in task.bands], [band.size for band in task.bands]]
+        if self.bands is not None and list(self.bands) not in choices:
+            raise InputError(
+                f"an Encoder makes each feature space a band ({choices[0]} features); leave out "
+                f"the regressor's bands={self.bands}"
+            )
+        return super()._search(task)
 
     def _widths(self, n_features: int) -> Sequence[int]:
         widths = [n_features] if self.bands is None else list(self.bands)

@@ -14,14 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.ridge.conjugate import conjugate_gradients
 from encoding.solvers.ridge.pooling import Flags, Pooled, PooledTargets
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.search import Choice, Indices, choose, rows_of
-from encoding.solvers.ridge.spectrum import (
-    generalised_loss,
-    resolved_spectrum,
-)
+from encoding.solvers.ridge.spectrum import generalised_loss
+from streams.compute.algebra import conjugate_gradients, resolved_spectrum
 from streams.compute.devices import Array, Device, to_host
 from streams.matrices import Matrix
 from streams.sources import spans

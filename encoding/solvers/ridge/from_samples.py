@@ -19,7 +19,7 @@ from encoding.solvers.ridge.leave_out import (
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.sample_scoring import SampleCandidate, tested_squares
 from encoding.solvers.ridge.search import Choice, Indices, choose, rows_of
-from encoding.solvers.ridge.spectrum import resolved_spectrum
+from streams.compute.algebra import resolved_spectrum
 from streams.compute.devices import Array, to_host
 from streams.compute.threads import core_count, side_by_side
 from streams.matrices import Matrix

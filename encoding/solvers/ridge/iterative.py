@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.ridge.conjugate import conjugate_gradients
 from encoding.solvers.ridge.from_moments import MomentFactor
 from encoding.solvers.ridge.moments import Piece
 from encoding.solvers.ridge.pooling import Flags, Pooled, PooledTargets
 from encoding.solvers.ridge.search import Choice, Indices, choose
-from encoding.solvers.ridge.spectrum import eigh
+from streams.compute.algebra import conjugate_gradients, eigh
 from streams.compute.devices import Device, to_host
 from streams.errors import InputError
 

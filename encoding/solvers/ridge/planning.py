@@ -4,16 +4,21 @@ The budget never decides between solvers or precisions, so it changes a result o
 A large fit is planned in float32, and planned again if `conditioning` finds that too coarse.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
+from encoding.design.plan import Plan, Shape, Step
+from encoding.design.resources import Resources
 from encoding.solvers.ridge.iterative import SKETCH_RANK
 from encoding.solvers.ridge.moments import BLOCK_ROWS
-from encoding.solvers.ridge.plan import SPAN, Plan, Shape
 from encoding.solvers.ridge.problem import Penalties
-from streams.compute.devices import Device
-from streams.compute.memory import OutOfMemoryError, format_size
 from streams.errors import InputError
 
+SMALL_GRAM = 1000
+"""Up to this many columns, single precision does not speed a decomposition up."""
+SPAN = 2**18
+"""Samples whose moments are summed in one step."""
 EXACT_LIMIT = 12_000
 """With more samples and more columns than this, the default solver is iterative."""
 LAPACK_LIMIT = 25_000
@@ -27,6 +32,49 @@ _USUAL_BLOCK, _NARROWEST_BLOCK = 2048, 16
 _WIDEST_BLOCK, _WIDE_BLOCK_BYTES = 8192, 6e8
 # What an eigendecomposition of order n costs, in n³ operations of a matrix product.
 _EIGH = 10
+
+
+_FEW_COLUMNS = 200
+_SMALLEST_THREADED = 150
+
+_DESCRIPTIONS = {
+    "dual": "exact, from the kernel between samples",
+    "primal": "exact, from the design's singular vectors",
+    "moments": "exact, from streamed moments",
+    "iterative": "preconditioned conjugate gradients",
+}
+
+
+def shares_axes(shape: Shape) -> bool:
+    """Whether iterating in the eigenvectors of all the data beats diagonalising each fold."""
+    wide = shape.columns > max(_FEW_COLUMNS, 4 * shape.targets)
+    return wide and shape.samples > 20 * shape.columns
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RidgePlan(Plan):
+    """`block` targets and `rows` samples are taken at a time.
+
+    If `screened`, only the penalties near each target's estimated best are scored exactly.
+    """
+
+    screened: bool
+    block: int
+    rows: int
+
+    @property
+    def rereads(self) -> bool:
+        shape = self.shape
+        small = 8 * shape.new_samples * (shape.features + shape.targets) < self.budget - self.memory
+        return small or self.solver != "moments" or self.block < shape.targets
+
+    @property
+    def factorisers(self) -> int:
+        """How many p x p decompositions may run at once. Each makes poor use of several cores."""
+        p = self.shape.columns
+        if not _SMALLEST_THREADED <= p <= SMALL_GRAM or not self.device.is_host:
+            return 1
+        return 1 + (self.budget - self.memory) // (48 * p**2)
 
 
 def _solver(shape: Shape, penalties: Penalties, summed: bool) -> str:
@@ -49,19 +97,13 @@ def _solver(shape: Shape, penalties: Penalties, summed: bool) -> str:
 
 
 def make_plan(
-    shape: Shape,
-    penalties: Penalties,
-    n_bands: int,
-    budget: int,
-    device: Device,
-    summed: bool = False,
-    shared: bool = False,
-) -> Plan:
-    """Plan a fit, or refuse it.
+    shape: Shape, penalties: Penalties, n_bands: int, resources: Resources, summed: bool = False
+) -> RidgePlan:
+    """With the widest blocks that the budget holds, or else the narrowest.
 
-    `summed` says that earlier runs are known only by their moments, and `shared` that a cluster's
-    workers share the blocks out.
+    `summed` says that earlier runs are known only by their moments.
     """
+    budget, shared = resources.budget, resources.client is not None
     solver = _solver(shape, penalties, summed)
     n, p, v, priors = shape.samples, shape.columns, shape.targets, penalties.candidates
     n_folds, rank = len(shape.folds), min(n, p)
@@ -93,7 +135,7 @@ def make_plan(
         if solver == "moments":
             setting_up, solving = streaming + 48 * p**2, 3 * size * p**2
             kept = size * p * ((steps + cells) * (p + v) + 2 * priors * (n_folds + 1) * p + v)
-            own_axes = not shape.shares_axes
+            own_axes = not shares_axes(shape)
             scoring = 2.0 * v * n_folds * p**2 * (1 if own_axes else 6)
             folding = 4 * n_folds + _EIGH * (2 + n_folds * own_axes)
             operations = crossing + priors * (folding * p**3 + 2 * scoring)
@@ -119,30 +161,28 @@ def make_plan(
     while block > _NARROWEST_BLOCK and peak(min(block, v)) > budget:
         block //= 2
     block = min(block, v)
-    if peak(block) > budget:
-        other = ', or use solver="iterative"' if solver != "iterative" and rank > 2000 else ""
-        raise OutOfMemoryError(
-            f"fitting {n:,} samples x {p:,} columns x {v:,} targets needs "
-            f"{format_size(peak(block))} of memory, but the budget is {format_size(budget)}; pass "
-            f'memory="{format_size(1.02 * peak(block))}" or more, '
-            + (shape.remedy or f"use fewer features or lags{other}")
-        )
     if solver == "moments" and block < v:
         kept += data
     spills = peak(block) + kept > budget
-    memory = peak(block) + (0 if spills else int(kept))
-    dtype = np.dtype(f"f{size}")
-    return Plan(
-        shape,
-        solver,
-        dtype,
-        screened,
-        block,
-        rows,
-        spills,
-        memory,
-        budget,
-        int(kept),
-        operations,
-        device,
+    other = ', or use solver="iterative"' if solver != "iterative" and rank > 2000 else ""
+    search = "screened, then scored exactly" if screened else "all scored"
+    return RidgePlan(
+        shape=shape,
+        solver=solver,
+        method=_DESCRIPTIONS[solver],
+        steps=[Step("Fitting", operations)],
+        memory=peak(block) + (0 if spills else int(kept)),
+        budget=budget,
+        device=resources.device,
+        dtype=np.dtype(f"f{size}"),
+        disk=int(kept),
+        spills=spills,
+        remedy=f"use fewer features or lags{other}",
+        details={
+            "penalties": f"{search}, on {n_folds} folds",
+            "blocks": f"{block:,} targets at a time",
+        },
+        screened=screened,
+        block=block,
+        rows=rows,
     )

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from encoding.design.bands import Band
 from encoding.design.recording import Recording
+from encoding.design.scaling import column_factors
 from encoding.holdout.folds import Folds
 from encoding.solvers.ridge.spectrum import distinct_penalties, penalty_grid, sparse_grid
 from streams.compute.devices import Device
@@ -90,17 +91,10 @@ class Problem:
 
     def column_factors(self, prior: NDArray[np.float64]) -> NDArray[np.float64]:
         """√γ / scale for each column: what turns the problem into plain ridge."""
-        return np.concatenate(
-            [
-                np.tile(np.sqrt(weight) / scale, band.n_terms)
-                for band, scale, weight in zip(self.bands, self.scales, prior, strict=True)
-            ]
-        )
+        return column_factors(self.bands, self.scales, prior)
 
     def feature_level(self, recording: Recording) -> NDArray[np.float64]:
-        """A run's mean features less the overall centre, as a row of the design."""
-        triples = zip(self.bands, recording.feature_means, self.centres, strict=True)
-        return np.concatenate([band.steady(mean - centre) for band, mean, centre in triples])
+        return recording.feature_level(self.bands, self.centres)
 
     def baselines(
         self,

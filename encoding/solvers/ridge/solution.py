@@ -1,7 +1,7 @@
 """A fitted linear model: its predictions, its weights, and what it needs to take more runs."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,16 +9,32 @@ from numpy.typing import NDArray
 
 from encoding.design.bands import Band, band_slices, design_rows
 from encoding.design.recording import Recording, not_finite
+from encoding.design.scaling import column_factors
+from encoding.design.task import Earlier
 from encoding.holdout.format_1 import Identities
+from encoding.solvers.contract import Indices, PenalisedFit, Values
 from encoding.solvers.ridge.dual import Windows, dual_centres, lagged_kernel, training_windows
 from encoding.solvers.ridge.pooling import Cell
+from encoding.solvers.ridge.problem import Penalties
+from encoding.solvers.ridge.weightings import default_candidates
+from encoding.solvers.settings import RegressorSettings
 from streams.compute.devices import Device, to_host
-from streams.matrices import Matrix
+from streams.matrices import Matrix, stored_rows
 from streams.sources import BLOCK_BYTES, spans
 from streams.storage.records import storable
 
-FAULTS = ("", "constant", "not finite", "absent from every run")
-"""Why a target was not fitted, by its code."""
+
+def ridge_settings(penalties: Penalties, n_bands: int) -> RegressorSettings:
+    """Those of the estimator that would search so."""
+    values = {
+        name: getattr(penalties, name) for name in ("alphas", "fit_intercept", "solver", "tol")
+    }
+    usual = Penalties(candidates=default_candidates(n_bands))
+    default = penalties.alphas is None and vars(penalties) == vars(usual)
+    if penalties.candidates == 1:
+        return RegressorSettings("RidgeCV", "calcarine", values, default)
+    values["n_candidates"] = None if default else penalties.candidates
+    return RegressorSettings("BandedRidgeCV", "calcarine", values, default)
 
 
 @storable("history")
@@ -35,7 +51,7 @@ class History:
 
 @storable("solution")
 @dataclass(frozen=True, eq=False)
-class Solution:
+class Solution(PenalisedFit):
     """ŷ = lagged(features − centres) · w + intercept.
 
     `blocks` hold w, a row a target. In the dual form they hold a instead, and w = γ Xᵀa / scale²
@@ -56,6 +72,9 @@ class Solution:
     faults: NDArray[np.int8]
     solver: str
     history: History | None = None
+    penalties: Penalties = field(default_factory=Penalties)
+    settings: RegressorSettings | None = None
+    is_linear = splits_by_band = True
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -67,22 +86,70 @@ class Solution:
         """γ, (targets, bands)."""
         return np.asarray(np.asarray(self.priors)[self.prior])
 
+    @property
+    def units(self) -> list[Values]:
+        return [np.nan_to_num(each, posinf=0) for each in self.scales]
+
+    @property
+    def offered_alphas(self) -> Values | None:
+        return self.penalties.alphas
+
+    def settings_from_state(self) -> RegressorSettings:
+        return ridge_settings(self.penalties, len(self.bands))
+
+    def with_penalties(self, penalties: Any) -> "Solution":
+        return replace(self, penalties=penalties)
+
+    @property
+    def takes_runs(self) -> bool:
+        return self.history is not None
+
+    @property
+    def earlier(self) -> Earlier:
+        if (history := self.history) is None:
+            return super().earlier
+        return Earlier(history.recordings, (), history.identities, history.cells, history.token)
+
     def without_history(self) -> "Solution":
         return replace(self, history=None)
 
-    def _coefficients(self, targets: NDArray[np.intp]) -> Iterator[tuple[Any, NDArray[Any]]]:
-        """Where among `targets`, and the rows that go there, a stored block at a time."""
-        first = 0
-        for block in self.blocks:
-            where = np.flatnonzero((targets >= first) & (targets < first + len(block)))
-            if len(where):
-                rows = targets[where] - first
-                stored = block[rows.min() : rows.max() + 1]
-                if np.all(np.diff(where) == 1) and np.all(np.diff(rows) == 1):
-                    yield slice(where[0], where[-1] + 1), stored
-                else:
-                    yield where, stored[rows - rows.min()]
-            first += len(block)
+    def about_zero(self) -> "Solution":
+        return replace(self, intercept=np.where(np.isnan(self.intercept), np.nan, 0))
+
+    @property
+    def training(self) -> tuple[list[Recording], list[Cell]] | None:
+        if self.history is not None:
+            return self.history.recordings, self.history.cells
+        return None if self.support is None else (self.support, [])
+
+    def mixed(self, index: int, targets: Indices, mixture: Values, device: Device) -> Values:
+        gamma = self.band_weights[targets, index]
+        mixture = mixture if self.support is None else mixture * gamma
+        both = np.vstack([mixture, mixture * self.alpha[targets] / gamma])
+        block = sum(both[:, where] @ rows for where, rows in stored_rows(self.blocks, targets))
+        none, even = np.zeros(len(both), np.int8), np.ones((1, len(self.bands)))
+        mixed = replace(self, blocks=[block], priors=even, prior=none.astype(np.intp), faults=none)
+        return mixed.weights(index, np.arange(len(both)), device)
+
+    def from_cells(self, cells: Sequence[Cell], targets: Indices, device: Device) -> "Solution":
+        """w = (XᵀX + α)⁻¹ Xᵀy."""
+        size = sum(band.size for band in self.bands)
+        gram, weights = np.zeros((size, size)), np.zeros((len(targets), size))
+        for moments in (cell.moments for cell in cells):
+            gram += np.asarray(moments.gram)
+            for where, rows in stored_rows([each.products for each in moments.targets], targets):
+                weights[where] += rows
+        for number in np.unique(self.prior[targets]):
+            among = self.prior[targets] == number
+            factors = column_factors(self.bands, self.scales, np.asarray(self.priors)[number])
+            with device.checked():
+                found = device.xp.linalg.eigh(device.put(gram * np.outer(factors, factors)))
+            values, vectors = to_host(found[0]), to_host(found[1]) * factors[:, None]
+            shrunk = np.maximum(values, 0) + self.alpha[targets[among], None]
+            weights[among] = (weights[among] @ vectors / shrunk) @ vectors.T
+        by_target = ("intercept", "alpha", "prior", "cv_r2", "faults")
+        kept = {name: getattr(self, name)[targets] for name in by_target}
+        return replace(self, blocks=[weights], history=None, **kept)
 
     def _support_windows(self, index: int) -> Windows:
         assert self.support is not None
@@ -95,14 +162,10 @@ class Solution:
         start: int,
         stop: int,
         device: Device,
-        columns: slice = slice(None),
+        columns: Any = slice(None),
         only: Collection[int] | None = None,
         name: str = "X",
     ) -> NDArray[Any]:
-        """Samples [start, stop) of a run, as (samples, targets).
-
-        With `only`, the part that those bands add to the intercept.
-        """
         targets = np.arange(len(self.alpha))[columns]
         predicted = np.zeros((stop - start, len(targets)), self.dtype)
         gamma = self.band_weights[targets].astype(self.dtype)
@@ -124,7 +187,7 @@ class Solution:
                     own = Windows.of(window, last - first)
                     support = self._support_windows(index)
                     rows = lagged_kernel(band, self.scales[index], own, support, device, self.dtype)
-                for where, block in self._coefficients(targets):
+                for where, block in stored_rows(self.blocks, targets):
                     block = block[:, place] if self.support is None else block
                     part = to_host(rows @ device.put(block).T)
                     part = part if self.support is None else part * gamma[where, index]
@@ -134,10 +197,9 @@ class Solution:
         return predicted
 
     def weights(self, index: int, targets: NDArray[np.intp], device: Device) -> NDArray[Any]:
-        """A band's weights in its features' own units, (terms, features, targets)."""
         band, place = self.bands[index], band_slices(self.bands)[index]
         weights = np.empty((band.n_terms, band.width, len(targets)), self.dtype)
-        for where, block in self._coefficients(targets):
+        for where, block in stored_rows(self.blocks, targets):
             if self.support is None:
                 weights[..., where] = block[:, place].T.reshape(band.n_terms, band.width, -1)
                 continue

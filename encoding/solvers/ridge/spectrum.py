@@ -1,45 +1,11 @@
-"""Eigendecompositions, and the penalties that suit them."""
+"""The penalties that suit a spectrum."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.compute.devices import Array, Device, to_host
-
 _STEP = 10**0.5
-
-
-def eigh(matrix: Array, device: Device) -> tuple[NDArray[np.float64], Array]:
-    """Ascending eigenvalues, on the host, and eigenvectors as rows. May overwrite `matrix`."""
-    if device.is_host and (matrix.dtype == np.float32 or len(matrix) > 2048):
-        import scipy.linalg
-
-        # NumPy would work in float64 whatever it is given, and on copies.
-        values, vectors = scipy.linalg.eigh(
-            matrix.T, overwrite_a=True, check_finite=False, driver="evd"
-        )
-    else:
-        with device.checked():
-            values, vectors = device.xp.linalg.eigh(matrix)
-    return to_host(values).astype(np.float64), vectors.T
-
-
-def resolved_spectrum(
-    gram: Array, summed_in: Any, device: Device
-) -> tuple[NDArray[np.float64], Array]:
-    """As `eigh`, with every eigenvalue that is only rounding error set to zero.
-
-    `summed_in` is the precision of the products that made `gram`. Their error is relative to the
-    columns that an eigenvector involves, so features in small units are not mistaken for noise.
-    """
-    xp = device.xp
-    diagonal = xp.abs(xp.linalg.diagonal(gram))
-    solved_in = xp.finfo(gram.dtype).eps
-    values, vectors = eigh(gram, device)
-    involved = to_host((vectors * vectors) @ diagonal)
-    floor = np.sqrt(len(values)) * np.finfo(summed_in).eps * 2 * involved
-    return np.where(values > floor + 4 * float(solved_in) * abs(values[-1]), values, 0), vectors
 
 
 def penalty_grid(values: NDArray[np.float64], interpolates: bool) -> NDArray[np.float64]:

@@ -13,7 +13,7 @@ from encoding.design.recording import Recording
 from encoding.solvers.ridge import from_moments, from_samples, iterative
 from encoding.solvers.ridge.conditioning import Resolved, check_columns, check_samples, check_sketch
 from encoding.solvers.ridge.moments import Moments, Piece, accumulate, merge
-from encoding.solvers.ridge.plan import SMALL_GRAM, SPAN, Plan
+from encoding.solvers.ridge.planning import SMALL_GRAM, SPAN, RidgePlan, shares_axes
 from encoding.solvers.ridge.pooling import Cell, Pooled
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.search import Choice, Indices
@@ -32,7 +32,7 @@ def _absences(recording: Recording) -> str:
 
 
 def sum_moments(
-    work: Workspace, plan: Plan, problem: Problem, labels: Labels, earlier: list[Cell]
+    work: Workspace, plan: RidgePlan, problem: Problem, labels: Labels, earlier: list[Cell]
 ) -> list[Cell]:
     """Every cell's moments: those of `earlier`, with the runs that they lack added."""
     done = {run for cell in earlier for run in cell.moments.runs.tolist()}
@@ -85,7 +85,7 @@ def sum_moments(
 
 def prepare_solver(
     work: Workspace,
-    plan: Plan,
+    plan: RidgePlan,
     problem: Problem,
     labels: Labels,
     cells: list[Cell],
@@ -133,7 +133,7 @@ def prepare_solver(
 
 def _moment_factors(
     work: Workspace,
-    plan: Plan,
+    plan: RidgePlan,
     pooled: Pooled,
     priors: NDArray[np.float64],
     name: str,
@@ -156,13 +156,13 @@ def _moment_factors(
     folds, each_prior = range(len(pooled.splits)), range(len(priors))
     pairs = list(product(each_prior, folds))
     small = pooled.problem.size <= SMALL_GRAM
-    together = small and not plan.shape.shares_axes  # then no fold depends on the whole
+    together = small and not shares_axes(plan.shape)  # then no fold depends on the whole
     first = [*((i, None) for i in each_prior), *(pairs if together else [])]
     factorise("Factorising", first, [True] * len(priors))
     check(factors[0, None])
     if not together:
         wholes = [factors[i, None] for i in each_prior]
-        if plan.shape.shares_axes:
+        if shares_axes(plan.shape):
             add(
                 "Preparing folds",
                 from_moments.rotate,

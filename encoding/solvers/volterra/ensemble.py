@@ -1,6 +1,6 @@
 """A finished boosted fit, with the whitening folded into its weights."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from encoding.design.bands import Band, design_rows
 from encoding.solvers.factored import FactoredWeights
 from encoding.solvers.polynomial import PolynomialNetwork
+from encoding.solvers.predictor import Predictor
+from encoding.solvers.settings import RegressorSettings
 from streams.compute.devices import Array, Device
 from streams.errors import InputError
 from streams.matrices import Matrix
@@ -73,7 +75,7 @@ class Ensemble:
 
 @storable("boosted volterra")
 @dataclass(frozen=True, eq=False)
-class Boosted:
+class Boosted(Predictor):
     """Every target's ensemble, at one of the orders that were fitted on the way up."""
 
     bands: list[Band]
@@ -85,8 +87,8 @@ class Boosted:
             raise InputError(f"the fit has orders 1 to {self.order}, not {order!r}")
         return replace(self, order=int(order))
 
-    def of_targets(self, places: Iterable[int]) -> "Boosted":
-        return replace(self, ensembles=[self.ensembles[place] for place in places])
+    def of_targets(self, targets: Iterable[int]) -> "Boosted":
+        return replace(self, ensembles=[self.ensembles[place] for place in targets])
 
     def predict_windows(
         self, bands: Sequence[Band], windows: Sequence[Array], device: Device
@@ -96,3 +98,21 @@ class Boosted:
 
     def polynomial(self, target: int) -> PolynomialNetwork:
         return self.ensembles[target].polynomial(self.order, self.bands)
+
+    def highest_power(self) -> int:
+        return self.order
+
+    def slopes(self, targets: NDArray[np.intp]) -> NDArray[np.float64]:
+        rows = [self.polynomial(each).volterra_kernel(1) for each in targets]
+        return np.reshape(rows, (len(targets), sum(band.size for band in self.bands)))
+
+    def remarks(self) -> Iterator[str]:
+        if count := sum(not each.outputs.any() for each in self.ensembles):
+            yield (
+                f"Nothing better than a constant was found for {count:,} of "
+                f"{len(self.ensembles):,} channels. More data or fewer features may help."
+            )
+
+    def settings(self) -> RegressorSettings:
+        values = {"order": self.order, "n_units": self.ensembles[0].outputs.shape[-1]}
+        return RegressorSettings("BoostedVolterra", "calcarine", values)

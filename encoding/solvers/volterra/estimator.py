@@ -13,7 +13,10 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from encoding.design.lazy import LazyDesign
-from encoding.solvers.estimator import StreamingRegressor
+from encoding.design.plan import Plan, Step
+from encoding.design.task import Task
+from encoding.solvers.estimator import Estimator
+from encoding.solvers.predictor import PredictorFit
 from encoding.solvers.volterra.descent import Learner
 from encoding.solvers.volterra.ensemble import Boosted, Ensemble
 from encoding.solvers.volterra.network import Network, monomials, step_bytes
@@ -40,7 +43,7 @@ _HOST_GROUP, _DEVICE_GROUP = 4, 16
 _MOST_THREADS = 8  # beyond which they mostly wait for the interpreter
 
 
-class BoostedVolterra(StreamingRegressor):
+class BoostedVolterra(Estimator):
     """A polynomial of all inputs and their interactions, by stochastic gradient boosting.
 
     ŷ = h₀ + H₁·x + H₂·(x ⊗ x) + ... up to `order`, held as a sum of small networks of polynomial
@@ -122,15 +125,22 @@ class BoostedVolterra(StreamingRegressor):
             if not isinstance(value := getattr(self, name), Real) or not 0 < float(value) <= 1:
                 raise InputError(f"{name} must be above 0 and at most 1, not {value!r}")
 
-    def _settings(self) -> Settings:
+    @property
+    def is_linear(self) -> bool:
+        return self.order == 1
+
+    def plan_design(self, task: Task) -> Plan:
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        return Plan.of(task, "boosting", [Step("Boosting", np.nan)], 0, seed=seed)
+
+    def _settings(self, seed: int) -> Settings:
         shares = float(self.learning_rate), float(self.subsample)
         return Settings(int(self.order), int(self.n_units), *shares, int(self.max_rounds), seed)
 
     # A descent would grow any difference in rounding into another fit.
     @steady_rounding()
-    def fit_design(self, design: LazyDesign) -> Boosted:
-        settings, resources = self._settings(), design.resources
+    def fit_design(self, design: LazyDesign) -> PredictorFit:
+        settings, resources = self._settings(design.plan.seed), design.resources
         generator = np.random.default_rng(settings.seed)
         samples = Samples(design, roles(design, generator))
         # From the data's size alone, so that the budget cannot change the arithmetic.
@@ -150,7 +160,7 @@ class BoostedVolterra(StreamingRegressor):
         for group in _boosted(learner, settings, together, threads):
             pairs = zip(group.targets, design.level[group.which], strict=True)
             ensembles[group.which] = [_folded(*pair, network, frames, whitenings) for pair in pairs]
-        return Boosted(design.bands, ensembles, settings.order)
+        return PredictorFit.of(design, Boosted(design.bands, ensembles, settings.order))
 
     def _group_bytes(self, samples: Samples, together: int, whitenings: list[Whitening]) -> int:
         """What a thread holds: its targets' series, and a batch on its way through the network."""
@@ -187,7 +197,9 @@ class BoostedVolterra(StreamingRegressor):
     def predict(self, X: Any, *, order: int | None = None) -> Any:
         """With `order`, what the fit predicted when it had reached that order."""
         check_is_fitted(self)
-        return self._predict_with(self.solution_.at_order(order), X)
+        return self._predict_with(
+            self.solution_ if order is None else self.solution_.at_order(order), X
+        )
 
     def volterra_kernel(
         self, k: int, about: ArrayLike | None = None, *, target: int | None = None
@@ -248,7 +260,7 @@ def _folded(
     for band, (source, whitening) in enumerate(zip(frames, whitenings, strict=True)):
         whitened = np.vstack([np.zeros((0, whitening.width)), *(own[band] for own, _ in parts)])
         folded = to_host(whitening.fold(device.put(whitened, np.float32)))
-        scale = source.design.problem.scales[band]
+        scale = source.design.scales[band]
         factors = np.where(np.isfinite(scale), scale, 0) / source.scale
         filters.append((folded * factors).astype(source.design.dtype))
     weights = np.array([own for _, own in parts]) if parts else np.zeros((0, network.units, 0))

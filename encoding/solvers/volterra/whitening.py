@@ -41,7 +41,7 @@ class Frames:
         """Rows outside the run rest at the mean."""
         band = replace(self.design.bands[self.index], first=0, last=0)
         matrix = self.design.recordings[run].features[self.index]
-        centre, dtype = self.design.problem.centres[self.index], self.design.dtype
+        centre, dtype = self.design.centres[self.index], self.design.dtype
         frames = band.window(matrix, start, stop, centre, centre, dtype)
         frames *= (1 / self.scale).astype(dtype)
         return frames.astype(np.float32, copy=False)

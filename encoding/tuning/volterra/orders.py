@@ -11,7 +11,7 @@ from encoding.model import Model
 from encoding.results import Maps, Quantities, Result, of_order
 from encoding.scores import Paired, Scores, score
 from encoding.tuning.volterra.figure import draw_orders
-from encoding.tuning.volterra.series import general_solution
+from encoding.tuning.volterra.series import fit_of
 from streams.channels import Channels, Columns
 from streams.cleaning import SHARED
 from streams.compute.devices import Device, to_host
@@ -55,12 +55,12 @@ def score_orders(fit: Any, data: Any, y: Any = None, **options: Any) -> OrderSco
     Call it as `score_orders(model, runs)`, which takes `Model.score`'s other arguments too, or as
     `score_orders(estimator, X, y)`.
     """
-    fitted = general_solution(fit).regressor
-    if not hasattr(fitted, "at_order"):
+    fitted = fit_of(fit)
+    if not fitted.keeps_orders:
         raise InputError("only a BoostedVolterra that fitted some target has orders to score")
     if isinstance(fit, Model) != (y is None):
         raise InputError("pass a Model and its held-out runs, or an estimator with X and y")
-    orders = range(1, fitted.order + 1)
+    orders = range(1, fitted.degree + 1)
     if isinstance(fit, Model):
         scores = [fit.at_order(order).score(data, **options) for order in orders]
     else:

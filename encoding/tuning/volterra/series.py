@@ -12,9 +12,9 @@ from encoding.design.bands import Band, band_slices
 from encoding.design.recipe import Space
 from encoding.model import Model
 from encoding.results import Quantities, Result, titled
+from encoding.solvers.contract import Fit
 from encoding.solvers.factored import FactoredWeights, Floats
 from encoding.solvers.polynomial import PolynomialNetwork
-from encoding.solvers.windowed import GeneralSolution
 from encoding.tuning.volterra.decomposition import decompose
 from encoding.tuning.volterra.figure import draw_components
 from streams.errors import InputError, check_count
@@ -163,7 +163,7 @@ def volterra(
     shape : tuple
         For an estimator fitted on arrays, what a row of X is: (lags, *frame).
     """
-    solution = general_solution(fit)
+    solution = fit_of(fit)
     if isinstance(fit, Model):
         if shape is not None:
             raise InputError("a Model knows its own shape; leave out `shape`")
@@ -191,18 +191,16 @@ def volterra(
     return Volterra(network, point, shapes, lags)
 
 
-def general_solution(fit: Any) -> GeneralSolution:
-    if not isinstance(fit, Model):
-        from sklearn.utils.validation import check_is_fitted
+def fit_of(fitted: Any) -> Fit:
+    """A Model's, or an estimator's."""
+    if isinstance(fitted, Model):
+        return fitted.solution
+    from sklearn.utils.validation import check_is_fitted
 
-        check_is_fitted(fit)
-    solution = fit.solution if isinstance(fit, Model) else getattr(fit, "solution_", None)
-    if not isinstance(solution, GeneralSolution):
-        raise InputError(
-            "this is not the fit of a BoostedVolterra or a polynomial KernelRidgeCV; a ridge fit "
-            "has `weights()`"
-        )
-    return solution
+    check_is_fitted(fitted)
+    if not isinstance(fit := getattr(fitted, "solution_", None), Fit):
+        raise InputError(f"a {type(fitted).__name__} is no BoostedVolterra or KernelRidgeCV")
+    return fit
 
 
 def _frame(space: Space) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from scipy.linalg import lapack
 from encoding.design.bands import Band
 from encoding.design.lazy import LazyDesign
 from encoding.solvers.kernel.function import TILE, Columns, Kernel
-from encoding.solvers.ridge.plan import Plan
+from encoding.solvers.ridge.planning import RidgePlan
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.search import Choice, Indices
 from encoding.solvers.ridge.stages import Solver, prepare_solver, sum_moments
@@ -100,7 +100,7 @@ class _Features(LazyMatrix):
 
 
 def direct(
-    work: Workspace, plan: Plan, design: LazyDesign, basis: Basis, problem: Problem
+    work: Workspace, plan: RidgePlan, design: LazyDesign, basis: Basis, problem: Problem
 ) -> Callable[[Problem], Solver]:
     """Sum the moments of Φ. Returns what prepares their solver for some of the runs."""
     device, size = basis.device, basis.whitening.shape[1]

@@ -16,15 +16,10 @@ from numpy.typing import NDArray
 
 from encoding.solvers.kernel.function import chosen_rows
 from encoding.solvers.kernel.nystrom.tiles import Flags, Span, Tiles
-from encoding.solvers.ridge.conjugate import conjugate_gradients
 from encoding.solvers.ridge.search import Choice, Indices
-from encoding.solvers.ridge.spectrum import (
-    distinct_penalties,
-    generalised_loss,
-    penalty_grid,
-    resolved_spectrum,
-)
+from encoding.solvers.ridge.spectrum import distinct_penalties, generalised_loss, penalty_grid
 from encoding.solvers.ridge.stages import Solver
+from streams.compute.algebra import conjugate_gradients, resolved_spectrum
 from streams.compute.devices import Array, to_host
 
 SAMPLES_A_CENTRE = 4

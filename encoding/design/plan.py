@@ -1,0 +1,165 @@
+"""How a fit will be done, and what it will take."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.design.resources import Resources
+from streams.compute.devices import Device, to_host
+from streams.compute.memory import OutOfMemoryError, format_size
+from streams.sources import BLOCK_BYTES
+
+# Inputs that are slow to read again are copied if they take no more of the budget than this.
+_KEPT_SHARE = 0.25
+
+
+class TooCoarseError(Exception):
+    """Single precision does not resolve this design. The fit starts again, as a `precise` task."""
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """How large a fit is. `new_samples` are those not yet summed into an earlier fit."""
+
+    samples: int
+    new_samples: int
+    runs: int
+    features: int
+    columns: int
+    targets: int
+    folds: NDArray[np.integer]
+    """Samples that each fold leaves out."""
+    longest_projected: int = 0
+    """The longest run with drift or confounds to remove, whose design is built whole."""
+    precise: bool = False
+    """Whether float64 is needed at any size."""
+    held: int = 0
+    """Bytes that the caller holds meanwhile."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """A stage of a fit, named as its progress is. `operations` are NaN if they cannot be known."""
+
+    name: str
+    operations: float
+
+
+class _Task(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def resources(self) -> Resources: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Plan:
+    """How a fit will be done. `print(plan)` describes it.
+
+    Attributes
+    ----------
+    solver, method : How it is fitted, in a word and in a phrase.
+    steps : Its stages, with the floating-point operations of each.
+    memory, disk : Peak bytes, beyond what the interpreter and the inputs already take.
+    spills : Whether the steps' results go to scratch files.
+    keeps : Which of "features" and "responses" the fit holds on to, and so needs copies of.
+    seed : Of any random choice, which a checkpoint must share.
+    remedy : How else to need less memory.
+    details : More lines to print.
+    """
+
+    shape: Shape
+    solver: str
+    steps: Sequence[Step]
+    memory: int
+    budget: int
+    device: Device
+    dtype: np.dtype[Any]
+    method: str = ""
+    disk: int = 0
+    spills: bool = False
+    keeps: tuple[str, ...] = ()
+    seed: int = 0
+    remedy: str = "or use fewer features or lags"
+    details: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, task: _Task, solver: str, steps: Sequence[Step], memory: int, **more: Any) -> Self:
+        """For a `task`, with any other attributes by name."""
+        resources = task.resources
+        given = {"shape": task.shape, "dtype": task.dtype, "budget": resources.budget} | more
+        return cls(solver=solver, steps=steps, memory=int(memory), device=resources.device, **given)
+
+    @property
+    def operations(self) -> float:
+        return float(sum(step.operations for step in self.steps))
+
+    def within_budget(self) -> Self:
+        """Itself, or else a refusal that names a budget that would do."""
+        if self.memory > self.budget:
+            shape = self.shape
+            raise OutOfMemoryError(
+                f"fitting {shape.samples:,} samples x {shape.columns:,} columns x "
+                f"{shape.targets:,} targets needs {format_size(self.memory)} of memory, but the "
+                f'budget is {format_size(self.budget)}; pass memory="'
+                f'{format_size(1.02 * self.memory)}" or more, {self.remedy}'
+            )
+        return self
+
+    @property
+    def rereads(self) -> bool:
+        """Whether inputs that are slow to read are worth a copy."""
+        shape = self.shape
+        size = self.dtype.itemsize * shape.new_samples * (shape.features + shape.targets)
+        return size < _KEPT_SHARE * self.budget
+
+    @property
+    def readers(self) -> int:
+        """How many runs may be read at once, each with a few blocks in hand."""
+        return 1 + (self.budget - self.memory) // (8 * BLOCK_BYTES)
+
+    @cached_property
+    def seconds(self) -> float:
+        """A rough time on one worker, from this device's measured speed. Features are extra."""
+        matrix = self.device.put(np.ones((1024 if self.device.is_host else 4096,) * 2), self.dtype)
+        times = []
+        for _ in range(3):
+            started = time.perf_counter()
+            to_host((matrix @ (2 * matrix))[:1, :1])
+            times.append(time.perf_counter() - started)
+        shape = self.shape
+        reading = shape.new_samples * (shape.features + shape.targets) * 1e-8
+        return float(1.3 * self.operations * min(times) / (2 * matrix.shape[0] ** 3) + reading)
+
+    def __str__(self) -> str:
+        shape = self.shape
+        wait = "not known for this regressor"
+        if not math.isnan(self.operations):
+            wait = f"about {_format_time(self.seconds)}, and whatever the features take"
+        lines = {
+            "data": f"{shape.samples:,} samples in {shape.runs} runs x {shape.columns:,} columns "
+            f"x {shape.targets:,} targets",
+            "solver": f"{self.solver} ({self.method})" if self.method else self.solver,
+            "device": f"{self.device.name}, in {self.dtype}",
+            **self.details,
+            "steps": ", ".join(step.name.lower() for step in self.steps),
+            "memory": f"{format_size(self.memory)} of {format_size(self.budget)}",
+            "disk": f"{format_size(self.disk)} of scratch files" if self.spills else "none needed",
+            "time": wait,
+        }
+        return "\n".join(f"{key:<10}{text}" for key, text in lines.items())
+
+
+def _format_time(seconds: float) -> str:
+    for unit, size in (("h", 3600), ("min", 60)):
+        if seconds > 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 1):.0f} s"

@@ -1,0 +1,246 @@
+"""What every regressor is, and what every fit can be asked.
+
+A regressor states its work in `plan_design`, and does it in `fit_design`. All that lies between is
+written once, in `driver`. Nothing else in calcarine asks which regressor or fit it has.
+"""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.design.bands import Band
+from encoding.design.lazy import LazyDesign
+from encoding.design.plan import Plan, Step
+from encoding.design.recording import Recording
+from encoding.design.task import Earlier, Task
+from encoding.solvers.polynomial import PolynomialNetwork
+from encoding.solvers.settings import RegressorSettings
+from streams.compute.devices import Device
+from streams.errors import InputError
+from streams.matrices import Matrix
+from streams.sources import BLOCK_BYTES
+
+Values = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+
+class Regressor(ABC):
+    """The base of every regressor. Subclass it to use your own in an Encoder.
+
+    The arguments of `__init__` are its settings, and must be kept under their own names, as a
+    dataclass does. A saved model keeps them.
+
+    Attributes
+    ----------
+    is_linear : Whether it finds only what a linear measure of the delay can.
+    scales_features : Whether it scales columns that come unscaled.
+    fits_no_target : Whether `fit_design` is called even if every target has a fault.
+    """
+
+    scales_features = fits_no_target = False
+
+    @property
+    def is_linear(self) -> bool:
+        return False
+
+    def settings(self) -> RegressorSettings:
+        """Its class and its arguments."""
+        names = inspect.signature(type(self)).parameters
+        return RegressorSettings.of(type(self), {name: getattr(self, name) for name in names})
+
+    def check_settings(self, n_samples: int) -> None:
+        """Refuse settings that cannot be used, before any feature is computed."""
+        return
+
+    def plan_design(self, task: Task) -> Plan:
+        """Its steps and their costs. By default one product of X with itself and with Y."""
+        shape = task.shape
+        width = shape.columns + shape.targets
+        step = Step("Fitting", 2.0 * shape.samples * shape.columns * width)
+        memory = min(BLOCK_BYTES, 8 * shape.samples * width) + 8 * shape.columns * width
+        return Plan.of(task, type(self).__name__, [step], memory)
+
+    @abstractmethod
+    def fit_design(self, design: LazyDesign) -> "Fit":
+        """Fit, and leave the regressor itself unchanged.
+
+        Steps that go through `design.work.map` get progress, checkpoints and a cluster's workers.
+        Most regressors end with `return PredictorFit.of(design, predictor)`.
+        """
+
+
+class Fit(ABC):
+    """A fitted regressor. It says what it can do, and refuses the rest by name.
+
+    Attributes
+    ----------
+    bands, centres : The design's bands, and each one's mean features.
+    faults : For each target, its code in `FAULTS`. One that has a fault predicts NaN.
+    solver : How it was fitted, in a word.
+    alpha, cv_r2 : Each target's penalty and cross-validated R², or None.
+    """
+
+    if TYPE_CHECKING:  # a subclass may hold these as fields
+
+        @property
+        def bands(self) -> list[Band]: ...
+        @property
+        def centres(self) -> list[Values]: ...
+        @property
+        def faults(self) -> NDArray[np.int8]: ...
+        @property
+        def solver(self) -> str: ...
+        @property
+        def dtype(self) -> np.dtype[Any]: ...
+        @property
+        def alpha(self) -> Values | None: ...
+        @property
+        def cv_r2(self) -> Values | None: ...
+        @property
+        def settings(self) -> RegressorSettings | None: ...
+
+    @abstractmethod
+    def predict(
+        self,
+        features: Sequence[Matrix],
+        start: int,
+        stop: int,
+        device: Device,
+        columns: Any = slice(None),
+        only: Collection[int] | None = None,
+        name: str = "X",
+    ) -> NDArray[Any]:
+        """Samples [start, stop) of the run called `name`, as (samples, `columns` of the targets).
+
+        With `only`, the part that those bands add, if the fit `splits_by_band`.
+        """
+
+    def fresh_regressor(self) -> Any:
+        """The regressor that made it, unfitted."""
+        return (self.settings or self.settings_from_state()).make()
+
+    @abstractmethod
+    def settings_from_state(self) -> RegressorSettings:
+        """As far as they can be told, for a fit that the first release stored without them."""
+
+    @property
+    @abstractmethod
+    def units(self) -> list[Values]:
+        """For each band, the unit in which each feature was fitted. Zero if it never varied."""
+
+    @property
+    def band_weights(self) -> Values:
+        """(targets, bands): a band's penalty is `alpha` over this."""
+        return np.ones((len(self.faults), len(self.bands)))
+
+    @property
+    def offered_alphas(self) -> Values | None:
+        """The penalties to choose from, if the user gave them."""
+        return None
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it has `weights`."""
+        return False
+
+    @property
+    def splits_by_band(self) -> bool:
+        return False
+
+    def weights(self, index: int, targets: Indices, device: Device) -> NDArray[Any]:
+        """A band's weights in its features' own units, (terms, features, targets)."""
+        raise InputError(f"a {self.solver} has no linear weights; see `model.regressor`")
+
+    @property
+    def has_slopes(self) -> bool:
+        return self.is_linear
+
+    def slopes(self, targets: Indices, device: Device) -> list[NDArray[Any]]:
+        """For each band, the gradient at the mean features, laid out as `weights` are."""
+        return [self.weights(index, targets, device) for index in range(len(self.bands))]
+
+    @property
+    def degree(self) -> int:
+        """Of the polynomial form, or 0 if it has none."""
+        return 0
+
+    def polynomial(self, target: int | None = None) -> PolynomialNetwork:
+        """A target's fit as a polynomial of the lagged features, in their own units."""
+        raise InputError(
+            "this is not the fit of a BoostedVolterra or a polynomial KernelRidgeCV; a ridge fit "
+            "has `weights()`"
+        )
+
+    @property
+    def keeps_orders(self) -> bool:
+        """Whether `at_order` gives it as it stood at each lower `degree`."""
+        return False
+
+    def at_order(self, order: int) -> "Fit":
+        raise InputError(f"this fit ({self.solver}) keeps no lower orders; a BoostedVolterra does")
+
+    @property
+    def takes_runs(self) -> bool:
+        """Whether it knows its `earlier` runs well enough to take more."""
+        return False
+
+    @property
+    def earlier(self) -> Earlier:
+        """Its runs, for a task that adds more."""
+        raise InputError(
+            "this model keeps nothing of its runs to add to: only exact ridge fits do, unless "
+            "saved with updatable=False. Fit again on all the runs"
+        )
+
+    def without_history(self) -> Self:
+        """Less all that only `earlier` needs."""
+        return self
+
+    def about_zero(self) -> Self:
+        """Less its intercept, if it has a separate one."""
+        return self
+
+    def with_penalties(self, penalties: Any) -> Self:
+        """With the search that a model of the first release stored beside its fit."""
+        return self
+
+    @property
+    def fitted_state(self) -> Any:
+        """What `Model.regressor` shows."""
+        raise AttributeError("this model has `alpha` and `weights()`, not `regressor`")
+
+    def remarks(self) -> Iterator[str]:
+        """What a user should know of how it went."""
+        return iter(())
+
+
+class PenalisedFit(Fit):
+    """A linear fit that minimises ‖y − Xw‖² + α Σ_b ‖scale_b · w_b‖² / γ_b for each target."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def alpha(self) -> Values: ...
+        @property
+        def cv_r2(self) -> Values: ...
+        @property
+        def scales(self) -> list[Values]: ...
+        @property
+        def fit_intercept(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def training(self) -> tuple[list[Recording], list[Any]] | None:
+        """Its runs, if it keeps them, and the cells of their moments if it keeps no samples."""
+
+    @abstractmethod
+    def mixed(self, index: int, targets: Indices, mixture: Values, device: Device) -> Values:
+        """A band's w, and then α w / γ, for rows of a `mixture` of targets, laid out as weights."""
+
+    @abstractmethod
+    def from_cells(self, cells: Sequence[Any], targets: Indices, device: Device) -> Self:
+        """Some targets, fitted on some `training` cells alone at the penalties that they have."""

@@ -1,0 +1,128 @@
+"""The path of every fit: a plan within the budget, a workspace, one first pass, the regressor."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from encoding.design.lazy import LazyDesign
+from encoding.design.plan import Plan, TooCoarseError
+from encoding.design.recording import Inputs
+from encoding.design.resources import IfNeeded
+from encoding.design.task import Task
+from encoding.features.function.traits import OpaqueError, Traits
+from encoding.solvers.adapter import Adapter
+from encoding.solvers.contract import Fit, PenalisedFit, Regressor
+from encoding.solvers.predictor import PredictorFit
+from encoding.solvers.ridge.engine import Ridge
+from streams.compute.scratch import Scratch
+from streams.compute.work import Workspace
+from streams.matrices import Flattened, Matrix, row_blocks
+from streams.storage.fingerprints import code_fingerprint, fingerprint, fingerprint_blocks
+
+# About a minute on two cores. Shorter fits are quicker to repeat than to keep.
+_CHECKPOINT_ABOVE = 6e12
+
+
+def as_regressor(given: Any, n_bands: int = 1) -> Regressor:
+    """Ours, a user's, or scikit-learn's. None is ridge."""
+    if given is None:
+        return Ridge.usual(n_bands)
+    return given if isinstance(given, Regressor) else Adapter(given)
+
+
+def regressor_of(fit: Fit) -> Regressor:
+    """What made a fit. The usual ridge comes without scikit-learn, which is slow to import."""
+    usual = (fit.settings or fit.settings_from_state()).default
+    return as_regressor(None if usual else fit.fresh_regressor(), len(fit.bands))
+
+
+def plan_task(regressor: Regressor, task: Task) -> Plan:
+    """How it would be fitted. A fit that the budget cannot hold is refused."""
+    regressor.check_settings(task.shape.samples)
+    return regressor.plan_design(task).within_budget()
+
+
+def fit_task(regressor: Regressor, task: Task) -> Fit:
+    """Fit in float32 where the plan allows it, and again in float64 if that proves too coarse."""
+    try:
+        return _fit(regressor, task)
+    except TooCoarseError:
+        pass  # its traceback holds the first attempt's arrays
+    return _fit(regressor, replace(task, precise=True))
+
+
+def fit_penalised(task: Task, alphas: Any = None) -> PenalisedFit:
+    """By the usual linear regressor, with these `alphas` if there are any."""
+    fit = fit_task(Ridge.usual(len(task.bands), alphas), task)
+    assert isinstance(fit, PenalisedFit)
+    return fit
+
+
+def _fit(regressor: Regressor, task: Task) -> Fit:
+    plan, settings = plan_task(regressor, task), regressor.settings()
+    with _workspace(regressor, task, plan) as work:
+        design = LazyDesign.survey(task, plan, work, settings.name, regressor.scales_features)
+        fits = regressor.fits_no_target or np.any(design.faults == 0)
+        fit: Any = regressor.fit_design(design) if fits else PredictorFit.of(design, None)
+    if not isinstance(fit, Fit):
+        raise TypeError(
+            f"{settings.name}.fit_design returned a {type(fit).__name__}; end it with "
+            "`return cal.PredictorFit.of(design, predictor)`"
+        )
+    return replace(fit, settings=settings)  # type: ignore[type-var]
+
+
+@contextmanager
+def _workspace(regressor: Regressor, task: Task, plan: Plan) -> Iterator[Workspace]:
+    resources, long = task.resources, plan.operations > _CHECKPOINT_ABOVE
+    client, progress = resources.client, resources.progress
+    checkpoint = long if resources.checkpoint is None else resources.checkpoint
+    needless = checkpoint is False or (isinstance(checkpoint, IfNeeded) and not long)
+    if needless and not plan.spills and client is None:
+        yield Workspace(progress=progress)
+        return
+    key = None if checkpoint is False else _checkpoint_name(regressor, task, plan)
+    if key and not isinstance(checkpoint, bool):
+        folder = Path(checkpoint).expanduser().absolute() / key
+        yield Workspace(folder, client, progress, durable=True)
+        return
+    scratch = Scratch(key)
+    try:
+        yield Workspace(scratch.path, client, progress, keeper=scratch, durable=key is not None)
+    except TooCoarseError:
+        scratch.finish()  # nothing will resume it
+        raise
+    except BaseException:
+        scratch.abandon()
+        raise
+    scratch.finish()
+
+
+def _checkpoint_name(regressor: Regressor, task: Task, plan: Plan) -> str:
+    """A hash of all that the steps' results depend on."""
+    work = Workspace(None, task.resources.client, task.resources.progress)
+    content = work.run("Checking inputs", _fingerprint, [(each,) for each in task.inputs])
+    settings = regressor.settings()
+    try:
+        recipe = Traits.of(settings.given or (settings.name, settings.values)).digest
+    except OpaqueError:
+        recipe = uuid.uuid4().hex  # a change to it could not be noticed, so nothing is reused
+    folds = task.folds and [task.folds[0], task.folds[1].train, task.folds[1].test]
+    how = [plan.solver, np.dtype(plan.dtype).name, plan.seed, task.earlier.token, task.updatable]
+    code = code_fingerprint("streams", "encoding")
+    return fingerprint(content, task.bands, recipe, folds, how, code)
+
+
+def _fingerprint(inputs: Inputs) -> str:
+    def content(matrix: Matrix) -> list[Any]:
+        known = matrix.source.fingerprint() if isinstance(matrix, Flattened) else None
+        return [matrix.shape, known or fingerprint_blocks(row_blocks(matrix))]
+
+    matrices = [content(matrix) for matrix in (*inputs.features, inputs.response)]
+    cleaning = inputs.group, inputs.valid, inputs.nuisance, inputs.standardize
+    return fingerprint(matrices, *cleaning, inputs.shown and inputs.shown.declared)

@@ -1,0 +1,238 @@
+"""A fit that is any function of the scaled, lagged features."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.design.bands import Band, band_slices, design_rows
+from encoding.design.lazy import LazyDesign
+from encoding.design.recording import not_finite
+from encoding.design.scaling import with_reach
+from encoding.design.survey import FAULTS
+from encoding.solvers.contract import Fit, Indices, Values
+from encoding.solvers.polynomial import PolynomialNetwork
+from encoding.solvers.settings import RegressorSettings
+from streams.compute.devices import Array, Device, to_host
+from streams.errors import InputError
+from streams.matrices import Matrix
+from streams.sources import BLOCK_BYTES, spans
+from streams.storage.records import Extensible, storable
+
+
+class Predictor(Extensible):
+    """What a regressor has learnt, as a function of the design's X. Subclass it as a dataclass.
+
+    Only `predict_rows` is needed. Its targets are those of the design's Y, so the ones without a
+    fault. If it has the fields `alpha` or `cv_r2`, with a value for each, its model has them too.
+    """
+
+    def predict_rows(self, rows: Array, device: Device) -> Array:
+        """(samples, targets) from rows of X on a `device`, with each target's level included."""
+        raise NotImplementedError(f"{type(self).__name__} must define `predict_rows`")
+
+    def predict_windows(
+        self, bands: Sequence[Band], windows: Sequence[Array], device: Device
+    ) -> Array:
+        """The same from each band's window, for a predictor that need not build the rows."""
+        return self.predict_rows(design_rows(bands, windows, device), device)
+
+    def coefficients(self) -> Matrix | None:
+        """(targets, columns), if it is linear."""
+        return None
+
+    def slopes(self, targets: Indices) -> NDArray[Any] | None:
+        """(`targets`, columns): the gradient at X = 0, if it is known."""
+        weights = self.coefficients()
+        return None if weights is None else np.asarray(weights)[targets]
+
+    def highest_power(self) -> int:
+        """Of its `polynomial`, or 0 if it is none."""
+        return 0
+
+    def polynomial(self, target: int) -> PolynomialNetwork:
+        raise InputError("this fit is no polynomial, so it has no Volterra kernels")
+
+    def at_order(self, order: int) -> Self | None:
+        """As it stood at a lower order, if it keeps those."""
+        return None
+
+    def of_targets(self, targets: Indices) -> Self | None:
+        """Only some targets, if that predicts them sooner."""
+        return None
+
+    def remarks(self) -> Iterator[str]:
+        """Sentences for a study's summary and report."""
+        return iter(())
+
+    def settings(self) -> RegressorSettings | None:
+        """As far as it tells them, for a fit that the first release stored."""
+        return None
+
+    def shown(self) -> Any:
+        """What `Model.regressor` gives."""
+        return self
+
+
+@storable("general solution")
+@dataclass(frozen=True, eq=False)
+class PredictorFit(Fit):
+    """ŷ = predictor(lagged(features − centres) · factors), for the targets without `faults`."""
+
+    bands: list[Band]
+    centres: list[Values]
+    factors: Values
+    regressor: Predictor | None
+    """The predictor, or None if every target has a fault."""
+    faults: NDArray[np.int8]
+    solver: str
+    precision: str = "float32"
+    settings: RegressorSettings | None = None
+
+    @classmethod
+    def of(cls, design: LazyDesign, predictor: Predictor | None) -> "PredictorFit":
+        """The Fit that a regressor's `fit_design` returns, from what it has learnt."""
+        bands = with_reach(design.bands, design.recordings, always_scaled=design.scaled)
+        state = (design.centres, design.factors, predictor, design.faults)
+        return cls(bands, *state, design.name, design.dtype.name)
+
+    @property
+    def _predictor(self) -> Predictor:
+        return self.regressor or Predictor()
+
+    def _by_target(self, name: str) -> Values | None:
+        values = getattr(self.regressor, name, None)
+        if values is None or len(values) == len(self.faults):
+            return values
+        spread = np.full(len(self.faults), np.nan)
+        spread[self.faults == 0] = values
+        return spread
+
+    def _places(self, targets: Any) -> Indices:
+        """Among the predictor's own, of those `targets` that have no fault."""
+        return np.asarray((np.cumsum(self.faults == 0) - 1)[targets][self.faults[targets] == 0])
+
+    @property
+    def alpha(self) -> Values | None:
+        return self._by_target("alpha")
+
+    @property
+    def cv_r2(self) -> Values | None:
+        return self._by_target("cv_r2")
+
+    @property
+    def units(self) -> list[Values]:
+        inverse = 1 / np.where(self.factors > 0, self.factors, np.inf)
+        pairs = zip(band_slices(self.bands), self.bands, strict=True)
+        return [inverse[place][: band.width] for place, band in pairs]
+
+    @property
+    def fitted_state(self) -> Any:
+        return self.regressor and self.regressor.shown()
+
+    def remarks(self) -> Iterator[str]:
+        return self._predictor.remarks()
+
+    def settings_from_state(self) -> RegressorSettings:
+        return self._predictor.settings() or RegressorSettings(self.solver, "", None)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.precision)
+
+    def predict(
+        self,
+        features: Sequence[Matrix],
+        start: int,
+        stop: int,
+        device: Device,
+        columns: Any = slice(None),
+        only: Collection[int] | None = None,
+        name: str = "X",
+    ) -> NDArray[Any]:
+        if only is not None:
+            raise InputError(f"a {self.solver}'s prediction cannot be split by feature space")
+        if not isinstance(columns, slice) or columns != slice(None):
+            places, faults = self._places(columns), self.faults[columns]
+            if not len(places) or (some := self._predictor.of_targets(places)):
+                part = replace(self, faults=faults, regressor=some if len(places) else None)
+                return part.predict(features, start, stop, device, name=name)
+        predicted = np.full((stop - start, len(self.faults)), np.nan, self.dtype)
+        by_rows = type(self._predictor).predict_windows is Predictor.predict_windows
+        width = sum(band.size if by_rows else band.width for band in self.bands)
+        for first, last in spans(start, stop, min(4096, max(64, BLOCK_BYTES // (8 * width)))):
+            windows = self._windows(features, first, last, name)
+            if self.regressor is None:
+                continue
+            values = self.regressor.predict_windows(
+                self.bands, list(map(device.put, windows)), device
+            )
+            values = to_host(values).reshape(last - first, -1)
+            predicted[first - start : last - start, self.faults == 0] = values
+        return predicted[:, columns]
+
+    def _windows(
+        self, features: Sequence[Matrix], start: int, stop: int, name: str
+    ) -> list[NDArray[Any]]:
+        windows = []
+        for band, matrix, centre, place in zip(
+            self.bands, features, self.centres, band_slices(self.bands), strict=True
+        ):
+            window = band.window(matrix, start, stop, centre, centre, self.dtype)
+            if not np.isfinite(window).all():
+                raise not_finite(name, band, window, row=start - band.last)
+            window *= self.factors[place][: band.width].astype(self.dtype)
+            windows.append(window)
+        return windows
+
+    @property
+    def degree(self) -> int:
+        return self._predictor.highest_power()
+
+    @property
+    def keeps_orders(self) -> bool:
+        return self._predictor.at_order(1) is not None
+
+    def at_order(self, order: int) -> Fit:
+        if self.regressor is None:
+            return self
+        lower = self.regressor.at_order(order)
+        return super().at_order(order) if lower is None else replace(self, regressor=lower)
+
+    @property
+    def mean_row(self) -> NDArray[np.float64]:
+        """The lagged features, in their own units, when they rest at their training means."""
+        pairs = zip(self.bands, self.centres, strict=True)
+        return np.concatenate([band.steady(centre) for band, centre in pairs])
+
+    def polynomial(self, target: int | None = None) -> PolynomialNetwork:
+        count = len(self.faults)
+        if target is None and count > 1:
+            raise InputError(f"the fit has {count} targets; say which one")
+        if not 0 <= (target := target or 0) < count:
+            raise InputError(f"the fit has {count} targets, so there is no target {target}")
+        if self.faults[target]:
+            raise InputError(f"target {target} was not fitted: it is {FAULTS[self.faults[target]]}")
+        network = self._predictor.polynomial(int(self._places([target])[0]))
+        return network.of_unscaled(self.mean_row, self.factors)
+
+    @property
+    def is_linear(self) -> bool:
+        return self._predictor.coefficients() is not None
+
+    def weights(self, index: int, targets: Indices, device: Device) -> NDArray[Any]:
+        if not self.is_linear:
+            return super().weights(index, targets, device)
+        return self.slopes(targets, device)[index]
+
+    @property
+    def has_slopes(self) -> bool:
+        return self._predictor.slopes(np.arange(0)) is not None
+
+    def slopes(self, targets: Indices, device: Device) -> list[NDArray[Any]]:
+        rows = np.full((len(targets), len(self.factors)), np.nan)
+        rows[self.faults[targets] == 0] = self._predictor.slopes(self._places(targets))
+        pairs = zip(self.bands, band_slices(self.bands), strict=True)
+        return [(rows * self.factors)[:, at].T.reshape(b.n_terms, b.width, -1) for b, at in pairs]

@@ -1,0 +1,94 @@
+"""A regressor as plain data, so that a saved model can be fitted again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from typing import Any
+
+from streams.errors import InputError
+from streams.storage.records import encode, storable
+
+OURS = {
+    "RidgeCV": "encoding.solvers.ridge.estimators",
+    "BandedRidgeCV": "encoding.solvers.ridge.estimators",
+    "KernelRidgeCV": "encoding.solvers.kernel.estimator",
+    "BoostedVolterra": "encoding.solvers.volterra.estimator",
+}
+"""Each regressor's name in saved models, and the module that defines it today."""
+
+_RESOURCES = ("device", "memory")
+
+
+@storable("regressor settings")
+@dataclass(frozen=True, eq=False)
+class RegressorSettings:
+    """A class and its arguments. Where it ran is no part of them.
+
+    Attributes
+    ----------
+    source : "calcarine", a module of scikit-learn, or "" for any other class.
+    values : None if they are not plain data, and so were not saved.
+    default : Whether it is what an Encoder takes when it is given none.
+    """
+
+    name: str
+    source: str
+    values: dict[str, Any] | None
+    default: bool = False
+    given: Any = field(default=None, repr=False, metadata={"stored": False})
+    """The class and the arguments as they were given, until it is saved."""
+
+    @classmethod
+    def of(cls, kind: type, values: Mapping[str, Any]) -> "RegressorSettings":
+        module = kind.__module__
+        source = "calcarine" if OURS.get(kind.__name__) == module else ""
+        source = module if module.startswith("sklearn.") else source
+        kept = {name: each for name, each in values.items() if name not in _RESOURCES}
+        plain: dict[str, Any] | None = {name: _as_data(each) for name, each in kept.items()}
+        try:
+            encode(plain, lambda array: None)
+        except InputError:
+            plain = None
+        return cls(kind.__name__, source, plain, given=(kind, kept))
+
+    def with_class(self, given: Any) -> "RegressorSettings":
+        """With a user's class back or, if the arguments were not saved, an instance of it."""
+        kind = given if isinstance(given, type) else type(given)
+        if kind.__name__ != self.name:
+            raise InputError(f"the model was fitted by a {self.name}, not a {kind.__name__}")
+        if self.values is None and given is not kind:
+            return replace(self, given=given)
+        return replace(self, given=(kind, None))
+
+    def make(self) -> Any:
+        """An unfitted regressor."""
+        if not isinstance(self.given, tuple | None):
+            return self.given
+        kind, values = self.given or (self._known_class(), None)
+        if values is None and self.values is not None:
+            values = {
+                k: v.make() if isinstance(v, type(self)) else v for k, v in self.values.items()
+            }
+        if kind is None or values is None:
+            raise InputError(
+                f"the model does not keep {'the settings' if kind else 'the code'} of its "
+                f"{self.name}; give it back with cal.load(path, regressor=...), or pass it as "
+                "Decoder(model, regressor=...)"
+            )
+        return kind(**values)
+
+    def _known_class(self) -> type | None:
+        """A file can name only our own regressors, and scikit-learn's."""
+        if self.source == "calcarine" and self.name in OURS:
+            return getattr(import_module(OURS[self.name]), self.name)  # type: ignore[no-any-return]
+        if self.source.startswith("sklearn.") and "__" not in self.source:
+            from sklearn.utils import all_estimators
+
+            return dict(all_estimators()).get(self.name)
+        return None
+
+
+def _as_data(value: Any) -> Any:
+    if hasattr(value, "get_params") and not isinstance(value, type):
+        return RegressorSettings.of(type(value), value.get_params(deep=False))
+    return value
