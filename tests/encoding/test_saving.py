@@ -87,7 +87,7 @@ def test_nothing_is_overwritten_unasked_or_left_half_written(study, as_runs, tmp
     with pytest.raises(cal.InputError, match="not a calcarine model"):
         model.save(tmp_path, overwrite=True)
 
-    def full_disk(*_, **_):
+    def full_disk(*_, **__):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
