@@ -18,6 +18,7 @@ from decoding.likelihood.identification import Distractors, each_stimulus
 from decoding.likelihood.likelihood import clock_of
 from decoding.responses import Response, as_frames, as_run, fitted, flags
 from decoding.saving import save_decoder
+from streams.cleaning import nuisance_of
 from streams.compute.algebra import conjugate_gradients
 from streams.compute.devices import Array, Device, add_up, to_host
 from streams.errors import InputError, check_count
@@ -158,7 +159,7 @@ class _System:
         self, gains: NDArray[Any], persistence: NDArray[Any], run: Run, decoder: Decoder
     ) -> None:
         device = self.device = decoder.device
-        valid, nuisance = flags(run), decoder.model.design.cleaning.nuisance(run)
+        valid, nuisance = flags(run), nuisance_of(decoder.model.design.cleaning, run)
         if nuisance is None:
             own_baseline = not decoder.calibration.shared
             nuisance = own_baseline * valid[:, None] / np.sqrt(valid.sum())

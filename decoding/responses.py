@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from encoding.defaults.cleaning import default_cleaning
 from encoding.design.recipe import Design, channels_of
 from streams.channels import Channels
-from streams.cleaning import SHARED, Cleaned, Cleaning, summarize
+from streams.cleaning import SHARED, Cleaned, Cleaning, baseline_group, nuisance_of, summarize
 from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.matrices import as_matrix
@@ -99,7 +99,7 @@ def clean(
 
     The baseline is `level`, or without one the run's own mean. Invalid samples are zero.
     """
-    nuisance = cleaning.nuisance(run)
+    nuisance = nuisance_of(cleaning, run)
     summary = summarize(values, run.valid, nuisance)
     if level is None and summary.count < 2:
         raise InputError(
@@ -148,7 +148,9 @@ class Preparation:
             )
         means = np.array([each.mean[used] for each in summaries])
         level = np.average(means, axis=0, weights=[each.count for each in summaries])
-        shared = all(cleaning.group(run, index) == SHARED for index, run in enumerate(runs))
+        shared = all(
+            baseline_group(cleaning, run, index) == SHARED for index, run in enumerate(runs)
+        )
         return replace(
             everything, used=used, level=level if shared else None, subjects=subjects_of(runs)
         )

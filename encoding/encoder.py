@@ -16,7 +16,7 @@ from encoding.lags import HRF, Delays, Lags
 from encoding.model import Model, records_of
 from encoding.solvers.contract import Regressor
 from encoding.solvers.driver import as_regressor, fit_task, plan_task
-from streams.cleaning import Cleaning, kind_of
+from streams.cleaning import Cleaning, kind_of, usual_cleaning
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
 from streams.errors import InputError
@@ -161,7 +161,7 @@ class Encoder:
         told = lags_of_kind(runs) if self.lags is None else self.lags
         lags = Lags(0, 0) if told is None else told
         by_space = lags if isinstance(lags, Mapping) else dict.fromkeys(self.features, lags)
-        cleaning = self.cleaning or Cleaning.for_kind(kind_of(runs))
+        cleaning = self.cleaning or usual_cleaning(kind_of(runs))
         together = self.repeats == "together"
         design = Design.learn(
             self.features, by_space, cleaning, self.standardize, together, runs, device

@@ -52,11 +52,6 @@ class Lags:
         if exact(self.smoothness, "smoothness") < 0 or (self.smoothness and self.haemodynamic):
             raise InputError("give lags a smoothness of 0 s or more, or the haemodynamic prior")
 
-    @classmethod
-    def of(cls, first: int, last: int, rate: Fraction) -> "Lags":
-        """The lags from `first` to `last` samples of a response."""
-        return cls(float(first / rate), float(last / rate))
-
     def samples(self, rate: Fraction) -> range:
         first, last = exact(self.first) * rate, exact(self.last) * rate
         lags = range(math.ceil(first - _SLACK), math.floor(last + _SLACK) + 1)
@@ -82,6 +77,11 @@ class Lags:
             return None
         covariance = covariance / covariance.diagonal().mean() + _UNSTRUCTURED * np.eye(len(times))
         return np.asarray(np.linalg.cholesky(covariance), np.float64)
+
+
+def lags_in_samples(first: int, last: int, rate: Fraction) -> Lags:
+    """The lags from `first` to `last` samples of a response."""
+    return Lags(float(first / rate), float(last / rate))
 
 
 @storable("hrf")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from encoding.features.base import FeatureSpace
-from encoding.features.function.space import Function
+from encoding.features.function.space import Function, with_function
 from encoding.model import FORMAT, Model
 from streams.errors import InputError
 from streams.storage.archive import load_archive
@@ -62,7 +62,7 @@ def with_features(model: Model, features: Mapping[str, Any], path: PathLike) -> 
 def restored_space(stored: FeatureSpace, given: Any, name: str) -> FeatureSpace:
     """A saved feature space, with the code or the file that was not saved with it."""
     if isinstance(stored, Function):
-        return stored.with_function(given)
+        return with_function(stored, given)
     if type(stored) in (given, type(given)) and type(stored).__module__ not in MODULES.values():
         return stored  # the user's own, which was opened with its class
     if type(given) is not type(stored) or not hasattr(stored, "moved_to"):

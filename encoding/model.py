@@ -164,8 +164,8 @@ class Model:
                     f"the model has {len(self.channels):,} channels: {error}"
                 ) from None
         names = list(map(str, self.channels.describe().get("name", [])))
-        for name in (name for name in np.atleast_1d(channels).tolist() if name not in names):
-            raise InputError(f"the model has no channel {name!r}; see `model.channels`")
+        if unknown := [name for name in np.atleast_1d(channels).tolist() if name not in names]:
+            raise InputError(f"the model has no channel {unknown[0]!r}; see `model.channels`")
         return np.array([names.index(name) for name in np.atleast_1d(channels)], np.intp)
 
     def predict(

@@ -55,49 +55,55 @@ class Cleaning:
         if self.baseline not in get_args(Baseline):
             raise InputError(f"baseline must be one of {get_args(Baseline)}, not {self.baseline!r}")
 
-    @classmethod
-    def for_kind(cls, kind: Kind) -> "Cleaning":
-        """Everything for fMRI. Other responses keep their units, and counts their values too."""
-        return cls() if kind == "bold" else cls(None, "day" if kind == "counts" else "run", False)
 
-    def group(self, run: Run, index: int) -> str:
-        """A name that runs with one baseline have in common."""
-        alone = self.standardize or self.drift is not None or run.confounds is not None
-        if alone or self.baseline == "run":
-            return f"run {index}"
-        by_day = self.baseline == "day" and "day" in run.labels
-        return f"day {run.labels['day']}" if by_day else SHARED
+def usual_cleaning(kind: Kind) -> Cleaning:
+    """Everything for fMRI. Other responses keep their units, and counts their values too."""
+    return (
+        Cleaning()
+        if kind == "bold"
+        else Cleaning(None, "day" if kind == "counts" else "run", False)
+    )
 
-    def nuisance(self, run: Run) -> NDArray[np.float64] | None:
-        """N, (samples, signals), with zeros at invalid samples. None if it is only a baseline."""
-        if self.drift is None and run.confounds is None:
-            return None
-        length = len(run.response)
-        signals = [np.ones((length, 1))]
-        if self.drift is not None:
-            cosines = math.floor(2 * run.response.duration / self.drift)
-            if length * cosines > _LARGEST_BASIS:
-                raise InputError(
-                    f"{run.response.name}: {run.response.duration:.0f} s is too long to remove "
-                    f"drift at {self.drift:g} s; cut it into runs, or pass Cleaning(drift=None)"
-                )
-            signals.append(drift_signals(np.arange(length), length, cosines))
-        if run.confounds is not None:
-            signals.append(run.confounds)
-        valid = slice(None) if run.valid is None else run.valid
-        kept = np.hstack(signals)[valid]
-        kept[:, 1:] -= kept[0, 1:].copy()  # so that a constant confound is exactly zero
-        norms = np.linalg.norm(kept, axis=0)
-        vectors, sizes, _ = np.linalg.svd(kept[:, norms > 0] / norms[norms > 0], False)
-        rank = int(np.count_nonzero(sizes > 1e-9))
-        if rank > len(kept) - 2:
+
+def baseline_group(cleaning: Cleaning, run: Run, index: int) -> str:
+    """A name that runs with one baseline have in common."""
+    alone = cleaning.standardize or cleaning.drift is not None or run.confounds is not None
+    if alone or cleaning.baseline == "run":
+        return f"run {index}"
+    by_day = cleaning.baseline == "day" and "day" in run.labels
+    return f"day {run.labels['day']}" if by_day else SHARED
+
+
+def nuisance_of(cleaning: Cleaning, run: Run) -> NDArray[np.float64] | None:
+    """N, (samples, signals), with zeros at invalid samples. None if it is only a baseline."""
+    if cleaning.drift is None and run.confounds is None:
+        return None
+    length = len(run.response)
+    signals = [np.ones((length, 1))]
+    if cleaning.drift is not None:
+        cosines = math.floor(2 * run.response.duration / cleaning.drift)
+        if length * cosines > _LARGEST_BASIS:
             raise InputError(
-                f"{run.response.name}: removing {rank} drift and confound signals leaves nothing "
-                f"of its {len(kept)} valid samples"
+                f"{run.response.name}: {run.response.duration:.0f} s is too long to remove "
+                f"drift at {cleaning.drift:g} s; cut it into runs, or pass Cleaning(drift=None)"
             )
-        basis = np.zeros((length, rank))
-        basis[valid] = vectors[:, :rank]
-        return basis
+        signals.append(drift_signals(np.arange(length), length, cosines))
+    if run.confounds is not None:
+        signals.append(run.confounds)
+    valid = slice(None) if run.valid is None else run.valid
+    kept = np.hstack(signals)[valid]
+    kept[:, 1:] -= kept[0, 1:].copy()  # so that a constant confound is exactly zero
+    norms = np.linalg.norm(kept, axis=0)
+    vectors, sizes, _ = np.linalg.svd(kept[:, norms > 0] / norms[norms > 0], False)
+    rank = int(np.count_nonzero(sizes > 1e-9))
+    if rank > len(kept) - 2:
+        raise InputError(
+            f"{run.response.name}: removing {rank} drift and confound signals leaves nothing "
+            f"of its {len(kept)} valid samples"
+        )
+    basis = np.zeros((length, rank))
+    basis[valid] = vectors[:, :rank]
+    return basis
 
 
 def drift_signals(samples: NDArray[np.intp], length: int, cosines: int) -> NDArray[np.float64]:

@@ -23,7 +23,7 @@ from streams.run import Run
 
 
 @dataclass(frozen=True)
-class _Task:
+class _SpaceRuns:
     """A study's runs with one feature space's stimulus, and that space's settings."""
 
     train: list[Run]
@@ -32,7 +32,7 @@ class _Task:
     settings: dict[str, Any]
 
     @classmethod
-    def of(cls, job: Job, name: str | None, kinds: Collection[str]) -> "_Task":
+    def of(cls, job: Job, name: str | None, kinds: Collection[str]) -> "_SpaceRuns":
         study = job.study
         suited = [space for space in study.settings.features if study.kind(space) in kinds]
         if not suited:
@@ -68,7 +68,7 @@ def decode_study_categories(
     permutations: int,
     destination: Destination,
 ) -> dict[str, Any]:
-    task = _Task.of(job, name, ("categories", "events"))
+    task = _SpaceRuns.of(job, name, ("categories", "events"))
     with job.stage("Fitting and scoring the decoder"):
         found = decode_categories(
             task.train,
@@ -100,7 +100,7 @@ def decode_study_categories(
 def retrieve_study(
     job: Job, name: str | None, seconds: float, destination: Destination
 ) -> dict[str, Any]:
-    task = _Task.of(job, name, WORD_SPACES)
+    task = _SpaceRuns.of(job, name, WORD_SPACES)
     with job.stage("Fitting the decoder"):
         decoder = BackwardModel(**task.settings).fit(task.train, memory=job.memory)
     with job.stage("Retrieving"):

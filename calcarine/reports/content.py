@@ -35,7 +35,7 @@ _LISTED_RUNS = 500
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
+class ReportedModel:
     """A model, with what is known of it.
 
     `picture` has a flatmap's arguments, and `settings` a record for each heading.
@@ -54,7 +54,7 @@ class Fit:
     quantities: Quantities = field(default_factory=dict)
 
 
-def content_of(fit: Fit, resources: Mapping[str, Any]) -> dict[str, Any]:
+def content_of(fit: ReportedModel, resources: Mapping[str, Any]) -> dict[str, Any]:
     """All but the `sections` of other results."""
     model, traces = fit.model, fit.traces
     noun, plural = _NOUNS.get(type(model.channels), ("channel", "channels"))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from calcarine.jobs.assessment import Assessment
-from calcarine.reports.content import Fit, content_of
+from calcarine.reports.content import ReportedModel, content_of
 from calcarine.reports.maps import checked_map
 from calcarine.reports.page import write_page
 from calcarine.reports.paths import without_folders
@@ -77,7 +77,7 @@ def report(
         raise InputError(f"the report has a map of its own named {taken[0]!r}; choose another name")
     fitted = [run.response or f"run {number}" for number, run in enumerate(model.runs)]
     about = (picture, (), dict[str, Any](), isinstance(held_out, CrossValidation), found.quantities)
-    fit = Fit(model, title, found.maps | own, found.traces, fitted, names, *about)
+    fit = ReportedModel(model, title, found.maps | own, found.traces, fitted, names, *about)
     content = content_of(fit, resources)
     content["checks"] += [("warning", without_folders(doubt)) for doubt in found.findings]
     return write_page(path, {**content, "sections": sections}, overwrite)

@@ -29,7 +29,7 @@ from encoding.features.categories.space import FLAT, WORDNET
 from encoding.lags import Delays
 from encoding.loading import with_features
 from encoding.model import Model
-from streams.cleaning import Cleaning
+from streams.cleaning import usual_cleaning
 from streams.compute.memory import parse_size
 from streams.ephys.frames import SETTLE
 from streams.errors import InputError
@@ -149,7 +149,7 @@ class Study:
             self.features(),
             self.lags(),
             self.regressor(),
-            cleaning=replace(Cleaning.for_kind(response.kind), **chosen) if chosen else None,
+            cleaning=replace(usual_cleaning(response.kind), **chosen) if chosen else None,
             standardize=self.settings.standardize,
             repeats=self.settings.repeats,
         )

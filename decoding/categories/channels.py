@@ -11,7 +11,7 @@ from decoding.responses import Preparation, flags
 from decoding.targets import Targets
 from encoding.encoder import Encoder
 from encoding.features.base import FeatureSpace, Stimulus
-from encoding.lags import Lags
+from encoding.lags import lags_in_samples
 from streams.clock import Clock
 from streams.compute.devices import Device
 from streams.run import Run
@@ -27,7 +27,7 @@ def best_channels(
     memory: str | float | None,
 ) -> Preparation:
     """`preparation` for only the `count` channels with the highest cross-validated R² in `runs`."""
-    lags = Lags.of(targets.first, targets.last, preparation.rate)
+    lags = lags_in_samples(targets.first, targets.last, preparation.rate)
     encoder = Encoder(_Learnt(targets.features), lags, cleaning=preparation.cleaning)
     predicted = encoder.fit(runs, device=device, memory=memory).cv_r2
     best = np.sort(np.argsort(-predicted[preparation.used], kind="stable")[:count])

@@ -13,6 +13,7 @@ from decoding.prior.likeness import SAME
 from decoding.prior.search import Tile, best_clips
 from decoding.reconstruction.projection import Projection
 from decoding.responses import flags
+from streams.cleaning import nuisance_of
 from streams.compute.progress import Progress
 from streams.run import Run
 from streams.sources import spans
@@ -46,7 +47,7 @@ class Evidence:
     def of(cls, projection: Projection, run: Run, joint: bool) -> "Evidence":
         decoder, axes = projection.decoder, projection.axes
         dynamics, length, valid = axes.dynamics, len(run.response), flags(run)
-        y, nuisance = decoder.whitened(run), decoder.model.design.cleaning.nuisance(run)
+        y, nuisance = decoder.whitened(run), nuisance_of(decoder.model.design.cleaning, run)
         if decoder.calibration.shared and nuisance is None:
             y = y - axes.steady
         elif nuisance is None:

@@ -13,7 +13,7 @@ import numpy as np
 from encoding.defaults.excerpts import about_mean, in_own_order, read_excerpt, valid_rows
 from encoding.design.recording import Inputs
 from encoding.features.events import Events
-from streams.cleaning import Cleaning, can_remove_drift, drift_signals, kind_of
+from streams.cleaning import Cleaning, can_remove_drift, drift_signals, kind_of, usual_cleaning
 from streams.clock import Clock
 from streams.compute.devices import Device
 from streams.events import EventTable
@@ -43,7 +43,7 @@ class _Excerpt:
 def default_cleaning(runs: Sequence[Run]) -> Cleaning:
     """The cleaning that suits `runs` where there is no model. Stimuli stand in for features."""
     if not measures_cleaning(runs):
-        return Cleaning.for_kind(kind_of(runs))
+        return usual_cleaning(kind_of(runs))
     return measure_cleaning(runs, _plainly(runs))[0]
 
 

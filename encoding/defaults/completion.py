@@ -12,7 +12,7 @@ from encoding.design.bands import Band
 from encoding.design.recipe import Design, Space, channels_of, stimulus_for
 from encoding.features.base import FeatureSpace
 from encoding.lags import Delays, Lags
-from streams.cleaning import Cleaning, kind_of
+from streams.cleaning import kind_of, usual_cleaning
 from streams.compute.devices import Device
 from streams.run import Run
 
@@ -60,9 +60,7 @@ def delay_after(
         name, len(columns), scaling="together" if features.shares_scale(stimulus) else "each"
     )
     spaces = {name: Space(features, Lags(0, 0), columns, band)}
-    design = Design(
-        spaces, Cleaning.for_kind(kind_of(runs)), response.rate, channels_of(response), {}
-    )
+    design = Design(spaces, usual_cleaning(kind_of(runs)), response.rate, channels_of(response), {})
     if measures_cleaning(runs):
         design = with_measured_cleaning(design, runs, device)
     return measure_delays(design.inputs(runs, device), [band], design.rate)[name]

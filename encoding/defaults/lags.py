@@ -13,7 +13,7 @@ from encoding.design.bands import Band
 from encoding.design.recording import Inputs
 from encoding.holdout.marks import of_rows
 from encoding.holdout.matching import match
-from encoding.lags import Lags
+from encoding.lags import Lags, lags_in_samples
 from streams.cleaning import kind_of
 from streams.errors import InputError
 from streams.matrices import Flags, Indices, Values
@@ -43,7 +43,11 @@ def lags_of_kind(runs: Sequence[Run]) -> Lags | None:
     kind, rate = kind_of(runs), runs[0].response.rate
     if kind == "counts" and rate >= _FAST_COUNTS:
         longest = max(len(run.response) for run in runs)
-        return _NEURAL if _NEURAL.samples(rate)[-1] < longest else Lags.of(0, longest - 1, rate)
+        return (
+            _NEURAL
+            if _NEURAL.samples(rate)[-1] < longest
+            else lags_in_samples(0, longest - 1, rate)
+        )
     return {"bold": _HAEMODYNAMIC, "trials": Lags(0, 0)}.get(kind)
 
 
@@ -100,7 +104,7 @@ def lags_from(
         last = 0 if hinted and not any(hinted) else max([blind, *hinted])
         window = f"0 to {_seconds(last, rate)} s" if last else "0 s, which did best"
         note = f"{NO_DELAY} in the training runs, so the fit is at {window}"
-        return dict.fromkeys(delays, Lags.of(0, last, rate)), note
+        return dict.fromkeys(delays, lags_in_samples(0, last, rate)), note
     # A complex cell's slight linear part shows only some of the lags that it has.
     found = [each for name in windows if (each := delays[name])]
     if risk and any(d.last for d in found) and max(d.explained for d in found) < _FAINT:
@@ -112,7 +116,7 @@ def lags_from(
     lags, notes = {}, []
     for name, each in delays.items():
         first, last = windows.get(name, others)
-        lags[name] = Lags.of(first, last, rate)
+        lags[name] = lags_in_samples(first, last, rate)
         text = f"{_seconds(first, rate)}{f' to {_seconds(last, rate)}' * (last > first)} s"
         if each is None or name not in windows:
             text += f" like the others, as {NO_DELAY}"
@@ -134,7 +138,7 @@ def blind_lags(runs: Sequence[Run]) -> Lags:
     """A short window from 0, for when nothing says where to look."""
     rate, longest = runs[0].response.rate, max(len(run.response) for run in runs)
     last = np.clip(math.floor(rate / 5), _FEWEST_BLIND_LAGS, _MOST_BLIND_LAGS)
-    return Lags.of(0, min(int(last), longest // 4), rate)
+    return lags_in_samples(0, min(int(last), longest // 4), rate)
 
 
 def _seconds(samples: int, rate: Fraction) -> str:

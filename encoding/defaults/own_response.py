@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from encoding.defaults.excerpts import read_excerpt
 from encoding.design.recipe import Design, Space, stimulus_for
-from encoding.lags import HRF, Delays, Lags
+from encoding.lags import HRF, Delays, lags_in_samples
 from streams.compute.devices import Device
 from streams.ephys.bins import ROUNDING, EvenBins
 from streams.ephys.counts import CountSource
@@ -50,7 +50,7 @@ def from_the_past(name: str, lags: Delays, earliest: int, rate: Fraction) -> Del
             f"the features {name!r} are made of the response, so {lags!r} would predict it from "
             f"itself; give them lags of {float(earliest / rate):g} s or more"
         )
-    kept = Lags.of(earliest, max(earliest, samples[-1]), rate)
+    kept = lags_in_samples(earliest, max(earliest, samples[-1]), rate)
     return replace(lags, first=kept.first, last=kept.last)
 
 

@@ -12,7 +12,7 @@ from encoding.features.base import FeatureSpace
 from encoding.holdout.shown import LazyShown
 from encoding.lags import Delays
 from streams.channels import Channels, Columns
-from streams.cleaning import Cleaning
+from streams.cleaning import Cleaning, baseline_group, nuisance_of
 from streams.clock import Clock
 from streams.compute.devices import Device
 from streams.errors import InputError
@@ -171,9 +171,9 @@ class Design:
                     name,
                     self.features(run.stimulus, response.clock, device),
                     as_matrix(response),
-                    self.cleaning.group(run, index),
+                    baseline_group(self.cleaning, run, index),
                     run.valid,
-                    self.cleaning.nuisance(run),
+                    nuisance_of(self.cleaning, run),
                     self.cleaning.standardize,
                     LazyShown.of(run, self.spaces) if self.tracks_repeats else None,
                 )

@@ -11,7 +11,7 @@ from encoding.design.bands import Band, design_rows
 from encoding.holdout.shown import LazyShown, Shown
 from streams.cleaning import Cleaned, Summary, summarize
 from streams.compute.devices import Array, Device
-from streams.errors import InputError
+from streams.errors import InputError, first_true
 from streams.matrices import Matrix
 from streams.storage.records import storable
 
@@ -112,7 +112,7 @@ def survey(inputs: Inputs, bands: Sequence[Band]) -> tuple[list[Summary], Summar
     pairs = zip(bands, inputs.features, strict=True)
     summaries = [summarize(each, profiled=band.scaling == "robust") for band, each in pairs]
     for band, features, summary in zip(bands, inputs.features, summaries, strict=True):
-        for column in np.flatnonzero(np.isnan(summary.variance))[:1]:
+        if (column := first_true(np.isnan(summary.variance))) is not None:
             raise not_finite(inputs.name, band, features[:, column : column + 1], column=column)
     response = summarize(inputs.response, inputs.valid, inputs.nuisance, inputs.standardize)
     return summaries, response, inputs.shown.read() if inputs.shown else None

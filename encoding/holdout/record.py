@@ -11,7 +11,7 @@ import numpy as np
 from encoding.holdout.recordings import Stretch, stretches_of
 from encoding.holdout.showings import Flags, Reach, Showings
 from encoding.holdout.shown import LazyShown, Shown
-from streams.cleaning import Cleaning
+from streams.cleaning import Cleaning, baseline_group, nuisance_of
 from streams.errors import InputError
 from streams.run import Run
 from streams.storage.records import storable
@@ -157,7 +157,7 @@ def left_out_sentence(count: int, total: int) -> str:
 
 def _fewest(run: Run, cleaning: Cleaning) -> int:
     """Samples that leave more to score than cleaning takes."""
-    if cleaning.group(run, 0) == cleaning.group(run, 1):  # its baseline is not its own
-        return 1
-    nuisance = cleaning.nuisance(run)
+    if baseline_group(cleaning, run, 0) == baseline_group(cleaning, run, 1):
+        return 1  # its baseline is not its own
+    nuisance = nuisance_of(cleaning, run)
     return 2 + 2 * (1 if nuisance is None else nuisance.shape[1])

@@ -9,6 +9,7 @@ from scipy.linalg import block_diag
 import calcarine as cal
 from encoding.holdout.exact import first_of
 from encoding.holdout.folds import by_run
+from streams.cleaning import nuisance_of
 
 ALPHAS = np.logspace(-1, 4, 6)
 LAGS = cal.Lags(0, 2)
@@ -71,7 +72,7 @@ def test_drift_and_confounds_leave_the_features_as_they_leave_the_responses(stud
     runs = as_runs(stimuli, responses, "bold", confounds=confounds, valid=valid)
     cleaning = cal.Cleaning(drift=60)
     model = encoder(alphas=[3.0], cleaning=cleaning, standardize=False).fit(runs)
-    nuisance = [cleaning.nuisance(run)[flags] for run, flags in zip(runs, valid, strict=True)]
+    nuisance = [nuisance_of(cleaning, run)[flags] for run, flags in zip(runs, valid, strict=True)]
     cleaned = [y[f] - N @ (N.T @ y[f]) for y, f, N in zip(responses, valid, nuisance, strict=True)]
     X = np.concatenate([reference.lagged(x, range(3), x.mean(axis=0)) for x in stimuli])
     Y = np.concatenate([y / y.std(axis=0) for y in cleaned])

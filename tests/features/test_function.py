@@ -4,7 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from encoding.features.function.space import Function, as_feature_space
+from encoding.features.function.space import Function, as_feature_space, with_function
 from encoding.features.raw import Raw
 from streams.errors import InputError
 from streams.storage.records import decode, encode
@@ -60,9 +60,9 @@ def test_code_is_not_stored_and_can_be_given_back():
     loaded = decode(encode(Function(change, past=0.1, version=2), None), None)
     with pytest.raises(InputError, match=r"change.*cal\.load\(path, features="):
         loaded(STREAM)
-    np.testing.assert_allclose(loaded.with_function(change)(STREAM), change(VALUES), rtol=1e-6)
+    np.testing.assert_allclose(with_function(loaded, change)(STREAM), change(VALUES), rtol=1e-6)
     with pytest.raises(InputError, match="version 2"):
-        loaded.with_function(Function(change, version=3))
+        with_function(loaded, Function(change, version=3))
 
 
 def test_only_versioned_functions_are_cached_and_namesakes_differ():

@@ -18,7 +18,7 @@ from encoding.solvers.volterra import descent as boosting_descent
 from encoding.solvers.volterra import estimator as boosting
 from encoding.solvers.volterra import rounds as boosting_rounds
 from encoding.solvers.volterra import samples as boosting_samples
-from encoding.solvers.volterra.network import Network, monomials
+from encoding.solvers.volterra.network import VolterraNetwork, monomials
 from encoding.solvers.volterra.samples import STOP, TRAIN, Samples, roles
 from encoding.solvers.volterra.whitening import Frames, learn_whitening
 from streams.compute.devices import Device
@@ -248,7 +248,7 @@ def test_the_gradient_matches_finite_differences(units):
     samples, frames = Samples(design, roles(design, rng)), [Frames.of(design, i) for i in (0, 1)]
     samples.fill(frames, [learn_whitening(each, None, rng) for each in frames], np.inf)
     network, batch, hermite = (
-        Network(samples, [9, 2], units),
+        VolterraNetwork(samples, [9, 2], units),
         samples.batch(samples.segments),
         monomials(4),
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from calcarine.jobs.assessment import Assessment, left_out
-from calcarine.reports.content import Fit, content_of
+from calcarine.reports.content import ReportedModel, content_of
 from calcarine.reports.page import write_page
 from calcarine.reports.sections import sections_of
 from calcarine.study.file import Study
@@ -51,10 +51,10 @@ def fit_of(
     found: Assessment,
     picture: Mapping[str, Any] | None,
     settings: Mapping[str, Any],
-) -> Fit:
+) -> ReportedModel:
     fitted, held_out = ([each["name"] for each in summary[key]] for key in ("fitted", "held_out"))
     crossed = "folds" in summary
-    return Fit(
+    return ReportedModel(
         model,
         summary["study"],
         found.maps,

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,17 +77,6 @@ class Function(FeatureSpace):
     def costly(self) -> bool:
         return self.version is not None
 
-    def with_function(self, function: "BlockFunction | Function") -> Self:
-        """A copy that calls `function`: how a loaded model gets its code back."""
-        if not isinstance(function, Function):
-            return replace(self, function=function)
-        if function.version not in (None, self.version):
-            raise InputError(
-                f"the model was fitted with version {self.version!r} of {self.name}, "
-                f"not {function.version!r}; pass that version, or fit again"
-            )
-        return replace(self, function=function.function)
-
     def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
         stream = require_stream(stimulus, self)
         if self.function is None:
@@ -113,6 +102,18 @@ class Function(FeatureSpace):
             return features
         source = _Versioned(stream.source, call, self, slice(first, first + count))
         return replace(features, source=source)
+
+
+def with_function(space: Function, function: "BlockFunction | Function") -> Function:
+    """A copy that calls `function`: how a loaded model gets its code back."""
+    if not isinstance(function, Function):
+        return replace(space, function=function)
+    if function.version not in (None, space.version):
+        raise InputError(
+            f"the model was fitted with version {space.version!r} of {space.name}, "
+            f"not {function.version!r}; pass that version, or fit again"
+        )
+    return replace(space, function=function.function)
 
 
 def function_mark(space: Function, example: Stream) -> str | None:

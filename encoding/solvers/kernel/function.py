@@ -49,12 +49,12 @@ class Kernel:
             return 2 * self.gamma * centres, -self.gamma * np.vecdot(centres, centres)
         return self.gamma * centres, self.gamma * (centres @ self.origin) + self.coef0
 
-    def against(self, centres: NDArray[Any], device: Device, dtype: Any) -> "Columns":
+    def against(self, centres: NDArray[Any], device: Device, dtype: Any) -> "KernelColumns":
         weights, biases = self.affine(centres)
         parts = [weights.T, biases[None, :]]
         if self.name == "rbf":
             parts.append(np.full((1, len(biases)), -self.gamma))
-        return Columns(self, device.put(np.concatenate(parts, dtype=dtype)), device)
+        return KernelColumns(self, device.put(np.concatenate(parts, dtype=dtype)), device)
 
     def among(self, rows: NDArray[Any], device: Device) -> Array:
         """The kernel matrix of `rows`, in float64."""
@@ -75,7 +75,7 @@ class Kernel:
 
 
 @dataclass(frozen=True, eq=False)
-class Columns:
+class KernelColumns:
     """The kernel against fixed centres: (samples, columns) to (samples, centres), on a device."""
 
     kernel: Kernel

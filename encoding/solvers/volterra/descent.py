@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.volterra.network import Network, Parameters, monomials
+from encoding.solvers.volterra.network import Parameters, VolterraNetwork, monomials
 from encoding.solvers.volterra.nuisance import Nuisance, RunningNuisance
 from encoding.solvers.volterra.samples import BATCH, STOP, TRAIN, Batch, Samples
 from streams.compute.devices import Array, to_host
@@ -28,7 +28,7 @@ _WARM_UP = 300  # steps: in many dimensions, the error stays level until a direc
 class Learner:
     """Backpropagation for a network on some samples. Parameters come and go as NumPy arrays."""
 
-    network: Network
+    network: VolterraNetwork
     samples: Samples
     nuisance: Nuisance
 

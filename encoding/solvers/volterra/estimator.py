@@ -19,7 +19,7 @@ from encoding.solvers.estimator import Estimator
 from encoding.solvers.predictor import PredictorFit
 from encoding.solvers.volterra.descent import Learner
 from encoding.solvers.volterra.ensemble import Boosted, Ensemble
-from encoding.solvers.volterra.network import Network, monomials, step_bytes
+from encoding.solvers.volterra.network import VolterraNetwork, monomials, step_bytes
 from encoding.solvers.volterra.nuisance import Nuisance, most_signals
 from encoding.solvers.volterra.rounds import Group, Settings, Target
 from encoding.solvers.volterra.samples import READ_ROWS, Samples, roles
@@ -151,7 +151,7 @@ class BoostedVolterra(Estimator):
         whitenings = [learn_whitening(each, self.n_components, generator) for each in frames]
         room = self._room(samples, together, whitenings)
         samples.fill(frames, whitenings, 0.6 * room)
-        network = Network(samples, [each.width for each in whitenings], settings.units)
+        network = VolterraNetwork(samples, [each.width for each in whitenings], settings.units)
         affordable = 1 + int(0.3 * room) // self._group_bytes(samples, together, whitenings)
         threads = min(core_count(resources.device), _MOST_THREADS, affordable)
         _keep_freed_memory(room // 4)
@@ -242,7 +242,7 @@ def _boosted(learner: Learner, settings: Settings, together: int, threads: int) 
 def _folded(
     target: Target,
     level: float,
-    network: Network,
+    network: VolterraNetwork,
     frames: list[Frames],
     whitenings: list[Whitening],
 ) -> Ensemble:

@@ -78,7 +78,7 @@ def step_bytes(samples: Samples, widths: list[int], units: int, order: int, targ
     return int(4 * samples.largest_batch * columns) + 32 * targets * units * weights
 
 
-class Network:
+class VolterraNetwork:
     """The shapes and the arithmetic. The parameters are passed in."""
 
     def __init__(self, samples: Samples, widths: list[int], units: int) -> None:

@@ -16,7 +16,7 @@ from scipy.linalg import lapack
 
 from encoding.design.bands import Band
 from encoding.design.lazy import LazyDesign
-from encoding.solvers.kernel.function import TILE, Columns, Kernel
+from encoding.solvers.kernel.function import TILE, Kernel, KernelColumns
 from encoding.solvers.ridge.planning import RidgePlan
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.search import Choice, Indices
@@ -63,7 +63,7 @@ class Basis:
         return replace(self, whitening=self.whitening.astype(dtype, copy=False))
 
     @cached_property
-    def columns(self) -> Columns:
+    def columns(self) -> KernelColumns:
         return self.kernel.against(self.centres, self.device, self.whitening.dtype)
 
     @cached_property
