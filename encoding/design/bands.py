@@ -61,7 +61,7 @@ class Band:
         """Each term, from a function that gives the values at a lag."""
         if self.basis is None:
             return [at_lag(lag) for lag in self.lags]
-        sums: list[Array] = [0.0] * self.n_terms
+        sums: list[Any] = [0.0] * self.n_terms
         for lag, weights in zip(self.lags, self.basis.tolist(), strict=True):
             values = at_lag(lag)
             for term, weight in enumerate(weights):

@@ -39,7 +39,7 @@ def band_matrices(values: Any, widths: Sequence[int] | None) -> list[Matrix]:
     """(samples, columns) matrices, one a band."""
     if type(values) is np.ndarray:
         matrix = values.reshape(len(values), -1)
-        return np.split(matrix, np.cumsum(widths or [0])[:-1], axis=1)
+        return [*np.split(matrix, np.cumsum(widths or [0])[:-1], axis=1)]
     lazy = Flattened(values if isinstance(values, Stream) else Stream.from_array(values, rate=1))
     edges = np.cumsum([0, *(widths or lazy.shape[1:])]).tolist()
     return [_Columns(lazy, range(edges[i], edges[i + 1])) for i in range(len(edges) - 1)]
