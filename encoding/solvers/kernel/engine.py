@@ -22,9 +22,9 @@ from encoding.solvers.kernel.nystrom import iterative as nystrom_iterative
 from encoding.solvers.kernel.nystrom.direct import Basis
 from encoding.solvers.kernel.nystrom.tiles import Tiles
 from encoding.solvers.ridge.engine import problem_of, solve_targets
-from encoding.solvers.ridge.planning import EXACT_LIMIT, RidgePlan, make_plan
+from encoding.solvers.ridge.planning import EXACT_LIMIT, make_plan
 from encoding.solvers.ridge.problem import Penalties, Problem
-from encoding.solvers.ridge.stages import Solver
+from encoding.solvers.ridge.solver import Prepared, RidgePlan
 
 EXACT_SAMPLES = 10_000
 """With more samples than this, the default is the Nyström approximation."""
@@ -35,7 +35,7 @@ _DIRECT_BELOW = 2e11
 _TYPICAL_SWEEPS = 12
 _FEWER_CENTRES = "or use fewer `n_centers`"
 
-Preparer = Callable[[Problem], Solver]
+Preparer = Callable[[Problem], Prepared]
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,7 +199,7 @@ def _iterating(
     order: NDArray[np.intp],
     drawn: int,
     problem: Problem,
-) -> Solver:
+) -> Prepared:
     # Channels that were recorded in different runs each have a solver, and share the room.
     solvers = len(np.unique(design.present, axis=1).T)
     room = max(0, int(0.75 * plan.budget) - plan.memory) // solvers

@@ -16,7 +16,7 @@ from encoding.solvers.ridge import from_samples
 from encoding.solvers.ridge.conditioning import Resolved, check_samples
 from encoding.solvers.ridge.leave_out import HeldOut, SampleFactor
 from encoding.solvers.ridge.problem import Problem
-from encoding.solvers.ridge.stages import Solver
+from encoding.solvers.ridge.solver import Prepared
 from streams.compute.devices import to_host
 from streams.compute.work import Workspace
 from streams.storage.fingerprints import fingerprint
@@ -28,7 +28,7 @@ def prepare(
     rows: NDArray[Any],
     labels: list[NDArray[np.integer]],
     problem: Problem,
-) -> Solver:
+) -> Prepared:
     """`rows` are the valid samples of every run, whether or not it takes part in `problem`."""
     if len(problem.runs) < len(problem.recordings):
         taking_part = np.isin(np.arange(len(problem.recordings)), problem.runs)

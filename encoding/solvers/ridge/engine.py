@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,13 @@ from encoding.design.recording import Recording
 from encoding.design.scaling import feature_statistics, with_reach
 from encoding.design.task import Task
 from encoding.solvers.contract import Regressor
-from encoding.solvers.ridge.planning import RidgePlan, make_plan
+from encoding.solvers.ridge.planning import choose_solver, make_plan
 from encoding.solvers.ridge.problem import Penalties, Problem, has_mixed_units
 from encoding.solvers.ridge.search import Choice, Indices
 from encoding.solvers.ridge.solution import History, Solution, ridge_settings
-from encoding.solvers.ridge.stages import Solver, prepare_solver, sum_moments
-from encoding.solvers.ridge.weightings import band_priors, default_candidates
+from encoding.solvers.ridge.solver import Prepared, RidgeJob, RidgePlan, RidgeSolver
+from encoding.solvers.ridge.summing import sum_moments
+from encoding.solvers.ridge.weightings import band_weightings, default_candidates
 from encoding.solvers.settings import RegressorSettings
 from streams.compute.work import Workspace
 from streams.errors import InputError
@@ -49,42 +51,34 @@ class Ridge(Regressor):
             )
         summed = bool(task.earlier.state)
         plan = make_plan(task.shape, self.penalties, len(task.bands), task.resources, summed)
-        if task.updatable and plan.solver in ("dual", "primal"):
-            return replace(plan, keeps=("features", "responses"))
-        return replace(plan, keeps=("features",)) if plan.solver == "dual" else plan
+        return replace(plan, keeps=self._solver(task).keeps(task.updatable))
+
+    def _solver(self, task: Task) -> RidgeSolver:
+        return choose_solver(task.shape, self.penalties, bool(task.earlier.state))
 
     def fit_design(self, design: LazyDesign) -> Solution:
         bands, recordings, penalties = design.bands, design.recordings, self.penalties
-        work, plan, labels = design.work, design.plan, design.cells
+        work, plan, solver = design.work, design.plan, self._solver(design.task)
         assert isinstance(plan, RidgePlan)
         centres, scales, sizes = feature_statistics(bands, recordings, penalties.fit_intercept)
-        if (
-            plan.solver == "dual"
-            and plan.dtype == np.float32
-            and has_mixed_units(recordings, scales)
-        ):
+        if solver.is_dual and plan.dtype == np.float32 and has_mixed_units(recordings, scales):
             raise TooCoarseError
-        priors = band_priors(sizes, penalties.candidates)
+        weightings = band_weightings(sizes, penalties.candidates)
         problem = replace(problem_of(design, penalties, plan), centres=centres)
         _check_enough(problem)
         cells = design.task.earlier.state or []
         # Moments that an earlier fit summed in float32 cannot be made more precise.
         refinable = all(cell.moments.targets[0].products.dtype == "f8" for cell in cells)
-        if plan.solver in ("moments", "iterative"):
-            cells = sum_moments(work, plan, problem, labels, cells)
-        choices = solve_targets(
-            work,
-            plan,
-            problem,
-            design.faults,
-            lambda part: prepare_solver(work, plan, part, labels, cells, priors, refinable),
-        )
+        if solver.needs_moments:
+            cells = sum_moments(work, plan, problem, design.cells, cells)
+        job = RidgeJob(work, plan, design.cells, weightings, cells, refinable)
+        choices = solve_targets(work, plan, problem, design.faults, partial(solver.prepare, job))
 
         def joined(field: str) -> Any:
             return np.concatenate([getattr(choice, field) for choice in choices])
 
         history = None
-        if design.task.updatable and plan.solver != "iterative":
+        if design.task.updatable and solver.is_exact:
             summed = [each.without_data() if cells else each for each in recordings]
             history = History(summed, design.identities, cells, uuid.uuid4().hex)
         support = [each.without_data().holding(each.features, None) for each in recordings]
@@ -93,12 +87,12 @@ class Ridge(Regressor):
             centres=centres,
             scales=scales,
             blocks=[choice.coefficients for choice in choices],
-            support=support if plan.solver == "dual" else None,
+            support=support if solver.is_dual else None,
             fit_intercept=penalties.fit_intercept,
             intercept=joined("intercept"),
             alpha=joined("alpha"),
-            priors=priors,
-            prior=joined("prior"),
+            priors=weightings,
+            prior=joined("weighting"),
             cv_r2=joined("cv_r2"),
             faults=design.faults,
             solver=plan.solver,
@@ -127,14 +121,14 @@ def solve_targets(
     plan: RidgePlan,
     problem: Problem,
     faults: NDArray[np.int8],
-    prepare: Callable[[Problem], Solver],
+    prepare: Callable[[Problem], Prepared],
 ) -> list[Choice]:
     """Each block of targets, fitted by what `prepare` makes of the runs that recorded them."""
     solvers = [
         (targets, prepare(replace(problem, runs=runs)))
         for runs, targets in _patterns(problem.recordings, faults)
     ]
-    width = plan.shape.samples if plan.solver == "dual" else problem.size
+    width = plan.shape.samples if plan.is_dual else problem.size
     steps = {
         f"{first}-{last}": (_among(solvers, first, last), slice(first, last), width, plan.dtype)
         for first, last in spans(0, len(faults), plan.block)
@@ -169,14 +163,14 @@ def _patterns(
 
 
 def _among(
-    solvers: list[tuple[Indices, Solver]], first: int, last: int
-) -> list[tuple[Indices, Solver]]:
+    solvers: list[tuple[Indices, Prepared]], first: int, last: int
+) -> list[tuple[Indices, Prepared]]:
     inside = [(t[(t >= first) & (t < last)] - first, solver) for t, solver in solvers]
     return [(targets, solver) for targets, solver in inside if len(targets)]
 
 
 def _solve_block(
-    solvers: list[tuple[Indices, Solver]], columns: slice, width: int, dtype: np.dtype[Any]
+    solvers: list[tuple[Indices, Prepared]], columns: slice, width: int, dtype: np.dtype[Any]
 ) -> Choice:
     """Targets that no solver takes are left as NaN."""
     count = columns.stop - columns.start

@@ -8,16 +8,28 @@ the data nearly diagonalise every A, and for a few targets some conjugate-gradie
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.design.plan import Shape, Step
+from encoding.solvers.ridge.conditioning import Resolved, check_columns
 from encoding.solvers.ridge.pooling import Flags, Pooled, PooledTargets
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.search import Choice, Indices, choose, rows_of
+from encoding.solvers.ridge.solver import (
+    EIGH,
+    Prepared,
+    RidgeCosts,
+    RidgeJob,
+    RidgePlan,
+    RidgeSolver,
+)
 from encoding.solvers.ridge.spectrum import generalised_loss
+from encoding.solvers.ridge.summing import summing_costs
 from streams.compute.algebra import conjugate_gradients, resolved_spectrum
 from streams.compute.devices import Array, Device, to_host
 from streams.matrices import Matrix
@@ -25,6 +37,12 @@ from streams.sources import spans
 from streams.storage.records import storable
 
 _CACHED_VALUES = 2**15
+# Up to this many columns, single precision does not speed a decomposition up.
+_SMALL_GRAM = 1000
+_FEW_COLUMNS = 200
+_SMALLEST_THREADED = 150
+
+_Key = tuple[int, int | None]
 
 
 @storable("moment factor")
@@ -41,7 +59,95 @@ class MomentFactor:
     """A in the basis, where it is not diagonal."""
 
 
-def total_scatter(pooled: Pooled) -> NDArray[np.float64]:
+class MomentsSolver(RidgeSolver):
+    """w = (XᵀX + αI)⁻¹ Xᵀy, from sums that one pass gives for every fold."""
+
+    name, method = "moments", "exact, from streamed moments"
+    eagerness = 500
+    needs_moments = reads_once = True
+
+    def costs(
+        self, shape: Shape, size: int, n_alphas: int, n_weightings: int, n_bands: int
+    ) -> RidgeCosts:
+        summing, streaming, each_target, sums = summing_costs(shape, size, self.rows(shape))
+        p, v, n_folds, shared = shape.columns, shape.targets, len(shape.folds), _shares_axes(shape)
+        whole = 2.0 * EIGH * n_weightings * p**3
+        folds = (4.0 if shared else 4.0 + EIGH) * n_folds * n_weightings * p**3
+        if _all_at_once(shape, p):
+            factorising = [Step("Factorising", whole + folds)]
+        else:
+            stage = "Preparing folds" if shared else "Factorising folds"
+            factorising = [Step("Factorising", whole), Step(stage, folds)]
+        scoring = 2.0 * v * n_folds * p**2 * (6 if shared else 1)
+        return RidgeCosts(
+            preparing=[summing, *factorising],
+            fitting=2 * n_weightings * scoring,
+            scoring=scoring,
+            setting_up=streaming + 48 * p**2,
+            solving=3 * size * p**2,
+            each_target=each_target,
+            kept=size * p * (sums * (p + v) + 2 * n_weightings * (n_folds + 1) * p + v),
+        )
+
+    def prepare(self, job: RidgeJob, problem: Problem) -> Prepared:
+        pooled, shape = Pooled.of(problem.without_data(), job.cells), job.plan.shape
+        (total,) = job.work.map("Pooling moments", _total_scatter, {problem.name: (pooled,)})
+        # By weighting and fold, where the fold None is all the data.
+        factors: dict[_Key, MomentFactor] = {}
+
+        def run(stage: str, function: Any, steps: dict[_Key, tuple[Any, ...]]) -> None:
+            named = {f"{problem.name}-{i}-{fold}": step for (i, fold), step in steps.items()}
+            found = job.work.map(stage, function, named, _factorisers(job.plan))
+            factors.update(zip(steps, found, strict=True))
+
+        def factorise(stage: str, keys: list[_Key], precise: list[bool]) -> None:
+            run(
+                stage,
+                factor,
+                {(i, f): (pooled, total, job.weightings[i], f, precise[i]) for i, f in keys},
+            )
+
+        folds, indices = range(len(pooled.splits)), range(len(job.weightings))
+        pairs: list[_Key] = list(product(indices, folds))
+        together = _all_at_once(shape, problem.size)
+        first: list[_Key] = [*product(indices, [None]), *(pairs if together else [])]
+        factorise("Factorising", first, [True] * len(indices))
+        wholes = [factors[i, None] for i in indices]
+        if job.refinable and wholes[0].axes is not None:
+            check_columns(problem, Resolved(wholes[0].values, wholes[0].axes))
+        if _shares_axes(shape):
+            run("Preparing folds", rotate, {(i, f): (pooled, wholes[i], f) for i, f in pairs})
+            # A fold that lacks a direction (a feature of one run only, say) needs its own axes.
+            pairs = [
+                (i, f) for i, f in pairs if np.any(factors[i, f].values < 0.05 * wholes[i].values)
+            ]
+        if not together:
+            small = problem.size <= _SMALL_GRAM
+            precise = [small or _is_ill_conditioned(problem, whole) for whole in wholes]
+            factorise("Factorising folds", pairs, precise)
+        return partial(solve, pooled, [[factors[i, f] for f in (None, *folds)] for i in indices])
+
+
+def _shares_axes(shape: Shape) -> bool:
+    """Whether iterating in the eigenvectors of all the data beats diagonalising each fold."""
+    wide = shape.columns > max(_FEW_COLUMNS, 4 * shape.targets)
+    return wide and shape.samples > 20 * shape.columns
+
+
+def _all_at_once(shape: Shape, columns: int) -> bool:
+    """Whether the folds take neither their axes nor their precision from all the data's factor."""
+    return columns <= _SMALL_GRAM and not _shares_axes(shape)
+
+
+def _factorisers(plan: RidgePlan) -> int:
+    """How many p x p decompositions may run at once. Each makes poor use of several cores."""
+    p = plan.shape.columns
+    if not _SMALLEST_THREADED <= p <= _SMALL_GRAM or not plan.device.is_host:
+        return 1
+    return 1 + (plan.budget - plan.memory) // (48 * p**2)
+
+
+def _total_scatter(pooled: Pooled) -> NDArray[np.float64]:
     return pooled.within(pooled.everything)
 
 
@@ -56,13 +162,13 @@ def _between_in_basis(pooled: Pooled, axes: Array, cells: Flags, fitted: Flags) 
 
 
 def factor(
-    pooled: Pooled, total: Matrix, prior: NDArray[np.float64], fold: int | None, precise: bool
+    pooled: Pooled, total: Matrix, weighting: NDArray[np.float64], fold: int | None, precise: bool
 ) -> MomentFactor:
     """Diagonalise one fold's training moments or, with no `fold`, all of them."""
     problem = pooled.problem
     device, dtype, xp = problem.device, problem.dtype, problem.device.xp
     train, test = (pooled.everything, None) if fold is None else pooled.splits[fold]
-    factors = problem.column_factors(prior)
+    factors = problem.column_factors(weighting)
     between = pooled.between(pooled.feature_means, train, train)
     gram = between.T @ between
     gram += np.asarray(total)
@@ -79,7 +185,9 @@ def factor(
         tested = to_host(
             _in_basis(pooled, axes, test) + _between_in_basis(pooled, axes, test, train)
         )
-    return MomentFactor(values[values > 0], problem.alphas(values, prior), to_host(axes), tested)
+    return MomentFactor(
+        values[values > 0], problem.alphas(values, weighting), to_host(axes), tested
+    )
 
 
 def rotate(pooled: Pooled, whole: MomentFactor, fold: int) -> MomentFactor:
@@ -96,7 +204,7 @@ def rotate(pooled: Pooled, whole: MomentFactor, fold: int) -> MomentFactor:
     return MomentFactor(values, whole.alphas, None, to_host(tested), trained)
 
 
-def is_ill_conditioned(problem: Problem, whole: MomentFactor) -> bool:
+def _is_ill_conditioned(problem: Problem, whole: MomentFactor) -> bool:
     """Whether the folds' decompositions would be too coarse in the working precision."""
     if not len(whole.values):
         return False
@@ -203,13 +311,13 @@ class _MomentCandidate:
 def solve(
     pooled: Pooled, factors: list[list[MomentFactor]], columns: slice, targets: Indices
 ) -> Choice:
-    """Fit the `targets` among a block of `columns`. A prior has its whole fit, then its folds."""
+    """A `Prepared`. Each weighting has the factor of all the data, and then those of the folds."""
     block = PooledTargets(pooled, columns, targets)
     crosses = [
         (block.cross(train, train), 2 * block.cross(test, train)) for train, test in pooled.splits
     ]
     chosen = choose(
-        lambda prior, some: _MomentCandidate(block, crosses, factors[prior], some),
+        lambda weighting, some: _MomentCandidate(block, crosses, factors[weighting], some),
         len(factors),
         len(targets),
         pooled.problem.screened,

@@ -1,5 +1,6 @@
 """Ridge in the space of samples, for designs whose folds are short beside their width."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
@@ -9,7 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.design.bands import design_rows
-from encoding.solvers.ridge.conditioning import DWARFS
+from encoding.design.plan import Shape, Step
+from encoding.solvers.ridge.conditioning import (
+    DWARFS,
+    Resolved,
+    check_columns,
+    check_samples,
+)
 from encoding.solvers.ridge.dual import dual_centres, lagged_kernel, training_windows
 from encoding.solvers.ridge.leave_out import (
     HeldOut,
@@ -19,6 +26,13 @@ from encoding.solvers.ridge.leave_out import (
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.sample_scoring import SampleCandidate, tested_squares
 from encoding.solvers.ridge.search import Choice, Indices, choose, rows_of
+from encoding.solvers.ridge.solver import (
+    EIGH,
+    Prepared,
+    RidgeCosts,
+    RidgeJob,
+    RidgeSolver,
+)
 from streams.compute.algebra import resolved_spectrum
 from streams.compute.devices import Array, to_host
 from streams.compute.threads import core_count, side_by_side
@@ -44,6 +58,80 @@ class Products:
     """Primal: X and XᵀX, unscaled."""
     means: Matrix
     """What coefficients multiply to give each band's mean prediction, (bands, coefficients)."""
+
+
+class _SampleSolver(RidgeSolver):
+    """Diagonalises once for each weighting, and scores every fold by `leave_out`'s identity."""
+
+    @abstractmethod
+    def _sizes(self, shape: Shape, n_bands: int) -> tuple[int, int, int, float]:
+        """The order of its matrix, the numbers in a factor and in `Products`, and their cost."""
+
+    @abstractmethod
+    def _check(self, problem: Problem, plain: SampleFactor) -> None:
+        """Raise TooCoarseError if the factor of plain ridge has lost a part of the design."""
+
+    def costs(
+        self, shape: Shape, size: int, n_alphas: int, n_weightings: int, n_bands: int
+    ) -> RidgeCosts:
+        order, in_factor, in_products, forming = self._sizes(shape, n_bands)
+        n, v, factor, products = shape.samples, shape.targets, size * in_factor, size * in_products
+        squares = float(np.sum(shape.folds.astype(float) ** 2))
+        corrections = size * n_alphas * float(shape.folds.sum() * shape.folds.max())
+        factorising = n_weightings * (2 * EIGH * order**3 + 4.0 * n_alphas * squares * order)
+        rotating = 2.0 * v * n * order
+        return RidgeCosts(
+            preparing=[Step("Forming products", forming), Step("Factorising", factorising)],
+            fitting=(1 + n_weightings) * rotating,
+            scoring=rotating + 2.0 * v * squares,
+            setting_up=products + max(26 * order**2, 3 * factor + corrections + 40 * squares),
+            solving=2 * factor + corrections / n_alphas,
+            each_target=10 * size * n,
+            kept=products + n_weightings * (factor + corrections) + size * v * order,
+        )
+
+    def prepare(self, job: RidgeJob, problem: Problem) -> Prepared:
+        form = _kernel_products if self.is_dual else _design_products
+        (found,) = job.work.map("Forming products", form, {problem.name: (problem,)})
+        folds, slim = held_out(problem, list(job.labels)), problem.without_data()
+        # One decomposition in float64 is cheap beside the rest. Banded ridge has many,
+        # and the grids of its further weightings stop short of the weakest penalties.
+        precise = len(job.weightings) == 1
+        steps = {
+            f"{problem.name}-{index}": (slim, found, folds, weighting, precise)
+            for index, weighting in enumerate(job.weightings)
+        }
+        factors = job.work.map("Factorising", factor, steps)
+        self._check(problem, factors[0])
+        return partial(solve, problem, found, folds, factors, job.weightings)
+
+
+class DualSolver(_SampleSolver):
+    """a = (XXᵀ + αI)⁻¹ y, and w = Xᵀa only on demand. For designs about square, or wider."""
+
+    name, method = "dual", "exact, from the kernel between samples"
+    is_dual = True
+
+    def _sizes(self, shape: Shape, n_bands: int) -> tuple[int, int, int, float]:
+        n = shape.samples
+        return n, n * n, n * n * n_bands, 2.0 * n * n * shape.features
+
+    def _check(self, problem: Problem, plain: SampleFactor) -> None:
+        check_samples(problem, Resolved(plain.values, plain.vectors))
+
+
+class PrimalSolver(_SampleSolver):
+    """w = V diag(s / (s² + α)) Uᵀ y, where X = U diag(s) Vᵀ. For fewer columns than samples."""
+
+    name, method = "primal", "exact, from the design's singular vectors"
+
+    def _sizes(self, shape: Shape, n_bands: int) -> tuple[int, int, int, float]:
+        n, p = shape.samples, shape.columns
+        return p, p * (n + p), p * (n + p), 4.0 * n * p * p
+
+    def _check(self, problem: Problem, plain: SampleFactor) -> None:
+        assert plain.to_weights is not None
+        check_columns(problem, Resolved(plain.values, plain.to_weights, power=2))
 
 
 def _run_edges(problem: Problem) -> list[int]:
@@ -85,30 +173,38 @@ def _valid_rows(problem: Problem, centres: list[list[NDArray[np.float64]]]) -> A
             yield rows_of(rows, np.flatnonzero(flags[first:last]), device)
 
 
-def products(problem: Problem, dual: bool) -> Products:
-    device, dtype, xp = problem.device, problem.dtype, problem.device.xp
+def _centring(problem: Problem) -> tuple[list[list[NDArray[np.float64]]], NDArray[np.float64]]:
+    """What each run's features are taken about, and each column's mean about `problem.centres`."""
+    dtype = problem.dtype
     fixed = None if problem.penalties.fit_intercept else problem.centres
     all_centres = dual_centres(problem.recordings, fixed)
     centres = [all_centres[run] for run in problem.runs]
     counts = np.diff(_run_edges(problem))
-    # Each band's mean term, about the overall centre, which predictions are taken about.
     levels = []
     for index, band in enumerate(problem.bands):
         windows = training_windows(band, index, problem.present, centres, dtype)
         level = windows.term_sums(band, dtype)
         shift = counts @ np.array([centre[index] - problem.centres[index] for centre in centres])
         levels.append((level.ravel() + band.steady(shift)) / counts.sum())
-    if not dual:
-        design = project(problem, xp.concat(list(_valid_rows(problem, centres))))
-        means = _by_band(problem, np.concatenate(levels))
-        return Products([], to_host(design), to_host(design.T @ design), means)
+    return centres, np.concatenate(levels)
+
+
+def _design_products(problem: Problem) -> Products:
+    centres, levels = _centring(problem)
+    design = project(problem, problem.device.xp.concat(list(_valid_rows(problem, centres))))
+    return Products([], to_host(design), to_host(design.T @ design), _by_band(problem, levels))
+
+
+def _kernel_products(problem: Problem) -> Products:
+    device, dtype, xp = problem.device, problem.dtype, problem.device.xp
+    centres, levels = _centring(problem)
     kernels = []
     for index, (band, scale) in enumerate(zip(problem.bands, problem.scales, strict=True)):
         windows = training_windows(band, index, problem.present, centres, dtype)
         kernel = lagged_kernel(band, scale, windows, windows, device, dtype)
         kernels.append(to_host(project(problem, project(problem, kernel).T).T))
     factors = problem.column_factors(np.ones(len(problem.bands)))
-    probes = device.put(_by_band(problem, np.concatenate(levels) * factors**2).T, dtype)
+    probes = device.put(_by_band(problem, levels * factors**2).T, dtype)
     means = xp.concat([rows @ probes for rows in _valid_rows(problem, centres)])
     return Products(kernels, None, None, to_host(project(problem, means)).T)
 
@@ -127,15 +223,15 @@ def held_out(problem: Problem, cells: list[NDArray[np.integer]]) -> list[HeldOut
     return [HeldOut.of_flags(train, test, member) for train, test in pairs]
 
 
-def _well_penalised(problem: Problem, found: Products, prior: NDArray[np.float64]) -> bool:
+def _well_penalised(problem: Problem, found: Products, weighting: NDArray[np.float64]) -> bool:
     """Whether every penalty dwarfs what single precision loses of the weak eigenvalues."""
     if problem.penalties.alphas is None:
         return False
     # The Frobenius norm is at least the largest eigenvalue.
     if found.gram is None:
-        largest = prior @ [np.linalg.norm(np.asarray(kernel)) for kernel in found.kernels]
+        largest = weighting @ [np.linalg.norm(np.asarray(kernel)) for kernel in found.kernels]
     else:
-        factors = problem.column_factors(prior).astype(problem.dtype)
+        factors = problem.column_factors(weighting).astype(problem.dtype)
         largest = np.linalg.norm(np.asarray(found.gram) * factors * factors[:, None])
     return bool(problem.penalties.alphas.min() > DWARFS * largest)
 
@@ -144,16 +240,16 @@ def factor(
     problem: Problem,
     found: Products,
     folds: list[HeldOut],
-    prior: NDArray[np.float64],
+    weighting: NDArray[np.float64],
     precise: bool,
 ) -> SampleFactor:
     device, dtype, xp = problem.device, problem.dtype, problem.device.xp
-    solve_in = np.float64 if precise and not _well_penalised(problem, found, prior) else dtype
+    solve_in = np.float64 if precise and not _well_penalised(problem, found, weighting) else dtype
     baselines = device.put(_baselines(problem), dtype)
     n_baselines, to_weights = baselines.shape[0], None
     if found.design is None:
         matrix = device.zeros(found.kernels[0].shape, solve_in)
-        for weight, kernel in zip(prior.tolist(), found.kernels, strict=True):
+        for weight, kernel in zip(weighting.tolist(), found.kernels, strict=True):
             matrix += device.put(np.asarray(kernel) * dtype.type(weight), solve_in)
         # Pushing the baselines below zero tells them apart from other null directions.
         push = float(xp.mean(xp.linalg.diagonal(matrix))) or 1.0
@@ -162,7 +258,7 @@ def factor(
         values, vectors = resolved_spectrum(matrix, dtype, device)
         values, vectors = values[n_baselines:], xp.astype(vectors[n_baselines:, :], baselines.dtype)
     else:
-        factors = problem.column_factors(prior)
+        factors = problem.column_factors(weighting)
         scaled = device.put(np.asarray(found.gram), solve_in) * device.put(factors, solve_in)
         scaled *= device.put(factors[:, None], solve_in)
         values, axes = resolved_spectrum(scaled, dtype, device)
@@ -172,7 +268,7 @@ def factor(
         vectors = (axes / roots) @ device.put(np.asarray(found.design)).T
         unused = device.zeros((n_baselines, problem.size), dtype)
         to_weights = to_host(xp.concat([unused, axes * roots]))
-    alphas = problem.alphas(values, prior)
+    alphas = problem.alphas(values, weighting)
     values = np.concatenate([np.full(n_baselines, np.inf), values])
     # Flattening lays the rows out one after the other, whatever order they were found in.
     vectors = xp.reshape(xp.concat([baselines, vectors], axis=None), (len(values), -1))
@@ -185,18 +281,18 @@ def solve(
     found: Products,
     folds: list[HeldOut],
     factors: list[SampleFactor],
-    priors: NDArray[np.float64],
+    weightings: NDArray[np.float64],
     columns: slice,
     targets: Indices,
 ) -> Choice:
     """Fit the `targets` among a block of `columns`."""
     shares = core_count(problem.device)
     if shares == 1 or len(targets) < shares * _FEWEST_A_CORE:
-        return _solve(problem, found, folds, factors, priors, columns, targets)
+        return _solve(problem, found, folds, factors, weightings, columns, targets)
 
     def job(some: Indices) -> Choice:
         own = slice(columns.start + int(some[0]), columns.start + int(some[-1]) + 1)
-        return _solve(problem, found, folds, factors, priors, own, some - some[0])
+        return _solve(problem, found, folds, factors, weightings, own, some - some[0])
 
     choices = side_by_side([partial(job, some) for some in np.array_split(targets, shares)])
     fields = zip(*(vars(choice).values() for choice in choices), strict=True)
@@ -208,7 +304,7 @@ def _solve(
     found: Products,
     folds: list[HeldOut],
     factors: list[SampleFactor],
-    priors: NDArray[np.float64],
+    weightings: NDArray[np.float64],
     columns: slice,
     targets: Indices,
 ) -> Choice:
@@ -229,19 +325,19 @@ def _solve(
             start += len(block)
     responses = device.put(stacked)
 
-    def candidate(prior: int, some: Indices) -> SampleCandidate:
+    def candidate(weighting: int, some: Indices) -> SampleCandidate:
         chosen = rows_of(responses, some, device)
-        return SampleCandidate(factors[prior], folds, chosen, problem.freedom, device)
+        return SampleCandidate(factors[weighting], folds, chosen, problem.freedom, device)
 
-    alpha, prior, loss, coefficients = choose(
-        candidate, len(priors), len(targets), problem.screened
+    alpha, weighting, loss, coefficients = choose(
+        candidate, len(weightings), len(targets), problem.screened
     )
     if found.design is None and any(r.response.nuisance is not None for r in problem.present):
         # Rounding mixes drift into the kernel's weakest directions, and weights are made from
         # features that still have theirs.
         coefficients = to_host(project(problem, device.put(coefficients).T, baselines=False).T)
     by_band = coefficients @ np.asarray(found.means, problem.dtype).T
-    mean_prediction = (by_band * (priors[prior] if found.design is None else 1)).sum(axis=1)
+    mean_prediction = (by_band * (weightings[weighting] if found.design is None else 1)).sum(axis=1)
     intercept = (counts @ levels / counts.sum() - mean_prediction) * problem.penalties.fit_intercept
     if found.design is None and len(problem.runs) < len(problem.recordings):
         taking_part = np.isin(np.arange(len(problem.recordings)), problem.runs)
@@ -251,4 +347,4 @@ def _solve(
         coefficients = padded
     squares = tested_squares(responses, folds, device)
     cv_r2 = 1 - loss / np.where(squares > 0, squares, np.nan)
-    return Choice(alpha, prior, cv_r2, intercept, coefficients)
+    return Choice(alpha, weighting, cv_r2, intercept, coefficients)

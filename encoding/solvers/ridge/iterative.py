@@ -6,20 +6,63 @@ randomised Nyström preconditioner. Penalties are compared on every fifth fold, 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.design.plan import Shape, Step
+from encoding.solvers.ridge.conditioning import check_sketch
 from encoding.solvers.ridge.from_moments import MomentFactor
 from encoding.solvers.ridge.moments import Piece
 from encoding.solvers.ridge.pooling import Flags, Pooled, PooledTargets
+from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.search import Choice, Indices, choose
+from encoding.solvers.ridge.solver import (
+    Prepared,
+    RidgeCosts,
+    RidgeJob,
+    RidgeSolver,
+)
+from encoding.solvers.ridge.summing import summing_costs
 from streams.compute.algebra import conjugate_gradients, eigh
 from streams.compute.devices import Device, to_host
 from streams.errors import InputError
 
 SKETCH_RANK = 512
+# Passes over the features that a target usually takes, for all its penalties together.
+_TYPICAL_PASSES = 120
+
+
+class IterativeSolver(RidgeSolver):
+    """(XᵀX + αI) w = Xᵀy by conjugate gradients, with only Xᵀy summed beforehand."""
+
+    name, method = "iterative", "preconditioned conjugate gradients"
+    is_exact, needs_moments = False, True
+
+    def costs(
+        self, shape: Shape, size: int, n_alphas: int, n_weightings: int, n_bands: int
+    ) -> RidgeCosts:
+        summing, streaming, each_target, sums = summing_costs(shape, size, self.rows(shape))
+        p, v = shape.columns, shape.targets
+        each_pass = n_weightings * 4.0 * shape.samples * p
+        return RidgeCosts(
+            preparing=[summing, Step("Sketching", each_pass * 2 * SKETCH_RANK)],
+            fitting=each_pass * _TYPICAL_PASSES * v,
+            scoring=0.0,
+            setting_up=streaming + 36 * SKETCH_RANK * p,
+            solving=streaming + size * SKETCH_RANK * p,
+            each_target=each_target,
+            kept=size * p * ((sums + 1) * v + n_weightings * SKETCH_RANK),
+        )
+
+    def prepare(self, job: RidgeJob, problem: Problem) -> Prepared:
+        streamed = Streamed(Pooled.of(problem, job.cells), list(job.labels), job.plan.rows)
+        steps = {f"{problem.name}-{i}": (streamed, each) for i, each in enumerate(job.weightings)}
+        sketches = job.work.map("Sketching", sketch, steps)
+        check_sketch(problem, sketches[0].values, SKETCH_RANK)
+        return partial(solve, streamed, sketches, job.weightings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +82,7 @@ class Streamed:
         return np.all(trains, axis=0), np.any(tests, axis=0)
 
     def scatter(
-        self, cells: Flags, fitted: Flags, prior: NDArray[np.float64]
+        self, cells: Flags, fitted: Flags, weighting: NDArray[np.float64]
     ) -> Callable[[NDArray[Any]], NDArray[Any]]:
         """W → W XᵀX for the scaled design of `cells`, about baselines from `fitted` cells."""
         pooled, problem = self.pooled, self.pooled.problem
@@ -49,7 +92,7 @@ class Streamed:
             Piece(run, each, 0, np.isin(self.labels[run], wanted) & each.flags())
             for run, each in zip(problem.runs, problem.present, strict=True)
         ]
-        factors = problem.column_factors(prior).astype(dtype)
+        factors = problem.column_factors(weighting).astype(dtype)
         between = pooled.between(pooled.feature_means, cells, fitted).astype(dtype)
         own = np.concatenate([np.asarray(cell.moments.means) for cell in pooled.cells])
         own = (own * np.sqrt(pooled.counts)[:, None])[pooled.pieces(cells)].astype(dtype)
@@ -67,20 +110,20 @@ class Streamed:
         return apply
 
 
-def sketch(streamed: Streamed, prior: NDArray[np.float64]) -> MomentFactor:
+def sketch(streamed: Streamed, weighting: NDArray[np.float64]) -> MomentFactor:
     """The strongest directions of the scaled XᵀX, from two passes."""
     problem, everything = streamed.pooled.problem, streamed.pooled.everything
-    apply = streamed.scatter(everything, everything, prior)
+    apply = streamed.scatter(everything, everything, weighting)
     shape = (min(SKETCH_RANK, problem.size), problem.size)
     probes = _orthonormal(apply(np.random.default_rng(0).standard_normal(shape, problem.dtype)))[1]
     if not len(probes):
-        return MomentFactor(np.zeros(0), problem.alphas(np.zeros(0), prior), probes)
+        return MomentFactor(np.zeros(0), problem.alphas(np.zeros(0), weighting), probes)
     image = apply(probes.astype(problem.dtype))
     values, vectors = np.linalg.eigh(image @ probes.T)
     kept = values > 1e-7 * values[-1]
     values, axes = _orthonormal((vectors[:, kept] / np.sqrt(values[kept])).T @ image)
     # The spectrum goes on below what the sketch sees.
-    alphas = problem.alphas(np.append(values, values.min() / 100), prior)
+    alphas = problem.alphas(np.append(values, values.min() / 100), weighting)
     return MomentFactor(values, alphas, axes.astype(problem.dtype))
 
 
@@ -123,14 +166,14 @@ class _PathCandidate:
 
     streamed: Streamed
     block: PooledTargets
-    prior: NDArray[np.float64]
+    weighting: NDArray[np.float64]
     strongest: MomentFactor
     targets: Indices
     validated = False
 
     def __post_init__(self) -> None:
         self.problem = self.streamed.pooled.problem
-        self.factors = self.problem.column_factors(self.prior).astype(self.problem.dtype)
+        self.factors = self.problem.column_factors(self.weighting).astype(self.problem.dtype)
         values, self.alphas = self.strongest.values, self.strongest.alphas
         self.bulk = values.min() if len(values) else 0.0
         train, test = self.streamed.split
@@ -141,8 +184,8 @@ class _PathCandidate:
 
     def estimate(self) -> NDArray[np.float64]:
         train, test = self.streamed.split
-        fit = self.streamed.scatter(train, train, self.prior)
-        score = self.streamed.scatter(test, train, self.prior)
+        fit = self.streamed.scatter(train, train, self.weighting)
+        score = self.streamed.scatter(test, train, self.weighting)
         right, tested = self._cross(train, train), self._cross(test, train)
         squares = self.squares
         losses = np.full((len(right), len(self.alphas)), np.inf)
@@ -168,7 +211,7 @@ class _PathCandidate:
     def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
         everything = self.streamed.pooled.everything
         weights = _ridge(
-            self.streamed.scatter(everything, everything, self.prior),
+            self.streamed.scatter(everything, everything, self.weighting),
             self._cross(everything, everything)[targets],
             self.alphas[penalties],
             self.best[targets],
@@ -181,14 +224,16 @@ class _PathCandidate:
 def solve(
     streamed: Streamed,
     sketches: list[MomentFactor],
-    priors: NDArray[np.float64],
+    weightings: NDArray[np.float64],
     columns: slice,
     targets: Indices,
 ) -> Choice:
     block = PooledTargets(streamed.pooled, columns, targets)
     chosen = choose(
-        lambda prior, some: _PathCandidate(streamed, block, priors[prior], sketches[prior], some),
-        len(priors),
+        lambda weighting, some: _PathCandidate(
+            streamed, block, weightings[weighting], sketches[weighting], some
+        ),
+        len(weightings),
         len(targets),
         screened=False,
     )

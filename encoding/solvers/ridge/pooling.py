@@ -1,5 +1,6 @@
 """Combining the moments of cells, about the baselines that a fold's training cells give."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -32,6 +33,11 @@ class Pooled:
 
     problem: Problem
     cells: list[Cell]
+
+    @classmethod
+    def of(cls, problem: Problem, cells: Sequence[Cell]) -> "Pooled":
+        """Those among a fit's `cells` that the problem's runs make up."""
+        return cls(problem, [cell for cell in cells if cell.moments.runs[0] in problem.runs])
 
     @cached_property
     def splits(self) -> list[tuple[Flags, Flags]]:
@@ -122,7 +128,7 @@ class PooledTargets:
         return np.asarray(self.squares[self.pooled.pieces(cells)].sum(0) + (between**2).sum(0))
 
     def choice(
-        self, alpha: Any, prior: Indices, loss: Any, weights: NDArray[Any], tested: list[Flags]
+        self, alpha: Any, weighting: Indices, loss: Any, weights: NDArray[Any], tested: list[Flags]
     ) -> Choice:
         pooled = self.pooled
         share = pooled.counts / pooled.counts.sum() * pooled.problem.penalties.fit_intercept
@@ -131,5 +137,5 @@ class PooledTargets:
             self.sum_of_squares(t, pooled.everything) for t in tested
         )
         return Choice(
-            alpha, prior, 1 - loss / np.where(squares > 0, squares, np.nan), intercept, weights
+            alpha, weighting, 1 - loss / np.where(squares > 0, squares, np.nan), intercept, weights
         )

@@ -14,6 +14,7 @@ from encoding.design.scaling import column_factors
 from encoding.holdout.folds import Folds
 from encoding.solvers.ridge.spectrum import distinct_penalties, penalty_grid, sparse_grid
 from streams.compute.devices import Device
+from streams.storage.fingerprints import fingerprint
 from streams.storage.records import storable
 
 
@@ -73,15 +74,20 @@ class Problem:
         baselines = len(set(self.groups[self.runs])) * self.penalties.fit_intercept
         return sum(each.count for each in self.present) - baselines - taken
 
+    @property
+    def name(self) -> str:
+        """Tells its steps from those of the same fit on other runs."""
+        return "all" if len(self.runs) == len(self.recordings) else fingerprint(self.runs)
+
     def without_data(self) -> "Problem":
         return replace(self, recordings=[each.without_data() for each in self.recordings])
 
     def alphas(
-        self, values: NDArray[np.float64], prior: NDArray[np.float64]
+        self, values: NDArray[np.float64], weighting: NDArray[np.float64]
     ) -> NDArray[np.float64]:
         """The penalties to score, for a weighting of the bands with this spectrum."""
         alphas = self.penalties.alphas
-        if alphas is None and np.allclose(prior, 1):
+        if alphas is None and np.allclose(weighting, 1):
             # Many columns of low rank, as a polynomial kernel has, cannot interpolate.
             interpolates = self.size >= self.freedom and 2 * int(np.sum(values > 0)) >= self.freedom
             alphas = penalty_grid(values, interpolates)
@@ -89,9 +95,9 @@ class Problem:
             alphas = sparse_grid(values, self.freedom)
         return alphas[distinct_penalties(alphas, values)]
 
-    def column_factors(self, prior: NDArray[np.float64]) -> NDArray[np.float64]:
+    def column_factors(self, weighting: NDArray[np.float64]) -> NDArray[np.float64]:
         """√γ / scale for each column: what turns the problem into plain ridge."""
-        return column_factors(self.bands, self.scales, prior)
+        return column_factors(self.bands, self.scales, weighting)
 
     def feature_level(self, recording: Recording) -> NDArray[np.float64]:
         return recording.feature_level(self.bands, self.centres)

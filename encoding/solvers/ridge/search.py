@@ -56,30 +56,36 @@ class Choice:
     """One entry, or one row, a target."""
 
     alpha: NDArray[np.float64]
-    prior: Indices
+    weighting: Indices
     cv_r2: NDArray[np.float64]
     intercept: NDArray[np.float64]
     coefficients: Matrix
 
 
 def choose(
-    candidate: Callable[[int, Indices], Candidate], n_priors: int, n_targets: int, screened: bool
+    candidate: Callable[[int, Indices], Candidate],
+    n_weightings: int,
+    n_targets: int,
+    screened: bool,
 ) -> tuple[NDArray[np.float64], Indices, NDArray[np.float64], NDArray[Any]]:
-    """Each target's penalty, prior, held-out loss and coefficients.
+    """Each target's penalty, weighting, held-out loss and coefficients.
 
-    When `screened`, only the priors and penalties near the best estimate are scored exactly.
+    When `screened`, only the weightings and penalties near the best estimate are scored exactly.
     """
     everyone = np.arange(n_targets)
-    tried = np.ones((n_priors, n_targets), bool)
-    if screened and n_priors > _SHORTLIST:
-        estimates = [candidate(prior, everyone).estimate().min(axis=1) for prior in range(n_priors)]
+    tried = np.ones((n_weightings, n_targets), bool)
+    if screened and n_weightings > _SHORTLIST:
+        estimates = [
+            candidate(weighting, everyone).estimate().min(axis=1)
+            for weighting in range(n_weightings)
+        ]
         tried = np.argsort(estimates, axis=0, kind="stable").argsort(axis=0) < _SHORTLIST
     alpha, chosen = np.zeros(n_targets), np.zeros(n_targets, np.intp)
     best = np.full(n_targets, np.nan)
     coefficients = None
-    for prior in np.flatnonzero(tried.any(axis=1)).tolist():
-        targets = everyone[tried[prior]]
-        each = candidate(prior, targets)
+    for weighting in np.flatnonzero(tried.any(axis=1)).tolist():
+        targets = everyone[tried[weighting]]
+        each = candidate(weighting, targets)
         losses = _losses(each, len(targets), screened)
         penalty = _last_minimum(losses)
         better = np.flatnonzero(~(losses.min(axis=1) >= best[targets]))
@@ -93,7 +99,7 @@ def choose(
             if coefficients is None:
                 coefficients = np.zeros((n_targets, fitted.shape[1]), fitted.dtype)
             coefficients[winners] = fitted
-        chosen[winners] = prior
+        chosen[winners] = weighting
         alpha[winners], best[winners] = each.alphas[penalty[better]], losses[better].min(axis=1)
     assert coefficients is not None
     return alpha, chosen, np.where(np.isfinite(best), best, np.nan), coefficients

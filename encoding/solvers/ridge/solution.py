@@ -56,6 +56,9 @@ class Solution(PenalisedFit):
 
     `blocks` hold w, a row a target. In the dual form they hold a instead, and w = γ Xᵀa / scale²
     is made on demand from the training features in `support`.
+
+    `priors` are the weightings of the bands that were tried, and `prior` says which each target
+    took. Those two names are a part of the stored format.
     """
 
     bands: list[Band]

@@ -11,11 +11,11 @@ def default_candidates(n_bands: int) -> int:
     return 1 if n_bands == 1 else min(4 * n_bands, 2 * n_bands + 16)
 
 
-def band_priors(sizes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
+def band_weightings(sizes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
     """γ, (candidates, bands), for bands whose columns have total variance `sizes`.
 
     The first candidate is plain ridge, so banding can only add to it. The others share out the
-    prior variance of the prediction, whatever the bands' units and widths: evenly, to each band
+    variance of the prediction, whatever the bands' units and widths: evenly, to each band
     alone, and then in mixtures, each as far as can be from those before it.
     """
     n_bands = len(sizes)

@@ -17,10 +17,11 @@ from scipy.linalg import lapack
 from encoding.design.bands import Band
 from encoding.design.lazy import LazyDesign
 from encoding.solvers.kernel.function import TILE, Kernel, KernelColumns
-from encoding.solvers.ridge.planning import RidgePlan
+from encoding.solvers.ridge.from_moments import MomentsSolver
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.search import Choice, Indices
-from encoding.solvers.ridge.stages import Solver, prepare_solver, sum_moments
+from encoding.solvers.ridge.solver import Prepared, RidgeJob, RidgePlan
+from encoding.solvers.ridge.summing import sum_moments
 from streams.cleaning import Summary
 from streams.compute.devices import Array, Device, to_host
 from streams.compute.work import Workspace
@@ -101,7 +102,7 @@ class _Features(LazyMatrix):
 
 def direct(
     work: Workspace, plan: RidgePlan, design: LazyDesign, basis: Basis, problem: Problem
-) -> Callable[[Problem], Solver]:
+) -> Callable[[Problem], Prepared]:
     """Sum the moments of Φ. Returns what prepares their solver for some of the runs."""
     device, size = basis.device, basis.whitening.shape[1]
     near = np.zeros(size)
@@ -117,18 +118,17 @@ def direct(
     bands, scales = [Band("kernel", size)], [np.ones(size)]
     ridge = replace(problem, bands=bands, recordings=recordings, centres=[near], scales=scales)
     cells = sum_moments(work, plan, ridge, design.cells, [])
+    job = RidgeJob(work, plan, design.cells, np.ones((1, 1)), cells)
 
-    def solve(solver: Solver, columns: slice, targets: Indices) -> Choice:
+    def solve(solver: Prepared, columns: slice, targets: Indices) -> Choice:
         choice = solver(columns, targets)
         dual = to_host(device.put(choice.coefficients, plan.dtype) @ basis.on_device.T)
         return replace(
             choice, coefficients=dual, intercept=choice.intercept - choice.coefficients @ near
         )
 
-    def prepare(part: Problem) -> Solver:
+    def prepare(part: Problem) -> Prepared:
         part = replace(ridge, runs=part.runs)
-        return partial(
-            solve, prepare_solver(work, plan, part, design.cells, cells, np.ones((1, 1)))
-        )
+        return partial(solve, MomentsSolver().prepare(job, part))
 
     return prepare

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from encoding.solvers.kernel.function import chosen_rows
 from encoding.solvers.kernel.nystrom.tiles import Flags, Span, Tiles
 from encoding.solvers.ridge.search import Choice, Indices
+from encoding.solvers.ridge.solver import Prepared
 from encoding.solvers.ridge.spectrum import distinct_penalties, generalised_loss, penalty_grid
-from encoding.solvers.ridge.stages import Solver
 from streams.compute.algebra import conjugate_gradients, resolved_spectrum
 from streams.compute.devices import Array, to_host
 
@@ -72,7 +72,7 @@ def _sketch(tiles: Tiles, order: Indices, n_centres: int) -> Sketch:
     return Sketch(*resolved_spectrum(gram, tiles.dtype, device), gain, positions, weights)
 
 
-def prepare(tiles: Tiles, order: Indices, n_centres: int) -> Solver:
+def prepare(tiles: Tiles, order: Indices, n_centres: int) -> Prepared:
     cells = np.concatenate([tiles.design.cells[run] for run in tiles.problem.runs])
     folds, split = tiles.problem.folds.among(cells[tiles.valid]), None
     if len(folds):
