@@ -14,13 +14,18 @@ from encoding.design.recording import Inputs
 from encoding.design.resources import Resources
 from encoding.design.task import Task
 from encoding.holdout.folds import one_group_out
+from encoding.solvers.driver import fit_task
 from encoding.solvers.volterra import descent as boosting_descent
-from encoding.solvers.volterra import estimator as boosting
-from encoding.solvers.volterra import rounds as boosting_rounds
+from encoding.solvers.volterra import engine as boosting
 from encoding.solvers.volterra import samples as boosting_samples
 from encoding.solvers.volterra.network import VolterraNetwork, monomials
-from encoding.solvers.volterra.samples import STOP, TRAIN, Samples, roles
-from encoding.solvers.volterra.whitening import Frames, learn_whitening
+from encoding.solvers.volterra.samples import STOP, TRAIN, Layout, Samples, roles
+from encoding.solvers.volterra.whitening import (
+    Frames,
+    learn_whitening,
+    learn_whitenings,
+    whitened_frames,
+)
 from streams.compute.devices import Device
 from streams.compute.work import Workspace
 
@@ -111,8 +116,8 @@ def test_memory_and_chunking_change_nothing(tmp_path, cache, brief, monkeypatch)
     for lazy in (np.load(tmp_path / "x.npy", mmap_mode="r"), da.from_array(X, chunks=(5001, 64))):
         assert np.array_equal(small(memory="4MB").fit(lazy, y).predict(X[:50]), expected)
     assert reads
-    assert not list((cache / "work").glob("*/whitened"))
-    with pytest.raises(cal.OutOfMemoryError, match="needs about"):
+    assert not list((cache / "work").glob("*/*whitened*"))
+    with pytest.raises(cal.OutOfMemoryError, match=r"needs .* pass memory="):
         small(memory="100kB").fit(X, y)
 
 
@@ -136,7 +141,6 @@ def test_the_number_of_cores_changes_nothing(brief, monkeypatch):
     run = run_of(X, causes + 0.2 * causes**2)
     encoder = cal.Encoder(cal.Raw(), cal.Lags(0, 0), small(max_rounds=1))
     monkeypatch.setattr(boosting, "_HOST_GROUP", 2)
-    monkeypatch.setattr(boosting_rounds, "_TURN", 0)
     found, reports = [], []
     for cores in (1, 2):
         reports.clear()
@@ -201,13 +205,12 @@ def test_the_least_budget_that_is_accepted_holds(monkeypatch):
     monkeypatch.setattr(boosting_descent, "_MOST_CHECKS", 1)
     monkeypatch.setattr(boosting_descent, "islice", lambda batches, _: [next(batches)])
     x = np.random.default_rng(0).standard_normal((1900, 60), np.float32)
-    design, fit = design_of([[x]], [Band("X", 60, 0, 19)]), cal.BoostedVolterra(max_rounds=1)
+    task = design_of([[x]], [Band("X", 60, 0, 19)]).task
     for budget in np.geomspace(3e6, 3e7, 11).astype(int):
         tracemalloc.start()
         try:
-            fit.fit_design(
-                replace(design, task=replace(design.task, resources=Resources(Device(), budget)))
-            )
+            resources = Resources(Device(), budget)
+            fit_task(cal.BoostedVolterra(max_rounds=1), replace(task, resources=resources))
         except cal.OutOfMemoryError:
             continue
         else:
@@ -245,10 +248,11 @@ def test_the_gradient_matches_finite_differences(units):
     rng = np.random.default_rng(0)
     bands = [Band("wide", 9, -1, 2), Band("narrow", 2, 0, 4, rng.standard_normal((5, 2)))]
     design = design_of([[rng.standard_normal((90, 9)), rng.standard_normal((90, 2))]], bands)
-    samples, frames = Samples(design, roles(design, rng)), [Frames.of(design, i) for i in (0, 1)]
-    samples.fill(frames, [learn_whitening(each, None, rng) for each in frames], np.inf)
+    role, whitenings = roles(design, rng), learn_whitenings(design, None, rng)
+    frames = whitened_frames(design, whitenings, Layout(bands, [90], 90).heights)
+    samples = Samples(design, role, frames, np.inf)
     network, batch, hermite = (
-        VolterraNetwork(samples, [9, 2], units),
+        VolterraNetwork(samples, units),
         samples.batch(samples.segments),
         monomials(4),
     )

@@ -32,6 +32,11 @@ class Ensemble:
     intercepts: NDArray[np.float64]
     stopping_r2: NDArray[np.float64]
 
+    def in_memory(self) -> "Ensemble":
+        """With nothing left in a checkpoint's files."""
+        filters, *arrays = vars(self).values()
+        return Ensemble([np.asarray(each) for each in filters], *map(np.asarray, arrays))
+
     def _used(self, order: int) -> list[int]:
         return list(map(int, np.flatnonzero(self.outputs[order - 1].any(axis=(1, 2)))))
 

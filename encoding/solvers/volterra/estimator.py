@@ -1,9 +1,5 @@
 """BoostedVolterra: a Volterra series fitted by boosting polynomial kernel networks."""
 
-import threading
-from collections.abc import Iterator
-from functools import partial
-from itertools import islice
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,34 +9,17 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from encoding.design.lazy import LazyDesign
-from encoding.design.plan import Plan, Step
+from encoding.design.plan import Plan
 from encoding.design.task import Task
 from encoding.solvers.estimator import Estimator
 from encoding.solvers.predictor import PredictorFit
-from encoding.solvers.volterra.descent import Learner
-from encoding.solvers.volterra.ensemble import Boosted, Ensemble
-from encoding.solvers.volterra.network import VolterraNetwork, monomials, step_bytes
-from encoding.solvers.volterra.nuisance import Nuisance, most_signals
-from encoding.solvers.volterra.rounds import Group, Settings, Target
-from encoding.solvers.volterra.samples import READ_ROWS, Samples, roles
-from encoding.solvers.volterra.whitening import (
-    COMPONENTS,
-    Frames,
-    Whitening,
-    learn_whitening,
-    whitening_bytes,
-)
-from streams.compute.devices import Device, to_host
-from streams.compute.memory import OutOfMemoryError, format_size
-from streams.compute.threads import core_count, side_by_side, steady_rounding
+from encoding.solvers.volterra import engine
+from encoding.solvers.volterra.rounds import Settings
+from encoding.solvers.volterra.whitening import COMPONENTS
+from streams.compute.devices import Device
 from streams.errors import InputError
-from streams.sources import spans
 
 MOST_ORDER = 8  # higher powers overflow float32 on heavy-tailed stimuli
-_BYTES_A_RESPONSE, _BYTES_A_ROW = 40, 32
-# Targets on one minibatch. More would overflow the processor's cache, but a GPU wants them.
-_HOST_GROUP, _DEVICE_GROUP = 4, 16
-_MOST_THREADS = 8  # beyond which they mostly wait for the interpreter
 
 
 class BoostedVolterra(Estimator):
@@ -131,58 +110,15 @@ class BoostedVolterra(Estimator):
 
     def plan_design(self, task: Task) -> Plan:
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        return Plan.of(task, "boosting", [Step("Boosting", np.nan)], 0, seed=seed)
+        return engine.plan(task, self._settings(seed))
+
+    def fit_design(self, design: LazyDesign) -> PredictorFit:
+        return PredictorFit.of(design, engine.fit(design, self._settings(design.plan.seed)))
 
     def _settings(self, seed: int) -> Settings:
         shares = float(self.learning_rate), float(self.subsample)
-        return Settings(int(self.order), int(self.n_units), *shares, int(self.max_rounds), seed)
-
-    # A descent would grow any difference in rounding into another fit.
-    @steady_rounding()
-    def fit_design(self, design: LazyDesign) -> PredictorFit:
-        settings, resources = self._settings(design.plan.seed), design.resources
-        generator = np.random.default_rng(settings.seed)
-        samples = Samples(design, roles(design, generator))
-        # From the data's size alone, so that the budget cannot change the arithmetic.
-        most = _HOST_GROUP if resources.device.is_host else _DEVICE_GROUP
-        together = min(len(design.level), most, max(1, 2**23 // len(samples)))
-        self._room(samples, together, [])
-        frames = [Frames.of(design, index) for index in range(len(design.bands))]
-        whitenings = [learn_whitening(each, self.n_components, generator) for each in frames]
-        room = self._room(samples, together, whitenings)
-        samples.fill(frames, whitenings, 0.6 * room)
-        network = VolterraNetwork(samples, [each.width for each in whitenings], settings.units)
-        affordable = 1 + int(0.3 * room) // self._group_bytes(samples, together, whitenings)
-        threads = min(core_count(resources.device), _MOST_THREADS, affordable)
-        _keep_freed_memory(room // 4)
-        ensembles: list[Any] = [None] * len(design.level)
-        learner = Learner(network, samples, Nuisance(samples))
-        for group in _boosted(learner, settings, together, threads):
-            pairs = zip(group.targets, design.level[group.which], strict=True)
-            ensembles[group.which] = [_folded(*pair, network, frames, whitenings) for pair in pairs]
-        return PredictorFit.of(design, Boosted(design.bands, ensembles, settings.order))
-
-    def _group_bytes(self, samples: Samples, together: int, whitenings: list[Whitening]) -> int:
-        """What a thread holds: its targets' series, and a batch on its way through the network."""
-        widths = [each.width for each in whitenings]
-        size = len(samples) * (together * _BYTES_A_RESPONSE + _BYTES_A_ROW)
-        batch = step_bytes(samples, widths, int(self.n_units), int(self.order), together)
-        return size + batch + 8 * min(len(samples), READ_ROWS) * most_signals(samples)
-
-    def _room(self, samples: Samples, together: int, whitenings: list[Whitening]) -> int:
-        """The bytes of the budget that are left for the whitened frames and for more threads."""
-        design = samples.design
-        widths, rank = [band.width for band in design.bands], self.n_components
-        size = len(samples) * (_BYTES_A_ROW + 4 * most_signals(samples))
-        size += self._group_bytes(samples, together, whitenings)
-        size += sum(whitening_bytes(width, rank) for width in widths)
-        if size > design.resources.budget:
-            raise OutOfMemoryError(
-                f"boosting {design.shape[0]:,} samples of {sum(widths):,} features needs about "
-                f"{format_size(size)}, but the budget is {format_size(design.resources.budget)}; "
-                "raise `memory`, or use fewer features"
-            )
-        return design.resources.budget - size
+        rounds, components = int(self.max_rounds), self.n_components and int(self.n_components)
+        return Settings(int(self.order), int(self.n_units), *shares, rounds, components, seed)
 
     @property
     def stopping_r2_(self) -> NDArray[np.float64]:
@@ -210,59 +146,3 @@ class BoostedVolterra(Estimator):
         """
         check_is_fitted(self)
         return self.solution_.polynomial(target).volterra_kernel(k, about)
-
-
-def _keep_freed_memory(most: int) -> None:
-    """Each step frees megabytes that glibc would hand back, and the next would fault in again.
-
-    That more than doubles the time. Once it has freed one large block, glibc keeps that much for
-    reuse. The block's pages are never touched.
-    """
-    np.empty(min(most, 31 * 2**20), np.uint8)
-
-
-def _boosted(learner: Learner, settings: Settings, together: int, threads: int) -> Iterator[Group]:
-    """Each group of targets as it is finished. `threads` groups are at work at a time."""
-    design = learner.samples.design
-    places = [slice(*span) for span in spans(0, len(design.level), together)]
-    waiting = (Group(learner, which, settings) for which in places)
-    progress, finished = design.resources.progress, 0
-    running: list[Group] = []
-    while running := [*running, *islice(waiting, threads - len(running))]:
-        vacancy = threading.Event()
-        side_by_side([partial(group.advance, vacancy) for group in running])
-        if progress:
-            done = finished * settings.order + sum(group.orders_done for group in running)
-            progress("Boosting", done, len(places) * settings.order)
-        finished += sum(group.finished for group in running)
-        yield from (group for group in running if group.finished)
-        running = [group for group in running if not group.finished]
-
-
-def _folded(
-    target: Target,
-    level: float,
-    network: VolterraNetwork,
-    frames: list[Frames],
-    whitenings: list[Whitening],
-) -> Ensemble:
-    """A target's networks on the design's own columns, in the response's units."""
-    orders, device = len(target.steps), network.device
-    steps = np.array([np.pad(each, (0, len(target.networks) - len(each))) for each in target.steps])
-    used = np.flatnonzero(steps.any(axis=0))
-    outputs = np.zeros((orders, len(used), orders, network.units))
-    for place, index in enumerate(used):
-        own = target.networks[index]["outputs"]
-        powers = target.spread * monomials(len(own)) @ own
-        outputs[:, place, : len(own)] = steps[:, index, None, None] * powers
-    parts = [network.unfactored(target.networks[index]) for index in used]
-    filters = []
-    for band, (source, whitening) in enumerate(zip(frames, whitenings, strict=True)):
-        whitened = np.vstack([np.zeros((0, whitening.width)), *(own[band] for own, _ in parts)])
-        folded = to_host(whitening.fold(device.put(whitened, np.float32)))
-        scale = source.design.scales[band]
-        factors = np.where(np.isfinite(scale), scale, 0) / source.scale
-        filters.append((folded * factors).astype(source.design.dtype))
-    weights = np.array([own for _, own in parts]) if parts else np.zeros((0, network.units, 0))
-    intercepts = level - target.spread * np.array(target.means)
-    return Ensemble(filters, weights, outputs, intercepts, np.array(target.scores))

@@ -20,12 +20,13 @@ from numpy.polynomial import hermite_e
 from numpy.typing import NDArray
 
 from encoding.design.bands import Band
-from encoding.solvers.volterra.samples import Batch, Samples
+from encoding.solvers.volterra.samples import Batch, Layout, Samples
 from streams.compute.devices import Array, Device, to_host
 
 Parameters = dict[str, Array]
 
 _LAG_FLOOR = 0.1
+_POWER_COST = 100  # a unit's elementwise work for each power, in operations of a matrix product
 
 
 def monomials(order: int) -> NDArray[np.float64]:
@@ -68,26 +69,35 @@ def _multiplies_out(width: int, units: int) -> bool:
     return width < 2 * units  # where the two ways take the same time
 
 
-def step_bytes(samples: Samples, widths: list[int], units: int, order: int, targets: int) -> int:
+def batch_bytes(layout: Layout, widths: list[int], units: int, order: int, targets: int) -> int:
     """The most that one batch holds on its way forward and back."""
     columns = targets * units * (order + 4.0)
-    for band, width in zip(samples.design.bands, widths, strict=False):
+    for band, width in zip(layout.bands, widths, strict=True):
         lagged = width + 2 if _multiplies_out(width, units) else targets * units
-        columns += band.n_lags * lagged + 2 * width * (1 + samples.overhang / samples.segment)
-    weights = sum(widths) + (samples.overhang + 2) * units * len(widths)
-    return int(4 * samples.largest_batch * columns) + 32 * targets * units * weights
+        columns += band.n_lags * lagged + 2 * width * (1 + layout.overhang / layout.segment)
+    weights = sum(widths) + (layout.overhang + 2) * units * len(widths)
+    return int(4 * layout.largest_batch * columns) + 32 * targets * units * weights
+
+
+def sample_operations(bands: list[Band], widths: list[int], units: int, order: int) -> float:
+    """What one sample of one target costs, forward and back."""
+    columns = float(units)
+    for band, width in zip(bands, widths, strict=True):
+        multiplied_out = _multiplies_out(width, units)
+        columns += band.n_lags * width if multiplied_out else width + band.n_lags * units / 2
+    return units * (3 * columns + _POWER_COST * order)
 
 
 class VolterraNetwork:
     """The shapes and the arithmetic. The parameters are passed in."""
 
-    def __init__(self, samples: Samples, widths: list[int], units: int) -> None:
+    def __init__(self, samples: Samples, units: int) -> None:
         self.device: Device = samples.design.resources.device
         self.units, self.narrow, self.overhang = units, max(1, units // 2), samples.overhang
         bands = samples.design.bands
         self.timeless = len(bands) == 1 and bands[0].basis is None and not self.overhang
         self.paths = []
-        for index, (band, width) in enumerate(zip(bands, widths, strict=True)):
+        for index, (band, width) in enumerate(zip(bands, samples.widths, strict=True)):
             basis = np.eye(band.n_lags) if band.basis is None else np.asarray(band.basis)
             to_terms = _inverse_root(basis.T @ _lag_correlations(samples, index) @ basis)
             to_lags = self.device.put((basis @ to_terms)[::-1].copy(), np.float32)

@@ -4,6 +4,7 @@ The responses come with these projected out. The prediction must lose them too, 
 slow, or that goes with a confound, would be asked to predict what is no longer there.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ from streams.sources import spans
 _BASELINE_STEP = 0.1
 
 
-def most_signals(samples: Samples) -> int:
-    bases = (each.response.nuisance for each in samples.design.recordings)
+def most_signals(bases: Iterable[Any]) -> int:
+    """In any run's basis of drift and confounds, which is None if it has neither."""
     return max((basis.shape[1] for basis in bases if basis is not None), default=0)
 
 
@@ -30,7 +31,8 @@ class Nuisance:
             for first, each in zip(samples.firsts, samples.design.recordings, strict=True)
             if each.response.nuisance is not None
         ]
-        self.in_training = np.zeros((len(samples), most_signals(samples)), np.float32)
+        signals = most_signals(basis for _, basis in self.bases)
+        self.in_training = np.zeros((len(samples), signals), np.float32)
         """The signals, orthonormal over each run's training samples alone.
 
         A descent then learns nothing from the noise that cleaning spread to the stopping set.

@@ -7,8 +7,6 @@ set bears it out. Later rounds take turns: one looks for new directions from a r
 next works in those of the first network. An order ends when both have failed.
 """
 
-import threading
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -24,7 +22,6 @@ from encoding.solvers.volterra.samples import STOP, TRAIN, Samples
 _FIRST_EVIDENCE, _EVIDENCE = 3.0, 2.0
 _SMALL_START = 0.1  # from which the strongest directions are learnt first
 _EXACT = 1e-7  # an error below this share of the variance is as small as float32 can tell
-_TURN = 1.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -34,6 +31,7 @@ class Settings:
     learning_rate: float
     subsample: float
     max_rounds: int
+    components: int | None
     seed: int
 
 
@@ -116,34 +114,8 @@ class Target:
         self.fit, self.own, self.failures = np.zeros_like(self.fit), [], 0
 
 
-class Group:
-    """The design's targets `which`. They share every minibatch, and nothing else."""
-
-    def __init__(self, learner: Learner, which: slice, settings: Settings) -> None:
-        self.which, self.finished, samples = which, False, learner.samples
-        self.targets = []
-        for values, observed in zip(*samples.responses(which), strict=True):
-            spread = float(values[observed].std()) or 1.0
-            response = (values / spread).astype(np.float32)
-            self.targets.append(Target(response, spread, observed, samples, learner.nuisance))
-        self._work = _boost(learner, self.targets, settings)
-
-    @property
-    def orders_done(self) -> int:
-        return len(self.targets[0].steps)
-
-    def advance(self, vacancy: threading.Event) -> None:
-        """Work for a short turn, so that a fit in threads still shows progress and heeds Ctrl-C.
-
-        A group that finishes ends the turn for all with `vacancy`, so that its core is not idle.
-        """
-        until = time.monotonic() + _TURN
-        self.finished = all(time.monotonic() < until and not vacancy.is_set() for _ in self._work)
-        if self.finished:
-            vacancy.set()
-
-
-def _boost(learner: Learner, targets: list[Target], settings: Settings) -> Iterator[None]:
+def boost(learner: Learner, targets: list[Target], settings: Settings) -> Iterator[None]:
+    """Grow the targets' ensembles, which share only their minibatches. It pauses every so often."""
     network, samples = learner.network, learner.samples
     training = samples.holding(TRAIN)
     count = max(1, round(settings.subsample * len(training)))

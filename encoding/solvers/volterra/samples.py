@@ -5,21 +5,20 @@ segment of consecutive samples is one read, and its lags are a convolution. A ba
 segments, so that one lag of them all is a block of consecutive rows.
 """
 
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.design.bands import Band
 from encoding.design.lazy import LazyDesign
 from encoding.holdout.folds import BLOCKS, gap_beside_blocks
-from encoding.solvers.volterra.whitening import Frames, Whitening
-from streams.compute.devices import Array, Device, to_host
-from streams.compute.memory import format_size
-from streams.compute.scratch import Scratch
+from streams.compute.devices import Array, Device
 from streams.errors import InputError
+from streams.matrices import Matrix, NpyFile, rows_a_block
 from streams.sources import spans
 
 UNUSED, TRAIN, STOP = 0, 1, 2
@@ -77,44 +76,37 @@ def _blocks(length: int, share: float, runs: int, reach: int) -> NDArray[np.int8
 
 
 class _InMemory:
-    def __init__(self, shape: tuple[int, int], device: Device) -> None:
-        self.values, self.device = device.zeros(shape, np.float32), device
-
-    def write(self, first: int, block: Array) -> None:
-        self.values[first : first + block.shape[0], :] = block
+    def __init__(self, runs: Sequence[Matrix], firsts: list[int], device: Device) -> None:
+        self.values = device.zeros((sum(map(len, runs)), runs[0].shape[1]), np.float32)
+        self.device = device
+        for first, run in zip(firsts, runs, strict=True):
+            for start, stop in spans(0, len(run), rows_a_block(run)):
+                self.values[first + start : first + stop, :] = device.put(run[start:stop])
 
     def read(self, rows: NDArray[np.intp]) -> Array:
         return self.device.xp.take(self.values, self.device.put(rows.ravel()), axis=0)
 
 
 class _OnDisk:
-    """Plain reads and writes, as the pages of a memory map would count against the budget."""
+    """Plain reads, as the pages of a memory map would count against the budget."""
 
-    def __init__(self, shape: tuple[int, int], device: Device) -> None:
-        self.width, self.device, self.scratch = shape[1], device, Scratch()
-        self.path = self.scratch.path / "whitened"
-        size, free = 4 * shape[0] * shape[1], shutil.disk_usage(self.scratch.path).free
-        if size > free:
-            raise InputError(
-                f"the whitened frames take {format_size(size)}, but {self.scratch.path.parent} has "
-                f"{format_size(free)} free; set CALCARINE_CACHE to a larger disk, or shrink the "
-                "frames"
-            )
-
-    def write(self, first: int, block: Array) -> None:
-        with self.path.open("ab") as file:
-            assert file.tell() == 4 * first * self.width
-            file.write(np.ascontiguousarray(to_host(block)).data)
+    def __init__(self, runs: Sequence[Matrix], firsts: list[int], device: Device) -> None:
+        self.files = [run for run in runs if isinstance(run, NpyFile)]
+        self.width, self.firsts, self.device = runs[0].shape[1], firsts, device
+        self.headers = [np.load(each.path, mmap_mode="r").offset for each in self.files]
 
     def read(self, rows: NDArray[np.intp]) -> Array:
         values = np.empty((*rows.shape, self.width), np.float32)
         segment = np.empty((len(rows), self.width), np.float32)
-        with self.path.open("rb") as file:
-            for place, first in enumerate(rows[0].tolist()):
-                file.seek(4 * first * self.width)
-                if file.readinto(segment.data) != segment.nbytes:
-                    raise InputError(f"{self.path} was cut short while in use; fit again")
-                values[:, place] = segment
+        runs = np.searchsorted(self.firsts, rows[0], side="right") - 1
+        for run in set(runs.tolist()):
+            with self.files[run].path.open("rb", buffering=0) as file:
+                for place in np.flatnonzero(runs == run).tolist():
+                    row = int(rows[0, place]) - self.firsts[run]
+                    file.seek(self.headers[run] + 4 * row * self.width)
+                    if file.readinto(segment.data) != segment.nbytes:
+                        raise InputError(f"{file.name} was cut short while in use; fit again")
+                    values[:, place] = segment
         return self.device.put(values.reshape(-1, self.width))
 
 
@@ -141,28 +133,22 @@ def _windows(samples: int, step: int, lags: int) -> NDArray[np.intp]:
     return (np.arange(samples)[:, None] + step * np.arange(lags)).ravel()
 
 
-class Samples:
-    """The layout of the rows, and the frames in them once `fill` has been called."""
+class Layout:
+    """Where runs of these `lengths`, with so many `valid` samples in all, lie among the rows."""
 
-    def __init__(self, design: LazyDesign, role: list[NDArray[np.int8]]) -> None:
-        self.design = design
-        self.overhang = max(band.n_lags for band in design.bands) - 1
+    def __init__(self, bands: list[Band], lengths: Sequence[int], valid: int) -> None:
+        self.bands, self.overhang = bands, max(band.n_lags for band in bands) - 1
         usual = max(32, min(4 * self.overhang, BATCH // 4))
-        self.segment = max(1, self.overhang, min(usual, design.shape[0] // 64))
-        counts = [-(-len(each) // self.segment) for each in role]
+        self.segment = max(1, self.overhang, min(usual, valid // 64))
+        counts = [-(-length // self.segment) for length in lengths]
         self.heights = [count * self.segment + self.overhang for count in counts]
-        self.firsts = np.cumsum([0, *self.heights])[:-1].tolist()
+        *self.firsts, self.height = accumulate(self.heights, initial=0)
         pairs = zip(self.firsts, counts, strict=True)
         self.segments = np.concatenate([row + self.segment * np.arange(n) for row, n in pairs])
         """The row at which each starts."""
-        self.role = np.zeros(sum(self.heights), np.int8)
-        for first, each in zip(self.firsts, role, strict=True):
-            self.role[first : first + len(each)] = each
-        self.baseline = np.repeat(design.groups, self.heights)
-        self.stores: list[_InMemory | _OnDisk] = []
 
     def __len__(self) -> int:
-        return len(self.role)
+        return self.height
 
     @property
     def per_batch(self) -> int:
@@ -174,21 +160,29 @@ class Samples:
         """Samples. An epoch is cut into equal batches, so they can be half as large again."""
         return self.segment * min(len(self.segments), -(-3 * self.per_batch // 2))
 
-    def fill(self, frames: Sequence[Frames], whitenings: Sequence[Whitening], room: float) -> None:
-        """Read the features, for the last time. They go to disk if they need more than `room`."""
-        device, progress = self.design.resources.device, self.design.resources.progress
-        size = 4 * len(self) * sum(each.width for each in whitenings)
-        kind = _InMemory if size <= room else _OnDisk
-        self.stores = [kind((len(self), each.width), device) for each in whitenings]
-        for run, (first, height) in enumerate(zip(self.firsts, self.heights, strict=True)):
-            for band, source, whitening, store in zip(
-                self.design.bands, frames, whitenings, self.stores, strict=True
-            ):
-                for start, stop in spans(0, height, source.block):
-                    block = device.put(source.read(run, start - band.last, stop - band.last))
-                    store.write(first + start, whitening.apply(block))
-            if progress:
-                progress("Whitening", run + 1, len(self.heights))
+
+class Samples(Layout):
+    """Each row's `role`, and the whitened `frames` of each band and run.
+
+    Frames that are in files stay there if they need more than `room` bytes.
+    """
+
+    def __init__(
+        self,
+        design: LazyDesign,
+        role: list[NDArray[np.int8]],
+        frames: Sequence[Sequence[Matrix]],
+        room: float,
+    ) -> None:
+        super().__init__(design.bands, [len(each) for each in role], design.shape[0])
+        self.design, self.widths = design, [runs[0].shape[1] for runs in frames]
+        self.role = np.zeros(len(self), np.int8)
+        for first, each in zip(self.firsts, role, strict=True):
+            self.role[first : first + len(each)] = each
+        self.baseline = np.repeat(design.groups, self.heights)
+        stay = isinstance(frames[0][0], NpyFile) and 4 * len(self) * sum(self.widths) > room
+        kind = _OnDisk if stay else _InMemory
+        self.stores = [kind(runs, self.firsts, design.resources.device) for runs in frames]
 
     def responses(self, which: slice) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         """Some targets' values and where they are observed, both (targets, rows)."""

@@ -1,9 +1,10 @@
 """Whitening one band's frames, so that gradient descent finds weak and strong directions alike."""
 
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,10 @@ from numpy.typing import NDArray
 from encoding.design.lazy import LazyDesign
 from encoding.design.scaling import all_scaled, feature_statistics
 from streams.compute.devices import Array, Device, to_host
-from streams.compute.threads import side_by_side
+from streams.compute.memory import format_size
+from streams.compute.threads import side_by_side, steady_rounding
+from streams.errors import InputError
+from streams.matrices import LazyMatrix, Matrix
 from streams.sources import BLOCK_BYTES, spans
 
 COMPONENTS = 512
@@ -61,8 +65,7 @@ class Frames:
                 waiting.clear()
 
 
-@dataclass(frozen=True, eq=False)
-class Whitening:
+class Whitening(NamedTuple):
     """x ↦ gains · (basis x), for an orthonormal `basis` of (components, features).
 
     If `rest` is not zero the result stays in the features' own space, where all that lies outside
@@ -77,6 +80,11 @@ class Whitening:
     def width(self) -> int:
         return int(self.basis.shape[1 if self.rest else 0])
 
+    def on(self, device: Device) -> "Whitening":
+        # Rounding depends on the order in memory, which a file does not keep.
+        basis = np.asarray(self.basis, order="F" if len(self.basis) == self.basis.shape[1] else "C")
+        return Whitening(device.put(basis), device.put(self.gains), self.rest)
+
     def apply(self, frames: Array) -> Array:
         parts = _product(frames, self.basis.T)
         if not self.rest:
@@ -86,6 +94,56 @@ class Whitening:
     def fold(self, filters: Array) -> Array:
         """Filters on frames that give what `filters`, one a row, give on whitened frames."""
         return self.apply(filters) if self.rest else (filters * self.gains) @ self.basis
+
+
+class _Whitened(LazyMatrix):
+    """A single run's frames, whitened in the same blocks however they are read, to round alike."""
+
+    def __init__(self, frames: Frames, whitening: Whitening, height: int) -> None:
+        self.frames, self.whitening = frames, whitening
+        self.shape, self.dtype = (height, whitening.width), np.dtype(np.float32)
+        self.latest: tuple[int, NDArray[np.float32]] | None = None
+
+    @steady_rounding()
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[np.float32]:
+        frames, design = self.frames, self.frames.design
+        device, lag = design.resources.device, design.bands[frames.index].last
+        whitening, values = self.whitening.on(device), np.empty((stop - start, self.shape[1]), "f4")
+        for first in range(start - start % frames.block, stop, frames.block):
+            last = min(first + frames.block, len(self))
+            if self.latest is None or self.latest[0] != first:
+                block = device.put(frames.read(0, first - lag, last - lag))
+                self.latest = first, to_host(whitening.apply(block))
+            low, high = max(first, start), min(last, stop)
+            values[low - start : high - start] = self.latest[1][low - first : high - first]
+        self.latest = self.latest if stop < len(self) else None
+        return values[:, columns]
+
+
+def whitened_frames(
+    design: LazyDesign, whitenings: list[Whitening], heights: list[int]
+) -> list[list[Matrix]]:
+    """For each band and run, `heights` rows of them. The features are not read again."""
+    size, folder = 4 * sum(heights) * sum(each.width for each in whitenings), design.work.folder
+    if folder is not None:
+        written = sum(file.stat().st_size for file in folder.glob("*-whitened-*/*"))
+        if size > (free := shutil.disk_usage(folder).free + written):
+            raise InputError(
+                f"the whitened frames take {format_size(size)}, but {folder.parent} has "
+                f"{format_size(free)} free; set CALCARINE_CACHE to a larger disk, or shrink the "
+                "frames"
+            )
+    lazy = {}
+    for index, whitening in enumerate(whitenings):
+        frames = Frames.of(design, index)
+        for run, height in enumerate(heights):
+            # A worker is sent only the run that it reads.
+            own = replace(design, recordings=[design.recordings[run]], cells=[], origins=None)
+            lazy[f"whitened-{index}-{run}"] = _Whitened(
+                replace(frames, design=own), whitening, height
+            )
+    copies = design.work.copy("Whitening", lazy)
+    return [copies[first:last] for first, last in spans(0, len(copies), len(heights))]
 
 
 def _product(left: Array, right: Array) -> Array:
@@ -105,6 +163,20 @@ def _product(left: Array, right: Array) -> Array:
 def whitening_bytes(width: int, components: int | None) -> int:
     """The most that learning a whitening holds at once."""
     return 12 * width * min(width, 2 * (components or COMPONENTS)) // (1 + (width > 1024))
+
+
+def whitened_width(width: int, components: int | None) -> int:
+    """If frames that are wide enough to be cut turn out to allow it."""
+    return components if components and width > 2 * components else width
+
+
+@steady_rounding()
+def learn_whitenings(
+    design: LazyDesign, components: int | None, generator: np.random.Generator
+) -> list[Whitening]:
+    """Each band's, on the host."""
+    bands = range(len(design.bands))
+    return [learn_whitening(Frames.of(design, index), components, generator) for index in bands]
 
 
 def learn_whitening(
@@ -143,7 +215,7 @@ def learn_whitening(
         faintest = scatter.diagonal()[: 1 + len(variances) // 4].mean() / seen
         if components is None or left > max(fall * faintest, 1e-6 * mean):
             rest = float(unit / np.sqrt(left + floor))
-    return Whitening(turned, device.put(unit / np.sqrt(variances + floor), np.float32), rest)
+    return Whitening(to_host(turned), (unit / np.sqrt(variances + floor)).astype(np.float32), rest)
 
 
 def _leading(frames: Frames, rank: int, count: int, generator: np.random.Generator) -> Array:
