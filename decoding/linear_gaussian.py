@@ -132,7 +132,7 @@ class LinearGaussian:
         A Run's stimulus is not looked at. `space` names one of several feature spaces.
         """
         priors, model = fitted(self.priors, self), self.decoder.model
-        run, index = as_run(response), model.space_index(space)
+        run, index = as_run(response), model.design.space_index(space)
         persistence = np.concatenate([prior.persistence for prior in priors])
         observed = (self.decoder.whitened(run) - self._offset) @ self._span
         system = _System(self._gains, persistence, run, self.decoder)

@@ -16,7 +16,7 @@ from encoding.design.recipe import channels_of, stimulus_for
 from encoding.design.recording import not_finite
 from encoding.features.base import FeatureSpace
 from encoding.lags import Lags
-from encoding.model import refuse_seen_stimuli
+from encoding.scorer import refuse_seen_stimuli
 from streams.channels import Channels
 from streams.compute.devices import Device
 from streams.errors import InputError

@@ -92,10 +92,6 @@ class Encoder:
     def _contracted(self) -> Regressor:
         return as_regressor(self._regressor, len(self.features))
 
-    def setting(self, name: str) -> Any:
-        """One of the regressor's settings, or None if it has none or is the default."""
-        return getattr(self._regressor, name, None)
-
     def __repr__(self) -> str:
         return f"Encoder({self.features!r}, lags={self.lags!r}, regressor={self.regressor!r})"
 
@@ -147,14 +143,9 @@ class Encoder:
         return plan_task(self._contracted, task)
 
     def _resources(self, device: Any, memory: Any, checkpoint: Any, progress: Any) -> Resources:
-        device = device or self.setting("device") or "auto"
-        memory = self.setting("memory") if memory is None else memory
+        device = device or setting_of(self, "device") or "auto"
+        memory = setting_of(self, "memory") if memory is None else memory
         return Resources.of(device, memory, checkpoint, progress)
-
-    def measures(self, runs: Sequence[Run]) -> bool:
-        """Whether the lags or the cleaning will be measured, as nobody has said what they are."""
-        lags = self.lags is None and lags_of_kind(runs) is None
-        return lags or (self.cleaning is None and measures_cleaning(runs))
 
     def design(self, runs: list[Run], device: Device) -> Design:
         """What the training `runs` lead to: learnt feature spaces, their lags, and the cleaning."""
@@ -175,3 +166,8 @@ class Encoder:
         if self._contracted.is_linear:
             return None
         return f"a {type(self._regressor).__name__} may find what this linear measure cannot"
+
+
+def setting_of(encoder: Encoder, name: str) -> Any:
+    """One of its regressor's settings, or None if that has none or is the default."""
+    return getattr(encoder._regressor, name, None)

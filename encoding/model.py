@@ -8,20 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.clocks import prediction_clock
-from encoding.design.bands import reach_of
 from encoding.design.recipe import Design, as_runs, stimulus_for
 from encoding.design.recording import Inputs
 from encoding.design.resources import Resources
 from encoding.design.survey import FAULTS
 from encoding.design.task import Task
-from encoding.features.base import FeatureSpace
-from encoding.holdout.record import UNCHECKED, RunRecord, leaves_out_repeats, none_seen, trained_on
-from encoding.holdout.recordings import NOT_HELD_OUT, Stretch, refuse_seen
-from encoding.holdout.shown import marked
+from encoding.holdout.record import UNCHECKED, RunRecord
 from encoding.notebook import pairs_table
-from encoding.pairing import Predicted
 from encoding.prediction import Prediction
-from encoding.scores import Paired, Scores, score
+from encoding.scorer import Scorer
+from encoding.scores import Scores
 from encoding.solvers.contract import Fit
 from encoding.solvers.driver import fit_task, regressor_of
 from streams.channels import Channels
@@ -30,26 +26,16 @@ from streams.compute.devices import Device, resolve_device
 from streams.compute.memory import check_room, memory_budget
 from streams.compute.progress import Progress
 from streams.errors import InputError
-from streams.matrices import Flattened
 from streams.run import Run, Stimuli
 from streams.storage.archive import save_archive
-from streams.storage.cache import compute_cached
 from streams.storage.files import PathLike
 from streams.storage.records import storable
 from streams.stream import Stream
-from streams.subjects import refuse_other_subjects, subject_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT = ("calcarine model", 1)
-
-
-def refuse_seen_stimuli(spaces: Mapping[str, FeatureSpace], runs: Sequence[Run]) -> None:
-    """A feature space may have been trained before any fit, as an aligned network is."""
-    for run in runs:
-        for name, space in spaces.items():
-            space.refuse_seen(stimulus_for(name, run.stimulus), run)
 
 
 def records_of(runs: Sequence[Run], inputs: Sequence[Inputs]) -> list[RunRecord]:
@@ -145,29 +131,6 @@ class Model:
             raise InputError(f"a model fitted by {self.solution.solver} keeps no {what}")
         return values
 
-    def space_index(self, name: str | None) -> int:
-        """The place of a feature space among the bands. With only one, it needs no name."""
-        names = list(self.design.spaces)
-        if name not in names and (name is not None or len(names) > 1):
-            raise InputError(f"name one of the model's feature spaces, {names}, not {name!r}")
-        return 0 if name is None else names.index(name)
-
-    def channel_places(self, channels: Any) -> NDArray[np.intp]:
-        """The positions of channels given by name, by position, by a slice or by flags."""
-        if isinstance(channels, list | tuple) and len({isinstance(c, str) for c in channels}) != 1:
-            return np.array([self.channel_places(each)[0] for each in channels], np.intp)
-        if np.asarray(channels).dtype.kind != "U":
-            try:
-                return np.atleast_1d(np.arange(len(self.channels))[channels])
-            except IndexError as error:
-                raise InputError(
-                    f"the model has {len(self.channels):,} channels: {error}"
-                ) from None
-        names = list(map(str, self.channels.describe().get("name", [])))
-        if unknown := [name for name in np.atleast_1d(channels).tolist() if name not in names]:
-            raise InputError(f"the model has no channel {unknown[0]!r}; see `model.channels`")
-        return np.array([names.index(name) for name in np.atleast_1d(channels)], np.intp)
-
     def predict(
         self,
         stimulus: Stimuli | Run,
@@ -193,46 +156,10 @@ class Model:
                 f"the stimulus must last a response sample, {1 / self.rate:g} s, or more"
             )
         features = self.design.features(stimulus, clock, chosen)
-        only = None if space is None else [self.space_index(space)]
+        only = None if space is None else [self.design.space_index(space)]
         name = stimulus_for(next(iter(self.design.spaces)), stimulus).name
         source = Prediction(self.solution, features, only, chosen, name)
         return Stream(source, clock.rate, clock.start, self.channels)
-
-    def predicted(
-        self,
-        runs: Run | Sequence[Run],
-        *,
-        parts: Sequence[str] = (),
-        allow_fitted: bool = False,
-        repeats: str | None = None,
-        device: str | Device = "auto",
-    ) -> Predicted:
-        """The lazy prediction, its `parts` by feature space, and the samples not to score."""
-        runs, chosen = marked(as_runs(runs), self.design.spaces), resolve_device(device)
-        self.check_subject(runs)
-        inputs = self.design.inputs(runs, chosen)
-        checks = leaves_out_repeats(repeats, self.design.tracks_repeats) and not allow_fitted
-        if not allow_fitted:
-            self.check_held_out(runs)
-        predictions = []
-        for only in (None, *([self.space_index(name)] for name in parts)):
-            sources = [Prediction(self.solution, i.features, only, chosen, i.name) for i in inputs]
-            predictions.append([Flattened(Stream(each, self.design.rate)) for each in sources])
-        if not checks:
-            return Predicted(self.design, runs, predictions, none_seen(runs))
-        compute_cached(matrix for each in inputs for matrix in each.features)
-        return Predicted(self.design, runs, predictions, self.trained_on(runs), self.knows_stimuli)
-
-    @property
-    def knows_stimuli(self) -> bool:
-        """False for a model from a release that kept no record of its training stimuli."""
-        return all(run.shown is not None for run in self.runs)
-
-    def trained_on(self, runs: Sequence[Run]) -> list[NDArray[np.bool_]]:
-        """For each run, the samples whose lags see a stimulus that the model was trained on."""
-        if not self.design.tracks_repeats:
-            return none_seen(runs)
-        return trained_on(runs, self.runs, reach_of(self.design.bands))
 
     def score(
         self,
@@ -256,16 +183,7 @@ class Model:
             "apart" scores new responses to the training stimuli too. By default the Encoder's.
         """
         options = {"allow_fitted": allow_fitted, "repeats": repeats}
-        return self.score_paired(runs, device=device, memory=memory, **options)[0]
-
-    def score_paired(
-        self, runs: Run | Sequence[Run], *, memory: str | float | None = None, **options: Any
-    ) -> tuple[Scores, Paired]:
-        """The scores, with the responses and the prediction that they came from."""
-        split = len(self.design.spaces) > 1 and self.solution.splits_by_band
-        parts = list(self.design.spaces) if split else []
-        paired = self.predicted(runs, parts=parts, **options).paired(memory)
-        return score(paired, self.channels, parts), paired
+        return Scorer.of(self).score_paired(runs, device=device, memory=memory, **options)[0]
 
     def weights(
         self,
@@ -276,9 +194,9 @@ class Model:
         memory: str | float | None = None,
     ) -> Weights:
         """A feature space's weights by lag and feature, for all `channels` or for some."""
-        index = self.space_index(space)
+        index = self.design.space_index(space)
         used = list(self.design.spaces.values())[index]
-        band, targets = used.band, self.channel_places(channels)
+        band, targets = used.band, self.design.channel_places(channels)
         size = len(targets) * band.n_lags * band.width * self.solution.dtype.itemsize
         check_room(size, memory_budget(memory, Device()), "`weights(channels=slice(0, 1000))`")
         values = band.by_lag(self.solution.weights(index, targets, resolve_device(device)))
@@ -299,34 +217,12 @@ class Model:
         """
         earlier = replace(self.solution.earlier, shown=[r.shown for r in self.runs if r.shown])
         runs, resources = as_runs(runs), Resources.of(device, memory, checkpoint, progress)
-        self.check_subject(runs)
+        Scorer.of(self).check_subject(runs)
         inputs = self.design.inputs(runs, resources.device, first=len(self.runs))
-        self.refuse_fitted(runs, "they would count twice; pass only the new runs")
+        Scorer.of(self).refuse_fitted(runs, "they would count twice; pass only the new runs")
         task = Task(inputs, self.design.bands, resources, earlier=earlier, updatable=True)
         solution = fit_task(regressor_of(self.solution), task)
         return replace(self, solution=solution, runs=self.runs + records_of(runs, inputs))
-
-    @property
-    def seen(self) -> tuple[Stretch, ...]:
-        """Marks of the training responses."""
-        return tuple(each for run in self.runs for each in run.stretches)
-
-    def check_subject(self, runs: Sequence[Run]) -> None:
-        """Refuse runs of another subject than the training runs'."""
-        fitted = (subject_of(run.labels, run.response) for run in self.runs)
-        refuse_other_subjects(runs, fitted, "model")
-
-    def refuse_fitted(self, runs: Sequence[Run], harm: str) -> None:
-        refuse_seen(runs, self.seen, "model", harm)
-
-    def check_held_out(self, runs: Sequence[Run], harm: str = NOT_HELD_OUT) -> None:
-        """Refuse responses that were fitted, and stimuli that a feature space was trained on."""
-        self.refuse_fitted(runs, harm)
-        refuse_seen_stimuli(self.feature_spaces, runs)
-
-    @property
-    def feature_spaces(self) -> dict[str, FeatureSpace]:
-        return {name: space.features for name, space in self.design.spaces.items()}
 
     def save(self, path: PathLike, *, overwrite: bool = False, updatable: bool = True) -> None:
         """Write a Zarr folder of JSON and arrays, whole or not at all.
@@ -353,7 +249,7 @@ class Model:
         for name, space in self.design.spaces.items():
             record[f"space {name}"] = f"{space.band.width:,} of {space.features!r}, {space.lags!r}"
         record |= self.design.notes
-        if self.design.tracks_repeats and not self.knows_stimuli:
+        if self.design.tracks_repeats and not Scorer.of(self).knows_stimuli:
             record["repeats"] = UNCHECKED
         figures = {"penalty": self.solution.alpha, "cross-validated R²": self.solution.cv_r2}
         for key, values in figures.items():

@@ -20,8 +20,9 @@ from calcarine.study.runs import RunFiles, split
 from encoding.design.plan import Plan
 from encoding.design.recipe import channels_of
 from encoding.design.resources import IfNeeded
-from encoding.model import Model, refuse_seen_stimuli
+from encoding.model import Model
 from encoding.results import standard
+from encoding.scorer import refuse_seen_stimuli
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
 from streams.storage.files import PathLike
@@ -123,7 +124,7 @@ def update(job: Job, found: Sequence[RunFiles]) -> StudyResult:
         return _restamped(job, summary, fitted, before | {e.name: e for e in held_out})
     history.refuse_fitted(study, held_out, fitted)
     history.refuse_repeats(study, [*added, *held_out])
-    refuse_seen_stimuli(model.feature_spaces, runs)
+    refuse_seen_stimuli(model.design.feature_spaces, runs)
     picture = flatmap_settings(study, model.channels)
     if new:
         with job.output.fitting() as steps:

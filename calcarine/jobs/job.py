@@ -17,7 +17,8 @@ from calcarine.study.history import RunEntry
 from calcarine.study.runs import RunFiles, split
 from calcarine.study.spikes import SpikeFiles
 from encoding.design.recipe import channels_of
-from encoding.model import Model, refuse_seen_stimuli
+from encoding.model import Model
+from encoding.scorer import Scorer, refuse_seen_stimuli
 from streams.compute.devices import Device, resolve_device
 from streams.compute.progress import Progress
 from streams.errors import InputError
@@ -120,7 +121,7 @@ class Job:
         history.refuse_fitted(self.study, opened, history.entries(summary, "fitted"))
         # A model that was saved from Python has no summary, and knows its runs by their samples or,
         # failing that, by their files.
-        model.refuse_fitted(runs, "it cannot be scored; hold out other runs")
+        Scorer.of(model).refuse_fitted(runs, "it cannot be scored; hold out other runs")
         named = set() if summary else {each.response for each in model.runs if not each.stretches}
         if fitted := [run for run in runs if run.response.name in named]:
             raise InputError(f"{path} was fitted on {fitted[0].response.name}; hold out other runs")

@@ -13,6 +13,7 @@ from calcarine.study.file import Study
 from calcarine.study.kinds import SettingError
 from calcarine.study.schema import StatisticsTable
 from encoding.model import Model
+from encoding.scorer import Scorer
 from encoding.scores import Scores
 from streams.compute.progress import Progress
 from streams.errors import InputError
@@ -68,7 +69,7 @@ class Assessor:
         if not isinstance(model, Model):
             scores, paired = model, model.paired
         elif test:
-            scores, paired = model.score_paired(test, **self.resources)
+            scores, paired = Scorer.of(model).score_paired(test, **self.resources)
         else:
             return Assessment()
         found = Assessment.of(scores)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from calcarine.reports.traces import Traces
 from encoding.model import Model
+from encoding.scorer import Scorer
 
 Check = tuple[str, str]
 """A level, "good", "note" or "warning", and a sentence."""
@@ -25,7 +26,7 @@ def checks_of(
         yield "good", f"All the {plural} vary, are finite, and were fitted."
     for reason, count in faults.items():
         yield "warning", f"Not fitted: {count:,} of {total:,} {plural}, which are {reason}."
-    if model.solution.takes_runs or model.knows_stimuli:
+    if model.solution.takes_runs or Scorer.of(model).knows_stimuli:
         runs = model.solution.earlier.recordings if model.solution.takes_runs else model.runs
         length, valid = np.sum([(len(f := each.flags()), f.sum()) for each in runs], axis=0)
         yield _censored("training", int(length), int(valid))

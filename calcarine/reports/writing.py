@@ -19,6 +19,7 @@ from encoding.cortex.surfaces.surface import Surface
 from encoding.cortex.values import place
 from encoding.design.recipe import as_runs
 from encoding.model import Model
+from encoding.scorer import Scorer
 from encoding.scores import Scores
 from encoding.statistics.validation import CrossValidation
 from streams.compute.devices import Device
@@ -99,8 +100,10 @@ def _assess(
         names = [] if paired is None else [each.name for each in paired.inputs]
     else:
         runs = as_runs(held_out)
-        model.refuse_fitted(runs, "its scores would not be held-out; pass other runs, or none")
-        scores, paired = model.score_paired(runs, **resources)
+        Scorer.of(model).refuse_fitted(
+            runs, "its scores would not be held-out; pass other runs, or none"
+        )
+        scores, paired = Scorer.of(model).score_paired(runs, **resources)
         names = [str(run) for run in runs]
     found = Assessment.of(scores)
     found.traces = None if paired is None else Traces.of(paired, scores.r)

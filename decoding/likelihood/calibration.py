@@ -64,7 +64,7 @@ def calibrate(
     shortlist = _shortlist(model, allowed, count)
     spaces = model.design.spaces
     encoder = Encoder(
-        model.feature_spaces,
+        model.design.feature_spaces,
         {name: space.lags for name, space in spaces.items()},
         regressor_of(model.solution) if regressor is None else regressor,
         cleaning=model.design.cleaning,

@@ -12,7 +12,8 @@ from decoding.responses import Preparation, Response, as_run, channel_flags, cle
 from decoding.unseen import Exposure
 from encoding.design.bands import reach_of
 from encoding.design.recipe import as_runs
-from encoding.model import Model, refuse_seen_stimuli
+from encoding.model import Model
+from encoding.scorer import Scorer, refuse_seen_stimuli
 from streams.clock import Clock, Number
 from streams.compute.devices import Device, resolve_device, to_host
 from streams.compute.progress import Progress
@@ -60,7 +61,7 @@ class Likelihood:
         progress: Progress | None = None,
     ) -> Self:
         """Choose channels and estimate their noise, by cross-validation on the training `runs`."""
-        self.model.check_subject(runs := as_runs(runs))
+        Scorer.of(self.model).check_subject(runs := as_runs(runs))
         self._calibration = calibrate(
             self.model,
             runs,
@@ -107,7 +108,7 @@ class Likelihood:
         design, known = self.model.design, self.calibration
         level = known.level if known.shared else None
         prepare = Preparation(design.channels, design.rate, design.cleaning, self.channels, level)
-        self.model.check_subject([run := as_run(response)])
+        Scorer.of(self.model).check_subject([run := as_run(response)])
         return self.whiten(prepare(run))
 
     def predict(
@@ -163,10 +164,10 @@ def exposure_of(likelihood: Likelihood) -> Exposure:
     """What the model was trained on, and what its noise was measured on."""
     model, calibration = likelihood.model, likelihood.calibration
     return Exposure(
-        calibration.seen + model.seen,
+        calibration.seen + Scorer.of(model).seen,
         model.runs + list(calibration.runs),
         model.design.tracks_repeats,
         reach_of(model.design.bands),
         model.design.cleaning,
-        partial(refuse_seen_stimuli, model.feature_spaces),
+        partial(refuse_seen_stimuli, model.design.feature_spaces),
     )

@@ -23,8 +23,8 @@ from decoding.unseen import Exposure
 from encoding.design.recipe import stimulus_for
 from encoding.holdout.record import without
 from encoding.holdout.recordings import NOT_HELD_OUT, first_seen
-from encoding.model import refuse_seen_stimuli
 from encoding.results import Quantities, Quantity, Result, titled
+from encoding.scorer import refuse_seen_stimuli
 from streams.cleaning import Cleaning
 from streams.clock import Clock
 from streams.compute.devices import Device

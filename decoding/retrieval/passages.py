@@ -135,7 +135,7 @@ def _decoded(decoder: BackwardModel, runs: list[Run], device: Device, word_rate:
 
 def _predicted(decoder: Decoder, runs: list[Run], device: Device, word_rate: bool) -> _Series:
     design = decoder.model.design
-    spaces = decoder.model.feature_spaces
+    spaces = decoder.model.design.feature_spaces
     by_run = [design.features(run.stimulus, run.response.clock, device) for run in runs]
     features = {name: [np.asarray(each[at]) for each in by_run] for at, name in enumerate(spaces)}
     shown = [np.hstack(parts) for parts in zip(*features.values(), strict=True)]

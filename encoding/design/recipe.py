@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from encoding.design.bands import Band
 from encoding.design.recording import Inputs
@@ -133,6 +135,33 @@ class Design:
     def tracks_repeats(self) -> bool:
         """False if the same stimuli are meant to be tested again."""
         return any(band.identifies for band in self.bands)
+
+    @property
+    def feature_spaces(self) -> dict[str, FeatureSpace]:
+        return {name: space.features for name, space in self.spaces.items()}
+
+    def space_index(self, name: str | None) -> int:
+        """The place of a feature space among the bands. With only one, it needs no name."""
+        names = list(self.spaces)
+        if name not in names and (name is not None or len(names) > 1):
+            raise InputError(f"name one of the model's feature spaces, {names}, not {name!r}")
+        return 0 if name is None else names.index(name)
+
+    def channel_places(self, channels: Any) -> NDArray[np.intp]:
+        """The positions of channels given by name, by position, by a slice or by flags."""
+        if isinstance(channels, list | tuple) and len({isinstance(c, str) for c in channels}) != 1:
+            return np.array([self.channel_places(each)[0] for each in channels], np.intp)
+        if np.asarray(channels).dtype.kind != "U":
+            try:
+                return np.atleast_1d(np.arange(len(self.channels))[channels])
+            except IndexError as error:
+                raise InputError(
+                    f"the model has {len(self.channels):,} channels: {error}"
+                ) from None
+        names = list(map(str, self.channels.describe().get("name", [])))
+        if unknown := [name for name in np.atleast_1d(channels).tolist() if name not in names]:
+            raise InputError(f"the model has no channel {unknown[0]!r}; see `model.channels`")
+        return np.array([names.index(name) for name in np.atleast_1d(channels)], np.intp)
 
     def features(self, stimuli: Stimuli, clock: Clock, device: Device) -> list[Matrix]:
         """Each space's features on `clock`, lazily."""

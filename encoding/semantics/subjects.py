@@ -64,7 +64,7 @@ class Subject:
                 "cross-validated scores to choose channels by; fit it with RidgeCV or BandedRidgeCV"
             )
         try:
-            index = model.space_index(space)
+            index = model.design.space_index(space)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
         fitted = model.design.bands[index].lags

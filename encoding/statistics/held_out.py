@@ -13,6 +13,7 @@ from encoding.design.recipe import Design, as_runs, channels_of
 from encoding.holdout.record import none_seen
 from encoding.model import Model
 from encoding.pairing import Predicted
+from encoding.scorer import Scorer
 from encoding.scores import Paired, Scores, score
 from encoding.statistics.validation import CrossValidation
 from streams.channels import Channels
@@ -113,8 +114,8 @@ def _shapes(runs: Sequence[Run]) -> list[tuple[int, int]]:
 
 def held_out_from(model: Model, runs: list[Run], device: str | Device) -> Predicted:
     """Unlike a score, a statistic has no meaning on the training runs."""
-    model.refuse_fitted(runs, "the statistics would not be held-out; pass other runs")
-    return model.predicted(runs, device=device)
+    Scorer.of(model).refuse_fitted(runs, "the statistics would not be held-out; pass other runs")
+    return Scorer.of(model).predicted(runs, device=device)
 
 
 def pair_held_out(

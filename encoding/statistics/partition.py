@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.design.recipe import Design, as_runs
-from encoding.encoder import Encoder
+from encoding.encoder import Encoder, setting_of
 from encoding.holdout.recordings import all_stretches, refuse_seen
 from encoding.holdout.shown import marked
 from encoding.results import Maps, Quantities, Result, of_space
+from encoding.scorer import Scorer
 from encoding.scores import Scores, score
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
 from streams.channels import Channels
@@ -109,10 +110,10 @@ def partition_variance(
         model = _restricted(encoder, subset).fit(train, device=device, memory=memory)
         if seen is None:
             scores = model.score(test, device=chosen, memory=memory)
-            seen, r2[subset] = model.trained_on(test), scores.r2
+            seen, r2[subset] = Scorer.of(model).trained_on(test), scores.r2
             encoder = _settled(encoder, model.design)
         else:
-            predicted = replace(model.predicted(test, device=chosen), seen=seen)
+            predicted = replace(Scorer.of(model).predicted(test, device=chosen), seen=seen)
             r2[subset] = score(predicted.paired(memory), model.channels).r2
         del model
         if progress:
@@ -138,6 +139,6 @@ def _restricted(encoder: Encoder, names: Subset) -> Encoder:
     smaller.features = {name: encoder.features[name] for name in names}
     if isinstance(encoder.lags, Mapping):
         smaller.lags = {name: encoder.lags[name] for name in names}
-    if encoder.setting("bands") is not None:
+    if setting_of(encoder, "bands") is not None:
         smaller.regressor = copy(encoder.regressor).set_params(bands=None)
     return smaller

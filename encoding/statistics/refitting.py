@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from encoding.encoder import Encoder
+from encoding.encoder import Encoder, setting_of
 from encoding.features.base import FeatureSpace, Stimulus
 from streams.clock import Clock
 from streams.compute.devices import Device, resolve_device
@@ -73,4 +73,4 @@ def for_refitting(encoder: Encoder) -> Encoder:
 
 
 def device_of(encoder: Encoder, device: str | Device | None) -> Device:
-    return resolve_device(device or encoder.setting("device") or "auto")
+    return resolve_device(device or setting_of(encoder, "device") or "auto")

@@ -15,8 +15,9 @@ from encoding.holdout.recordings import refuse_overlap
 from encoding.holdout.showings import Flags, no_repeats, showings_of
 from encoding.holdout.shown import marked
 from encoding.holdout.splits import make_splits, training_runs
-from encoding.model import Model, refuse_seen_stimuli
+from encoding.model import Model
 from encoding.pairing import Predicted
+from encoding.scorer import refuse_seen_stimuli
 from encoding.scores import Paired, ReadAhead, Scores, score
 from encoding.statistics.pooling import ChosenRows, Merged, OneScale, prediction_scale
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting

@@ -71,7 +71,7 @@ def receptive_fields(
     features' table, or from `x` and `y`, one value a feature. Those of `Raw` frames are pixels from
     the top left one.
     """
-    index = model.space_index(space)
+    index = model.design.space_index(space)
     used = list(model.design.spaces.values())[index]
     described = used.columns.describe()
     given = [

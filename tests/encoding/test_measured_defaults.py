@@ -189,7 +189,6 @@ def test_what_a_response_is_said_to_be_is_not_measured(rng):
     ]:
         runs = runs_of(pairs, rate, kind=kind)
         assert lags(runs) == lags([*runs_of(pairs[:1], rate), *runs[1:]]) == expected
-        assert cal.Encoder(cal.Raw()).measures(runs) == (kind == "trials")
     assert design(runs_of(pairs, 0.5, kind="bold")).cleaning == cal.Cleaning()
     assert lags(runs_of(pairs, 2, kind="counts")) == [1]
     with pytest.raises(cal.InputError, match=r'kind "bold", but .* kind "counts"'):

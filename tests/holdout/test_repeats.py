@@ -13,6 +13,7 @@ from scipy.ndimage import gaussian_filter
 
 import calcarine as cal
 from encoding.holdout.showings import first_showings
+from encoding.scorer import Scorer
 from streams.io.video import frames as video
 
 S = cal.Stream.from_array
@@ -86,14 +87,14 @@ def test_images_are_known_by_features_of_any_form(rng, form):
     images, prepared = IMAGES[form][0](rng), IMAGES[form][1]
     orders = rng.permutation(100), 40 + rng.permutation(100)
     first, second = (silent(S(prepared(images[order]), 1)) for order in orders)
-    (seen,) = cal.Encoder(cal.Raw(), NOW).fit(first).trained_on([second])
+    (seen,) = Scorer.of(cal.Encoder(cal.Raw(), NOW).fit(first)).trained_on([second])
     assert seen.tolist() == (orders[1] < 100).tolist()
 
 
 def test_slow_clips_are_known_though_each_run_is_z_scored(rng):
     clips = gaussian_filter(rng.standard_normal((6, 60, 30)), (0, 8, 0))
     first, second = (silent(S(_z_scored(np.vstack(clips[o])), 1)) for o in ([0, 1, 2], [4, 1, 5]))
-    (seen,) = cal.Encoder(cal.Raw(), NOW).fit(first).trained_on([second])
+    (seen,) = Scorer.of(cal.Encoder(cal.Raw(), NOW).fit(first)).trained_on([second])
     assert np.flatnonzero(seen).tolist() == list(range(60, 120))
 
 
@@ -273,7 +274,7 @@ def test_a_smaller_or_paler_copy_with_another_onset_is_a_repeat(tmp_path, gain, 
         tmp_path / "b.mp4", np.concatenate([film(2)[7:], copy, film(3)[:7]]), size, quality
     )
     model = cal.Encoder(cal.Pixels(4), NOW).fit(silent(first, 5))
-    (seen,) = model.trained_on([silent(again, 5)])
+    (seen,) = Scorer.of(model).trained_on([silent(again, 5)])
     assert seen[38:77].all() and not seen[:37].any() and not seen[78:].any()
 
 

@@ -11,6 +11,7 @@ from encoding.cortex.drawing.pixels import canvas_of
 from encoding.cortex.flatmap import sample
 from encoding.cortex.surfaces.catalogue import open_surface
 from encoding.cortex.values import place
+from encoding.scorer import Scorer
 
 
 def units(count):
@@ -58,7 +59,7 @@ def test_a_long_recording_adds_nothing_to_size_and_little_to_memory():
     (run,) = following(
         np.ones((1, 3, 20)), units(20), model.weights().columns, runs=1, length=200_000
     )
-    scores, paired = model.score_paired(run)
+    scores, paired = Scorer.of(model).score_paired(run)
     tracemalloc.start()
     kept = traces.Traces.of(paired, scores.r)
     peak = tracemalloc.get_traced_memory()[1]

@@ -5,6 +5,7 @@ import pytest
 
 import calcarine as cal
 from encoding.holdout import recordings
+from encoding.scorer import Scorer
 
 
 def test_a_training_score_has_to_be_asked_for(sim, tmp_path):
@@ -50,7 +51,7 @@ def test_one_recording_may_be_split_by_its_valid_samples(sim, monkeypatch):
         model.score(sim.run(x, y, valid=~chosen | (np.cumsum(chosen) == 90)))
     monkeypatch.setattr(recordings, "_MOST_STRETCHES", 5)
     model = cal.Encoder(cal.Raw()).fit(train)
-    assert len(model.seen) == 5 and model.score(test).r.min() > 0.98
+    assert len(Scorer.of(model).seen) == 5 and model.score(test).r.min() > 0.98
     with pytest.raises(cal.InputError, match="fitted on samples"):
         model.score(sim.run(x, y))
 

@@ -25,6 +25,7 @@ from calcarine.study import history
 from calcarine.study.file import Study
 from encoding.loading import load
 from encoding.model import Model
+from encoding.scorer import Scorer
 from streams.errors import InputError
 from streams.storage.files import PathLike, existing, refuse_existing
 
@@ -132,6 +133,8 @@ def _afresh(folder: Path, model: Model, summary: dict[str, Any], job: Job | None
                 f"{job.study.path} holds out other runs than {folder} was scored on; run "
                 "`calcarine update`, which writes a new report"
             )
-        found.traces = Traces.of(model.score_paired(runs, **job.resources)[1], found.maps["r"])
+        found.traces = Traces.of(
+            Scorer.of(model).score_paired(runs, **job.resources)[1], found.maps["r"]
+        )
     fit = fit_of(model, summary, found, picture, study_settings(job.study))
     return content_of(fit, job.resources)

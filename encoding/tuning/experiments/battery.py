@@ -138,7 +138,7 @@ def probe(  # type: ignore[misc]
     names = list(map(str, model.channels.describe().get("name", range(len(model.channels)))))
     single, chosen = isinstance(channels, str | int | np.integer), resolve_device(device)
     # Names may come as a table's column, whose values NumPy sees as objects.
-    places = model.channel_places(np.asarray(channels, object).tolist()).tolist()
+    places = model.design.channel_places(np.asarray(channels, object).tolist()).tolist()
     if unfitted := [at for at in places if at in model.unfitted]:
         at = unfitted[0]
         raise InputError(

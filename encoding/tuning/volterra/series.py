@@ -171,7 +171,7 @@ def volterra(
         shapes = {name: (each.band.n_lags, *_frame(each)) for name, each in spaces.items()}
         lags = {name: np.array(each.band.lags) / fit.rate for name, each in spaces.items()}
         if isinstance(channel, str):
-            channel = int(fit.channel_places(channel)[0])
+            channel = int(fit.design.channel_places(channel)[0])
     else:
         shapes, lags = {"X": tuple(shape or (fit.n_features_in_,))}, {}
         if math.prod(shapes["X"]) != fit.n_features_in_:

@@ -1,0 +1,106 @@
+"""A fit set against other runs: which of their samples are held out, and their prediction."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoding.design.bands import reach_of
+from encoding.design.recipe import Design, as_runs, stimulus_for
+from encoding.features.base import FeatureSpace
+from encoding.holdout.record import RunRecord, leaves_out_repeats, none_seen, trained_on
+from encoding.holdout.recordings import NOT_HELD_OUT, Stretch, refuse_seen
+from encoding.holdout.shown import marked
+from encoding.pairing import Predicted
+from encoding.prediction import Prediction
+from encoding.scores import Paired, Scores, score
+from encoding.solvers.contract import Fit
+from streams.compute.devices import Device, resolve_device
+from streams.matrices import Flattened
+from streams.run import Run
+from streams.storage.cache import compute_cached
+from streams.stream import Stream
+from streams.subjects import refuse_other_subjects, subject_of
+
+
+def refuse_seen_stimuli(spaces: Mapping[str, FeatureSpace], runs: Sequence[Run]) -> None:
+    """A feature space may have been trained before any fit, as an aligned network is."""
+    for run in runs:
+        for name, space in spaces.items():
+            space.refuse_seen(stimulus_for(name, run.stimulus), run)
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    design: Design
+    solution: Fit
+    runs: list[RunRecord]
+
+    @classmethod
+    def of(cls, model: Any) -> "Scorer":
+        return cls(model.design, model.solution, model.runs)
+
+    def predicted(
+        self,
+        runs: Run | Sequence[Run],
+        *,
+        parts: Sequence[str] = (),
+        allow_fitted: bool = False,
+        repeats: str | None = None,
+        device: str | Device = "auto",
+    ) -> Predicted:
+        """The lazy prediction, its `parts` by feature space, and the samples not to score."""
+        runs, chosen = marked(as_runs(runs), self.design.spaces), resolve_device(device)
+        self.check_subject(runs)
+        inputs = self.design.inputs(runs, chosen)
+        checks = leaves_out_repeats(repeats, self.design.tracks_repeats) and not allow_fitted
+        if not allow_fitted:
+            self.check_held_out(runs)
+        predictions = []
+        for only in (None, *([self.design.space_index(name)] for name in parts)):
+            sources = [Prediction(self.solution, i.features, only, chosen, i.name) for i in inputs]
+            predictions.append([Flattened(Stream(each, self.design.rate)) for each in sources])
+        if not checks:
+            return Predicted(self.design, runs, predictions, none_seen(runs))
+        compute_cached(matrix for each in inputs for matrix in each.features)
+        return Predicted(self.design, runs, predictions, self.trained_on(runs), self.knows_stimuli)
+
+    @property
+    def knows_stimuli(self) -> bool:
+        """False for a model from a release that kept no record of its training stimuli."""
+        return all(run.shown is not None for run in self.runs)
+
+    def trained_on(self, runs: Sequence[Run]) -> list[NDArray[np.bool_]]:
+        """For each run, the samples whose lags see a stimulus that the model was trained on."""
+        if not self.design.tracks_repeats:
+            return none_seen(runs)
+        return trained_on(runs, self.runs, reach_of(self.design.bands))
+
+    def score_paired(
+        self, runs: Run | Sequence[Run], *, memory: str | float | None = None, **options: Any
+    ) -> tuple[Scores, Paired]:
+        """The scores, with the responses and the prediction that they came from."""
+        split = len(self.design.spaces) > 1 and self.solution.splits_by_band
+        parts = list(self.design.spaces) if split else []
+        paired = self.predicted(runs, parts=parts, **options).paired(memory)
+        return score(paired, self.design.channels, parts), paired
+
+    @property
+    def seen(self) -> tuple[Stretch, ...]:
+        """Marks of the training responses."""
+        return tuple(each for run in self.runs for each in run.stretches)
+
+    def check_subject(self, runs: Sequence[Run]) -> None:
+        """Refuse runs of another subject than the training runs'."""
+        fitted = (subject_of(run.labels, run.response) for run in self.runs)
+        refuse_other_subjects(runs, fitted, "model")
+
+    def refuse_fitted(self, runs: Sequence[Run], harm: str) -> None:
+        refuse_seen(runs, self.seen, "model", harm)
+
+    def check_held_out(self, runs: Sequence[Run], harm: str = NOT_HELD_OUT) -> None:
+        """Refuse responses that were fitted, and stimuli that a feature space was trained on."""
+        self.refuse_fitted(runs, harm)
+        refuse_seen_stimuli(self.design.feature_spaces, runs)
