@@ -4,6 +4,8 @@ A set-up is named after its page. It may shrink a block's sizes, but not change 
 """
 
 import shutil
+import sys
+import types
 import wave
 from pathlib import Path
 
@@ -109,6 +111,12 @@ def long_recordings(page, _):
     page.give(encoder=cal.Encoder(cal.Raw(), cal.Lags(2, 4)), runs=runs, todays_runs=runs[3:])
     in_this_process = 'host="127.0.0.1", protocol="tcp", n_workers=1, processes=False'
     page.swap('"127.0.0.1:8787"', f'"127.0.0.1:0", {in_this_process}')
+
+
+@set_up
+def architecture(page, monkeypatch):
+    monkeypatch.setitem(sys.modules, "manual", types.ModuleType("manual"))  # for dataclasses
+    page.give(runs=[made.array_run(seed) for seed in range(3)])
 
 
 @set_up
