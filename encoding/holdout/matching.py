@@ -43,9 +43,10 @@ _LONG_SEQUENCE = 96  # bits: some 30 events of ten kinds
 _REGRADED_SECONDS = 3
 _STRIPE_BITS = 1.5  # a second
 _LEVELLED = 0.15  # of a frame's own contrast or loudness
-# In seconds. A few stimuli that change faster are flicker, whose sequence is the stimulus.
+# In seconds: frames held for less than _FLICKER are flicker, which is matched as a sequence; a
+# still image lasts at least _BRIEFEST_STILL; clips are compared at frames _STRIDE apart.
 _FLICKER, _BRIEFEST_STILL, _STRIDE = 0.25, 0.04, 0.2
-# One in eight such scenes would recur by chance.
+# Bits beyond log2(scenes) that make a scene rare: 3 leaves a chance of one in eight that it recurs.
 _RARE_BITS = 3
 
 
@@ -239,7 +240,7 @@ class _Frames:
         if self.kind == "pictures":
             most = COMPRESSION * max(np.abs(np.asarray(each.examples)).max() for each in self.marks)
         spread, sketches = contrast(self.kind, self.sketches), self.sketches
-        levelled = (
+        levelled: Any = (
             varying(self.kind, sketches)
             / np.maximum(spread, np.median(spread) / 4 + 1e-30)[:, None]
         )

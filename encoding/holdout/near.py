@@ -11,7 +11,8 @@ Sketches = NDArray[np.float32]
 
 COMPRESSION = 0.02
 """Compression moves a thumbnail by less than this share of white."""
-# Copies differ by less than this share of the usual distance between two frames.
+# Copies of stills and of clips differ by less than these shares of the usual distance between two
+# frames. A match that has been found is extended with _GROWN times that tolerance.
 _STILL, _MOVING, _GROWN = 0.1, 0.25, 1.4
 _OF_CONTRAST = 0.12
 _NEIGHBOURS, _INSTANTS = 24, 3

@@ -20,7 +20,8 @@ NOT_HELD_OUT = (
 )
 
 _HEAD, _COLUMNS, _MOST_VALUES = 32, 512, 2**24
-# Trials with a few spikes can be the same by chance. Many distinct samples need fewer turns.
+# Trials with a few spikes can be equal by chance, so a stretch identifies a recording only if it
+# changes direction _TELLING_TURNS times, or _VARIED_TURNS with over _TELLING_SAMPLES distinct rows.
 _TELLING_TURNS, _TELLING_SAMPLES, _VARIED_TURNS = 64, 8, 12
 _MOST_STRETCHES = 4096
 

@@ -84,7 +84,7 @@ def test_a_bad_file_is_named_and_nothing_is_left(lab, long_fits, spoil, message)
 @pytest.fixture
 def long_fits(monkeypatch):
     """Every fit counts as long enough to keep its steps."""
-    monkeypatch.setattr("encoding.design.resources._CHECKPOINT_ABOVE", 0)
+    monkeypatch.setattr("encoding.solvers.driver._CHECKPOINT_ABOVE", 0)
 
 
 def carries_on(lab):
@@ -99,8 +99,8 @@ def carries_on(lab):
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_a_killed_fit_carries_on(lab, long_fits):
     code = (
-        "import os, sys, calcarine as cal, encoding.design.resources\n"
-        "encoding.design.resources._CHECKPOINT_ABOVE = 0\n"
+        "import os, sys, calcarine as cal, encoding.solvers.driver\n"
+        "encoding.solvers.driver._CHECKPOINT_ABOVE = 0\n"
         "kill = lambda stage, *_: stage == 'Scoring' and os.kill(os.getpid(), 9)\n"
         "cal.fit_study(sys.argv[1], progress=kill)"
     )

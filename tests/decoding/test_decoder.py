@@ -10,7 +10,6 @@ from sklearn.neighbors import KNeighborsRegressor
 
 import calcarine as cal
 from decoding.likelihood import identification
-from decoding.likelihood.calibration import _regressor_like
 from decoding.likelihood.noise import whitener
 
 SHARED = cal.Cleaning(None, "shared", False)
@@ -315,11 +314,10 @@ def test_the_noise_is_measured_with_the_models_own_settings():
         (cal.KernelRidgeCV, {"n_centers": 10, "solver": "direct", "fit_intercept": True}),
     ]:
         model = cal.Encoder(cal.Raw(), regressor=kind(**settings)).fit(runs)
-        found = _regressor_like(model).get_params()
+        found = model.fresh_regressor().get_params()
         assert {name: found[name] for name in settings} == settings
-    assert _regressor_like(cal.Encoder(cal.Raw()).fit(runs)) is None
     model = cal.Encoder(cal.Raw(), regressor=cal.RidgeCV([3])).fit(runs)
-    assert _regressor_like(model).alphas == [3]
+    assert list(model.fresh_regressor().alphas) == [3]
 
 
 def test_a_region_of_zeros_and_ones_is_flags_and_not_two_indices(fitted):
