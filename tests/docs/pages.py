@@ -20,8 +20,9 @@ class Block:
     def statements(self):
         """Each statement's text, below blank lines so that a traceback points into the page."""
         for node in ast.parse(self.text).body:
-            lines = self.text.splitlines()[node.lineno - 1 : node.end_lineno]
-            yield "\n" * (self.line + node.lineno - 1) + "\n".join(lines)
+            first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
+            lines = self.text.splitlines()[first - 1 : node.end_lineno]
+            yield "\n" * (self.line + first - 1) + "\n".join(lines)
 
     def commands(self):
         """The arguments of each `calcarine` command."""
