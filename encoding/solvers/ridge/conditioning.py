@@ -22,10 +22,9 @@ from encoding.design.bands import band_slices
 from encoding.design.plan import TooCoarseError
 from encoding.solvers.ridge.problem import Problem
 from streams.compute.devices import Device
-from streams.matrices import Matrix
+from streams.matrices import Flags, Matrix, Values
 from streams.sources import spans
 
-Values = NDArray[np.float64]
 Operator = Callable[[Values], Values]
 
 # A share of the design's variance that is no more than the rounding of float32 features.
@@ -46,7 +45,7 @@ class Resolved:
     power: int = 1
 
     @property
-    def kept(self) -> NDArray[np.bool_]:
+    def kept(self) -> Flags:
         return np.isfinite(self.values) & (self.values > 0)
 
     def solve(self, right: Values) -> Values:
@@ -134,7 +133,7 @@ class _Design:
 
     problem: Problem
 
-    def _blocks(self) -> Iterator[tuple[slice, NDArray[np.bool_], list[NDArray[Any]]]]:
+    def _blocks(self) -> Iterator[tuple[slice, Flags, list[NDArray[Any]]]]:
         """Each block's place among the valid samples, its flags, and every term of every band."""
         problem, done = self.problem, 0
         step = max(256, _CACHED_VALUES // sum(band.width for band in problem.bands))

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from encoding.design.bands import Band
 from encoding.design.recording import Recording
 from streams.compute.devices import Array, Device
+from streams.matrices import Indices, Values
 from streams.sources import BLOCK_BYTES, spans
 
 
@@ -22,7 +23,7 @@ class Windows:
 
     read: Callable[[slice], NDArray[Any]]
     height: int
-    rows: NDArray[np.intp]
+    rows: Indices
 
     @classmethod
     def of(cls, window: NDArray[Any], length: int) -> "Windows":
@@ -32,7 +33,7 @@ class Windows:
         """Each term's rows of `values`, which has a row for each row of the windows."""
         return band.terms(lambda lag: values[self.rows + band.last - lag])
 
-    def term_sums(self, band: Band, dtype: Any) -> NDArray[np.float64]:
+    def term_sums(self, band: Band, dtype: Any) -> Values:
         """Each term's sum over the samples, (terms, features)."""
         uses = band.terms(lambda lag: np.bincount(self.rows + band.last - lag, None, self.height))
         cuts = spans(0, band.width, max(64, BLOCK_BYTES // (8 * self.height)))
@@ -40,9 +41,7 @@ class Windows:
         return np.concatenate(sums, axis=1, dtype=np.float64)
 
 
-def dual_centres(
-    recordings: Sequence[Recording], fixed: list[NDArray[np.float64]] | None
-) -> list[list[NDArray[np.float64]]]:
+def dual_centres(recordings: Sequence[Recording], fixed: list[Values] | None) -> list[list[Values]]:
     """What each run's features are taken about: `fixed`, or the means of its group's first run.
 
     Baselines make any such shift free, and a near one keeps the products from cancelling.
@@ -57,7 +56,7 @@ def training_windows(
     band: Band,
     index: int,
     recordings: Sequence[Recording],
-    centres: Sequence[Sequence[NDArray[np.float64]]],
+    centres: Sequence[Sequence[Values]],
     dtype: Any,
 ) -> Windows:
     """The valid samples of every run, each about its `centres`."""
@@ -78,7 +77,7 @@ def training_windows(
 
 def lagged_kernel(
     band: Band,
-    scale: NDArray[np.float64],
+    scale: Values,
     left: Windows,
     right: Windows,
     device: Device,

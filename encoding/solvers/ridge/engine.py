@@ -1,4 +1,4 @@
-"""Ridge and banded ridge under the contract. It needs no scikit-learn, so starts sooner."""
+"""Ridge and banded ridge as a Regressor, without scikit-learn, which is slow to import."""
 
 import uuid
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from encoding.design.task import Task
 from encoding.solvers.contract import Regressor
 from encoding.solvers.ridge.planning import choose_solver, make_plan
 from encoding.solvers.ridge.problem import Penalties, Problem, has_mixed_units
-from encoding.solvers.ridge.search import Choice, Indices
+from encoding.solvers.ridge.search import Choice
 from encoding.solvers.ridge.solution import History, Solution, ridge_settings
 from encoding.solvers.ridge.solver import Prepared, RidgeJob, RidgePlan, RidgeSolver
 from encoding.solvers.ridge.summing import sum_moments
@@ -25,6 +25,7 @@ from encoding.solvers.ridge.weightings import band_weightings, default_candidate
 from encoding.solvers.settings import RegressorSettings
 from streams.compute.work import Workspace
 from streams.errors import InputError
+from streams.matrices import Indices
 from streams.sources import spans
 
 

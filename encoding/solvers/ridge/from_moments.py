@@ -17,9 +17,13 @@ from numpy.typing import NDArray
 
 from encoding.design.plan import Shape, Step
 from encoding.solvers.ridge.conditioning import Resolved, check_columns
-from encoding.solvers.ridge.pooling import Flags, Pooled, PooledTargets
+from encoding.solvers.ridge.equations import (
+    gram_spectrum,
+    solve_spectral,
+)
+from encoding.solvers.ridge.pooling import Pooled, PooledTargets
 from encoding.solvers.ridge.problem import Problem
-from encoding.solvers.ridge.search import Choice, Indices, choose, rows_of
+from encoding.solvers.ridge.search import Choice, choose, rows_of
 from encoding.solvers.ridge.solver import (
     EIGH,
     Prepared,
@@ -30,9 +34,9 @@ from encoding.solvers.ridge.solver import (
 )
 from encoding.solvers.ridge.spectrum import generalised_loss
 from encoding.solvers.ridge.summing import summing_costs
-from streams.compute.algebra import conjugate_gradients, resolved_spectrum
+from streams.compute.algebra import conjugate_gradients
 from streams.compute.devices import Array, Device, to_host
-from streams.matrices import Matrix
+from streams.matrices import Flags, Indices, Matrix, Values
 from streams.sources import spans
 from streams.storage.records import storable
 
@@ -48,9 +52,9 @@ _Key = tuple[int, int | None]
 @storable("moment factor")
 @dataclass(frozen=True, eq=False)
 class MomentFactor:
-    values: NDArray[np.float64]
+    values: Values
     """The diagonal of A in the basis."""
-    alphas: NDArray[np.float64]
+    alphas: Values
     axes: Matrix | None
     """The basis, (directions, columns), with the scales folded in. None: that of all the data."""
     tested: Matrix | None = None
@@ -147,7 +151,7 @@ def _factorisers(plan: RidgePlan) -> int:
     return 1 + (plan.budget - plan.memory) // (48 * p**2)
 
 
-def _total_scatter(pooled: Pooled) -> NDArray[np.float64]:
+def _total_scatter(pooled: Pooled) -> Values:
     return pooled.within(pooled.everything)
 
 
@@ -162,11 +166,11 @@ def _between_in_basis(pooled: Pooled, axes: Array, cells: Flags, fitted: Flags) 
 
 
 def factor(
-    pooled: Pooled, total: Matrix, weighting: NDArray[np.float64], fold: int | None, precise: bool
+    pooled: Pooled, total: Matrix, weighting: Values, fold: int | None, precise: bool
 ) -> MomentFactor:
     """Diagonalise one fold's training moments or, with no `fold`, all of them."""
     problem = pooled.problem
-    device, dtype, xp = problem.device, problem.dtype, problem.device.xp
+    device, dtype = problem.device, problem.dtype
     train, test = (pooled.everything, None) if fold is None else pooled.splits[fold]
     factors = problem.column_factors(weighting)
     between = pooled.between(pooled.feature_means, train, train)
@@ -176,18 +180,14 @@ def factor(
     gram *= factors
     gram *= factors[:, None]
     gram = device.put(gram, np.float64 if precise else dtype)
-    values, axes = resolved_spectrum(gram, dtype, device)
+    values, axes = gram_spectrum(gram, factors, dtype, device)
     del gram
-    axes = xp.astype(rows_of(axes, np.flatnonzero(values), device), getattr(xp, dtype.name))
-    axes *= device.put(factors, dtype)
     tested = None
     if test is not None:
         tested = to_host(
             _in_basis(pooled, axes, test) + _between_in_basis(pooled, axes, test, train)
         )
-    return MomentFactor(
-        values[values > 0], problem.alphas(values, weighting), to_host(axes), tested
-    )
+    return MomentFactor(values, problem.alphas(values, weighting), to_host(axes), tested)
 
 
 def rotate(pooled: Pooled, whole: MomentFactor, fold: int) -> MomentFactor:
@@ -237,14 +237,14 @@ class _MomentCandidate:
                 [self.device.put(rows_of(c, targets, Device())) @ axes for c in pair]
             )
 
-    def _alphas(self, fold: MomentFactor) -> NDArray[np.float64]:
-        # Past this nothing is left of a weight but denormal numbers, which are slow.
+    def _alphas(self, fold: MomentFactor) -> Values:
+        # A stronger penalty would shrink the weights to denormal numbers, which are slow.
         return np.asarray(np.minimum(self.alphas, 1e10 * fold.values.max(initial=1e-300)))
 
     def _shrinkage(self, fold: MomentFactor) -> Array:
         return self.device.put(1 / (fold.values + self._alphas(fold)[:, None]), self.problem.dtype)
 
-    def estimate(self) -> NDArray[np.float64]:
+    def estimate(self) -> Values:
         if not self.folds:
             values = self.whole.values
             powers = (self.cross @ np.asarray(self.whole.axes).T).astype(np.float64) ** 2 / values
@@ -262,7 +262,7 @@ class _MomentCandidate:
             loss = loss + to_host(xp.astype(change, xp.float64))
         return np.asarray(loss)
 
-    def loss(self, penalties: Indices, targets: Indices) -> NDArray[np.float64]:
+    def loss(self, penalties: Indices, targets: Indices) -> Values:
         device, xp, loss = self.device, self.device.xp, self.squares[targets]
         for first, last in spans(0, len(targets), max(512, _CACHED_VALUES // self.problem.size)):
             some, steps = device.put(targets[first:last]), device.put(penalties[first:last])
@@ -303,9 +303,8 @@ class _MomentCandidate:
 
     def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
         device, axes = self.device, self.device.put(np.asarray(self.whole.axes))
-        shrinkage = 1 / (self.whole.values + self.alphas[:, None])
-        shrunk = device.put(self.cross[targets]) @ axes.T
-        return to_host((shrunk * device.put(shrinkage[penalties], self.problem.dtype)) @ axes)
+        coordinates, alpha = device.put(self.cross[targets]) @ axes.T, self.alphas[penalties]
+        return to_host(solve_spectral(coordinates, self.whole.values, alpha, axes, device))
 
 
 def solve(

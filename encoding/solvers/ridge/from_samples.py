@@ -1,6 +1,7 @@
 """Ridge in the space of samples, for designs whose folds are short beside their width."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
@@ -18,6 +19,10 @@ from encoding.solvers.ridge.conditioning import (
     check_samples,
 )
 from encoding.solvers.ridge.dual import dual_centres, lagged_kernel, training_windows
+from encoding.solvers.ridge.equations import (
+    design_spectrum,
+    kernel_spectrum,
+)
 from encoding.solvers.ridge.leave_out import (
     HeldOut,
     SampleFactor,
@@ -25,7 +30,7 @@ from encoding.solvers.ridge.leave_out import (
 )
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.sample_scoring import SampleCandidate, tested_squares
-from encoding.solvers.ridge.search import Choice, Indices, choose, rows_of
+from encoding.solvers.ridge.search import Choice, choose, rows_of
 from encoding.solvers.ridge.solver import (
     EIGH,
     Prepared,
@@ -33,10 +38,9 @@ from encoding.solvers.ridge.solver import (
     RidgeJob,
     RidgeSolver,
 )
-from streams.compute.algebra import resolved_spectrum
 from streams.compute.devices import Array, to_host
 from streams.compute.threads import core_count, side_by_side
-from streams.matrices import Matrix
+from streams.matrices import Indices, Matrix, Values
 from streams.sources import BLOCK_BYTES, spans
 from streams.storage.records import storable
 
@@ -51,7 +55,7 @@ _TILE = 256
 class Products:
     """The design with its baselines and nuisance out, in the smaller of two forms."""
 
-    kernels: list[Matrix]
+    kernels: Sequence[Matrix]
     """Dual: X_b X_bᵀ for each band, with scaled columns."""
     design: Matrix | None
     gram: Matrix | None
@@ -138,7 +142,7 @@ def _run_edges(problem: Problem) -> list[int]:
     return [0, *np.cumsum([each.count for each in problem.present]).tolist()]
 
 
-def _baselines(problem: Problem) -> NDArray[np.float64]:
+def _baselines(problem: Problem) -> Values:
     """Orthonormal indicators of the groups, (baselines, samples)."""
     groups = np.repeat(problem.groups[problem.runs], np.diff(_run_edges(problem)))
     member = (groups == np.unique(groups)[:, None])[
@@ -162,7 +166,7 @@ def project(problem: Problem, matrix: Array, baselines: bool = True) -> Array:
     return matrix
 
 
-def _valid_rows(problem: Problem, centres: list[list[NDArray[np.float64]]]) -> Any:
+def _valid_rows(problem: Problem, centres: list[list[Values]]) -> Any:
     """The design's valid rows, unprojected, a block at a time."""
     device, step = problem.device, max(16, BLOCK_BYTES // (problem.size * problem.dtype.itemsize))
     for each, centre in zip(problem.present, centres, strict=True):
@@ -173,7 +177,7 @@ def _valid_rows(problem: Problem, centres: list[list[NDArray[np.float64]]]) -> A
             yield rows_of(rows, np.flatnonzero(flags[first:last]), device)
 
 
-def _centring(problem: Problem) -> tuple[list[list[NDArray[np.float64]]], NDArray[np.float64]]:
+def _centring(problem: Problem) -> tuple[list[list[Values]], Values]:
     """What each run's features are taken about, and each column's mean about `problem.centres`."""
     dtype = problem.dtype
     fixed = None if problem.penalties.fit_intercept else problem.centres
@@ -209,7 +213,7 @@ def _kernel_products(problem: Problem) -> Products:
     return Products(kernels, None, None, to_host(project(problem, means)).T)
 
 
-def _by_band(problem: Problem, row: NDArray[np.float64]) -> NDArray[np.float64]:
+def _by_band(problem: Problem, row: Values) -> Values:
     """(bands, columns), each band's row zero outside its own columns."""
     owner = np.repeat(np.arange(len(problem.bands)), [band.size for band in problem.bands])
     return np.asarray(row * (owner == np.arange(len(problem.bands))[:, None]))
@@ -223,7 +227,7 @@ def held_out(problem: Problem, cells: list[NDArray[np.integer]]) -> list[HeldOut
     return [HeldOut.of_flags(train, test, member) for train, test in pairs]
 
 
-def _well_penalised(problem: Problem, found: Products, weighting: NDArray[np.float64]) -> bool:
+def _well_penalised(problem: Problem, found: Products, weighting: Values) -> bool:
     """Whether every penalty dwarfs what single precision loses of the weak eigenvalues."""
     if problem.penalties.alphas is None:
         return False
@@ -240,9 +244,10 @@ def factor(
     problem: Problem,
     found: Products,
     folds: list[HeldOut],
-    weighting: NDArray[np.float64],
+    weighting: Values,
     precise: bool,
 ) -> SampleFactor:
+    """Diagonalise one weighting of the bands, in float64 if `precise`, and prepare its folds."""
     device, dtype, xp = problem.device, problem.dtype, problem.device.xp
     solve_in = np.float64 if precise and not _well_penalised(problem, found, weighting) else dtype
     baselines = device.put(_baselines(problem), dtype)
@@ -251,23 +256,17 @@ def factor(
         matrix = device.zeros(found.kernels[0].shape, solve_in)
         for weight, kernel in zip(weighting.tolist(), found.kernels, strict=True):
             matrix += device.put(np.asarray(kernel) * dtype.type(weight), solve_in)
-        # Pushing the baselines below zero tells them apart from other null directions.
-        push = float(xp.mean(xp.linalg.diagonal(matrix))) or 1.0
-        exact = device.put(_baselines(problem), solve_in)
-        matrix -= (push * exact.T) @ exact
-        values, vectors = resolved_spectrum(matrix, dtype, device)
-        values, vectors = values[n_baselines:], xp.astype(vectors[n_baselines:, :], baselines.dtype)
+        values, vectors = kernel_spectrum(
+            matrix, device.put(_baselines(problem), solve_in), dtype, device
+        )
     else:
         factors = problem.column_factors(weighting)
         scaled = device.put(np.asarray(found.gram), solve_in) * device.put(factors, solve_in)
         scaled *= device.put(factors[:, None], solve_in)
-        values, axes = resolved_spectrum(scaled, dtype, device)
-        axes = rows_of(axes, np.flatnonzero(values), device) * device.put(factors, solve_in)
-        values, axes = values[values > 0], xp.astype(axes, baselines.dtype)
-        roots = device.put(np.sqrt(values)[:, None], dtype)
-        vectors = (axes / roots) @ device.put(np.asarray(found.design)).T
+        design = device.put(np.asarray(found.design))
+        values, vectors, basis = design_spectrum(design, scaled, factors, dtype, device)
         unused = device.zeros((n_baselines, problem.size), dtype)
-        to_weights = to_host(xp.concat([unused, axes * roots]))
+        to_weights = to_host(xp.concat([unused, basis]))
     alphas = problem.alphas(values, weighting)
     values = np.concatenate([np.full(n_baselines, np.inf), values])
     # Flattening lays the rows out one after the other, whatever order they were found in.
@@ -281,11 +280,11 @@ def solve(
     found: Products,
     folds: list[HeldOut],
     factors: list[SampleFactor],
-    weightings: NDArray[np.float64],
+    weightings: Values,
     columns: slice,
     targets: Indices,
 ) -> Choice:
-    """Fit the `targets` among a block of `columns`."""
+    """A `Prepared`, which shares many targets among the cores. Each weighting has a factor."""
     shares = core_count(problem.device)
     if shares == 1 or len(targets) < shares * _FEWEST_A_CORE:
         return _solve(problem, found, folds, factors, weightings, columns, targets)
@@ -304,7 +303,7 @@ def _solve(
     found: Products,
     folds: list[HeldOut],
     factors: list[SampleFactor],
-    weightings: NDArray[np.float64],
+    weightings: Values,
     columns: slice,
     targets: Indices,
 ) -> Choice:
@@ -325,16 +324,16 @@ def _solve(
             start += len(block)
     responses = device.put(stacked)
 
-    def candidate(weighting: int, some: Indices) -> SampleCandidate:
+    def candidate(index: int, some: Indices) -> SampleCandidate:
         chosen = rows_of(responses, some, device)
-        return SampleCandidate(factors[weighting], folds, chosen, problem.freedom, device)
+        return SampleCandidate(factors[index], folds, chosen, problem.freedom, device)
 
     alpha, weighting, loss, coefficients = choose(
         candidate, len(weightings), len(targets), problem.screened
     )
     if found.design is None and any(r.response.nuisance is not None for r in problem.present):
-        # Rounding mixes drift into the kernel's weakest directions, and weights are made from
-        # features that still have theirs.
+        # Rounding leaves a little drift in a. It must go, since w = Xᵀa is made from features
+        # whose own drift was never removed.
         coefficients = to_host(project(problem, device.put(coefficients).T, baselines=False).T)
     by_band = coefficients @ np.asarray(found.means, problem.dtype).T
     mean_prediction = (by_band * (weightings[weighting] if found.design is None else 1)).sum(axis=1)

@@ -4,7 +4,6 @@
 randomised Nyström preconditioner. Penalties are compared on every fifth fold, held out together.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,11 +13,16 @@ from numpy.typing import NDArray
 
 from encoding.design.plan import Shape, Step
 from encoding.solvers.ridge.conditioning import check_sketch
+from encoding.solvers.ridge.equations import (
+    Scatter,
+    sketch_spectrum,
+    solve_sketched,
+)
 from encoding.solvers.ridge.from_moments import MomentFactor
 from encoding.solvers.ridge.moments import Piece
-from encoding.solvers.ridge.pooling import Flags, Pooled, PooledTargets
+from encoding.solvers.ridge.pooling import Pooled, PooledTargets
 from encoding.solvers.ridge.problem import Problem
-from encoding.solvers.ridge.search import Choice, Indices, choose
+from encoding.solvers.ridge.search import Choice, choose
 from encoding.solvers.ridge.solver import (
     Prepared,
     RidgeCosts,
@@ -26,9 +30,9 @@ from encoding.solvers.ridge.solver import (
     RidgeSolver,
 )
 from encoding.solvers.ridge.summing import summing_costs
-from streams.compute.algebra import conjugate_gradients, eigh
-from streams.compute.devices import Device, to_host
+from streams.compute.devices import to_host
 from streams.errors import InputError
+from streams.matrices import Flags, Indices, Values
 
 SKETCH_RANK = 512
 # Passes over the features that a target usually takes, for all its penalties together.
@@ -81,9 +85,7 @@ class Streamed:
         trains, tests = zip(*splits[min(2, len(splits) - 1) :: 5], strict=True)
         return np.all(trains, axis=0), np.any(tests, axis=0)
 
-    def scatter(
-        self, cells: Flags, fitted: Flags, weighting: NDArray[np.float64]
-    ) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    def scatter(self, cells: Flags, fitted: Flags, weighting: Values) -> Scatter:
         """W → W XᵀX for the scaled design of `cells`, about baselines from `fitted` cells."""
         pooled, problem = self.pooled, self.pooled.problem
         device, dtype = problem.device, problem.dtype
@@ -110,54 +112,17 @@ class Streamed:
         return apply
 
 
-def sketch(streamed: Streamed, weighting: NDArray[np.float64]) -> MomentFactor:
+def sketch(streamed: Streamed, weighting: Values) -> MomentFactor:
     """The strongest directions of the scaled XᵀX, from two passes."""
     problem, everything = streamed.pooled.problem, streamed.pooled.everything
     apply = streamed.scatter(everything, everything, weighting)
     shape = (min(SKETCH_RANK, problem.size), problem.size)
-    probes = _orthonormal(apply(np.random.default_rng(0).standard_normal(shape, problem.dtype)))[1]
-    if not len(probes):
-        return MomentFactor(np.zeros(0), problem.alphas(np.zeros(0), weighting), probes)
-    image = apply(probes.astype(problem.dtype))
-    values, vectors = np.linalg.eigh(image @ probes.T)
-    kept = values > 1e-7 * values[-1]
-    values, axes = _orthonormal((vectors[:, kept] / np.sqrt(values[kept])).T @ image)
+    values, axes = sketch_spectrum(
+        apply, np.random.default_rng(0).standard_normal(shape, problem.dtype)
+    )
     # The spectrum goes on below what the sketch sees.
-    alphas = problem.alphas(np.append(values, values.min() / 100), weighting)
-    return MomentFactor(values, alphas, axes.astype(problem.dtype))
-
-
-def _orthonormal(rows: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The squared singular values and right singular vectors of `rows`."""
-    rows = rows.astype(np.float64)
-    values, vectors = eigh(rows @ rows.T, Device())
-    kept = values > 1e-12 * values[-1]
-    return values[kept], (vectors[kept] / np.sqrt(values[kept])[:, None]) @ rows
-
-
-def _ridge(
-    scatter: Callable[[NDArray[Any]], NDArray[Any]],
-    right: NDArray[Any],
-    alpha: NDArray[np.float64],
-    start: NDArray[Any],
-    strongest: MomentFactor,
-    tol: float,
-) -> NDArray[Any]:
-    """Solve (XᵀX + αI) w = right for each row, with the `strongest` directions flattened."""
-    axes, dtype = np.asarray(strongest.axes), right.dtype
-    weakest = strongest.values.min() if len(strongest.values) else 0.0
-    damping = ((weakest + alpha[:, None]) / (strongest.values + alpha[:, None]) - 1).astype(dtype)
-
-    def apply(rows: NDArray[Any]) -> NDArray[Any]:
-        image, going = rows * alpha[:, None].astype(dtype), rows.any(axis=1)
-        if going.any():
-            image[going] += scatter(rows[going])
-        return np.asarray(image)
-
-    def precondition(rows: NDArray[Any]) -> NDArray[Any]:
-        return np.asarray(rows + (rows @ axes.T * damping) @ axes)
-
-    return np.asarray(conjugate_gradients(apply, precondition, right, start, tol, Device()))
+    reach = np.append(values, values.min() / 100) if len(values) else values
+    return MomentFactor(values, problem.alphas(reach, weighting), axes)
 
 
 @dataclass(eq=False)
@@ -166,7 +131,7 @@ class _PathCandidate:
 
     streamed: Streamed
     block: PooledTargets
-    weighting: NDArray[np.float64]
+    weighting: Values
     strongest: MomentFactor
     targets: Indices
     validated = False
@@ -175,6 +140,7 @@ class _PathCandidate:
         self.problem = self.streamed.pooled.problem
         self.factors = self.problem.column_factors(self.weighting).astype(self.problem.dtype)
         values, self.alphas = self.strongest.values, self.strongest.alphas
+        self.spectrum = values, np.asarray(self.strongest.axes)
         self.bulk = values.min() if len(values) else 0.0
         train, test = self.streamed.split
         self.squares = self.block.sum_of_squares(test, train)[self.targets]
@@ -182,7 +148,7 @@ class _PathCandidate:
     def _cross(self, cells: Flags, fitted: Flags) -> NDArray[Any]:
         return np.asarray(self.block.cross(cells, fitted)[self.targets] * self.factors)
 
-    def estimate(self) -> NDArray[np.float64]:
+    def estimate(self) -> Values:
         train, test = self.streamed.split
         fit = self.streamed.scatter(train, train, self.weighting)
         score = self.streamed.scatter(test, train, self.weighting)
@@ -193,7 +159,7 @@ class _PathCandidate:
         self.best = weights.copy()
         for penalty in reversed(range(len(self.alphas))):
             alpha, tol = np.full(len(active), self.alphas[penalty]), 3 * self.problem.penalties.tol
-            weights = _ridge(fit, right[active], alpha, weights, self.strongest, tol)
+            weights = solve_sketched(fit, right[active], alpha, *self.spectrum, tol, weights)
             change = np.vecdot(weights, score(weights) - 2 * tested[active])
             better = squares[active] + change < losses[active].min(axis=1)
             losses[active, penalty] = squares[active] + change
@@ -205,18 +171,18 @@ class _PathCandidate:
                 break
         return losses
 
-    def loss(self, penalties: Indices, targets: Indices) -> NDArray[np.float64]:
+    def loss(self, penalties: Indices, targets: Indices) -> Values:
         return np.asarray(self.estimate()[targets, penalties])
 
     def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
         everything = self.streamed.pooled.everything
-        weights = _ridge(
+        weights = solve_sketched(
             self.streamed.scatter(everything, everything, self.weighting),
             self._cross(everything, everything)[targets],
             self.alphas[penalties],
-            self.best[targets],
-            self.strongest,
+            *self.spectrum,
             self.problem.penalties.tol,
+            self.best[targets],
         )
         return np.asarray(weights * self.factors)
 
@@ -224,15 +190,13 @@ class _PathCandidate:
 def solve(
     streamed: Streamed,
     sketches: list[MomentFactor],
-    weightings: NDArray[np.float64],
+    weightings: Values,
     columns: slice,
     targets: Indices,
 ) -> Choice:
     block = PooledTargets(streamed.pooled, columns, targets)
     chosen = choose(
-        lambda weighting, some: _PathCandidate(
-            streamed, block, weightings[weighting], sketches[weighting], some
-        ),
+        lambda i, some: _PathCandidate(streamed, block, weightings[i], sketches[i], some),
         len(weightings),
         len(targets),
         screened=False,

@@ -5,24 +5,21 @@ G = I − U diag(λ / (λ + α)) Uᵀ. The fit without the samples b leaves (G_b
 Baselines are directions with λ = ∞, which keeps them unpenalised and the identity exact.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from encoding.solvers.ridge.pooling import Flags
 from encoding.solvers.ridge.problem import mostly_held_out
-from encoding.solvers.ridge.search import Indices
 from streams.compute.devices import Array, Device, to_host
 from streams.compute.threads import run_jobs
-from streams.matrices import Matrix
+from streams.matrices import Flags, Indices, Matrix, Values
 from streams.sources import spans
 from streams.storage.records import storable
 
-Filter = tuple[int, NDArray[np.float64]]
+Filter = tuple[int, Values]
 
 _SHORTEST_THREADED = 80
 _STACKED_VALUES = 2**18
@@ -39,7 +36,7 @@ class HeldOut:
     unseen: Indices
     """The baselines that none of its training samples share."""
     outweighed: Indices
-    """Those that a few do, but that its errors are centred on all the same."""
+    """The baselines that are `mostly_held_out`, and so are taken from its held-out samples."""
 
     @classmethod
     def of_flags(cls, train: Flags, test: Flags, members: Flags) -> "HeldOut":
@@ -73,22 +70,20 @@ class HeldOut:
 @storable("sample factor")
 @dataclass(frozen=True, eq=False)
 class SampleFactor:
-    values: NDArray[np.float64]
+    values: Values
     """λ, (directions,), with the baselines first."""
     vectors: Matrix
     """Uᵀ, (directions, samples)."""
     to_weights: Matrix | None
     """(directions, columns), or None where the coefficients are dual."""
-    alphas: NDArray[np.float64]
-    corrections: list[Matrix]
+    alphas: Values
+    corrections: Sequence[Matrix]
     """For each penalty, every fold's G_bb⁻¹ − I, one under the other. Empty if unresolved."""
-    smoothness: NDArray[np.float64]
+    smoothness: Values
     """Each direction's correlation with itself one sample later."""
 
 
-def spectral_filter(
-    values: NDArray[np.float64], alpha: float, n_samples: int, dtype: Any
-) -> Filter:
+def spectral_filter(values: Values, alpha: float, n_samples: int, dtype: Any) -> Filter:
     """(c, t) such that G = c I + U diag(t) Uᵀ, with the c that keeps t from cancelling it."""
     if (values > 0).any():
         # Below this the fit no longer changes, but rounding errors grow.
@@ -128,7 +123,7 @@ def _inverses(matrices: Array, xp: Any) -> Array:
 
 def _corrections(
     fold: HeldOut, vectors: Array, filters: list[Filter], device: Device, dtype: Any
-) -> Iterator[NDArray[np.float64] | None]:
+) -> Iterator[Values | None]:
     """The scored columns of G_bb⁻¹ − I for each filter, or None where rounding would decide it."""
     xp, count = device.xp, len(fold.samples)
     own = xp.asarray(fold.of(vectors, device), copy=True)
@@ -162,14 +157,18 @@ def _corrections(
 
 
 def prepare_folds(
-    values: NDArray[np.float64],
+    values: Values,
     vectors: Array,
-    alphas: NDArray[np.float64],
+    alphas: Values,
     folds: list[HeldOut],
     device: Device,
     dtype: Any,
-) -> tuple[list[Matrix], NDArray[np.float64]]:
-    """The `corrections` and the `smoothness` of a SampleFactor."""
+) -> tuple[list[Array], Values]:
+    """The `corrections` and the `smoothness` of a SampleFactor.
+
+    `values` are λ, (directions,), and `vectors` Uᵀ, (directions, samples). Each penalty's
+    corrections are (samples that all the folds leave out, most that one fold scores).
+    """
     n_samples = vectors.shape[1]
     starts = np.cumsum([0, *(len(fold.samples) for fold in folds)])
     widest = max((fold.tested for fold in folds), default=0)
@@ -195,5 +194,5 @@ def prepare_folds(
     return corrections, lag_products(vectors, device)
 
 
-def lag_products(rows: Array, device: Device) -> NDArray[np.float64]:
+def lag_products(rows: Array, device: Device) -> Values:
     return to_host(device.xp.vecdot(rows[:, 1:], rows[:, :-1])).astype(np.float64)

@@ -1,6 +1,7 @@
-"""Sums of products, cell by cell: all that a long recording has to say to a linear model.
+"""XᵀX, XᵀY and the sums of squares of each cell, which are all that ridge needs of its samples.
 
-They add, so one operation gives streaming, folds, clusters, resuming and adding a day.
+Those of two parts add up to those of the whole. Streaming, folds, clusters, checkpoints and adding
+runs all rest on that.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from encoding.design.bands import Band, band_slices
 from encoding.design.recording import Recording
 from streams.compute.devices import Array, Device, to_host
-from streams.matrices import Matrix
+from streams.matrices import Flags, Indices, Matrix, Values
 from streams.sources import spans
 from streams.storage.records import storable
 
@@ -27,9 +28,9 @@ class Piece:
     run: int
     recording: Recording
     start: int
-    chosen: NDArray[np.bool_]
+    chosen: Flags
 
-    def blocks(self, rows: int) -> Iterator[tuple[int, int, NDArray[np.bool_]]]:
+    def blocks(self, rows: int) -> Iterator[tuple[int, int, Flags]]:
         """(first, last, flags) for each block that has a chosen sample."""
         whole = self.recording.response.nuisance is not None  # its projection needs the whole run
         for first, last in spans(0, len(self.chosen), len(self.chosen) if whole else rows):
@@ -53,8 +54,8 @@ class TargetMoments:
 @storable("moments")
 @dataclass(frozen=True, eq=False)
 class Moments:
-    runs: NDArray[np.intp]
-    counts: NDArray[np.intp]
+    runs: Indices
+    counts: Indices
     means: Matrix
     """(pieces, columns)."""
     gram: Matrix | None
@@ -134,12 +135,12 @@ class _ShiftedGram:
 
     def __init__(self, bands: Sequence[Band], device: Device) -> None:
         self.bands, self.device = bands, device
-        self.leading: Array = 0.0
-        self.ends: Array = 0.0
+        self.leading: Array | float = 0.0
+        self.ends: Array | float = 0.0
         self.waiting: list[tuple[Array, NDArray[Any]]] = []
 
     def add(
-        self, windows: list[Array], right: list[Array], chosen: NDArray[np.bool_], with_gram: bool
+        self, windows: list[Array], right: list[Array], chosen: Flags, with_gram: bool
     ) -> Array:
         """Add a block whose windows begin one sample early. Returns Xᵀ `right`."""
         xp, pairs = self.device.xp, list(zip(self.bands, windows, strict=True))
@@ -171,7 +172,7 @@ class _ShiftedGram:
         self.ends = self.ends + (rows.T * signs) @ rows
         self.waiting = []
 
-    def add_gram_to(self, gram: NDArray[np.float64]) -> None:
+    def add_gram_to(self, gram: Values) -> None:
         if isinstance(self.leading, float):
             return
         if self.waiting:
@@ -215,6 +216,6 @@ def merge(parts: Sequence[Moments], columns: slice, with_gram: bool) -> Moments:
         np.concatenate([part.runs for part in parts]),
         np.concatenate([part.counts for part in parts]),
         np.concatenate([np.asarray(part.means) for part in parts]),
-        total(part.gram for part in parts) if with_gram else None,
+        total(np.asarray(part.gram) for part in parts) if with_gram else None,
         [TargetMoments(columns.start, summed, np.concatenate(means), np.concatenate(squares))],
     )

@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 
 from encoding.solvers.ridge.moments import Moments
 from encoding.solvers.ridge.problem import Problem
-from encoding.solvers.ridge.search import Choice, Indices, rows_of
+from encoding.solvers.ridge.search import Choice, rows_of
 from streams.compute.devices import Device
+from streams.matrices import Flags, Indices, Values
 from streams.storage.records import storable
-
-Flags = NDArray[np.bool_]
 
 
 @storable("cell")
@@ -68,12 +67,12 @@ class Pooled:
         return cells[self.owners]
 
     @cached_property
-    def feature_means(self) -> NDArray[np.float64]:
+    def feature_means(self) -> Values:
         levels = np.array([self.problem.feature_level(each) for each in self.problem.recordings])
         within = np.concatenate([np.asarray(cell.moments.means) for cell in self.cells])
         return np.asarray(within + levels[self.runs])
 
-    def between(self, means: NDArray[np.float64], cells: Flags, fitted: Flags) -> NDArray[Any]:
+    def between(self, means: Values, cells: Flags, fitted: Flags) -> NDArray[Any]:
         """Rows whose products add the scatter of `cells` about baselines from `fitted` cells."""
         held_out = not (cells & fitted).any()
         key, pieces = (fitted.tobytes(), held_out), self.pieces(cells)
@@ -86,10 +85,10 @@ class Pooled:
         return np.asarray(offsets * np.sqrt(self.counts[pieces])[:, None])
 
     @cached_property
-    def _baselines(self) -> dict[tuple[bytes, bool], tuple[NDArray[np.float64], Indices]]:
+    def _baselines(self) -> dict[tuple[bytes, bool], tuple[Values, Indices]]:
         return {}
 
-    def within(self, cells: Flags) -> NDArray[np.float64]:
+    def within(self, cells: Flags) -> Values:
         """XᵀX of some cells, about each piece's own mean."""
         total = np.zeros((self.problem.size,) * 2)
         for index in np.flatnonzero(cells):
@@ -105,9 +104,9 @@ class PooledTargets:
         blocks = [cell.moments.block(columns) for cell in pooled.cells]
         levels = np.array([each.response.level(columns)[targets] for each in recordings])
         self.products = [rows_of(block.products, targets, Device()) for block in blocks]
-        self.means = np.concatenate([block.means[:, targets] for block in blocks])
+        self.means = np.concatenate([np.asarray(block.means)[:, targets] for block in blocks])
         self.means += levels[pooled.runs]
-        self.squares = np.concatenate([block.squares[:, targets] for block in blocks])
+        self.squares = np.concatenate([np.asarray(block.squares)[:, targets] for block in blocks])
         self.feature_means = pooled.feature_means
         self.total = sum(self.products[1:], self.products[0].astype(np.float64))
 
@@ -123,7 +122,7 @@ class PooledTargets:
             (np.subtract if most else np.add)(cross, self.products[index], out=cross)
         return np.asarray(cross, pooled.problem.dtype)
 
-    def sum_of_squares(self, cells: Flags, fitted: Flags) -> NDArray[np.float64]:
+    def sum_of_squares(self, cells: Flags, fitted: Flags) -> Values:
         between = self.pooled.between(self.means, cells, fitted)
         return np.asarray(self.squares[self.pooled.pieces(cells)].sum(0) + (between**2).sum(0))
 

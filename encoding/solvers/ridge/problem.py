@@ -14,6 +14,7 @@ from encoding.design.scaling import column_factors
 from encoding.holdout.folds import Folds
 from encoding.solvers.ridge.spectrum import distinct_penalties, penalty_grid, sparse_grid
 from streams.compute.devices import Device
+from streams.matrices import Flags, Indices, Values
 from streams.storage.fingerprints import fingerprint
 from streams.storage.records import storable
 
@@ -30,7 +31,7 @@ class Penalties:
     solver : "auto", "exact" or "iterative"
     """
 
-    alphas: NDArray[np.float64] | None = None
+    alphas: Values | None = None
     candidates: int = 1
     fit_intercept: bool = True
     solver: str = "auto"
@@ -47,8 +48,8 @@ class Problem:
     """Which of `recordings` take part."""
     folds: Folds
     penalties: Penalties
-    centres: list[NDArray[np.float64]]
-    scales: list[NDArray[np.float64]]
+    centres: list[Values]
+    scales: list[Values]
     dtype: np.dtype[Any]
     device: Device
     screened: bool
@@ -62,7 +63,7 @@ class Problem:
         return [self.recordings[run] for run in self.runs]
 
     @cached_property
-    def groups(self) -> NDArray[np.intp]:
+    def groups(self) -> Indices:
         """A number for each recording's baseline."""
         return np.unique([each.group for each in self.recordings], return_inverse=True)[1]
 
@@ -82,9 +83,7 @@ class Problem:
     def without_data(self) -> "Problem":
         return replace(self, recordings=[each.without_data() for each in self.recordings])
 
-    def alphas(
-        self, values: NDArray[np.float64], weighting: NDArray[np.float64]
-    ) -> NDArray[np.float64]:
+    def alphas(self, values: Values, weighting: Values) -> Values:
         """The penalties to score, for a weighting of the bands with this spectrum."""
         alphas = self.penalties.alphas
         if alphas is None and np.allclose(weighting, 1):
@@ -95,20 +94,20 @@ class Problem:
             alphas = sparse_grid(values, self.freedom)
         return alphas[distinct_penalties(alphas, values)]
 
-    def column_factors(self, weighting: NDArray[np.float64]) -> NDArray[np.float64]:
+    def column_factors(self, weighting: Values) -> Values:
         """√γ / scale for each column: what turns the problem into plain ridge."""
         return column_factors(self.bands, self.scales, weighting)
 
-    def feature_level(self, recording: Recording) -> NDArray[np.float64]:
+    def feature_level(self, recording: Recording) -> Values:
         return recording.feature_level(self.bands, self.centres)
 
     def baselines(
         self,
-        runs: NDArray[np.intp],
+        runs: Indices,
         counts: NDArray[Any],
-        fitted: NDArray[np.bool_] | None = None,
+        fitted: Flags | None = None,
         held_out: bool = False,
-    ) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
+    ) -> tuple[Values, Indices]:
         """The (groups, pieces) weights that turn the means of pieces of runs into baselines, and
         each piece's group.
 
@@ -124,24 +123,23 @@ class Problem:
             weights = weights * (fitted != apart[:, None])
         return weights / weights.sum(axis=1, keepdims=True) * self.penalties.fit_intercept, group
 
-    def about_baselines(
-        self, means: NDArray[np.float64], runs: NDArray[np.intp], counts: NDArray[Any]
-    ) -> NDArray[np.float64]:
+    def about_baselines(self, means: Values, runs: Indices, counts: NDArray[Any]) -> Values:
         """The `means` of pieces of runs, less their `baselines`."""
         weights, group = self.baselines(runs, counts)
         return np.asarray(means - (weights @ means)[group])
 
 
-def mostly_held_out(trained: NDArray[Any], samples: NDArray[Any]) -> NDArray[np.bool_]:
-    """Which baselines, with so many `samples` each, a fold takes from those that it holds out.
+def mostly_held_out(trained: NDArray[Any], samples: NDArray[Any]) -> Flags:
+    """The baselines of whose `samples` a fold has `trained` on less than a third.
 
+    The fold estimates these from its held-out samples instead.
     Repeats can leave a part of a held-out run in training. A baseline from that part alone would
     add its noise to every error. A sole baseline is an intercept, and always has to be predicted.
     """
     return np.asarray((3 * trained < samples) & (len(samples) > 1))
 
 
-def has_mixed_units(recordings: Sequence[Recording], scales: list[NDArray[np.float64]]) -> bool:
+def has_mixed_units(recordings: Sequence[Recording], scales: list[Values]) -> bool:
     """Whether a few columns are so large that a float32 kernel would lose the others."""
     within = [np.concatenate([s.variance for s in each.feature_summaries]) for each in recordings]
     variance = np.mean(within, axis=0) / np.concatenate(scales) ** 2

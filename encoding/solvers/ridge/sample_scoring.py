@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.solvers.ridge.equations import (
+    solve_spectral,
+)
 from encoding.solvers.ridge.leave_out import HeldOut, SampleFactor, lag_products, spectral_filter
-from encoding.solvers.ridge.search import Bound, Indices, rows_of
+from encoding.solvers.ridge.search import Bound, rows_of
 from encoding.solvers.ridge.spectrum import generalised_loss
 from streams.compute.devices import Array, Device, to_host
+from streams.matrices import Indices, Values
 from streams.sources import spans
 
 # One direction in this many counts as strong.
@@ -17,9 +21,9 @@ _STRONG_SHARE = 12
 _PROBES = 24
 # About four standard deviations of a bound's error.
 _MARGIN = 12
-# With λ / α above this, a residual is too coarse to give dual weights.
+# With λ / α above this, a residual is so small that rounding spoils the dual weights r / α.
 _MOST_FIT = 1e4
-# Residuals kept a target, at most.
+# How many rows of residuals are kept for each target, on average and at most.
 _KEPT = 1.5
 
 
@@ -43,12 +47,12 @@ class SampleCandidate:
         count = len(factor.values)
         self.first_strong = count - max(count // _STRONG_SHARE, 1)
         self.weak = (np.arange(count) < self.first_strong) & np.isfinite(factor.values)
-        self.filters: dict[int, tuple[int, NDArray[np.float64]]] = {}
-        self.inflations: dict[int, tuple[NDArray[np.float64], float]] = {}
+        self.filters: dict[int, tuple[int, Values]] = {}
+        self.inflations: dict[int, tuple[Values, float]] = {}
         self.residuals: list[tuple[int, Indices, Array]] = []
         """Penalty, targets and filtered responses: a dual fit's weights are residuals over α."""
 
-    def estimate(self) -> NDArray[np.float64]:
+    def estimate(self) -> Values:
         """Generalised cross-validation, with each target's noise taken to be autoregressive.
 
         Smooth noise has more power along smooth directions, so fitting those overfits sooner.
@@ -56,19 +60,19 @@ class SampleCandidate:
         device, dtype, xp = self.device, self.dtype, self.device.xp
         values = np.where(np.isfinite(self.factor.values), self.factor.values, 0)
         squares = to_host(xp.vecdot(self.responses, self.responses)).astype(np.float64)
-        # Rounding leaves few kinds of noise, each worked out once.
-        memories = np.clip(lag_products(self.responses, device) / squares, -0.9, 0.9).round(2)
-        memory, kind = np.unique(memories, return_inverse=True)
-        noise = 1 / (1 + memory[:, None] * (memory[:, None] - 2 * self.factor.smoothness))
+        # Rounded to two places, so that targets share a few noise spectra.
+        correlations = np.clip(lag_products(self.responses, device) / squares, -0.9, 0.9).round(2)
+        rho, kind = np.unique(correlations, return_inverse=True)
+        noise = 1 / (1 + rho[:, None] * (rho[:, None] - 2 * self.factor.smoothness))
         outside = max(self.freedom - int(np.count_nonzero(values)), 0)
-        total = noise @ (values > 0) + outside / (1 + memory**2)
+        total = noise @ (values > 0) + outside / (1 + rho**2)
         fitted = (values / (values + self.alphas[:, None])).T
         gains = device.put(fitted * (2 - fitted), dtype)
         pieces = (self.coordinates[slice(*span), :] for span in spans(0, len(squares), 256))
         explained = to_host(xp.concat([(piece * piece) @ gains for piece in pieces]))
         return generalised_loss(squares, explained, (noise @ fitted / total[:, None])[kind])
 
-    def loss(self, penalties: Indices, targets: Indices) -> NDArray[np.float64]:
+    def loss(self, penalties: Indices, targets: Indices) -> Values:
         losses = np.full(len(targets), np.inf)
         for penalty in np.unique(penalties).tolist():
             if len(self.factor.corrections[penalty]):
@@ -76,7 +80,7 @@ class SampleCandidate:
                 losses[chosen] = self._held_out_loss(penalty, some, self._filtered(penalty, some))
         return losses
 
-    def loss_and_bound(self, penalty: int, targets: Indices) -> tuple[NDArray[np.float64], Bound]:
+    def loss_and_bound(self, penalty: int, targets: Indices) -> tuple[Values, Bound]:
         if not len(self.factor.corrections[penalty]):
             return np.full(len(targets), np.inf), lambda *_: None
         if self._needs_no_product(penalty):
@@ -104,7 +108,7 @@ class SampleCandidate:
         error = 3 * self._inflation(penalty)[1] * np.linalg.norm(weights[self.weak])
         return bool(error < 50 * np.finfo(self.dtype).eps * self.responses.shape[1])
 
-    def _filter(self, penalty: int) -> tuple[int, NDArray[np.float64]]:
+    def _filter(self, penalty: int) -> tuple[int, Values]:
         if penalty not in self.filters:
             values, alpha = self.factor.values, self.alphas[penalty]
             self.filters[penalty] = spectral_filter(
@@ -112,16 +116,14 @@ class SampleCandidate:
             )
         return self.filters[penalty]
 
-    def _held_out_loss(
-        self, penalty: int, targets: Indices, filtered: Array
-    ) -> NDArray[np.float64]:
+    def _held_out_loss(self, penalty: int, targets: Indices, filtered: Array) -> Values:
         """The loss, given U diag(t) Uᵀ y."""
         responses = rows_of(self.responses, targets, self.device)
         cross, squares = self._excess(penalty, responses, filtered)
         # The gain over predicting zero keeps its precision where the losses themselves would not.
         return np.asarray(self.squares[targets] + (2 * cross + squares))
 
-    def _excess(self, penalty: int, responses: Array, filtered: Array) -> NDArray[np.float64]:
+    def _excess(self, penalty: int, responses: Array, filtered: Array) -> Values:
         """Σ y e and Σ e² over the scored samples, where the held-out residual is y + e."""
         device, xp, (shift, _) = self.device, self.device.xp, self._filter(penalty)
         corrections = device.put(np.asarray(self.factor.corrections[penalty]))
@@ -140,20 +142,25 @@ class SampleCandidate:
         return to_host(sums)
 
     def _bound(
-        self, penalty: int | None, targets: Indices, filtered: Array, other: int, rows: Indices
-    ) -> NDArray[np.float64] | None:
+        self,
+        penalty: int | None,
+        targets: Indices,
+        filtered: Array | None,
+        other: int,
+        rows: Indices,
+    ) -> Values | None:
         shift, want = self._filter(other)
         if not (shift and want[self.weak].any() and (penalty is None or self._filter(penalty)[0])):
             return None
         if not len(self.factor.corrections[other]):
             return np.full(len(rows), np.inf)
-        some = None if penalty is None else rows_of(filtered, rows, self.device)
+        some = None if filtered is None else rows_of(filtered, rows, self.device)
         loss, margin = self._approximate(penalty, targets[rows], some, other)
         return loss - margin
 
     def _approximate(
-        self, penalty: int | None, targets: Indices, filtered: Array, other: int
-    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        self, penalty: int | None, targets: Indices, filtered: Array | None, other: int
+    ) -> tuple[Values, Values]:
         """The loss at the `other` penalty, and its margin, from what `penalty` has `filtered`.
 
         On weak directions two filters are nearly in proportion, so only the strongest need a
@@ -168,7 +175,7 @@ class SampleCandidate:
         coordinates = rows_of(self.coordinates, targets, device)
         strong = coordinates[:, first:] * device.put(missing[first:], dtype)
         near = strong @ self.vectors[first:, :]
-        if ratio:
+        if ratio and filtered is not None:
             near += ratio * filtered
         loss = self._held_out_loss(other, targets, near)
         missing *= weak
@@ -178,7 +185,7 @@ class SampleCandidate:
         noise = self.squares[targets] / self.responses.shape[1]
         return loss + change, _MARGIN * spread * np.sqrt(lacking * noise)
 
-    def _inflation(self, penalty: int) -> tuple[NDArray[np.float64], float]:
+    def _inflation(self, penalty: int) -> tuple[Values, float]:
         """Each weak direction's uᵀMu, and a typical |Mu − u uᵀMu|, from a few of them."""
         if penalty not in self.inflations:
             device, among = self.device, np.flatnonzero(self.weak)
@@ -195,8 +202,9 @@ class SampleCandidate:
         values = self.factor.values
         strongest = values[np.isfinite(values)].max(initial=0)
         room = _KEPT * len(self.squares) - sum(len(kept) for _, kept, _ in self.residuals)
-        if self.factor.to_weights is None and strongest < _MOST_FIT * self.alphas[penalty]:
-            self.residuals += [(penalty, targets, filtered)] * (len(targets) <= room)
+        usable = self.factor.to_weights is None and strongest < _MOST_FIT * self.alphas[penalty]
+        if usable and len(targets) <= room:
+            self.residuals.append((penalty, targets, filtered))
 
     def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
         device = self.device
@@ -215,17 +223,15 @@ class SampleCandidate:
         return fitted
 
     def _coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
-        device, values = self.device, self.factor.values
-        # Directions with λ = 0 add nothing to a prediction but rounding error.
-        shrinkage = device.put((values > 0) / (values + self.alphas[:, None]), self.dtype)
-        shrunk = device.xp.take(shrinkage, device.put(penalties), axis=0)
-        shrunk *= rows_of(self.coordinates, targets, device)
-        if self.factor.to_weights is None:
-            return to_host(shrunk @ self.vectors)
-        return to_host(shrunk @ device.put(np.asarray(self.factor.to_weights)))
+        device, factor = self.device, self.factor
+        basis = (
+            self.vectors if factor.to_weights is None else device.put(np.asarray(factor.to_weights))
+        )
+        coordinates, alpha = rows_of(self.coordinates, targets, device), self.alphas[penalties]
+        return to_host(solve_spectral(coordinates, factor.values, alpha, basis, device))
 
 
-def tested_squares(responses: Array, folds: list[HeldOut], device: Device) -> NDArray[np.float64]:
+def tested_squares(responses: Array, folds: list[HeldOut], device: Device) -> Values:
     """Each target's sum of squares over the samples that are scored."""
     squares = np.zeros(responses.shape[0])
     for fold in folds:

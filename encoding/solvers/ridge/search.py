@@ -10,11 +10,11 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.matrices import Matrix
+from streams.matrices import Flags, Matrix, Values
 from streams.storage.records import storable
 
 Indices = NDArray[np.intp]
-Bound = Callable[[int, Indices], NDArray[np.float64] | None]
+Bound = Callable[[int, Indices], Values | None]
 """The least that another penalty's loss can plausibly be for some rows, or None if unknown."""
 
 _SHORTLIST = 2
@@ -24,14 +24,14 @@ _SHALLOW, _MISLED = 0.02, 1.2
 class Candidate(Protocol):
     """One weighting of the bands, applied to some targets."""
 
-    alphas: NDArray[np.float64]
-    squares: NDArray[np.float64]
+    alphas: Values
+    squares: Values
     """The held-out loss of no fit at all."""
 
-    def estimate(self) -> NDArray[np.float64]:
+    def estimate(self) -> Values:
         """A cheap estimate of the held-out loss, (targets, penalties)."""
 
-    def loss(self, penalties: Indices, targets: Indices) -> NDArray[np.float64]:
+    def loss(self, penalties: Indices, targets: Indices) -> Values:
         """The exact held-out loss of each pair. They ascend by penalty, and then by target."""
 
     def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
@@ -46,7 +46,7 @@ class Candidate(Protocol):
 class Bounding(Protocol):
     """A candidate for which one exact loss says much about those of nearby penalties."""
 
-    def loss_and_bound(self, penalty: int, targets: Indices) -> tuple[NDArray[np.float64], Bound]:
+    def loss_and_bound(self, penalty: int, targets: Indices) -> tuple[Values, Bound]:
         """The exact held-out loss, and a bound whose rows count among these `targets`."""
 
 
@@ -55,10 +55,10 @@ class Bounding(Protocol):
 class Choice:
     """One entry, or one row, a target."""
 
-    alpha: NDArray[np.float64]
+    alpha: Values
     weighting: Indices
-    cv_r2: NDArray[np.float64]
-    intercept: NDArray[np.float64]
+    cv_r2: Values
+    intercept: Values
     coefficients: Matrix
 
 
@@ -67,7 +67,7 @@ def choose(
     n_weightings: int,
     n_targets: int,
     screened: bool,
-) -> tuple[NDArray[np.float64], Indices, NDArray[np.float64], NDArray[Any]]:
+) -> tuple[Values, Indices, Values, NDArray[Any]]:
     """Each target's penalty, weighting, held-out loss and coefficients.
 
     When `screened`, only the weightings and penalties near the best estimate are scored exactly.
@@ -105,12 +105,12 @@ def choose(
     return alpha, chosen, np.where(np.isfinite(best), best, np.nan), coefficients
 
 
-def _last_minimum(losses: NDArray[np.float64]) -> Indices:
+def _last_minimum(losses: Values) -> Indices:
     """Ties go to the stronger penalty."""
     return np.asarray(losses.shape[1] - 1 - np.argmin(losses[:, ::-1], axis=1))
 
 
-def _losses(candidate: Candidate, n_targets: int, screened: bool) -> NDArray[np.float64]:
+def _losses(candidate: Candidate, n_targets: int, screened: bool) -> Values:
     """(targets, penalties). Each target's least is exact; others may be bounds, or infinite.
 
     A screened search starts at the best estimate, and walks until both neighbours are worse.
@@ -155,7 +155,7 @@ def _losses(candidate: Candidate, n_targets: int, screened: bool) -> NDArray[np.
         centre = _last_minimum(losses)
 
 
-def _shallow(losses: Any, least: Any, squares: Any) -> NDArray[np.bool_]:
+def _shallow(losses: Any, least: Any, squares: Any) -> Flags:
     """Which `losses` give up next to none of the best gain."""
     with np.errstate(invalid="ignore"):
         return np.asarray(losses - least <= _SHALLOW * np.maximum(squares - least, 0))
@@ -165,9 +165,9 @@ def _bound_neighbours(
     bound: Bound,
     penalty: int,
     targets: Indices,
-    losses: NDArray[np.float64],
-    known: NDArray[np.bool_],
-    squares: NDArray[np.float64],
+    losses: Values,
+    known: Flags,
+    squares: Values,
 ) -> None:
     """Fill in `losses` and `known` on either side of `penalty`, until the loss rises."""
     for step, end in ((-1, -1), (1, losses.shape[1])):

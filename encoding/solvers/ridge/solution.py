@@ -12,14 +12,17 @@ from encoding.design.recording import Recording, not_finite
 from encoding.design.scaling import column_factors
 from encoding.design.task import Earlier
 from encoding.holdout.format_1 import Identities
-from encoding.solvers.contract import Indices, PenalisedFit, Values
+from encoding.solvers.contract import PenalisedFit
 from encoding.solvers.ridge.dual import Windows, dual_centres, lagged_kernel, training_windows
+from encoding.solvers.ridge.equations import (
+    solve_spectral,
+)
 from encoding.solvers.ridge.pooling import Cell
 from encoding.solvers.ridge.problem import Penalties
 from encoding.solvers.ridge.weightings import default_candidates
 from encoding.solvers.settings import RegressorSettings
-from streams.compute.devices import Device, to_host
-from streams.matrices import Matrix, stored_rows
+from streams.compute.devices import Device, add_up, to_host
+from streams.matrices import Indices, Matrix, Values, stored_rows
 from streams.sources import BLOCK_BYTES, spans
 from streams.storage.records import storable
 
@@ -62,16 +65,16 @@ class Solution(PenalisedFit):
     """
 
     bands: list[Band]
-    centres: list[NDArray[np.float64]]
-    scales: list[NDArray[np.float64]]
+    centres: list[Values]
+    scales: list[Values]
     blocks: list[Matrix]
     support: list[Recording] | None
     fit_intercept: bool
-    intercept: NDArray[np.float64]
-    alpha: NDArray[np.float64]
+    intercept: Values
+    alpha: Values
     priors: Matrix
-    prior: NDArray[np.intp]
-    cv_r2: NDArray[np.float64]
+    prior: Indices
+    cv_r2: Values
     faults: NDArray[np.int8]
     solver: str
     history: History | None = None
@@ -85,7 +88,7 @@ class Solution(PenalisedFit):
         return dtype
 
     @property
-    def band_weights(self) -> NDArray[np.float64]:
+    def band_weights(self) -> Values:
         """γ, (targets, bands)."""
         return np.asarray(np.asarray(self.priors)[self.prior])
 
@@ -129,7 +132,7 @@ class Solution(PenalisedFit):
         gamma = self.band_weights[targets, index]
         mixture = mixture if self.support is None else mixture * gamma
         both = np.vstack([mixture, mixture * self.alpha[targets] / gamma])
-        block = sum(both[:, where] @ rows for where, rows in stored_rows(self.blocks, targets))
+        block = add_up(both[:, where] @ rows for where, rows in stored_rows(self.blocks, targets))
         none, even = np.zeros(len(both), np.int8), np.ones((1, len(self.bands)))
         mixed = replace(self, blocks=[block], priors=even, prior=none.astype(np.intp), faults=none)
         return mixed.weights(index, np.arange(len(both)), device)
@@ -148,8 +151,9 @@ class Solution(PenalisedFit):
             with device.checked():
                 found = device.xp.linalg.eigh(device.put(gram * np.outer(factors, factors)))
             values, vectors = to_host(found[0]), to_host(found[1]) * factors[:, None]
-            shrunk = np.maximum(values, 0) + self.alpha[targets[among], None]
-            weights[among] = (weights[among] @ vectors / shrunk) @ vectors.T
+            # Above zero, so that a direction that rounding has made negative is not left out.
+            values, alpha = np.maximum(values, np.finfo(float).tiny), self.alpha[targets[among]]
+            weights[among] = solve_spectral(weights[among] @ vectors, values, alpha, vectors.T)
         by_target = ("intercept", "alpha", "prior", "cv_r2", "faults")
         kept = {name: getattr(self, name)[targets] for name in by_target}
         return replace(self, blocks=[weights], history=None, **kept)
@@ -199,7 +203,7 @@ class Solution(PenalisedFit):
         predicted += (intercept if only is None else 0 * intercept).astype(self.dtype)
         return predicted
 
-    def weights(self, index: int, targets: NDArray[np.intp], device: Device) -> NDArray[Any]:
+    def weights(self, index: int, targets: Indices, device: Device) -> NDArray[Any]:
         band, place = self.bands[index], band_slices(self.bands)[index]
         weights = np.empty((band.n_terms, band.width, len(targets)), self.dtype)
         for where, block in stored_rows(self.blocks, targets):

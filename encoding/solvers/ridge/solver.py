@@ -12,8 +12,9 @@ from encoding.design.plan import Plan, Shape, Step
 from encoding.solvers.ridge.moments import BLOCK_ROWS
 from encoding.solvers.ridge.pooling import Cell
 from encoding.solvers.ridge.problem import Problem
-from encoding.solvers.ridge.search import Choice, Indices
+from encoding.solvers.ridge.search import Choice
 from streams.compute.work import Workspace
+from streams.matrices import Indices, Values
 
 EIGH = 10
 """What an eigendecomposition of order n costs, in n³ operations of a matrix product."""
@@ -81,7 +82,7 @@ class RidgeJob:
     work: Workspace
     plan: RidgePlan
     labels: Sequence[NDArray[Any]]
-    weightings: NDArray[np.float64]
+    weightings: Values
     cells: Sequence[Cell] = ()
     refinable: bool = True
 

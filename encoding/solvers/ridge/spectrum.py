@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streams.matrices import Indices, Values
+
 _STEP = 10**0.5
 
 
-def penalty_grid(values: NDArray[np.float64], interpolates: bool) -> NDArray[np.float64]:
+def penalty_grid(values: Values, interpolates: bool) -> Values:
     """Half decades across the spectrum, and sparser steps beyond, where little changes.
 
     The top shrinks the strongest direction a thousandfold. The bottom leaves the weakest all but
@@ -24,7 +26,7 @@ def penalty_grid(values: NDArray[np.float64], interpolates: bool) -> NDArray[np.
     return np.asarray(top * _STEP ** np.sort(steps))
 
 
-def sparse_grid(values: NDArray[np.float64], freedom: int) -> NDArray[np.float64]:
+def sparse_grid(values: Values, freedom: int) -> Values:
     """Whole decades, for further weightings of the bands, which fall between each other's steps.
 
     It leaves out penalties that fit next to nothing or nearly interpolate: plain ridge has those.
@@ -37,9 +39,7 @@ def sparse_grid(values: NDArray[np.float64], freedom: int) -> NDArray[np.float64
     return np.asarray(alphas[: max(1, int(np.sum(spent < 0.8 * freedom)))][::-1])
 
 
-def distinct_penalties(
-    alphas: NDArray[np.float64], values: NDArray[np.float64]
-) -> NDArray[np.intp]:
+def distinct_penalties(alphas: Values, values: Values) -> Indices:
     """Which penalties need scoring.
 
     Far above the spectrum the gain is proportional to 1/α, so the best there is at one end.
@@ -49,9 +49,7 @@ def distinct_penalties(
     return np.flatnonzero(needed)
 
 
-def generalised_loss(
-    squares: NDArray[np.float64], explained: NDArray[Any], spent: NDArray[Any]
-) -> NDArray[np.float64]:
+def generalised_loss(squares: Values, explained: NDArray[Any], spent: NDArray[Any]) -> Values:
     """Generalised cross-validation, RSS / (1 − df / n)², as (targets, penalties).
 
     Each fit removes `explained` of a target's `squares`, and `spent` is its df / n.

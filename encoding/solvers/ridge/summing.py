@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ def sum_moments(
             continue
         absences, flags = _absences(recording), recording.flags()
         # Equal spans, so that workers finish together.
-        step = -(-recording.length // -(-recording.length // SPAN))
+        step = ceil(recording.length / ceil(recording.length / SPAN))
         for first, last in spans(0, recording.length, step):
             cell = np.where(flags[first:last], labels[run][first:last], -1)
             for label in np.flatnonzero(np.bincount(cell + 1)[1:]).tolist():

@@ -1,7 +1,8 @@
 """The weightings of the bands that banded ridge tries."""
 
 import numpy as np
-from numpy.typing import NDArray
+
+from streams.matrices import Values
 
 # A band that is "off" keeps this share, so that its penalty stays finite.
 _OFF = 1e-4
@@ -11,7 +12,7 @@ def default_candidates(n_bands: int) -> int:
     return 1 if n_bands == 1 else min(4 * n_bands, 2 * n_bands + 16)
 
 
-def band_weightings(sizes: NDArray[np.float64], count: int) -> NDArray[np.float64]:
+def band_weightings(sizes: Values, count: int) -> Values:
     """γ, (candidates, bands), for bands whose columns have total variance `sizes`.
 
     The first candidate is plain ridge, so banding can only add to it. The others share out the

@@ -1,0 +1,228 @@
+"""The core of each solver, as functions of plain arrays.
+
+Each minimises ‖y − Xw‖² + α‖w‖², for n samples, p columns and v targets. Targets and eigenvectors
+are rows throughout. A solver decomposes once, and then solves for any targets and penalties.
+
+=========  =================  ================
+Solver     Decomposes by      Solves by
+=========  =================  ================
+dual       `kernel_spectrum`  `solve_spectral`
+primal     `design_spectrum`  `solve_spectral`
+moments    `gram_spectrum`    `solve_spectral`
+iterative  `sketch_spectrum`  `solve_sketched`
+=========  =================  ================
+
+Arrays of eigenvalues, penalties and factors are NumPy's, and the others lie on `device`. `dtype` is
+the precision of the products that made a matrix. It sets which eigenvalues are only rounding error.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from encoding.solvers.ridge.search import rows_of
+from streams.compute.algebra import conjugate_gradients, eigh, resolved_spectrum
+from streams.compute.devices import Array, Device
+from streams.matrices import Values
+
+Scatter = Callable[[Array], Array]
+"""W → W XᵀX, for any number of rows W of length p."""
+
+_HOST = Device()
+
+
+def kernel_spectrum(
+    kernel: Array, baselines: Array, dtype: Any = np.float64, device: Device = _HOST
+) -> tuple[Values, Array]:
+    """K = U diag(λ) Uᵀ, among the directions that no baseline takes.
+
+    Parameters
+    ----------
+    kernel : (n, n)
+        K = XXᵀ, for an X that is orthogonal to the `baselines`. It is overwritten.
+    baselines : (b, n)
+        Orthonormal rows, such as 1 / √n for an intercept. There may be none.
+
+    Returns
+    -------
+    values : (n − b,)
+        λ, ascending, and zero where it is only rounding error.
+    vectors : (n − b, n)
+        Uᵀ.
+    """
+    xp, count = device.xp, baselines.shape[0]
+    # Pushing the baselines below zero tells them apart from other null directions.
+    push = float(xp.mean(xp.linalg.diagonal(kernel))) or 1.0
+    kernel -= (push * baselines.T) @ baselines
+    values, vectors = resolved_spectrum(kernel, dtype, device)
+    return values[count:], device.put(vectors[count:, :], dtype)
+
+
+def gram_spectrum(
+    gram: Array, factors: Values, dtype: Any = np.float64, device: Device = _HOST
+) -> tuple[Values, Array]:
+    """D XᵀX D = V diag(λ) Vᵀ, among the r directions that X has.
+
+    Parameters
+    ----------
+    gram : (p, p)
+        D XᵀX D. It may be overwritten.
+    factors : (p,)
+        The diagonal of D. A column's penalty is α over the square of its factor.
+
+    Returns
+    -------
+    values : (r,)
+        λ, ascending and above zero.
+    axes : (r, p)
+        VᵀD, which applies to the columns of X as they are.
+    """
+    values, axes = resolved_spectrum(gram, dtype, device)
+    axes = device.put(rows_of(axes, np.flatnonzero(values), device), dtype)
+    axes *= device.put(factors, dtype)
+    return values[values > 0], axes
+
+
+def design_spectrum(
+    design: Array, gram: Array, factors: Values, dtype: Any = np.float64, device: Device = _HOST
+) -> tuple[Values, Array, Array]:
+    """X D = U diag(√λ) Vᵀ, by way of `gram_spectrum`, whose arguments it shares.
+
+    Parameters
+    ----------
+    design : (n, p)
+        X.
+
+    Returns
+    -------
+    values : (r,)
+        λ.
+    vectors : (r, n)
+        Uᵀ.
+    to_weights : (r, p)
+        diag(√λ) VᵀD.
+    """
+    values, axes = gram_spectrum(gram, factors, dtype, device)
+    roots = device.put(np.sqrt(values)[:, None], dtype)
+    return values, (axes / roots) @ design.T, axes * roots
+
+
+def solve_spectral(
+    coordinates: Array, values: Values, alpha: Values, basis: Array, device: Device = _HOST
+) -> Array:
+    """(coordinates / (λ + α)) @ basis: the fit of each target, at its own penalty.
+
+    =======  ===========  ============  ============================
+    Solver   coordinates  basis         Gives
+    =======  ===========  ============  ============================
+    dual     Yᵀ U         `vectors`     a = (K + αI)⁻¹ y, so w = Xᵀa
+    primal   Yᵀ U         `to_weights`  w = (XᵀX + αD⁻²)⁻¹ Xᵀy
+    moments  YᵀX `axes`ᵀ  `axes`        the same w
+    =======  ===========  ============  ============================
+
+    Parameters
+    ----------
+    coordinates : (v, r)
+    values : (r,)
+        λ. Directions with λ = 0 add nothing to w but rounding error, and are left out.
+    alpha : (v,)
+    basis : (r, p) or (r, n)
+
+    Returns
+    -------
+    (v, p) or (v, n)
+
+    Examples
+    --------
+    >>> X, Y = np.diag([1.0, 2.0]), np.array([[4.0], [5.0]])
+    >>> values, axes = gram_spectrum(X.T @ X, np.ones(2))
+    >>> solve_spectral(Y.T @ X @ axes.T, values, np.ones(1), axes)
+    array([[2., 2.]])
+    """
+    xp = device.xp
+    distinct, which = np.unique(alpha, return_inverse=True)
+    shrinkage = device.put((values > 0) / (values + distinct[:, None]))
+    shrunk: Array = xp.take(xp.astype(shrinkage, coordinates.dtype), device.put(which), axis=0)
+    shrunk *= coordinates
+    return shrunk @ basis
+
+
+def sketch_spectrum(scatter: Scatter, probes: Array) -> tuple[Values, Array]:
+    """XᵀX ≈ V diag(λ) Vᵀ along its strongest directions: Nyström's sketch, from two passes.
+
+    Parameters
+    ----------
+    scatter : callable
+        W → W XᵀX, in NumPy.
+    probes : (k, p)
+        Random rows.
+
+    Returns
+    -------
+    values : (r,)
+        λ, ascending, with r ≤ k.
+    axes : (r, p)
+        Vᵀ.
+    """
+    dtype, probes = probes.dtype, _orthonormal(scatter(probes))[1]
+    if not len(probes):
+        return np.zeros(0), probes
+    image = scatter(probes.astype(dtype))
+    values, vectors = np.linalg.eigh(image @ probes.T)
+    kept = values > 1e-7 * values[-1]
+    values, axes = _orthonormal((vectors[:, kept] / np.sqrt(values[kept])).T @ image)
+    return values, axes.astype(dtype)
+
+
+def _orthonormal(rows: Array) -> tuple[Values, Values]:
+    """The squared singular values and right singular vectors of `rows`."""
+    rows = rows.astype(np.float64)
+    values, vectors = eigh(rows @ rows.T, _HOST)
+    kept = values > 1e-12 * values[-1]
+    return values[kept], (vectors[kept] / np.sqrt(values[kept])[:, None]) @ rows
+
+
+def solve_sketched(
+    scatter: Scatter,
+    cross: Array,
+    alpha: Values,
+    values: Values,
+    axes: Array,
+    tol: float,
+    start: Array | None = None,
+) -> Array:
+    """w = (XᵀX + αI)⁻¹ Xᵀy, by conjugate gradients with the strongest directions flattened.
+
+    The preconditioner is I + V diag((min λ + α) / (λ + α) − 1) Vᵀ.
+
+    Parameters
+    ----------
+    scatter : callable
+        W → W XᵀX, in NumPy. Each step calls it once.
+    cross : (v, p)
+        YᵀX.
+    alpha : (v,)
+    values, axes : (r,), (r, p)
+        From `sketch_spectrum`. They change the number of steps, and not the solution.
+    tol : float
+        The preconditioned residual at which a target stops, as a share of its `cross`.
+    start : (v, p), optional
+
+    Returns
+    -------
+    (v, p)
+    """
+    weakest, penalty = values.min() if len(values) else 0.0, alpha[:, None]
+    damping = ((weakest + penalty) / (values + penalty) - 1).astype(cross.dtype)
+
+    def apply(rows: Array) -> Array:
+        image, going = rows * penalty.astype(cross.dtype), rows.any(axis=1)
+        if going.any():
+            image[going] += scatter(rows[going])
+        return np.asarray(image)
+
+    def precondition(rows: Array) -> Array:
+        return np.asarray(rows + (rows @ axes.T * damping) @ axes)
+
+    return conjugate_gradients(apply, precondition, cross, start, tol, _HOST)
