@@ -1,7 +1,7 @@
 """The lagged design a block at a time, after one first pass over the runs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -94,6 +94,10 @@ class LazyDesign:
         """A worker gets the data and the device, but not the means to give out more work."""
         resources = Resources(self.resources.device, self.resources.budget)
         return vars(self) | {"task": Task((), self.bands, resources), "work": Workspace()}
+
+    def only_run(self, run: int) -> "LazyDesign":
+        """With that run as run 0, for a step that reads its X and need be sent nothing else."""
+        return replace(self, recordings=[self.recordings[run]], cells=[], origins=None)
 
     @property
     def resources(self) -> Resources:

@@ -19,7 +19,7 @@ from encoding.solvers.volterra import descent as boosting_descent
 from encoding.solvers.volterra import engine as boosting
 from encoding.solvers.volterra import samples as boosting_samples
 from encoding.solvers.volterra.network import VolterraNetwork, monomials
-from encoding.solvers.volterra.samples import STOP, TRAIN, Layout, Samples, roles
+from encoding.solvers.volterra.samples import STOP, TRAIN, RowLayout, Samples, roles
 from encoding.solvers.volterra.whitening import (
     Frames,
     learn_whitening,
@@ -249,7 +249,7 @@ def test_the_gradient_matches_finite_differences(units):
     bands = [Band("wide", 9, -1, 2), Band("narrow", 2, 0, 4, rng.standard_normal((5, 2)))]
     design = design_of([[rng.standard_normal((90, 9)), rng.standard_normal((90, 2))]], bands)
     role, whitenings = roles(design, rng), learn_whitenings(design, None, rng)
-    frames = whitened_frames(design, whitenings, Layout(bands, [90], 90).heights)
+    frames = whitened_frames(design, whitenings, RowLayout(bands, [90], 90).heights)
     samples = Samples(design, role, frames, np.inf)
     network, batch, hermite = (
         VolterraNetwork(samples, units),

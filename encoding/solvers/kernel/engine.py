@@ -6,6 +6,7 @@ The data's size chooses the solver, and the memory budget only how much is made 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from encoding.solvers.ridge.engine import problem_of, solve_targets
 from encoding.solvers.ridge.planning import EXACT_LIMIT, make_plan
 from encoding.solvers.ridge.problem import Penalties, Problem
 from encoding.solvers.ridge.solver import Prepared, RidgePlan
+from streams.matrices import Matrix
 
 EXACT_SAMPLES = 10_000
 """With more samples than this, the default is the Nyström approximation."""
@@ -33,6 +35,7 @@ DEFAULT_CENTRES = 4_000
 # About a second on two cores: too little to give up the direct solver's use of every fold.
 _DIRECT_BELOW = 2e11
 _TYPICAL_SWEEPS = 12
+_SKETCH = 25  # the preconditioner's operations, over the cube of the number of centres
 _FEWER_CENTRES = "or use fewer `n_centers`"
 
 Preparer = Callable[[Problem], Prepared]
@@ -62,7 +65,7 @@ class Search:
     def plan(self, task: Task, seed: int) -> Plan:
         shape, double = task.shape, task.dtype == np.float64
         if self.centres(shape) < shape.samples:
-            # The precision is not known yet, and a refusal must name a budget that is sure to do.
+            # The centres may turn out to need float64, so the budget must hold that too.
             self.ridge_plan(task, replace(shape, precise=True)).within_budget()
             double &= shape.samples * self.centres(shape) < 1e7
         inner = self.ridge_plan(
@@ -71,7 +74,7 @@ class Search:
         return Plan.of(
             task,
             self.method(shape),
-            inner.steps,
+            self.steps(shape, inner),
             inner.memory,
             method=f"kernel ridge with {inner.shape.columns:,} centres",
             dtype=inner.dtype,
@@ -80,6 +83,18 @@ class Search:
             seed=seed,
             details=inner.details,
         )
+
+    def steps(self, shape: Shape, inner: RidgePlan) -> list[Step]:
+        """Those of the `inner` ridge fit, with the making of the kernel's columns."""
+        size, costs = inner.shape.columns, {step.name: step.operations for step in inner.steps}
+        making = 2.0 * size * shape.columns  # one row of the kernel
+        if self.method(shape) == "exact":
+            factorising = Step("Factorising", size * making / 2 + costs["Factorising"])
+            return [Step("Reading samples", 0), factorising, Step("Fitting", costs["Fitting"])]
+        if "Summing moments" in costs:
+            costs["Summing moments"] += shape.samples * making
+        centres = Step("Factorising centres", size * making / 2 + size**3)
+        return [centres, *starmap(Step, costs.items())]
 
     def method(self, shape: Shape) -> str:
         if self.centres(shape) == shape.samples:
@@ -90,21 +105,20 @@ class Search:
         size = width if self.on_axes(shape) else self.centres(shape)
         direct = count * size * (2.2 * size + 2 * (width + targets))
         direct += (25 + 4 * len(shape.folds)) * size**3
-        iterates = size > EXACT_LIMIT or direct > max(_sweeps(shape, size), _DIRECT_BELOW)
+        iterates = size > EXACT_LIMIT or direct > max(
+            _sweeps(shape, size) + _SKETCH * size**3, _DIRECT_BELOW
+        )
         return "iterative" if iterates else "direct"
 
     def ridge_plan(self, task: Task, shape: Shape) -> RidgePlan:
         """Of the ridge fit on the kernel's columns."""
         count, width, method = shape.samples, shape.columns, self.method(shape)
         size = width if self.on_axes(shape) else self.centres(shape)
-        inner, resources = (
-            replace(shape, features=size, columns=size),
-            replace(task.resources, client=None),
-        )
+        inner, resources = replace(shape, features=size, columns=size), task.resources
         if method == "exact":
             held = count * width * task.dtype.itemsize + (0 if self.definite else 16 * count**2)
             inner = replace(inner, held=held, precise=shape.precise or not self.definite)
-            # "auto" screens the penalties of a large fit, but would turn iterative past the limit.
+            # Ridge's "auto" is wanted for screening penalties, but not where it would iterate.
             screens = self.penalties.solver == "auto" and count <= EXACT_LIMIT
             penalties = replace(self.penalties, solver="auto" if screens else "exact")
             plan = make_plan(inner, penalties, 1, resources)
@@ -121,7 +135,7 @@ class Search:
 def _sweeps(shape: Shape, size: int) -> float:
     """The operations of conjugate gradients with so many centres."""
     each = shape.samples * size * (10 * shape.targets + 2 * shape.columns + 30)
-    return float(_TYPICAL_SWEEPS * each + 25 * size**3)
+    return float(_TYPICAL_SWEEPS * each)
 
 
 def _iterative_plan(task: Task, shape: Shape, outer: Shape) -> RidgePlan:
@@ -131,57 +145,54 @@ def _iterative_plan(task: Task, shape: Shape, outer: Shape) -> RidgePlan:
     each_target = nystrom_iterative.PENALTIES_AT_ONCE * (16 * m + 4 * rows) * dtype.itemsize
     fixed = shape.held + max(24, 5 * dtype.itemsize) * m**2 + v * m * dtype.itemsize
     block = max(1, min(v, 128, (budget - fixed) // each_target))
-    memory = fixed + block * each_target
+    peak = fixed + block * each_target
     if not task.resources.device.is_host:  # a GPU wants few, large products
-        rows *= int(np.clip((budget - memory) // (64 * TILE * dtype.itemsize), 1, 16))
-    steps = [Step("Fitting", _sweeps(outer, m))]
+        rows *= int(np.clip((budget - peak) // (64 * TILE * dtype.itemsize), 1, 16))
+    steps = [Step("Sketching", _SKETCH * m**3), Step("Fitting", _sweeps(outer, m))]
     sizes = {"shape": shape, "dtype": dtype, "screened": False, "block": block, "rows": rows}
-    return RidgePlan.of(task, "iterative", steps, memory, remedy=_FEWER_CENTRES, **sizes)
+    return RidgePlan.of(task, "iterative", steps, peak, remedy=_FEWER_CENTRES, **sizes)
 
 
 def fit(design: LazyDesign, kernel: Kernel, search: Search) -> KernelFit:
     """Find the centres, and fit ridge on the kernel's columns."""
-    task, count = design.task, design.shape[0]
+    task, work, count = design.task, design.work, design.shape[0]
     cells = np.concatenate([each[each >= 0] for each in design.cells])
     sizes = ~design.folds.train @ np.bincount(cells, minlength=design.folds.train.shape[1])
     shape = replace(task.shape, folds=sizes if len(sizes) else np.ones(1, int))
     method, double = search.method(shape), design.dtype == np.float64
-    # Every step reads the one kernel or basis, which is too large to send round a cluster.
-    work = replace(design.work, client=None)
 
     def planned(precise: bool, size: int) -> tuple[RidgePlan, Problem]:
         plan = search.ridge_plan(task, replace(shape, precise=task.precise or precise))
         if plan.within_budget().spills and work.folder is None and not task.precise:
-            raise TooCoarseError
+            raise TooCoarseError  # only a plan in float64 will be given a folder to spill to
         problem = problem_of(design, search.penalties, plan)
         return plan, replace(problem, bands=[Band("kernel", size)])
 
     if method == "exact":
-        centres = _rows(design, np.arange(count))
+        (centres,) = work.map("Reading samples", _rows, {"all": (design, np.arange(count))})
         plan, problem = planned(double or bool(kernel.origin.any()), count)
         prepare: Preparer = partial(kernel_exact.prepare, work, kernel, centres, design.cells)
     else:
-        order, drawn = (
-            np.random.default_rng(design.plan.seed).permutation(count),
-            search.centres(shape),
-        )
-        on_axes = search.on_axes(shape)
-        centres = np.eye(shape.columns) if on_axes else _rows(design, np.sort(order[:drawn]))
-        basis = Basis.of(kernel, centres, design.resources.device)
-        small = double and count * len(centres) < 1e7
+        order = np.random.default_rng(design.plan.seed).permutation(count)
+        drawn = 0 if search.on_axes(shape) else search.centres(shape)
+        step = {"all": (design, kernel, np.sort(order[:drawn]))}
+        (factor,) = work.map("Factorising centres", _factor_centres, step)
+        basis = Basis(kernel, *factor, design.resources.device)
+        del factor  # its float64 may not be needed
+        small = double and count * (drawn or shape.columns) < 1e7
         plan, problem = planned(basis.delicate or small, len(basis.centres))
         basis, centres = basis.in_precision(plan.dtype), basis.centres
         if method == "direct":
             prepare = nystrom.direct(work, plan, design, basis, problem)
         else:
-            prepare = partial(_iterating, design, plan, basis, order, 0 if on_axes else drawn)
+            prepare = partial(_iterating, design, plan, basis, order, drawn)
     choices = solve_targets(work, plan, problem, design.faults, prepare)
     intercept, alpha, cv_r2 = (
         np.concatenate([getattr(choice, field) for choice in choices])
         for field in ("intercept", "alpha", "cv_r2")
     )
     blocks, fitted = [choice.coefficients for choice in choices], np.flatnonzero(design.faults == 0)
-    return KernelFit(kernel, centres, blocks, intercept, alpha, cv_r2, fitted, method)
+    return KernelFit(kernel, np.asarray(centres), blocks, intercept, alpha, cv_r2, fitted, method)
 
 
 def _rows(design: LazyDesign, positions: NDArray[np.intp]) -> NDArray[Any]:
@@ -190,6 +201,14 @@ def _rows(design: LazyDesign, positions: NDArray[np.intp]) -> NDArray[Any]:
         rows[start : start + len(block)] = block
         start += len(block)
     return rows
+
+
+def _factor_centres(
+    design: LazyDesign, kernel: Kernel, positions: NDArray[np.intp]
+) -> tuple[Matrix, Matrix, bool]:
+    """With no `positions`, the centres are the coordinate axes."""
+    centres = _rows(design, positions) if len(positions) else np.eye(design.shape[1])
+    return nystrom.factor_centres(kernel, centres, design.resources.device)
 
 
 def _iterating(
@@ -203,4 +222,5 @@ def _iterating(
     # Channels that were recorded in different runs each have a solver, and share the room.
     solvers = len(np.unique(design.present, axis=1).T)
     room = max(0, int(0.75 * plan.budget) - plan.memory) // solvers
-    return nystrom_iterative.prepare(Tiles(design, problem, basis, plan.rows, room), order, drawn)
+    tiles = Tiles(design, problem, basis, plan.rows, room)
+    return nystrom_iterative.prepare(design.work, tiles, order, drawn)

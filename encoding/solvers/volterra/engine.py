@@ -22,7 +22,7 @@ from encoding.solvers.volterra.network import (
 )
 from encoding.solvers.volterra.nuisance import Nuisance, most_signals
 from encoding.solvers.volterra.rounds import Settings, Target, boost
-from encoding.solvers.volterra.samples import BATCH, READ_ROWS, Layout, Samples, roles
+from encoding.solvers.volterra.samples import BATCH, READ_ROWS, RowLayout, Samples, roles
 from encoding.solvers.volterra.whitening import (
     COMPONENTS,
     Frames,
@@ -55,7 +55,7 @@ class _Needs:
 
     def __init__(self, task: Task, settings: Settings, widths: list[int], targets: int) -> None:
         lengths = [len(each.response) for each in task.inputs]
-        self.layout = layout = Layout(task.bands, lengths, task.shape.samples)
+        self.layout = layout = RowLayout(task.bands, lengths, task.shape.samples)
         rows, signals = len(layout), most_signals(each.nuisance for each in task.inputs)
         most = _HOST_GROUP if task.resources.device.is_host else _DEVICE_GROUP
         self.together = min(targets, most, max(1, 2**23 // rows))
@@ -76,6 +76,8 @@ def plan(task: Task, settings: Settings) -> Plan:
     shape, bands = task.shape, task.bands
     widths = [whitened_width(band.width, settings.components) for band in bands]
     needs = _Needs(task, settings, widths, shape.targets)
+    if not needs.room:  # a refusal must name a budget that does even if no frames are cut
+        needs = _Needs(task, settings, [band.width for band in bands], shape.targets)
     rows, rank = len(needs.layout), settings.components or COMPONENTS
     projecting = sum(2.0 * band.width * whitened_width(band.width, rank) for band in bands)
     batches = (
@@ -103,7 +105,7 @@ def plan(task: Task, settings: Settings) -> Plan:
         disk=frames,
         spills=spills,
         seed=settings.seed,
-        details={"blocks": f"{needs.together} targets at a time"},
+        details={"blocks": f"{needs.together} of the targets at a time"},
     )
 
 

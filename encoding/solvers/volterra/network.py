@@ -20,7 +20,7 @@ from numpy.polynomial import hermite_e
 from numpy.typing import NDArray
 
 from encoding.design.bands import Band
-from encoding.solvers.volterra.samples import Batch, Layout, Samples
+from encoding.solvers.volterra.samples import Batch, RowLayout, Samples
 from streams.compute.devices import Array, Device, to_host
 
 Parameters = dict[str, Array]
@@ -69,7 +69,7 @@ def _multiplies_out(width: int, units: int) -> bool:
     return width < 2 * units  # where the two ways take the same time
 
 
-def batch_bytes(layout: Layout, widths: list[int], units: int, order: int, targets: int) -> int:
+def batch_bytes(layout: RowLayout, widths: list[int], units: int, order: int, targets: int) -> int:
     """The most that one batch holds on its way forward and back."""
     columns = targets * units * (order + 4.0)
     for band, width in zip(layout.bands, widths, strict=True):

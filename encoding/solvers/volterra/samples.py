@@ -133,7 +133,7 @@ def _windows(samples: int, step: int, lags: int) -> NDArray[np.intp]:
     return (np.arange(samples)[:, None] + step * np.arange(lags)).ravel()
 
 
-class Layout:
+class RowLayout:
     """Where runs of these `lengths`, with so many `valid` samples in all, lie among the rows."""
 
     def __init__(self, bands: list[Band], lengths: Sequence[int], valid: int) -> None:
@@ -161,7 +161,7 @@ class Layout:
         return self.segment * min(len(self.segments), -(-3 * self.per_batch // 2))
 
 
-class Samples(Layout):
+class Samples(RowLayout):
     """Each row's `role`, and the whitened `frames` of each band and run.
 
     Frames that are in files stay there if they need more than `room` bytes.

@@ -137,11 +137,8 @@ def whitened_frames(
     for index, whitening in enumerate(whitenings):
         frames = Frames.of(design, index)
         for run, height in enumerate(heights):
-            # A worker is sent only the run that it reads.
-            own = replace(design, recordings=[design.recordings[run]], cells=[], origins=None)
-            lazy[f"whitened-{index}-{run}"] = _Whitened(
-                replace(frames, design=own), whitening, height
-            )
+            own = replace(frames, design=design.only_run(run))
+            lazy[f"whitened-{index}-{run}"] = _Whitened(own, whitening, height)
     copies = design.work.copy("Whitening", lazy)
     return [copies[first:last] for first, last in spans(0, len(copies), len(heights))]
 

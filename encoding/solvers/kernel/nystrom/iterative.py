@@ -6,10 +6,9 @@ Penalties are compared on every fifth fold, held out together.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +20,8 @@ from encoding.solvers.ridge.solver import Prepared
 from encoding.solvers.ridge.spectrum import distinct_penalties, generalised_loss, penalty_grid
 from streams.compute.algebra import conjugate_gradients, resolved_spectrum
 from streams.compute.devices import Array, to_host
+from streams.compute.work import Workspace
+from streams.storage.fingerprints import fingerprint
 
 SAMPLES_A_CENTRE = 4
 PENALTIES_AT_ONCE = 8
@@ -28,8 +29,7 @@ PENALTIES_AT_ONCE = 8
 _SEARCH_SLACK = 10
 
 
-@dataclass(frozen=True, eq=False)
-class Sketch:
+class Sketch(NamedTuple):
     """ΦᵀΦ ≈ gain · axesᵀ diag(values) axes, from the valid samples at `positions`."""
 
     values: NDArray[np.float64]
@@ -69,17 +69,26 @@ def _sketch(tiles: Tiles, order: Indices, n_centres: int) -> Sketch:
     for tile, _ in _sketched_rows(tiles, positions, weights):
         features = basis.whiten(tile)
         gram += features.T @ features
-    return Sketch(*resolved_spectrum(gram, tiles.dtype, device), gain, positions, weights)
+    values, axes = resolved_spectrum(gram, tiles.dtype, device)
+    return Sketch(values, to_host(axes), gain, positions, weights)
 
 
-def prepare(tiles: Tiles, order: Indices, n_centres: int) -> Prepared:
+def _learn_and_sketch(tiles: Tiles, order: Indices, n_centres: int) -> tuple[Any, ...]:
+    tiles.learn_baselines()
+    return _sketch(tiles, order, n_centres), tiles.mean, tiles.loadings
+
+
+def prepare(work: Workspace, tiles: Tiles, order: Indices, n_centres: int) -> Prepared:
+    step = {fingerprint(tiles.problem.runs): (tiles, order, n_centres)}
+    # A worker, or an earlier attempt, may have learnt the baselines in place of these tiles.
+    ((sketch, tiles.mean, tiles.loadings),) = work.map("Sketching", _learn_and_sketch, step)
     cells = np.concatenate([tiles.design.cells[run] for run in tiles.problem.runs])
     folds, split = tiles.problem.folds.among(cells[tiles.valid]), None
     if len(folds):
         fifth = slice(min(2, len(folds) - 1), None, 5)
         train, test = folds.train[fifth].all(axis=0), folds.test[fifth].any(axis=0)
         split = np.take(train, cells) & tiles.valid, np.take(test, cells) & tiles.valid
-    return partial(_solve, tiles, _sketch(tiles, order, n_centres), split)
+    return partial(_solve, tiles, Sketch(*sketch), split)
 
 
 class _Targets:
@@ -206,6 +215,7 @@ def _solve(
     columns: slice,
     targets: Indices,
 ) -> Choice:
+    sketch = sketch._replace(axes=tiles.device.put(np.asarray(sketch.axes)))
     problem, device, block = tiles.problem, tiles.device, _Targets(tiles, sketch, columns, targets)
     alphas, values = problem.penalties.alphas, sketch.values * sketch.gain
     if alphas is None:

@@ -13,6 +13,7 @@ from encoding.solvers.kernel.nystrom.direct import Basis
 from encoding.solvers.ridge.problem import Problem
 from streams.compute.devices import Array, to_host
 from streams.compute.threads import Job, run_jobs
+from streams.matrices import Matrix
 from streams.sources import spans
 
 Flags = NDArray[np.bool_]
@@ -44,8 +45,9 @@ class Tiles:
         ]
         self.n_kept = room // (height * len(basis.centres) * self.dtype.itemsize)
         self.kept: dict[int, Array] = {}
-        self.loadings: dict[int, Array] = {}
-        self.mean = self._learn_baselines()
+        self.mean = np.zeros(len(basis.centres))
+        self.loadings: dict[int, Matrix] = {}
+        """For each group of runs, what its signals contribute to each column."""
 
     def _signals(self, span: Span) -> NDArray[Any]:
         """What is unpenalised, (samples, signals): orthogonal columns, each zero where invalid."""
@@ -54,8 +56,8 @@ class Tiles:
             return self.valid[span.place, None].astype(self.dtype)
         return np.asarray(nuisance[span.start : span.stop], self.dtype)
 
-    def _learn_baselines(self) -> NDArray[np.float64]:
-        """Regress the columns on each group's signals. Returns the columns' means."""
+    def learn_baselines(self) -> None:
+        """Find `mean` and `loadings`, by regressing the columns on each group's signals."""
         device, groups = self.device, self.problem.groups
         products: dict[int, Any] = defaultdict(float)
         squares: dict[int, Any] = defaultdict(float)
@@ -77,16 +79,16 @@ class Tiles:
         for run in self.problem.runs:
             group, nuisance = groups[run], self.problem.recordings[run].response.nuisance
             if self.problem.penalties.fit_intercept or nuisance is not None:
-                self.loadings[run] = device.put(
-                    products[group] / squares[group][:, None], self.dtype
+                self.loadings[group] = (products[group] / squares[group][:, None]).astype(
+                    self.dtype
                 )
         for index, tile in self.kept.items():
             self._clean(tile, self.spans[index])
-        return np.asarray(total / self.valid.sum())
+        self.mean = total / self.valid.sum()
 
     def _clean(self, tile: Array, span: Span) -> Array:
-        loadings = self.loadings.get(span.run)
-        if loadings is not None:
+        if (found := self.loadings.get(self.problem.groups[span.run])) is not None:
+            loadings = self.device.put(np.asarray(found))
             plain = self.problem.recordings[span.run].response.nuisance is None
             tile -= loadings if plain else self.device.put(self._signals(span)) @ loadings
         return tile
