@@ -168,6 +168,7 @@ def fit(design: LazyDesign, kernel: Kernel, search: Search) -> KernelFit:
         problem = problem_of(design, search.penalties, plan)
         return plan, replace(problem, bands=[Band("kernel", size)])
 
+    centres: Matrix
     if method == "exact":
         (centres,) = work.map("Reading samples", _rows, {"all": (design, np.arange(count))})
         plan, problem = planned(double or bool(kernel.origin.any()), count)

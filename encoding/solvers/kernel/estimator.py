@@ -176,7 +176,8 @@ class KernelRidgeCV(Estimator):
     def fit(self, X: Any, y: Any, *, groups: Any = None) -> Self:
         """Fit, holding out one of `groups` (a label a sample, such as its run) at a time."""
         found = super().fit(X, y, groups=groups).solution_.regressor
-        self.gamma_, self.solver_ = (found.kernel.gamma, found.solver) if found else (np.nan, None)
+        self.gamma_: float = found.kernel.gamma if found else np.nan
+        self.solver_: str | None = found.solver if found else None
         if found is None:
             self.alpha_ = self.cv_r2_ = self._shaped(np.full(len(self.solution_.faults), np.nan))
         return self

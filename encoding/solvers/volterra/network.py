@@ -124,18 +124,19 @@ class VolterraNetwork:
     def forward(self, layers: Parameters, batch: Batch, hermite: Array) -> _Pass:
         xp, targets, lagged, parts = self.device.xp, layers["units"].shape[0], [], []
         for index, (path, frames) in enumerate(zip(self.paths, batch.frames, strict=True)):
-            spatial = layers.get(f"spatial {index}")
+            spatial = f"spatial {index}"
             if self.timeless:
-                parts.append(self._filtered(spatial, frames))
+                parts.append(self._filtered(layers[spatial], frames))
                 continue
             weights = path.to_lags @ layers[f"temporal {index}"]
             weights = xp.reshape(weights, (targets, self.narrow * path.band.n_lags, -1))
             if path.multiplied_out:
                 inputs = xp.take(frames, self.device.put(batch.windows(path.band.n_lags)), axis=0)
                 inputs = xp.reshape(inputs, (len(batch.rows), -1))
-                parts.append(self._filtered(weights @ spatial if path.filters else weights, inputs))
+                filters = weights @ layers[spatial] if path.filters else weights
+                parts.append(self._filtered(filters, inputs))
             else:
-                filtered = self._filtered(spatial, frames)
+                filtered = self._filtered(layers[spatial], frames)
                 inputs = xp.concat(
                     [filtered[..., lag] for lag in batch.lags(path.band.n_lags)], axis=1
                 )

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -217,7 +217,8 @@ def learn_whitening(
 
 def _leading(frames: Frames, rank: int, count: int, generator: np.random.Generator) -> Array:
     """Orthonormal rows that nearly span the leading principal components: a randomised sketch."""
-    device, basis = frames.design.resources.device, None
+    device = frames.design.resources.device
+    basis: Any = None
     for _ in range(2):
         sketch = device.zeros((rank, len(frames.scale)), np.float32)
         for block in frames.sample(count, 0):
@@ -230,7 +231,7 @@ def _leading(frames: Frames, rank: int, count: int, generator: np.random.Generat
         basis = None  # its memory is needed
         basis = _orthonormal(sketch, device)
         rank = basis.shape[0]  # fewer, if the frames span fewer directions
-    return basis
+    return cast(Array, basis)
 
 
 def _orthonormal(rows: Array, device: Device) -> Array:

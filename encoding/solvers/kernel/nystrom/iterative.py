@@ -14,13 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.solvers.kernel.function import chosen_rows
-from encoding.solvers.kernel.nystrom.tiles import Flags, Span, Tiles
+from encoding.solvers.kernel.nystrom.tiles import Span, Tiles
 from encoding.solvers.ridge.search import Choice, Indices
 from encoding.solvers.ridge.solver import Prepared
 from encoding.solvers.ridge.spectrum import distinct_penalties, generalised_loss, penalty_grid
 from streams.compute.algebra import conjugate_gradients, resolved_spectrum
 from streams.compute.devices import Array, to_host
 from streams.compute.work import Workspace
+from streams.matrices import Flags
 from streams.storage.fingerprints import fingerprint
 
 SAMPLES_A_CENTRE = 4
@@ -151,7 +152,7 @@ class _Targets:
         return losses.argmin(axis=1), losses.min(axis=1) / np.where(squares > 0, squares, np.inf)
 
     def solve(
-        self, wanted: Flags, right: Array, alpha: NDArray[np.float64], start: Array, tol: Any
+        self, wanted: Flags, right: Array, alpha: NDArray[np.float64], start: Array | None, tol: Any
     ) -> Array:
         """A row of weights for each row of `right`, fitted to the `wanted` samples."""
         tiles, sketch, device, xp = self.tiles, self.sketch, self.device, self.device.xp

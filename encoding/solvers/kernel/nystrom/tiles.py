@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,8 @@ from encoding.solvers.kernel.nystrom.direct import Basis
 from encoding.solvers.ridge.problem import Problem
 from streams.compute.devices import Array, to_host
 from streams.compute.threads import Job, run_jobs
-from streams.matrices import Matrix
+from streams.matrices import Flags, Matrix
 from streams.sources import spans
-
-Flags = NDArray[np.bool_]
-"""One for each sample of the runs that take part, end to end."""
 
 
 class Span(NamedTuple):
@@ -25,7 +22,7 @@ class Span(NamedTuple):
     start: int
     stop: int
     place: slice
-    """Where its samples are among `Flags`."""
+    """Where its samples are among those of the runs that take part, end to end."""
 
 
 class Tiles:
@@ -105,7 +102,7 @@ class Tiles:
         results: dict[int, Array] = {}
         waiting = indices[::-1]
 
-        def job(index: int, rows: Array) -> None:
+        def job(index: int, rows: Any) -> None:
             span, tile = self.spans[index], self.kept.get(index)
             if tile is None:
                 tile = self._clean(self.basis.columns(rows), span)
@@ -130,14 +127,15 @@ class Tiles:
 
     def sum(self, function: Callable[[Array, Span], Array], wanted: Flags) -> Array:
         """Σ function(tile, span) in float64, over the tiles that have a `wanted` sample."""
-        xp, total = self.device.xp, 0.0
+        xp = self.device.xp
+        total: Any = 0.0
 
         def add(part: Array, _: Span) -> None:
             nonlocal total
             total += xp.astype(part, xp.float64)
 
         self._sweep(function, add, wanted)
-        return total
+        return cast(Array, total)
 
     def only(self, values: Array, span: Span, wanted: Flags) -> Array:
         """`values`, (anything, samples), with zeros at the span's samples that are not `wanted`."""
