@@ -123,16 +123,15 @@ def test_a_cluster_gives_the_same_fits_and_is_sent_no_large_array(runs, monkeypa
 
     expected, sent = {name: encoder_of(name).fit(runs) for name in REGRESSORS}, {}
 
-    pack = work._Step
+    pack = work._Step.__init__
 
-    def measured(function, arguments):
-        step = pack(function, arguments)
+    def measured(step, function, arguments):
+        pack(step, function, arguments)
         name = (arguments[1] if function is work._run_and_store else function).__name__
         sent[name] = max(sent.get(name, 0), len(step.call))
-        return step
 
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-    monkeypatch.setattr(work, "_Step", measured)
+    monkeypatch.setattr(work._Step, "__init__", measured)
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as cluster,
         Client(cluster),
