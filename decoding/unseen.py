@@ -8,8 +8,9 @@ import numpy as np
 
 from encoding.holdout.record import RunRecord, leaves_out_repeats, none_seen, trained_on, without
 from encoding.holdout.recordings import Stretch, refuse_seen
-from encoding.holdout.showings import Flags, Reach
+from encoding.holdout.showings import Reach
 from streams.cleaning import Cleaning
+from streams.matrices import Flags
 from streams.run import Run
 
 Result = TypeVar("Result", bound=Any)

@@ -7,12 +7,12 @@ from functools import partial
 from encoding.design.bands import reach_of
 from encoding.design.recipe import Design
 from encoding.holdout.record import without
-from encoding.holdout.showings import Flags, first_showings
+from encoding.holdout.showings import first_showings
 from encoding.scores import Paired
 from streams.cleaning import SHARED
 from streams.compute.devices import Device
 from streams.compute.memory import memory_budget
-from streams.matrices import Matrix
+from streams.matrices import Flags, Matrix
 from streams.run import Run
 
 

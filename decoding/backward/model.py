@@ -28,7 +28,7 @@ from encoding.holdout.record import (
     without,
 )
 from encoding.holdout.recordings import Stretch, all_stretches, refuse_overlap
-from encoding.holdout.showings import Flags, Showings, no_repeats, showings_of
+from encoding.holdout.showings import Showings, no_repeats, showings_of
 from encoding.holdout.shown import marked
 from encoding.holdout.splits import make_splits, training_runs
 from encoding.lags import Lags
@@ -37,6 +37,7 @@ from encoding.solvers.contract import PenalisedFit
 from streams.cleaning import SHARED, Cleaning
 from streams.compute.devices import Device, resolve_device
 from streams.compute.memory import memory_budget
+from streams.matrices import Flags
 from streams.run import Run
 from streams.storage.files import PathLike
 from streams.storage.records import storable

@@ -95,7 +95,8 @@ class Plan:
     def of(cls, task: _Task, solver: str, steps: Sequence[Step], memory: int, **more: Any) -> Self:
         """For a `task`, with any other attributes by name."""
         resources = task.resources
-        given = {"shape": task.shape, "dtype": task.dtype, "budget": resources.budget} | more
+        given: dict[str, Any] = {"shape": task.shape, "dtype": task.dtype, **more}
+        given.setdefault("budget", resources.budget)
         return cls(solver=solver, steps=steps, memory=int(memory), device=resources.device, **given)
 
     @property

@@ -13,13 +13,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from encoding.design.bands import Band
 from encoding.design.recording import Recording
+from streams.matrices import Values
 from streams.profiles import Profile
-
-Values = NDArray[np.float64]
 
 # With this share of its excursion as a column's least scale, Gaussian, exponential and Laplace
 # columns keep their standard deviations, as do binary ones that are on from 13% to 87% of the time.

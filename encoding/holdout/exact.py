@@ -7,9 +7,8 @@ from numpy.typing import NDArray
 
 from encoding.holdout.distinctive import telling_bits
 from encoding.holdout.marks import EXACT_SUMS, Hashes, hashed
+from streams.matrices import Indices
 from streams.sources import spans
-
-Indices = NDArray[np.intp]
 
 _SHORTEST, _LONGEST = 4, 256
 

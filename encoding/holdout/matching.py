@@ -21,7 +21,7 @@ from encoding.holdout.distinctive import (
     like_words,
     telling_bits,
 )
-from encoding.holdout.exact import Indices, first_of, recurs, repeated_stretches, tokens_of
+from encoding.holdout.exact import first_of, recurs, repeated_stretches, tokens_of
 from encoding.holdout.marks import (
     EXACT_SUMS,
     LOSSY,
@@ -34,6 +34,7 @@ from encoding.holdout.marks import (
 )
 from encoding.holdout.near import COMPRESSION, repeated_clips, repeated_stills, roots
 from encoding.holdout.rescaled import repeated_rescaled
+from streams.matrices import Indices
 
 # What a frame of a stretch is taken to carry. Behaviour and smoothed sound change slowly.
 _USUAL_BITS = {"values": 2.0, "sound": 1.0, "pictures": 4.0, "events": 4.0}

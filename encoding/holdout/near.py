@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.holdout.distinctive import MOST_CONDITIONS
-from encoding.holdout.exact import Indices
+from streams.matrices import Indices
 from streams.sources import spans
 
 Sketches = NDArray[np.float32]

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from encoding.holdout.recordings import Stretch, stretches_of
-from encoding.holdout.showings import Flags, Reach, Showings
+from encoding.holdout.showings import Reach, Showings
 from encoding.holdout.shown import LazyShown, Shown
 from streams.cleaning import Cleaning, baseline_group, nuisance_of
 from streams.errors import InputError
+from streams.matrices import Flags
 from streams.run import Run
 from streams.storage.records import storable
 

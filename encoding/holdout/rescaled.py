@@ -9,10 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.holdout.exact import Indices, first_of
+from encoding.holdout.exact import first_of
 from encoding.holdout.marks import PLAIN_COLUMNS, hashed
-
-Values = NDArray[np.float64]
+from streams.matrices import Indices, Values
 
 _EXACT = 1e-4  # of a column's standard deviation
 _FEWEST_PAIRS, _TRIALS, _MOST_PAIRS = 4, 48, 256

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.holdout.exact import Indices
 from encoding.holdout.marks import Marks
 from encoding.holdout.matching import Matches, match
 from encoding.holdout.near import roots
 from encoding.holdout.shown import DECLARED, LazyShown, Shown
+from streams.matrices import Flags, Indices
 from streams.run import Run
 
-Flags = NDArray[np.bool_]
 Reach = Mapping[str, tuple[int, int]]
 """The first and last lag, in samples, at which each stimulus is seen, by its name."""
 

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.holdout.folds import BLOCKS, deal, gap_beside_blocks
-from encoding.holdout.showings import Flags, Showings
+from encoding.holdout.showings import Showings
 from streams.errors import InputError
+from streams.matrices import Flags
 from streams.run import Run
 
 _MOST_BY_DEFAULT = 10

@@ -21,11 +21,8 @@ from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.solvers.settings import RegressorSettings
 from streams.compute.devices import Device
 from streams.errors import InputError
-from streams.matrices import Matrix
+from streams.matrices import Indices, Matrix, Values
 from streams.sources import BLOCK_BYTES
-
-Values = NDArray[np.float64]
-Indices = NDArray[np.intp]
 
 
 class Regressor(ABC):

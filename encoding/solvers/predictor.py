@@ -12,12 +12,12 @@ from encoding.design.lazy import LazyDesign
 from encoding.design.recording import not_finite
 from encoding.design.scaling import with_reach
 from encoding.design.survey import FAULTS
-from encoding.solvers.contract import Fit, Indices, Values
+from encoding.solvers.contract import Fit
 from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.solvers.settings import RegressorSettings
 from streams.compute.devices import Array, Device, to_host
 from streams.errors import InputError
-from streams.matrices import Matrix
+from streams.matrices import Indices, Matrix, Values
 from streams.sources import BLOCK_BYTES, spans
 from streams.storage.records import Extensible, storable
 

@@ -80,7 +80,7 @@ class RegressorSettings:
     def _known_class(self) -> type | None:
         """A file can name only our own regressors, and scikit-learn's."""
         if self.source == "calcarine" and self.name in OURS:
-            return getattr(import_module(OURS[self.name]), self.name)  # type: ignore[no-any-return]
+            return getattr(import_module(OURS[self.name]), self.name)
         if self.source.startswith("sklearn.") and "__" not in self.source:
             from sklearn.utils import all_estimators
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from encoding.holdout.exact import Indices
 from encoding.holdout.showings import first_showings
 from streams.errors import InputError
+from streams.matrices import Indices
 from streams.run import Run
 
 

@@ -12,7 +12,7 @@ from encoding.design.bands import reach_of
 from encoding.design.recipe import Design, as_runs
 from encoding.encoder import Encoder
 from encoding.holdout.recordings import refuse_overlap
-from encoding.holdout.showings import Flags, no_repeats, showings_of
+from encoding.holdout.showings import no_repeats, showings_of
 from encoding.holdout.shown import marked
 from encoding.holdout.splits import make_splits, training_runs
 from encoding.model import Model
@@ -26,7 +26,7 @@ from streams.compute.memory import memory_budget
 from streams.compute.progress import Progress
 from streams.compute.scratch import Scratch
 from streams.compute.work import Workspace
-from streams.matrices import Flattened, Matrix
+from streams.matrices import Flags, Flattened, Matrix
 from streams.run import Run
 from streams.storage.cache import compute_cached
 
