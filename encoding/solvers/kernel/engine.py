@@ -38,8 +38,6 @@ _TYPICAL_SWEEPS = 12
 _SKETCH = 25  # the preconditioner's operations, over the cube of the number of centres
 _FEWER_CENTRES = "or use fewer `n_centers`"
 
-Preparer = Callable[[Problem], Prepared]
-
 
 @dataclass(frozen=True, eq=False)
 class Search:
@@ -172,7 +170,9 @@ def fit(design: LazyDesign, kernel: Kernel, search: Search) -> KernelFit:
     if method == "exact":
         (centres,) = work.map("Reading samples", _rows, {"all": (design, np.arange(count))})
         plan, problem = planned(double or bool(kernel.origin.any()), count)
-        prepare: Preparer = partial(kernel_exact.prepare, work, kernel, centres, design.cells)
+        prepare: Callable[[Problem], Prepared] = partial(
+            kernel_exact.prepare, work, kernel, centres, design.cells
+        )
     else:
         order = np.random.default_rng(design.plan.seed).permutation(count)
         drawn = 0 if search.on_axes(shape) else search.centres(shape)

@@ -1,6 +1,7 @@
 """Kernel ridge regression as a scikit-learn estimator."""
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -26,6 +27,7 @@ _KERNELS = ("linear", "polynomial", "rbf", "tanh")
 _OTHER_NAMES = {"poly": "polynomial", "sigmoid": "tanh"}
 
 
+@dataclass(eq=False, repr=False)
 class KernelRidgeCV(Estimator):
     """Kernel ridge regression with a cross-validated penalty for each target.
 
@@ -78,36 +80,20 @@ class KernelRidgeCV(Estimator):
            [2., 0.]])
     """
 
-    def __init__(
-        self,
-        kernel: str = "rbf",
-        *,
-        degree: int = 3,
-        gamma: float | None = None,
-        coef0: float = 1.0,
-        n_centers: int | None = None,
-        alphas: Sequence[float] | NDArray[Any] | None = None,
-        center: bool | None = None,
-        fit_intercept: bool = True,
-        solver: str = "auto",
-        tol: float = 1e-3,
-        random_state: int | np.random.RandomState | None = 0,
-        device: str | Device = "auto",
-        memory: str | float | None = None,
-    ) -> None:
-        self.kernel = kernel
-        self.degree = degree
-        self.gamma = gamma
-        self.coef0 = coef0
-        self.n_centers = n_centers
-        self.alphas = alphas
-        self.center = center
-        self.fit_intercept = fit_intercept
-        self.solver = solver
-        self.tol = tol
-        self.random_state = random_state
-        self.device = device
-        self.memory = memory
+    kernel: str = "rbf"
+    _: KW_ONLY
+    degree: int = 3
+    gamma: float | None = None
+    coef0: float = 1.0
+    n_centers: int | None = None
+    alphas: Sequence[float] | NDArray[Any] | None = None
+    center: bool | None = None
+    fit_intercept: bool = True
+    solver: str = "auto"
+    tol: float = 1e-3
+    random_state: int | np.random.RandomState | None = 0
+    device: str | Device = "auto"
+    memory: str | float | None = None
 
     def check_settings(self, n_samples: int) -> None:
         def whole(value: Any) -> bool:

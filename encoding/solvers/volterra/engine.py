@@ -101,7 +101,6 @@ def plan(task: Task, settings: Settings) -> Plan:
         steps,
         needs.least + (needs.threads - 1) * needs.group + held,
         method=f"polynomial kernel networks, up to order {settings.order}",
-        dtype=np.dtype(np.float32),
         disk=frames,
         spills=spills,
         seed=settings.seed,

@@ -1,5 +1,6 @@
 """BoostedVolterra: a Volterra series fitted by boosting polynomial kernel networks."""
 
+from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any
 
@@ -22,6 +23,7 @@ from streams.errors import InputError
 MOST_ORDER = 8  # higher powers overflow float32 on heavy-tailed stimuli
 
 
+@dataclass(eq=False, repr=False)
 class BoostedVolterra(Estimator):
     """A polynomial of all inputs and their interactions, by stochastic gradient boosting.
 
@@ -67,28 +69,16 @@ class BoostedVolterra(Estimator):
 
     scales_features = True
 
-    def __init__(
-        self,
-        order: int = 2,
-        *,
-        n_units: int = 32,
-        learning_rate: float = 0.9,
-        subsample: float = 0.9,
-        max_rounds: int = 10,
-        n_components: int | None = COMPONENTS,
-        random_state: Any = 0,
-        device: str | Device = "auto",
-        memory: str | float | None = None,
-    ) -> None:
-        self.order = order
-        self.n_units = n_units
-        self.learning_rate = learning_rate
-        self.subsample = subsample
-        self.max_rounds = max_rounds
-        self.n_components = n_components
-        self.random_state = random_state
-        self.device = device
-        self.memory = memory
+    order: int = 2
+    _: KW_ONLY
+    n_units: int = 32
+    learning_rate: float = 0.9
+    subsample: float = 0.9
+    max_rounds: int = 10
+    n_components: int | None = COMPONENTS
+    random_state: Any = 0
+    device: str | Device = "auto"
+    memory: str | float | None = None
 
     def check_settings(self, n_samples: int) -> None:
         limits = {"order": MOST_ORDER, "n_units": 4096, "max_rounds": 10_000}
