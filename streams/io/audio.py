@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from streams.clock import Number, exact
 from streams.errors import InputError
 from streams.io.binary import damaged
-from streams.io.ffmpeg import open_container
+from streams.io.ffmpeg import open_media
 from streams.sources import Source
 from streams.storage.files import PathLike, existing
 from streams.storage.fingerprints import fingerprint, fingerprint_file
@@ -53,20 +53,14 @@ def read_audio(path: PathLike, *, mono: bool = True, track: int = 0, start: Numb
 
 @contextmanager
 def _opened(path: Path, track: int) -> Iterator[tuple[Any, Any]]:
-    import av
 
     options = _WAV_OPTIONS if path.suffix.lower() == ".wav" else {}
-    try:
-        with open_container(path, options) as container:
-            count = len(container.streams.audio)
-            if track not in range(count):
-                some = f"sound tracks 0 to {count - 1}, not {track!r}"
-                raise InputError(f"{path} has {some if count else 'no sound track'}")
-            yield container, container.streams.audio[track]
-    except PermissionError:
-        raise
-    except av.FFmpegError as error:
-        raise damaged(path, f'FFmpeg says "{error.strerror}"') from error
+    with open_media(path, damaged, options) as container:
+        count = len(container.streams.audio)
+        if track not in range(count):
+            some = f"sound tracks 0 to {count - 1}, not {track!r}"
+            raise InputError(f"{path} has {some if count else 'no sound track'}")
+        yield container, container.streams.audio[track]
 
 
 def _samples(frame: Any) -> NDArray[np.float32]:

@@ -48,11 +48,10 @@ def find_bids(
     fmriprep: PathLike,
     subject: Label,
     task: str,
-    *,
-    space: str | None = None,
-    sessions: Label | Sequence[Label] | None = None,
-    raw: PathLike | None = None,
-    entities: Mapping[str, Label] | None = None,
+    space: str | None,
+    sessions: Label | Sequence[Label] | None,
+    raw: PathLike | None,
+    entities: Mapping[str, Label] | None,
     all_sessions: bool = True,
 ) -> list[BidsRun]:
     """The files of `read_bids`, by their names alone. It may insist on `all_sessions` asked for."""

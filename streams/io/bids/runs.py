@@ -60,9 +60,7 @@ def read_bids(
     censor, max_displacement
         Whether to leave out the volumes that `read_censored` flags.
     """
-    found = find_bids(
-        fmriprep, subject, task, space=space, sessions=sessions, raw=raw, entities=entities
-    )
+    found = find_bids(fmriprep, subject, task, space, sessions, raw, entities)
     if mask is None:
         mask = common_mask([run.mask for run in found if run.mask])
     runs = []

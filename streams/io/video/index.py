@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from streams.clock import Clock
 from streams.errors import InputError
-from streams.io.ffmpeg import open_container
+from streams.io.ffmpeg import open_media
 
 # Elsewhere, as in MPEG program streams, FFmpeg guesses some stamps, and differently after a seek.
 _STAMPS_SURVIVE_SEEKING = ("mov", "matroska", "avi", "mpegts", "flv")
@@ -82,20 +82,15 @@ def damaged(path: Path, cause: str) -> InputError:
 
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[Any, Any]]:
-    """A file's container and its video track. FFmpeg's errors are given the path."""
+    """A file's container and its video track."""
     import av
 
-    try:
-        with open_container(path) as container:
-            cover = av.stream.Disposition.attached_pic
-            tracks = [track for track in container.streams.video if not track.disposition & cover]
-            if not tracks:
-                raise InputError(f"{path} has no video track")
-            yield container, tracks[0]
-    except PermissionError:
-        raise
-    except av.FFmpegError as error:
-        raise damaged(path, f'FFmpeg says "{error.strerror}"') from error
+    with open_media(path, damaged) as container:
+        cover = av.stream.Disposition.attached_pic
+        tracks = [track for track in container.streams.video if not track.disposition & cover]
+        if not tracks:
+            raise InputError(f"{path} has no video track")
+        yield container, tracks[0]
 
 
 def index_video(path: Path) -> VideoIndex:
