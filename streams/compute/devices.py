@@ -5,7 +5,6 @@ import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, TypeAlias
 
@@ -62,19 +61,26 @@ class Cuda(Device):
 
     @property
     def xp(self) -> Any:
-        return import_module("array_api_compat.cupy")
+        import array_api_compat.cupy
+
+        return array_api_compat.cupy
 
     def put(self, values: Any, dtype: Any = None) -> Array:
-        return import_module("cupy").asarray(values, dtype=dtype)
+        import cupy
+
+        return cupy.asarray(values, dtype=dtype)
 
     def free_memory(self) -> int:
-        cupy = import_module("cupy")
+        import cupy
+
         return int(cupy.cuda.Device().mem_info[0] + cupy.get_default_memory_pool().free_bytes())
 
     @contextmanager
     def checked(self) -> Iterator[None]:
+        import cupyx
+
         # CuPy ignores cuSOLVER's status unless each thread asks for it.
-        with import_module("cupyx").errstate(linalg="raise"):
+        with cupyx.errstate(linalg="raise"):
             yield
 
 
@@ -82,7 +88,9 @@ def _why_no_cuda() -> str | None:
     if find_spec("cupy") is None:
         return "CuPy is not installed; install calcarine's `cuda12` or `cuda13` extra"
     try:
-        if import_module("cupy").cuda.runtime.getDeviceCount() > 0:
+        import cupy
+
+        if cupy.cuda.runtime.getDeviceCount() > 0:
             return None
     except (ImportError, RuntimeError) as error:
         return f"CuPy cannot reach a GPU ({error})"

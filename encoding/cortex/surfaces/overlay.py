@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -89,11 +88,13 @@ def _matrix(transform: str) -> Points:
 
 
 def _lines(commands: str, matrix: Points) -> Iterator[Points]:
+    from fontTools.pens.recordingPen import RecordingPen
+    from fontTools.svgLib.path import parse_path
     from matplotlib.bezier import BezierSegment
 
     # fontTools, which Matplotlib depends on, reduces all of SVG's path syntax to Bézier curves.
-    pen = import_module("fontTools.pens.recordingPen").RecordingPen()
-    import_module("fontTools.svgLib.path").parse_path(commands, pen)
+    pen = RecordingPen()
+    parse_path(commands, pen)
     pieces: list[Points] = []
     for action, points in pen.value:
         if action in ("closePath", "endPath"):

@@ -4,10 +4,12 @@ import functools
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from streams.errors import import_extra
+
+PURPOSE = "Opening a Hugging Face model"
 _INDEX = "model.safetensors.index.json"
 # Each of these has the loader fetch other weights, or the code to run them.
 _REFUSED_SETTINGS = ("transformers_weights", "quantization_config")
@@ -15,7 +17,7 @@ _REFUSED_SETTINGS = ("transformers_weights", "quantization_config")
 
 def checked_folder(name: str, revision: str | None = None) -> Path:
     """The model's folder. A ValueError if it asks for more than its own safetensors."""
-    cached_file = import_module("transformers.utils").cached_file
+    cached_file = import_extra("transformers.utils", "torch", PURPOSE).cached_file
     find = functools.partial(cached_file, name, revision=revision)
     perhaps = functools.partial(find, _raise_exceptions_for_missing_entries=False)
     if not (config := find("config.json")):
@@ -57,7 +59,7 @@ def weight_files(folder: Path) -> list[Path]:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Without transformers' bars, or its report that lists an unused head as if it were a fault."""
-    logging = import_module("transformers.utils.logging")
+    logging = import_extra("transformers.utils.logging", "torch", PURPOSE)
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

@@ -2,11 +2,10 @@
 
 import inspect
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 from encoding.alignment.networks.backend import IMAGENET_MEAN, IMAGENET_STD, Normalise, Tensor, nn
-from encoding.alignment.networks.hub.loading import checked_folder, load_model, quietly
+from encoding.alignment.networks.hub.loading import PURPOSE, checked_folder, load_model, quietly
 from streams.errors import InputError, import_extra
 
 
@@ -45,7 +44,7 @@ class HubNetwork(nn.Module):
 
 def open_hub_network(name: str, normalisation: tuple[Any, Any] | None = None) -> HubNetwork:
     """A model by its name on the hub or its folder. Code that comes with it is never run."""
-    transformers = import_extra("transformers", "torch", "Opening a Hugging Face model")
+    transformers = import_extra("transformers", "torch", PURPOSE)
     try:
         with quietly():
             checked_folder(name)
@@ -72,7 +71,9 @@ def open_hub_network(name: str, normalisation: tuple[Any, Any] | None = None) ->
 
 def _normalisation(name: str) -> tuple[Any, Any]:
     """From the model's preprocessor's settings. Its class would need torchvision."""
-    reader = import_module("transformers.image_processing_base").ImageProcessingMixin
+    reader = import_extra(
+        "transformers.image_processing_base", "torch", PURPOSE
+    ).ImageProcessingMixin
     settings = {}
     with suppress(OSError), quietly():
         settings = reader.get_image_processor_dict(name)[0]
