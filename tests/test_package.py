@@ -19,6 +19,12 @@ def test_importing_calcarine_loads_nothing_heavy():
     assert python("import sys, calcarine; print('numpy' in sys.modules)").stdout == "False\n"
 
 
+def test_a_small_table_is_read_without_the_wait_for_pandas(tmp_path):
+    (tmp_path / "e.csv").write_text("onset,duration,trial_type\n1,n/a,face\n")
+    code = "import sys, calcarine as cal; cal.read_events('e.csv'); print('pandas' in sys.modules)"
+    assert python(code, cwd=tmp_path).stdout == "False\n"
+
+
 def test_solvers_and_motion_energy_need_only_the_numerical_libraries():
     absent = [
         "dask",

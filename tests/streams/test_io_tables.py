@@ -14,8 +14,11 @@ EVENTS = "onset\tduration\ttrial_type\n4.5\t0.25\tcafé noir\n1.5\tn/a\tNA\n8\t2
 MOTION = ["trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z"]
 
 
-@pytest.fixture
-def saved(tmp_path):
+@pytest.fixture(params=["small", "large"])
+def saved(tmp_path, request, monkeypatch):
+    if request.param == "large":
+        monkeypatch.setattr("streams.io.tables.rows._LARGE_BYTES", 0)
+
     def save(content, name="table.tsv"):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         return tmp_path / name

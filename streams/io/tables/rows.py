@@ -1,7 +1,7 @@
-"""A table's rows, whatever their separator and quoting, in the one form that pandas is given.
+"""A table's rows, whatever their separator and quoting, in one form.
 
 pandas pads short rows without a word, and does not say which line a row came from. So the rows
-are measured here, and pandas makes the numbers and texts of the columns that are asked for.
+are measured here, and pandas only parses the columns that are asked of a large table.
 """
 
 import csv
@@ -26,6 +26,8 @@ _SEPARATORS = "\t;,| "
 _COMMENTS = re.compile(rf"(?:(?:[^\S\n]*|(?!{FAILED_FORMULA.pattern})#.*)\n)*")
 # What ends a cell and a row. Unlike a comma or a line feed, no cell holds them.
 _CUT, _END = "\x1f", "\r"
+# Below this, pandas saves less time than it takes to import.
+_LARGE_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +67,7 @@ class Rows:
     def sizes(self) -> NDArray[np.intp]:
         """(2, rows): how many cells each has, and how many up to the last that is filled."""
         codes = np.frombuffer(self.data, np.uint8)
-        cuts = np.searchsorted(np.flatnonzero(codes == ord(_CUT)), self.bounds)
-        counts, stops = 1 + np.diff(cuts)[self.places], self.bounds[self.places + 1]
+        counts, stops = np.diff(self._cells_before)[self.places], self.bounds[self.places + 1]
         extents = counts.copy()
         # Only a row that ends in a space, a separator or a byte beyond ASCII can end unfilled.
         unsure = np.flatnonzero(codes.take(stops - 2, mode="clip").view(np.int8) <= ord(" "))
@@ -75,12 +76,25 @@ class Rows:
         extents[unsure] = [text.count(_CUT) + bool(text) for text in filled]
         return np.stack([counts, extents])
 
+    def matrix(self, width: int) -> NDArray[np.object_]:
+        """The first `width` cells of rows that all have so many."""
+        texts = self.data.decode().replace(_END, _CUT).split(_CUT)
+        cells = np.fromiter(map(str.strip, texts), object, len(texts))
+        return np.asarray(cells[self._cells_before[self.places, None] + np.arange(width)])
+
+    @property
+    def _cells_before(self) -> NDArray[np.intp]:
+        cuts = np.flatnonzero(np.frombuffer(self.data, np.uint8) == ord(_CUT))
+        return np.searchsorted(cuts, self.bounds) + np.arange(len(self.bounds))
+
+    @property
+    def is_large(self) -> bool:
+        return len(self) > 0 and len(self.data) > _LARGE_BYTES
+
     def parse(self, columns: Sequence[int], **options: Any) -> NDArray[Any]:
         """(rows, columns), of columns that all of these rows have, with `read_csv`'s options."""
         import pandas as pd
 
-        if not (len(self) and columns):
-            return np.empty((len(self), len(columns)))
         wanted, order = np.unique(columns, return_inverse=True)
         first, last = self.places[[0, -1]]
         # A last row of zeros keeps pandas from taking a column of True and False for numbers.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +42,7 @@ class Table:
 
     @cached_property
     def rows(self) -> list[list[str]]:
-        return [self.row(at) for at in range(len(self))]
+        return list(self._cells.tolist())
 
     def row(self, at: int) -> list[str]:
         return self.body.row(at)[: self.width]
@@ -89,16 +89,17 @@ class Table:
         return f"{self.path}, line {self.body.lines[row]}, column {label}"
 
     def texts(self, column: int) -> list[str]:
-        return list(map(str.strip, self._cells(column).tolist()))
+        # Each parse passes over the whole text, which pays only if there are few columns.
+        if self.body.is_large and self.width <= _NARROW:
+            cells = self.body.parse([column], dtype=object, na_filter=False)
+            return list(map(str.strip, cells[:, 0].tolist()))
+        return list(self._cells[:, column].tolist())
 
     def distinct(self, column: int) -> tuple[list[str], NDArray[np.intp]]:
         """A column's texts in the order that they first appear, and which of them each row has."""
-        import pandas as pd
-
-        which, padded = pd.factorize(self._cells(column))
-        places: dict[str, int] = {}
-        same = [places.setdefault(text.strip(), len(places)) for text in padded]
-        return list(places), np.array(same, np.intp)[which]
+        texts = self.texts(column)
+        places = {text: at for at, text in enumerate(dict.fromkeys(texts))}
+        return list(places), np.fromiter(map(places.__getitem__, texts), np.intp, len(texts))
 
     def numbers(self, column: int) -> NDArray[np.float64]:
         """A column, with NaN for what is missing."""
@@ -143,28 +144,23 @@ class Table:
             return bool((np.diff(self.numbers(column)) > 0).all())
         return name in _INDEX
 
-    def _cells(self, column: int) -> NDArray[np.object_]:
-        """Each parse passes over the whole text, so a wide table's columns are parsed together."""
-        if self.width <= _NARROW:
-            return self.body.parse([column], dtype=object, na_filter=False)[:, 0]
-        return self._all_cells[:, column]
-
     @cached_property
-    def _all_cells(self) -> NDArray[np.object_]:
-        return self.body.parse(range(self.width), dtype=object, na_filter=False)
+    def _cells(self) -> NDArray[np.object_]:
+        return self.body.matrix(self.width)
 
     def _numbers(self, columns: list[int]) -> NDArray[np.float64]:
-        parse = partial(self.body.parse, columns, dtype=np.float64, na_values=_SPELT_MISSING)
         with suppress(ValueError):
-            return parse()
+            if self.body.is_large and columns:
+                return self.body.parse(columns, dtype=np.float64, na_values=_SPELT_MISSING)
+            return np.array(self._cells.take(columns, axis=1), np.float64)
+        return np.column_stack([self._spelt_numbers(column) for column in columns])
+
+    def _spelt_numbers(self, column: int) -> NDArray[np.float64]:
+        """Reads the rarer spellings, and names the cell at fault."""
+        cells = self._cells[:, column]
         with suppress(ValueError):
-            if self._has_decimal_commas:
-                return parse(decimal=",")
-        # Cell by cell, to read the rarer spellings and to name the one at fault.
-        cells = (
-            [self._number(c, row, at) for row, c in enumerate(self.texts(at))] for at in columns
-        )
-        return np.column_stack(list(cells))
+            return np.array(cells, np.float64)
+        return np.array([self._number(cell, row, column) for row, cell in enumerate(cells)])
 
     def _number(self, cell: str, row: int, column: int) -> float:
         cell = cell.replace("\N{MINUS SIGN}", "-")
@@ -186,7 +182,7 @@ class Table:
 
     @cached_property
     def _has_decimal_commas(self) -> bool:
-        cells = list(map(str.strip, self._all_cells.ravel()))
+        cells = self._cells.ravel()
         sure = any(_DECIMAL_COMMA.fullmatch(c) and not _THOUSANDS.fullmatch(c) for c in cells)
         return sure and not any("." in cell and is_number(cell) for cell in cells)
 
