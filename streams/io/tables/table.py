@@ -76,7 +76,12 @@ class Table:
         return found[0] if found else None
 
     def select(self, rows: Sequence[int] | NDArray[np.intp]) -> "Table":
-        return replace(self, body=self.body[np.asarray(rows, np.intp)])
+        """The rows at these places, which must rise."""
+        kept = np.asarray(rows, np.intp)
+        chosen = replace(self, body=self.body[kept])
+        if "_cells" in vars(self):  # no need to cut them again
+            vars(chosen)["_cells"] = self._cells[kept]
+        return chosen
 
     @property
     def contents(self) -> str:
