@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -78,11 +79,14 @@ class Rows:
 
     def matrix(self, width: int) -> NDArray[np.object_]:
         """The first `width` cells of rows that all have so many."""
-        texts = self.data.decode().replace(_END, _CUT).split(_CUT)
-        cells = np.fromiter(map(str.strip, texts), object, len(texts))
-        return np.asarray(cells[self._cells_before[self.places, None] + np.arange(width)])
+        return np.asarray(self._cells[self._cells_before[self.places, None] + np.arange(width)])
 
-    @property
+    @cached_property
+    def _cells(self) -> NDArray[np.object_]:
+        texts = self.data.decode().replace(_END, _CUT).split(_CUT)
+        return np.fromiter(map(str.strip, texts), object, len(texts))
+
+    @cached_property
     def _cells_before(self) -> NDArray[np.intp]:
         cuts = np.flatnonzero(np.frombuffer(self.data, np.uint8) == ord(_CUT))
         return np.searchsorted(cuts, self.bounds) + np.arange(len(self.bounds))

@@ -77,11 +77,7 @@ class Table:
 
     def select(self, rows: Sequence[int] | NDArray[np.intp]) -> "Table":
         """The rows at these places, which must rise."""
-        kept = np.asarray(rows, np.intp)
-        chosen = replace(self, body=self.body[kept])
-        if "_cells" in vars(self):  # no need to cut them again
-            vars(chosen)["_cells"] = self._cells[kept]
-        return chosen
+        return replace(self, body=self.body[np.asarray(rows, np.intp)])
 
     @property
     def contents(self) -> str:
