@@ -31,8 +31,9 @@ def load(
     features : mapping
         By the feature space's name: its function, your own class of it, or the same kind of space
         if its word vectors or network have moved.
-    regressor : class
-        Your own. The class of its predictor is found beside it.
+    regressor : class or instance
+        Your own. The class of its predictor is found beside it. If its arguments are not plain
+        data, and so were not saved, give an instance.
     classes : sequence of classes
         Any others of your own that the model holds.
     """

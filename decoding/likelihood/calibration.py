@@ -1,8 +1,10 @@
 """What a decoder learns from the training runs: which channels to trust, and their noise."""
 
+import logging
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ from streams.errors import InputError
 from streams.run import Run
 from streams.storage.records import storable
 
+_LOG = logging.getLogger("calcarine")
 _NOISE_LAGS = 16
 # Three refits on two thirds of the samples cost about as much as one fit on them all.
 _MANY_SAMPLES, _FEW_FOLDS, _FOLDS = 3000, 3, 5
@@ -63,10 +66,10 @@ def calibrate(
     inputs = model.design.inputs(runs, device)
     shortlist = _shortlist(model, allowed, count)
     spaces = model.design.spaces
-    encoder = Encoder(
+    encoder = partial(
+        Encoder,
         model.design.feature_spaces,
         {name: space.lags for name, space in spaces.items()},
-        regressor_of(model.solution) if regressor is None else regressor,
         cleaning=model.design.cleaning,
         standardize=model.design.bands[0].scaling != "none",
         repeats="together" if model.design.tracks_repeats else "apart",
@@ -76,7 +79,19 @@ def calibrate(
         run.response = select(run.response, shortlist)
     folds = _FEW_FOLDS if sum(each.count for each in inputs) > _MANY_SAMPLES else _FOLDS
     folds = min(folds, len(runs)) if len(runs) >= _FEW_FOLDS else folds
-    held = _validate(encoder, narrowed, folds, device, memory, progress)
+    own = regressor_of(model.solution) if regressor is None else regressor
+    try:
+        held = _validate(encoder(own), narrowed, folds, device, memory, progress)
+    except (ValueError, IndexError) as error:
+        # Settings such as a penalty a channel, or folds by row, suit only the first fit's shapes.
+        if isinstance(error, InputError) or regressor is not None or not model.solution.is_linear:
+            raise
+        _LOG.warning(
+            "The model's regressor cannot be refitted on part of its data (%s), so the decoder's "
+            "noise is measured with ridge. Choose another with Decoder(model, regressor=...).",
+            error,
+        )
+        held = _validate(encoder(None), narrowed, folds, device, memory, progress)
     best = _best(held, count)
     residuals = _residuals(held, best)
     valid = [errors[flags(run)] for errors, run in zip(residuals, runs, strict=True)]

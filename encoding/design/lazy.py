@@ -13,7 +13,7 @@ from encoding.design.plan import Plan
 from encoding.design.recording import Recording
 from encoding.design.resources import Resources
 from encoding.design.scaling import all_scaled, column_factors, feature_statistics
-from encoding.design.survey import find_faults, survey_runs, with_copies
+from encoding.design.survey import FAULTS, find_faults, survey_runs, with_copies
 from encoding.design.task import Task
 from encoding.holdout import format_1
 from encoding.holdout.folds import Folds, by_run
@@ -98,6 +98,12 @@ class LazyDesign:
     def only_run(self, run: int) -> "LazyDesign":
         """With that run as run 0, for a step that reads its X and need be sent nothing else."""
         return replace(self, recordings=[self.recordings[run]], cells=[], origins=None)
+
+    def without_absent(self) -> "LazyDesign":
+        """With a fault for each target that some run lacks."""
+        faults = self.faults.copy()
+        faults[np.flatnonzero(faults == 0)[~self.present.all(axis=0)]] = FAULTS.index("not finite")
+        return replace(self, faults=faults)
 
     @property
     def resources(self) -> Resources:

@@ -81,11 +81,8 @@ class Adapter(Regressor):
         )
 
     def fit_design(self, design: LazyDesign) -> Fit:
-        # One call of `fit` cannot give each target its own samples.
-        faults = design.faults.copy()
-        faults[np.flatnonzero(faults == 0)[~design.present.all(axis=0)]] = 2
-        design = replace(design, faults=faults, dtype=np.dtype(np.float32))
-        return PredictorFit.of(design, self._fit(design) if np.any(faults == 0) else None)
+        design = replace(design, dtype=np.dtype(np.float32))
+        return PredictorFit.of(design, self._fit(design))
 
     def _fit(self, design: LazyDesign) -> Predictor:
         from sklearn.base import clone

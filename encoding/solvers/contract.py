@@ -18,7 +18,7 @@ from encoding.design.plan import Plan, Step
 from encoding.design.recording import Recording
 from encoding.design.task import Earlier, Task
 from encoding.solvers.polynomial import PolynomialNetwork
-from encoding.solvers.settings import RegressorSettings
+from encoding.solvers.settings import RegressorSettings, is_ours
 from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.matrices import Indices, Matrix, Values
@@ -36,9 +36,11 @@ class Regressor(ABC):
     is_linear : Whether it finds only what a linear measure of the delay can.
     scales_features : Whether it scales columns that come unscaled.
     fits_no_target : Whether `fit_design` is called even if every target has a fault.
+    allows_absent : Whether it fits each target only on the runs in which it is `design.present`.
+        Otherwise, a target that some run lacks is left unfitted.
     """
 
-    scales_features = fits_no_target = False
+    scales_features = fits_no_target = allows_absent = False
 
     @property
     def is_linear(self) -> bool:
@@ -46,8 +48,16 @@ class Regressor(ABC):
 
     def settings(self) -> RegressorSettings:
         """Its class and its arguments."""
-        names = inspect.signature(type(self)).parameters
-        return RegressorSettings.of(type(self), {name: getattr(self, name) for name in names})
+        values: dict[str, Any] = {}
+        kind = type(self)
+        # A subclass of ours that fits as ours does is saved as ours, and so loads without its code.
+        kind = next((k for k in kind.__mro__ if is_ours(k) and _fits_alike(k, kind)), kind)
+        for name, parameter in inspect.signature(kind).parameters.items():
+            if not hasattr(self, name):
+                raise TypeError(f"{kind.__name__} must keep its argument {name} as self.{name}")
+            value = getattr(self, name)
+            values |= value if parameter.kind is parameter.VAR_KEYWORD else {name: value}
+        return RegressorSettings.of(kind, values)
 
     def check_settings(self, n_samples: int) -> None:
         """Refuse settings that cannot be used, before any feature is computed."""
@@ -70,8 +80,14 @@ class Regressor(ABC):
         """
 
 
+def _fits_alike(first: Any, second: Any) -> bool:
+    return first.fit_design is second.fit_design
+
+
 class Fit(ABC):
     """A fitted regressor. It says what it can do, and refuses the rest by name.
+
+    For a regressor of your own, subclass `Predictor`, and let `PredictorFit.of` make the Fit.
 
     Attributes
     ----------

@@ -1,6 +1,6 @@
 """The path of every fit: a plan within the budget, a workspace, one first pass, the regressor."""
 
-import uuid
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +14,7 @@ from encoding.design.plan import Plan, TooCoarseError
 from encoding.design.recording import Inputs
 from encoding.design.resources import IfNeeded
 from encoding.design.task import Task
-from encoding.features.function.traits import OpaqueError, Traits
+from encoding.features.function.traits import digest_or_unique
 from encoding.solvers.adapter import Adapter
 from encoding.solvers.contract import Fit, PenalisedFit, Regressor
 from encoding.solvers.predictor import PredictorFit
@@ -26,6 +26,7 @@ from streams.storage.fingerprints import code_fingerprint, fingerprint, fingerpr
 
 # About a minute on two cores. Shorter fits are quicker to repeat than to keep.
 _CHECKPOINT_ABOVE = 6e12
+_LOG = logging.getLogger("calcarine")
 
 
 def as_regressor(given: Any, n_bands: int = 1) -> Regressor:
@@ -37,8 +38,16 @@ def as_regressor(given: Any, n_bands: int = 1) -> Regressor:
 
 def regressor_of(fit: Fit) -> Regressor:
     """What made a fit. The usual ridge comes without scikit-learn, which is slow to import."""
-    usual = (fit.settings or fit.settings_from_state()).default
-    return as_regressor(None if usual else fit.fresh_regressor(), len(fit.bands))
+    settings = fit.settings or fit.settings_from_state()
+    if settings.is_lost and not (told := fit.settings_from_state()).is_lost:
+        _LOG.warning(
+            "The settings of this model's %s are not plain data, so it is refitted as a %s. To use "
+            "them, give an instance to cal.load(path, regressor=...).",
+            settings.name,
+            told.name,
+        )
+        settings = told
+    return as_regressor(None if settings.default else settings.make(), len(fit.bands))
 
 
 def plan_task(regressor: Regressor, task: Task) -> Plan:
@@ -67,6 +76,7 @@ def _fit(regressor: Regressor, task: Task) -> Fit:
     plan, settings = plan_task(regressor, task), regressor.settings()
     with _workspace(regressor, task, plan) as work:
         design = LazyDesign.survey(task, plan, work, settings.name, regressor.scales_features)
+        design = design if regressor.allows_absent else design.without_absent()
         fits = regressor.fits_no_target or np.any(design.faults == 0)
         fit: Any = regressor.fit_design(design) if fits else PredictorFit.of(design, None)
     if not isinstance(fit, Fit):
@@ -108,10 +118,7 @@ def _checkpoint_name(regressor: Regressor, task: Task, plan: Plan) -> str:
     work = Workspace(None, task.resources.client, task.resources.progress)
     content = work.run("Checking inputs", _fingerprint, [(each,) for each in task.inputs])
     settings = regressor.settings()
-    try:
-        recipe = Traits.of(settings.given or (settings.name, settings.values)).digest
-    except OpaqueError:
-        recipe = uuid.uuid4().hex  # a change to it could not be noticed, so nothing is reused
+    recipe = digest_or_unique(settings.given or (settings.name, settings.values))
     folds = task.folds and [task.folds[0], task.folds[1].train, task.folds[1].test]
     how = [plan.solver, np.dtype(plan.dtype).name, plan.seed, task.earlier.token, task.updatable]
     code = code_fingerprint("streams", "encoding")

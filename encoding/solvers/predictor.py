@@ -26,7 +26,7 @@ class Predictor(Extensible):
     """What a regressor has learnt, as a function of the design's X. Subclass it as a dataclass.
 
     Only `predict_rows` is needed. Its targets are those of the design's Y, so the ones without a
-    fault. If it has the fields `alpha` or `cv_r2`, with a value for each, its model has them too.
+    fault. If it has the fields `alpha` or `cv_r2`, one value or one each, its model has them too.
     """
 
     def predict_rows(self, rows: Array, device: Device) -> Array:
@@ -104,7 +104,7 @@ class PredictorFit(Fit):
 
     def _by_target(self, name: str) -> Values | None:
         values = getattr(self.regressor, name, None)
-        if values is None or len(values) == len(self.faults):
+        if values is None or np.shape(values) == self.faults.shape:
             return values
         spread = np.full(len(self.faults), np.nan)
         spread[self.faults == 0] = values

@@ -1,9 +1,12 @@
 """A regressor as plain data, so that a saved model can be fitted again."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
+
+import numpy as np
 
 from streams.errors import InputError
 from streams.storage.records import encode, storable
@@ -17,6 +20,11 @@ OURS = {
 """Each regressor's name in saved models, and the module that defines it today."""
 
 _RESOURCES = ("device", "memory")
+
+
+def is_ours(kind: type) -> bool:
+    """Whether a regressor's class ships with calcarine."""
+    return OURS.get(kind.__name__) == kind.__module__
 
 
 @storable("regressor settings")
@@ -41,9 +49,9 @@ class RegressorSettings:
     @classmethod
     def of(cls, kind: type, values: Mapping[str, Any]) -> "RegressorSettings":
         module = kind.__module__
-        source = "calcarine" if OURS.get(kind.__name__) == module else ""
+        source = "calcarine" if is_ours(kind) else ""
         source = module if module.startswith("sklearn.") else source
-        kept = {name: each for name, each in values.items() if name not in _RESOURCES}
+        kept = {name: _unshared(each) for name, each in values.items() if name not in _RESOURCES}
         plain: dict[str, Any] | None = {name: _as_data(each) for name, each in kept.items()}
         try:
             encode(plain, lambda array: None)
@@ -51,14 +59,19 @@ class RegressorSettings:
             plain = None
         return cls(kind.__name__, source, plain, given=(kind, kept))
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether its arguments were not saved, and no instance was given back."""
+        return self.values is None and self.given is None
+
     def with_class(self, given: Any) -> "RegressorSettings":
         """With a user's class back or, if the arguments were not saved, an instance of it."""
         kind = given if isinstance(given, type) else type(given)
-        if kind.__name__ != self.name:
+        if self.name not in (each.__name__ for each in kind.__mro__):
             raise InputError(f"the model was fitted by a {self.name}, not a {kind.__name__}")
-        if self.values is None and given is not kind:
-            return replace(self, given=given)
-        return replace(self, given=(kind, None))
+        if self.values is None:
+            return self if given is kind else replace(self, given=given)
+        return self if self.source else replace(self, given=(kind, None))
 
     def make(self) -> Any:
         """An unfitted regressor."""
@@ -72,7 +85,7 @@ class RegressorSettings:
         if kind is None or values is None:
             raise InputError(
                 f"the model does not keep {'the settings' if kind else 'the code'} of its "
-                f"{self.name}; give it back with cal.load(path, regressor=...), or pass it as "
+                f"{self.name}; give an instance back with cal.load(path, regressor=...), or as "
                 "Decoder(model, regressor=...)"
             )
         return kind(**values)
@@ -86,6 +99,10 @@ class RegressorSettings:
 
             return dict(all_estimators()).get(self.name)
         return None
+
+
+def _unshared(value: Any) -> Any:
+    return copy(value) if isinstance(value, np.ndarray | list | dict) else value
 
 
 def _as_data(value: Any) -> Any:

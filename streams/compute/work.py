@@ -9,11 +9,13 @@ import io
 import json
 import pickle
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import numpy as np
 
@@ -59,6 +61,7 @@ class Workspace:
     keeper: object = None
     durable: bool = False
     """Whether the folder is a checkpoint, which must outlast a power cut."""
+    _mapped: Counter[str] = field(default_factory=Counter, repr=False, compare=False)
 
     def map(
         self, stage: str, function: Callable[..., T], steps: Steps, at_once: int = 1
@@ -66,11 +69,13 @@ class Workspace:
         """`function(*arguments)` for each step, in order. This process runs `at_once` at a time.
 
         Results must be storable. From a folder, arrays of two or more dimensions come back lazy.
+        A step is known by its function, its name and how often it was mapped before, so a job that
+        is resumed must map the same steps in the same order.
         """
         if self.folder is None:
             return self.run(stage, function, list(steps.values()), at_once=at_once)
         clear_abandoned(self.folder)  # once, as the folder may hold thousands of steps
-        places = [self.folder / f"{function.__name__.strip('_')}-{name}" for name in steps]
+        places = [self.folder / self._next_name(function, name) for name in steps]
         waiting = [
             (place, function, arguments, self.durable)
             for place, arguments in zip(places, steps.values(), strict=True)
@@ -112,6 +117,11 @@ class Workspace:
         steps = {name: (matrix,) for name, matrix in matrices.items()}
         return self.map(stage, function, steps, at_once)
 
+    def _next_name(self, function: Callable[..., Any], step: str) -> str:
+        name = quote(f"{_name_of(function).strip('_')}-{step}", safe="")
+        self._mapped[name] += 1
+        return name if self._mapped[name] == 1 else f"{name}+{self._mapped[name]}"
+
     def _load(self, place: Path) -> Any:
         def get_array(name: str) -> Any:
             array = NpyFile(place / name, self.keeper)
@@ -142,11 +152,15 @@ class _Step:
 
         buffer = io.BytesIO()
         ByPath(buffer).dump((function, arguments))
-        self.call, self.__name__ = buffer.getvalue(), function.__name__
+        self.call, self.__name__ = buffer.getvalue(), _name_of(function)
 
     def __call__(self) -> Any:
         function, arguments = pickle.loads(self.call)
         return function(*arguments)
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
 
 def _copy(matrix: LazyMatrix) -> LazyMatrix:

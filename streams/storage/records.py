@@ -66,7 +66,8 @@ def encode(value: Any, put_array: Callable[[Any], Any], own: bool = False) -> An
             return {"type": tag, "fields": fields}
     if own and isinstance(value, Extensible):
         skipped = {f.name for f in _fields(value) if not f.metadata.get("stored", True)}
-        fields = {name: inner(each) for name, each in vars(value).items() if name not in skipped}
+        state = {f.name: getattr(value, f.name) for f in _fields(value)} | vars(value)
+        fields = {name: inner(each) for name, each in state.items() if name not in skipped}
         return {"own": type(value).__qualname__, "fields": fields}
     if isinstance(value, np.ndarray) and value.dtype.kind in "UOT":
         return {"texts": inner(value.tolist())}
@@ -113,7 +114,9 @@ def decode(data: Any, get_array: Callable[[Any], Any], classes: Sequence[type] =
         case {"own": name, "fields": fields}:
             kind = _own_class(name, classes)
             value = object.__new__(kind)  # type: ignore[var-annotated]
-            vars(value).update({key: inner(item) for key, item in fields.items()})
+            for key, item in fields.items():  # whole arrays, as the class's code expects
+                whole = decode(item, lambda each: np.asarray(get_array(each)), classes)
+                object.__setattr__(value, key, whole)
             return value
         case {"type": tag, "fields": fields}:
             if tag not in _CLASSES and tag in MODULES:

@@ -13,6 +13,7 @@ import io
 import os
 import sys
 import threading
+import uuid
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MappingProxyType, ModuleType, WrapperDescriptorType
@@ -57,6 +58,14 @@ class Traits:
             return Traits("changes")
         both = (key for key in self.parts if key in later.parts)
         return Traits(self.head, {k: self.parts[k].shared_with(later.parts[k]) for k in both})
+
+
+def digest_or_unique(value: Any) -> str:
+    """A key for work done with `value`. If a change to it could be missed, it never recurs."""
+    try:
+        return Traits.of(value).digest
+    except OpaqueError:
+        return uuid.uuid4().hex
 
 
 class _Reader:

@@ -95,6 +95,8 @@ class KernelRidgeCV(Estimator):
     device: str | Device = "auto"
     memory: str | float | None = None
 
+    allows_absent = True
+
     def check_settings(self, n_samples: int) -> None:
         def whole(value: Any) -> bool:
             return isinstance(value, Integral) and int(value) >= 1

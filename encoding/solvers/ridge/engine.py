@@ -35,7 +35,7 @@ class Ridge(Regressor):
 
     penalties: Penalties
     known_as: RegressorSettings
-    is_linear = fits_no_target = True
+    is_linear = fits_no_target = allows_absent = True
 
     @classmethod
     def usual(cls, n_bands: int, alphas: Any = None) -> "Ridge":

@@ -64,7 +64,7 @@ class RidgeCV(Estimator):
     array([4.])
     """
 
-    is_linear = fits_no_target = True
+    is_linear = fits_no_target = allows_absent = True
 
     def __init__(
         self,

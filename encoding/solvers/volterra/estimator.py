@@ -67,7 +67,7 @@ class BoostedVolterra(Estimator):
     2.0
     """
 
-    scales_features = True
+    scales_features = allows_absent = True
 
     order: int = 2
     _: KW_ONLY
