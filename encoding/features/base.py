@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
+
+from numpy.typing import NDArray
 
 from streams.clock import Clock
 from streams.compute.devices import Device
@@ -12,6 +14,11 @@ from streams.storage.records import Extensible
 from streams.stream import Stream
 
 __all__ = ["FeatureSpace", "Stimulus"]
+
+
+def flatten(block: NDArray[Any]) -> NDArray[Any]:
+    """Each sample as one row."""
+    return block.reshape(len(block), -1)
 
 
 class FeatureSpace(Extensible, ABC):
@@ -32,7 +39,11 @@ class FeatureSpace(Extensible, ABC):
 
     def on_clock(self, stimulus: Stimulus, clock: Clock, device: Device) -> Stream:
         """The features on a response's clock."""
-        return resample(self(stimulus, device=device), clock)
+        features = self(stimulus, device=device)
+        if features.ndim != 2:  # a user's own space may keep the frames' shape
+            flat: dict[str, Any] = {"sample_shape": (features.width,), "dtype": features.dtype}
+            features = features.map_blocks(flatten, channels=features.channels, **flat)
+        return resample(features, clock)
 
     def refuse_seen(self, stimulus: Stimulus, run: Run) -> None:
         """Refuse to score `run` if this space was trained on its `stimulus` before any fit."""

@@ -1,12 +1,10 @@
 """The stimulus itself as features."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from encoding.features.base import FeatureSpace, Stimulus
+from encoding.features.base import FeatureSpace, Stimulus, flatten
 from encoding.features.checks import require_stream
 from streams.channels import Channels, Columns
 from streams.compute.devices import Device
@@ -30,15 +28,11 @@ class Raw(FeatureSpace):
         if stream.ndim == 2 and stream.dtype == dtype:
             return replace(stream, channels=channels, kind="signal")
         return stream.map_blocks(
-            _flatten, sample_shape=(stream.width,), dtype=dtype, channels=channels, recipe=self
+            flatten, sample_shape=(stream.width,), dtype=dtype, channels=channels, recipe=self
         )
 
     def shares_scale(self, stimulus: Stimulus) -> bool:
         return require_stream(stimulus, self).ndim > 2
-
-
-def _flatten(block: NDArray[Any]) -> NDArray[Any]:
-    return block.reshape(len(block), -1)
 
 
 def _named_channels(stream: Stream) -> Channels:
