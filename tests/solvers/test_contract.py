@@ -244,7 +244,6 @@ def test_a_users_feature_space_reconstructs_a_movie():
         y += rng.standard_normal(y.shape)
         runs.append(cal.Run(cal.Stream.from_array(frames, 1), cal.Stream.from_array(y, 1)))
     model = cal.Encoder(Clipped(0.9), cal.Lags(1, 1), cleaning=PLAIN).fit(runs[:3])
-    seen = (
-        cal.Decoder(model).fit(runs[:3]).reconstruct(runs[3], cal.Prior([runs[3].stimulus]), top=1)
-    )
-    assert len(seen.table) > 70
+    decoder = cal.Decoder(model).fit(runs[:3])
+    seen = decoder.reconstruct(runs[3].response, cal.Prior([runs[3].stimulus]), top=1)
+    assert np.mean(seen.clips[:, 0] == np.arange(len(seen.clips))) > 0.5  # chance is 1 in 80
