@@ -5,7 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from encoding.defaults.cleaning import measure_cleaning, measures_cleaning
-from encoding.defaults.lags import NO_DELAY, blind_lags, lags_from, measure_delays
+from encoding.defaults.lags import (
+    AHEAD,
+    NO_DELAY,
+    blind_lags,
+    lags_from,
+    measure_delays,
+    usual_window,
+)
 from encoding.defaults.own_response import earliest_lags, from_the_past
 from encoding.defaults.scan import Delay
 from encoding.design.bands import Band
@@ -35,19 +42,21 @@ def with_safe_lags(
     """
     earliest = earliest_lags(design, runs, device)
     lags: dict[str, Delays] = {name: space.lags for name, space in design.spaces.items()}
-    notes = {}
+    notes: dict[str, str] = {}
     if measure:
         lags |= dict.fromkeys(earliest, blind_lags(runs))
         others = {name: space for name, space in design.spaces.items() if name not in earliest}
         if others:
             scanned = replace(design, spaces=others)
-            delays = measure_delays(scanned.inputs(runs, device), scanned.bands, design.rate)
-            found, notes["lags"] = lags_from(delays, runs, risk)
+            inputs, usual = scanned.inputs(runs, device), usual_window(runs)
+            delays = measure_delays(inputs, scanned.bands, design.rate, usual, bool(risk))
+            found, note = lags_from(delays, runs, risk)
             lags |= found
+            notes |= {"lags": note} if note else {}
     for name, first in earliest.items():
         lags[name] = from_the_past(name, lags[name], first, design.rate)
         notes[f"lags of {name}"] = _OWN_PAST
-    return _noted(design.with_lags(lags), notes) if notes else design
+    return _noted(design.with_lags(lags), notes) if measure or notes else design
 
 
 def delay_after(
@@ -63,13 +72,15 @@ def delay_after(
     design = Design(spaces, usual_cleaning(kind_of(runs)), response.rate, channels_of(response), {})
     if measures_cleaning(runs):
         design = with_measured_cleaning(design, runs, device)
-    return measure_delays(design.inputs(runs, device), [band], design.rate)[name]
+    return measure_delays(design.inputs(runs, device), [band], design.rate, usual_window(runs))[
+        name
+    ]
 
 
 def announce(design: Design) -> None:
     """Log how the settings were arrived at: as a warning, if the fit is not what was expected."""
     for name, note in design.notes.items():
-        unexpected = note.startswith(NO_DELAY) or note == _OWN_PAST
+        unexpected = note.startswith((NO_DELAY, AHEAD)) or note == _OWN_PAST
         _LOG.log(logging.WARNING if unexpected else logging.INFO, "%s: %s.", name, note)
 
 

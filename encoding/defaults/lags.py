@@ -1,4 +1,4 @@
-"""The lags of a fit when none are given: what the responses' kind implies, or else what shows."""
+"""The lags of a fit when none are given: those usual for the responses' kind, or what shows."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,18 @@ from itertools import pairwise
 
 import numpy as np
 
-from encoding.defaults.excerpts import about_mean, in_own_order, read_excerpt, valid_rows
+from encoding.defaults.excerpts import (
+    Flags,
+    Indices,
+    Values,
+    about_mean,
+    in_own_order,
+    read_rows,
+    valid_rows,
+)
+from encoding.defaults.nonlinear import with_nonlinear_lags
 from encoding.defaults.scan import Delay, find_delay
+from encoding.defaults.windows import Window, spanning
 from encoding.design.bands import Band
 from encoding.design.recording import Inputs
 from encoding.holdout.marks import of_rows
@@ -22,7 +32,7 @@ from streams.run import Run
 Excerpt = tuple[Inputs, Indices]
 """A run, and consecutive samples of it."""
 
-NO_DELAY = "no delay showed"
+NO_DELAY, AHEAD = "no delay showed", "the responses come"
 
 _HAEMODYNAMIC, _NEURAL = Lags(2, 8), Lags(0, 0.2)
 # In Hz. Counts in longer bins may be trials, or follow something slow.
@@ -39,26 +49,35 @@ _FAINT = 0.02
 
 
 def lags_of_kind(runs: Sequence[Run]) -> Lags | None:
-    """The lags that go with what a reader or the user has said of the responses, if any do."""
+    """The lags that the responses' kind leaves no doubt of, so that nothing is measured."""
+    return Lags(0, 0) if kind_of(runs) == "trials" else None
+
+
+def usual_window(runs: Sequence[Run]) -> Window | None:
+    """The lags that go with the responses' kind, and stand unless the runs show others."""
     kind, rate = kind_of(runs), runs[0].response.rate
     if kind == "counts" and rate >= _FAST_COUNTS:
-        longest = max(len(run.response) for run in runs)
-        return (
-            _NEURAL
-            if _NEURAL.samples(rate)[-1] < longest
-            else lags_in_samples(0, longest - 1, rate)
-        )
-    return {"bold": _HAEMODYNAMIC, "trials": Lags(0, 0)}.get(kind)
+        lags = _NEURAL.samples(rate)
+    elif kind == "bold" and rate * _HAEMODYNAMIC.last >= 1:
+        lags = _HAEMODYNAMIC.samples(rate)
+    else:
+        return None
+    most = max(len(run.response) for run in runs) - 1
+    return min(lags[0], most), min(lags[-1], most)
 
 
 def measure_delays(
-    inputs: Sequence[Inputs], bands: Sequence[Band], rate: Fraction
+    inputs: Sequence[Inputs],
+    bands: Sequence[Band],
+    rate: Fraction,
+    usual: Window | None,
+    nonlinear: bool = False,
 ) -> dict[str, Delay | None]:
     """The delay of the responses after each band's features, by the band's name."""
     longest = max(len(each.response) for each in inputs)
     reach = min(max(math.ceil(_SECONDS * rate), _FEWEST_LAGS), _MOST_LAGS, (longest - 1) // 2)
     if not reach:
-        return {band.name: Delay(0, 0, 0) for band in bands}
+        return {band.name: None if usual else Delay(0, 0, 0) for band in bands}
     stretches = _stretches(inputs)
     valid = np.concatenate([_valid(*each) for each in stretches])
     responses = [read_excerpt(run.response, rows, _CHANNELS) for run, rows in stretches]
@@ -70,7 +89,9 @@ def measure_delays(
         first = _first_showings(features, rate)
         X = _scaled(_cleaned(stretches, np.concatenate(features)), band.scaling == "together")
         del features
-        found[band.name] = find_delay(*_without_repeats(X, Y, valid, first), reach)
+        scanned = (*_without_repeats(X, Y, valid, first), reach, usual)
+        delay = find_delay(*scanned)
+        found[band.name] = with_nonlinear_lags(delay, *scanned) if nonlinear else delay
     return found
 
 
@@ -79,9 +100,12 @@ def lags_from(
 ) -> tuple[dict[str, Lags], str]:
     """Each feature space's lags, and how they were arrived at, in words.
 
-    `risk` says why a fit must not go ahead if no delay shows.
+    `risk` says why a fit must not go ahead if no delay shows. Where the usual lags of the
+    responses' kind stand, there is nothing to say.
     """
     rate = runs[0].response.rate
+    if usual := usual_window(runs):
+        return _usual_or_shown(delays, usual, rate, keep=bool(risk))
     blind = blind_lags(runs).samples(rate)[-1]
     windows = {
         name: (each.first, each.last) if each.evidence == "clear" else (0, max(each.last, blind))
@@ -89,13 +113,8 @@ def lags_from(
         if each and each.peak >= 0 and each.evidence != "hint"
     }
     if not windows:
-        for name, each in delays.items():
-            if each and each.peak < 0:
-                raise InputError(
-                    f"the responses come {_seconds(-each.peak, rate)} s before the features "
-                    f"{name!r}, and not after; check the clocks or, if that is meant, give "
-                    "negative `lags`"
-                )
+        if ahead := _ahead(delays, rate):
+            raise InputError(ahead)
         if kind_of(runs) == "counts":
             return dict.fromkeys(delays, _NEURAL), f"{NO_DELAY}, so the default for counts"
         if risk:
@@ -109,10 +128,40 @@ def lags_from(
     found = [each for name in windows if (each := delays[name])]
     if risk and any(d.last for d in found) and max(d.explained for d in found) < _FAINT:
         raise _ask(f"only a faint delay of {_seconds(found[0].peak, rate)} s showed", risk)
-    others = (
-        min(first for first, _ in windows.values()),
-        max(last for _, last in windows.values()),
-    )
+    if risk and any(d.last and d.hidden for d in found):
+        raise _ask("two-valued features hide the lags of any products", risk)
+    return _described(delays, windows, spanning(windows.values()), rate)
+
+
+def _usual_or_shown(
+    delays: dict[str, Delay | None], usual: Window, rate: Fraction, keep: bool
+) -> tuple[dict[str, Lags], str]:
+    """The `usual` lags, but for spaces that show others. With `keep`, those get both."""
+    shown = {name: d for name, d in delays.items() if d and d.peak >= 0 and d.evidence != "hint"}
+    moved = {name: (d.first, d.last) for name, d in shown.items() if d.leaves(usual)}
+    if not moved:
+        return dict.fromkeys(delays, Lags.of(*usual, rate)), "" if shown else _ahead(delays, rate)
+    if keep:
+        moved = {name: spanning([usual, window]) for name, window in moved.items()}
+    others = spanning([usual, *moved.values()])
+    return _described(delays, dict.fromkeys(shown, usual) | moved, others, rate)
+
+
+def _ahead(delays: dict[str, Delay | None], rate: Fraction) -> str:
+    """What to say if the responses come before some features."""
+    for name, each in delays.items():
+        if each and each.peak < 0:
+            return (
+                f"{AHEAD} {_seconds(-each.peak, rate)} s before the features {name!r}, and not "
+                "after; check the clocks or, if that is meant, give negative `lags`"
+            )
+    return ""
+
+
+def _described(
+    delays: dict[str, Delay | None], windows: dict[str, Window], others: Window, rate: Fraction
+) -> tuple[dict[str, Lags], str]:
+    """As `lags_from`. Spaces that are not in `windows` get the `others`."""
     lags, notes = {}, []
     for name, each in delays.items():
         first, last = windows.get(name, others)
@@ -135,8 +184,10 @@ def _ask(finding: str, risk: str) -> InputError:
 
 
 def blind_lags(runs: Sequence[Run]) -> Lags:
-    """A short window from 0, for when nothing says where to look."""
+    """The usual window, or else a short one from 0, for when nothing shows where to look."""
     rate, longest = runs[0].response.rate, max(len(run.response) for run in runs)
+    if usual := usual_window(runs):
+        return Lags.of(*usual, rate)
     last = np.clip(math.floor(rate / 5), _FEWEST_BLIND_LAGS, _MOST_BLIND_LAGS)
     return lags_in_samples(0, min(int(last), longest // 4), rate)
 

@@ -4,12 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from encoding.defaults.excerpts import read_excerpt
+from encoding.defaults.copies import FEWEST_TURNS, holds_copy
+from encoding.defaults.excerpts import Indices, Values, read_rows
 from encoding.design.recipe import Design, Space, stimulus_for
 from encoding.lags import HRF, Delays, lags_in_samples
 from streams.compute.devices import Device
@@ -25,7 +24,7 @@ from streams.stream import Stream
 
 # Limits on the sample in which a stimulus is compared with the response, value by value.
 _RUNS, _VALUES, _FEWEST_ROWS, _MOST_BINS = 3, 2**16, 64, 100
-_FEWEST_TURNS = 8
+_CONFIRMING = 16
 
 
 def earliest_lags(design: Design, runs: Sequence[Run], device: Device) -> dict[str, int]:
@@ -62,8 +61,8 @@ def _earliest_lag(name: str, space: Space, run: Run, compare: bool, device: Devi
     early = recorded.start - shown.start
     if shown.shares_data(recorded) and not recorded.filtered and early < response.duration:
         early += recorded.reach
-    elif compare and _holds_response(stimulus, run):
-        early = -shown.reach
+    elif compare and (ahead := _copy_ahead(stimulus, run, early)) is not None:
+        early = ahead - shown.reach
     else:
         return None
     features = space.features.on_clock(stimulus, response.clock, device)
@@ -93,7 +92,8 @@ class _Origin:
             else:
                 rate *= source.step
                 start -= source.offset / rate
-                reach += (source.reach + float(1 - source.step) / 2) / float(rate)
+                beyond = source.reach + float(1 - source.step) / 2
+                reach += float((-source.offset % 1 if source.step == 1 else beyond) / rate)
             source = source.parent
         since = source.bins.extent[0] if isinstance(source, CountSource) else 0
         return cls(source, float(start) - since, reach, filtered)
@@ -107,35 +107,50 @@ class _Origin:
         return mine is theirs
 
 
+def _copy_ahead(stimulus: Stream, run: Run, early: float) -> float | None:
+    """By how many seconds a copy of the response in `stimulus` is ahead of it, if there is one.
+
+    It is looked for at the nearest samples, and row for row, which would make it `early`.
+    """
+    fine = max(stimulus.rate, run.response.rate)
+    offset = (run.response.start - stimulus.start) * fine
+    for rows in sorted({math.floor(offset), math.ceil(offset), round(offset - early * fine)}):
+        ahead = (offset - rows) / fine
+        if _holds_response(stimulus.starting_at(stimulus.start + ahead), run):
+            return float(ahead)
+    return None
+
+
 def _holds_response(stimulus: Stream, run: Run) -> bool:
-    """Whether a stimulus column is a channel of the response, in the same bins or others."""
+    """Whether a stimulus column is a copy of the response, in the same bins or others."""
     response = run.response
     if stimulus.ndim > 2 and stimulus.shape[1:] != response.shape[1:]:
         return False
-    rate = min(stimulus.rate, response.rate)
-    begin = max(stimulus.start, response.start)
+    slower = min(stimulus, response, key=lambda each: each.rate)
+    rate, begin = slower.rate, max(stimulus.start, response.start)
+    begin += (slower.start - begin) % (1 / rate)
     steps = [each.rate / rate for each in (stimulus, response)]
     firsts = [(begin - each.start) * each.rate for each in (stimulus, response)]
-    if any(each.denominator != 1 for each in (*steps, *firsts)) or max(steps) > _MOST_BINS:
+    if any(each.denominator != 1 for each in steps) or max(steps) > _MOST_BINS:
         return False
     length = int((min(stimulus.clock.stop, response.clock.stop) - begin) * rate)
     valid = np.ones(len(response), bool) if run.valid is None else run.valid
     valid = valid[int(firsts[1]) :][: max(length, 0) * int(steps[1])]
     kept = np.flatnonzero(valid.reshape(-1, int(steps[1])).all(axis=1))
-    # A lone stimulus that equals the response up to scale is more likely a noiseless simulation
-    # than a leak, so rescaled copies count only beside other stimuli.
     several = isinstance(run.stimulus, Mapping) and len(set(map(id, run.stimulus.values()))) > 1
     count = _rows(int(stimulus.width * steps[0] + response.width * steps[1]))
+
+    def read(rows: Indices) -> list[Values]:
+        sides = zip((stimulus, response), firsts, steps, strict=True)
+        return [_binned(each, rows, int(first), int(step)) for each, first, step in sides]
+
     # Neurons may be silent at first. Voxels never are, and their files are slow to seek in.
     for at in (0, len(kept) // 2)[: 1 + (len(kept) > count and response.kind != "bold")]:
-        rows = kept[at : at + count]
-        if len(rows) > _FEWEST_TURNS:
-            x, y = (
-                _binned(each, rows, int(first), int(step))
-                for each, first, step in zip((stimulus, response), firsts, steps, strict=True)
-            )
-            if _share_a_column(x, y, exactly=not several):
-                return True
+        parts = np.split(
+            kept[at : at + _CONFIRMING * count], range(count, _CONFIRMING * count, count)
+        )
+        if len(parts[0]) > FEWEST_TURNS and holds_copy(map(read, filter(len, parts)), not several):
+            return True
     return False
 
 
@@ -148,40 +163,15 @@ def _binned(stream: Stream, bins: Indices, first: int, step: int) -> Values:
 
 def _are_its_spikes(events: EventTable, response: Stream) -> bool:
     """Whether the events of some type, counted by sample, are a channel of the response."""
-    if response.kind == "bold" or len(events) < _FEWEST_TURNS:
+    if response.kind == "bold" or len(events) < FEWEST_TURNS:
         return False
     types, which = np.unique(events.type, return_inverse=True)
     count = min(len(response), _rows(len(types) + response.width))
     samples = np.floor((events.onset - float(response.start) + ROUNDING) * float(response.rate))
     counts, inside = np.zeros((count, len(types))), (samples >= 0) & (samples < count)
     np.add.at(counts, (samples[inside].astype(int), which[inside]), 1)
-    return _share_a_column(counts, as_matrix(response)[:count], exactly=False)
+    return holds_copy(iter([[counts, _binned(response, np.arange(count), 0, 1)]]), alone=False)
 
 
 def _rows(width: int) -> int:
     return max(_FEWEST_ROWS, _VALUES // width)
-
-
-def _share_a_column(x: NDArray[Any], y: NDArray[Any], exactly: bool) -> bool:
-    """Whether two columns are equal or, unless `exactly`, one is a rising function of the other."""
-    known = _courses(y)
-    for course, column in _courses(x).items():
-        if course in known:
-            pair = np.array([x[:, column], y[:, known[course]]], float)
-            one, other = pair[:, np.isfinite(pair).all(axis=0)]
-            if exactly and np.allclose(one, other, rtol=1e-6, atol=0):
-                return True
-            if (
-                not exactly
-                and np.diff(other[np.lexsort((other, one))]).min() >= -1e-5 * other.std()
-            ):
-                return True
-    return False
-
-
-def _courses(values: NDArray[Any]) -> dict[bytes, int]:
-    """The columns by their rises and falls, if those are too many to agree by chance."""
-    rises, falls = values[1:] > values[:-1], values[1:] < values[:-1]
-    steps = np.ascontiguousarray((rises.view(np.int8) - falls.view(np.int8)).T)
-    turns = np.count_nonzero(steps[:, 1:] != steps[:, :-1], axis=1)
-    return {steps[at].tobytes(): int(at) for at in np.flatnonzero(turns >= _FEWEST_TURNS)}

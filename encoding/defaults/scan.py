@@ -15,8 +15,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.defaults.windows import best_window
-from streams.matrices import Flags, Values
+from encoding.defaults.excerpts import Flags, Values
+from encoding.defaults.windows import Window, best_window, spanning
 from streams.sources import spans
 
 # In standard deviations of chance: for the best of many lags, for lag 0 alone, for a neighbour of a
@@ -44,6 +44,8 @@ class Delay:
         With a "rhythm" in the features, far shifts do about as well. A "hint" could be chance.
     explained : float
         About what share of the variance of the better channels the `peak` explains.
+    hidden : bool
+        Whether products across lags would not show, as among features that are all +1 or -1.
     """
 
     first: int
@@ -51,20 +53,29 @@ class Delay:
     peak: int
     evidence: Literal["clear", "rhythm", "hint"] = "clear"
     explained: float = 1.0
+    hidden: bool = False
+
+    def leaves(self, window: Window) -> bool:
+        """Whether it shows at lags outside `window`."""
+        inside = window[0] <= self.first and self.last <= window[1]
+        return self.peak >= 0 and self.evidence != "hint" and not inside
 
 
-def find_delay(X: Values, Y: Values, valid: Flags, reach: int) -> Delay | None:
+def find_delay(
+    X: Values, Y: Values, valid: Flags, reach: int, usual: Window | None = None
+) -> Delay | None:
     """The lags up to `reach` at which X explains the `valid` rows of Y. None if none shows.
 
     X is (samples, features) and Y (samples, channels), both about their means. The delay is
-    negative only if the responses come before the features, and nothing follows.
+    negative only if the responses come before the features, and nothing follows. It leaves a
+    `usual` window only if a fit is clearly the better for that.
     """
     if valid.sum() < _FEWEST_SAMPLES or not X.any() or not Y.any():
         return None
     affordable = min(_MOST_SHIFTS, _CHEAP_PRODUCTS // (X.shape[1] * Y.shape[1]))
     period = min(len(X) - 1, max(_FEWEST_SHIFTS, 4 * reach, affordable))
     reach = min(reach, period // 3)
-    U, sizes = _components(X, max(16, _MOST_PRODUCTS // (period * Y.shape[1])))
+    U, sizes = components(X, max(16, _MOST_PRODUCTS // (period * Y.shape[1])))
     found = _scan(U, sizes, Y, valid, reach, period)
     if found is None or found.peak < 0:
         return found
@@ -72,6 +83,10 @@ def find_delay(X: Values, Y: Values, valid: Flags, reach: int) -> Delay | None:
         # Slow features leave the scan little to tell lag 0 from the next few by.
         windows = [(0, 0), (0, min(reach, _NEAR_LAGS))]
         found = replace(found, last=best_window(U * sizes, Y, valid, windows)[1])
+    if usual and found.leaves(usual):
+        own = (found.first, found.last)
+        first, last = best_window(U * sizes, Y, valid, [usual, spanning([usual, own]), own])
+        found = replace(found, first=first, last=last)
     fitted = np.sum((U[: len(U) - found.peak].T @ Y[found.peak :]) ** 2, axis=0)
     shares = fitted / np.maximum(np.sum(Y**2, axis=0), 1e-30) - len(sizes) / len(U)
     return replace(found, explained=float(np.quantile(shares, 0.9)))
@@ -140,7 +155,7 @@ def _faintly_at_once(z: Values, reach: int) -> Delay | None:
 def _lag_0_suffices(X: Values, Y: Values, valid: Flags, reach: int, period: int) -> bool:
     """Slow features, and trials in sorted order, make lag 0 show at its neighbours too."""
     X = X[:, : valid.sum() // 2]
-    U = _components(X * valid[:, None], X.shape[1])[0]
+    U = components(X * valid[:, None], X.shape[1])[0]
     return bool(_evidence(_weighted(X), Y - U @ (U.T @ Y), period)[: reach + 1].max() < _SHOWS)
 
 
@@ -181,7 +196,7 @@ def _sharpened(X: Values, Y: Values, valid: Flags) -> tuple[Values, Values, Flag
     return X[1:] - smoothness * X[:-1], (Y[1:] - smoothness * Y[:-1]) * pairs[:, None], pairs
 
 
-def _components(X: Values, most: int) -> tuple[Values, Values]:
+def components(X: Values, most: int) -> tuple[Values, Values]:
     """The leading columns of U, and their sizes s."""
     wide = X.shape[1] > len(X)
     powers, vectors = np.linalg.eigh(X @ X.T if wide else X.T @ X)

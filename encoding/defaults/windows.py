@@ -4,7 +4,7 @@ Slow features make a delay show at lags beside it, and only a fit tells whether 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -22,6 +22,11 @@ Window = tuple[int, int]
 _NARROW, _MOST_LAGS, _MOST_COLUMNS, _MOST_SAMPLES = 3, 32, 256, 2**14
 _FEWEST_SAMPLES = 100
 _BUDGET = 2**28
+
+
+def spanning(windows: Collection[Window]) -> Window:
+    """The least window that holds all of `windows`."""
+    return min(first for first, _ in windows), max(last for _, last in windows)
 
 
 def best_window(X: Values, Y: Values, valid: Flags, windows: Sequence[Window]) -> Window:

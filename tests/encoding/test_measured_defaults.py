@@ -167,7 +167,7 @@ def test_lags_are_asked_for_where_a_wrong_fit_could_pass(rng):
     x = rng.standard_normal((1500, 2))
     squares = runs_of([(x, np.roll(x, 4, axis=0) ** 2)], 50)
     for regressor in (cal.KernelRidgeCV(), cal.BoostedVolterra(order=2)):
-        with pytest.raises(cal.InputError, match=r"no delay showed.*give `lags`"):
+        with pytest.raises(cal.InputError, match=r"showed between the features.*give `lags`"):
             cal.Encoder(cal.Raw(), regressor=regressor).fit(squares)
     assert 0 in lags(squares) and 0 in lags(squares, regressor=Ridge())
     assert lags(runs_of([(x, np.exp(np.roll(x, 4, 0)))], 50), regressor=cal.KernelRidgeCV()) == [4]
@@ -180,7 +180,70 @@ def test_lags_are_asked_for_where_a_wrong_fit_could_pass(rng):
         lags(runs_of([(x, leading)], 50))
 
 
-def test_what_a_response_is_said_to_be_is_not_measured(rng):
+@pytest.mark.parametrize(
+    ("term", "last"),
+    [
+        (lambda x: np.roll(x[:, 1], 6) ** 2, 6),
+        (lambda x: np.roll(x[:, 1] * x[:, 2], 30), 30),
+        (lambda x: np.roll(x[:, 1], 4) * np.roll(x[:, 2], 12), 12),
+        (lambda x: np.cos(2 * np.roll(x[:, 1], 9)), 9),
+        (lambda x: 0, 1),
+    ],
+    ids=["square", "product", "product across lags", "cosine", "none"],
+)
+def test_a_nonlinear_regressor_gets_the_lags_of_nonlinear_terms(rng, term, last):
+    x = rng.standard_normal((2000, 3))
+    y = 0.5 * np.roll(x[:, 0], 1) + term(x) + rng.normal(0, 0.3, 2000)
+    runs = runs_of([(x, y)], 100)
+    found = lags(runs, regressor=cal.BoostedVolterra())
+    assert found[0] == 1 and last <= found[-1] <= last + 2 and lags(runs) == [1]
+
+
+def test_a_late_square_is_fitted_in_a_space_of_its_own_or_under_counts(rng):
+    a, b = rng.standard_normal((2, 2000, 1))
+    y = rng.poisson(np.exp(0.5 * np.roll(a, 1)) + np.roll(b, 8) ** 2)
+    regressor = cal.BoostedVolterra()
+    run = cal.Run({"a": stream(a, 20), "b": stream(b, 20)}, stream(y, 20))
+    found = design([run], dict.fromkeys("ab", cal.Raw()), regressor=regressor)
+    assert 1 in found.bands[0].lags and 8 in found.bands[1].lags
+    counts = runs_of([(np.c_[a, b], y)], 20, kind="counts")
+    assert lags(counts, regressor=regressor) == [*range(9)]
+
+
+def test_lags_are_asked_for_where_products_cannot_show(rng):
+    bars = rng.choice([-1.0, 1.0], (2000, 3))
+    y = np.roll(bars[:, 0], 1) + np.roll(bars[:, 1], 4) * np.roll(bars[:, 2], 9)
+    with pytest.raises(cal.InputError, match=r"two-valued.*give `lags`"):
+        lags(runs_of([(bars, y)], 100), regressor=cal.BoostedVolterra())
+
+
+@pytest.mark.parametrize(
+    ("kind", "rate", "delay"),
+    [("counts", 20, 8), ("counts", 200, 90), ("bold", 0.5, 0), ("bold", 1, 12)],
+)
+def test_the_true_kind_does_not_hide_an_unusual_delay(rng, kind, rate, delay):
+    pairs = simulate(rng, [1200] * 3, late(delay), noise=0.3)
+    if kind == "counts":
+        pairs = [(x, rng.poisson(np.exp(0.7 * y))) for x, y in pairs]
+    told, untold = runs_of(pairs, rate, kind=kind), runs_of(pairs, rate)
+    model, plain = (cal.Encoder(cal.Raw()).fit(runs[:2]) for runs in (told, untold))
+    assert model.score(told[2]).r.mean() > plain.score(untold[2]).r.mean() - 0.01 > 0.45
+    assert model.info()["lags"].startswith("measured")
+    assert cal.BackwardModel().fit(told[:2]).score(told[2]).r.mean() > 0.5
+
+
+def test_the_usual_lags_stand_where_nothing_shows_beyond_them(rng, caplog):
+    pairs = simulate(rng, [600] * 2, late(3))
+    shuffled = [(rng.permutation(x), y) for x, y in pairs]
+    for each in (pairs, shuffled, simulate(rng, [600] * 2, late(3), rho=0.95)):
+        assert lags(runs_of(each, 20, kind="counts")) == [0, 1, 2, 3, 4]
+        assert lags(runs_of(each, 0.5, kind="bold")) == [1, 2, 3, 4]
+    leading = runs_of([(np.roll(x, 6, axis=0), y) for x, y in pairs], 20, kind="counts")
+    assert cal.Encoder(cal.Raw()).fit(leading).weights().lags[[0, -1]].tolist() == [0, 0.2]
+    assert "0.15 s before the features" in caplog.text
+
+
+def test_what_a_response_is_said_to_be_gives_its_lags(rng):
     pairs = simulate(rng, [100] * 3, late(1))
     for kind, rate, expected in [
         ("bold", 0.5, [1, 2, 3, 4]),

@@ -28,6 +28,12 @@ FORMS = {
     "one unit": lambda y, _: stream(np.asarray(y)[:, 2], 100),
     "z-scored": lambda y, _: stream((np.asarray(y) - 0.3) / 0.55, 100),
     "square root": lambda y, _: stream(np.sqrt(np.asarray(y)), 100),
+    "negated": lambda y, _: stream(-np.asarray(y), 100),
+    "any spike": lambda y, _: stream(np.asarray(y) > 0, 100),
+    "population mean": lambda y, _: stream(np.asarray(y).mean(axis=1), 100),
+    "off the grid": lambda y, _: stream(np.array(y), 100, start=0.004),
+    "a copy from the future": lambda y, _: stream(np.array(y), 100, start=-0.024),
+    "finer bins off the grid": lambda _, fine: stream(fine, 200, start=-0.002),
     "finer bins": lambda _, fine: stream(fine, 200),
     "resampled": lambda y, _: cal.resample(y, 30),
     "from the future": lambda y, _: y.starting_at(-0.02),
@@ -45,6 +51,52 @@ def test_noise_is_not_predicted_from_itself(rng, form, lags):
     assert abs(model.score(test).r.mean()) < 0.04
     assert model.weights("spikes").lags[0] >= 0.01 and model.weights("stimulus").lags[0] <= 0
     assert "only from its past" in model.info()["lags of spikes"]
+
+
+def first_lag_of(shown, y):
+    run = cal.Run(shown, stream(y, 100))
+    return cal.Encoder(cal.Raw(), cal.Lags(0, 0.03)).fit(run).weights().lags[0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda both: (both - both.mean(axis=0)) / both.std(axis=0),
+        lambda both: both.astype(np.float16),
+        lambda both: (1000 - 3 * both).astype(np.float16),
+        lambda both: both.round(1),
+        lambda both: 5 * both[:, [0, 4]],
+    ],
+    ids=["z-scored", "float16", "rescaled float16", "rounded", "one channel"],
+)
+def test_it_is_found_in_one_array_with_a_stimulus_that_drives_it(rng, change):
+    x = rng.standard_normal((1000, 3))
+    y = x[:, :1] + rng.standard_normal((1000, 4))
+    assert first_lag_of(stream(change(np.c_[x, y]), 100), y) == 0.01
+
+
+def test_a_copy_off_the_grid_keeps_its_last_sample(rng):
+    y = rng.poisson(0.3, (1000, 4))
+    assert first_lag_of(stream(y.copy(), 100, start=0.004), y) == 0.01
+    assert first_lag_of(stream(y > 0, 100), y) == 0.01
+
+
+def test_stimuli_that_drive_it_very_well_are_no_copies(rng):
+    x, noise = rng.standard_normal((2, 1000, 3))
+    on, levels = 1.0 * (x > 0.5), rng.integers(12, size=x.shape)
+    rare, spikes = rng.random((2, 1000, 600)) < 0.03
+    for shown, y in [
+        (x, 2 * x),
+        (x[:, :1], x[:, :1] * [1, 2, -3] + 1),
+        (x, -np.exp(x)),
+        (x, x[:, :2] + 0.01 * noise[:, :2]),
+        (x, np.maximum(x[:, :1], 0)),
+        (on, 10 * on + noise),
+        (on, rng.poisson(8 * on)),
+        (levels, levels + 0.01 * noise),
+        (rare, 1.0 * spikes),
+    ]:
+        assert first_lag_of(stream(shown, 100), y) == 0
 
 
 def test_it_is_found_behind_a_silence_and_in_every_fold(rng):

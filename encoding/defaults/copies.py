@@ -1,0 +1,105 @@
+"""Telling a copy of the response from a stimulus that drives it well.
+
+A copy keeps the order of a channel's values exactly, whatever its units, sign or rounding. Any
+noise between a stimulus and a response breaks that order.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from encoding.defaults.excerpts import Indices, Values, about_mean
+
+FEWEST_TURNS = 8
+"""Columns that turn less often than this can agree by chance."""
+
+_MOST_PRODUCTS, _MOST_PAIRS = 2**24, 16
+_ALIKE, _SAME = 0.5, 0.999
+_FEW_LEVELS, _USUAL_GAPS = 8, 4
+
+
+def holds_copy(blocks: Iterator[Sequence[Values]], alone: bool) -> bool:
+    """Whether a column of x is a copy of a channel of y, or of their sum, in `blocks` of (x, y).
+
+    The first block is searched, and the rest are read only to confirm a find. If x is `alone`, with
+    no other stimulus, and holds nothing but y in other units, it is a noiseless simulation.
+    """
+    x, y = next(blocks)
+    channels, y = y.shape[1], _with_totals(y)
+    lively, partners = _partners(x, y)
+    ranked = list(partners.items())
+    tried = ranked[:_MOST_PAIRS] + ranked[_MOST_PAIRS:][-1:]
+    pairs = [(i, j) for i, j in tried if _is_copy(x[:, i], y[:, j], simulated=False)]
+    only_copies = x.shape[1] <= channels and len(partners) == len(lively) and pairs == tried
+    simulated = alone and only_copies
+    if not pairs:
+        return False
+    columns, copied = np.transpose(pairs)
+    rest = (np.stack([a[:, columns], _with_totals(b)[:, copied]]) for a, b in blocks)
+    x, y = np.concatenate([np.stack([x[:, columns], y[:, copied]]), *rest], axis=1)
+    return any(_is_copy(one, other, simulated) for one, other in zip(x.T, y.T, strict=True))
+
+
+def _with_totals(y: Values) -> Values:
+    """The channels, and then their sum, which is the population's rate."""
+    return np.column_stack([y, y.sum(axis=1, where=np.isfinite(y))])
+
+
+def _partners(x: Values, y: Values) -> tuple[Indices, dict[int, int]]:
+    """The columns of x that turn often, and for some a like column of y, the likeliest first."""
+    mine, theirs = _courses(x), {course: at for at, course in reversed(_courses(y).items())}
+    partners = {at: theirs[course] for at, course in mine.items() if course in theirs}
+    lively = np.array(list(mine), np.intp)
+    if len(lively):  # Rounding changes a course, so as many channels as are cheap are correlated.
+        some = np.arange(y.shape[1])[:: -1 - x.size * y.shape[1] // _MOST_PRODUCTS][::-1]
+        likeness = np.abs(_unit(x[:, lively]).T @ _unit(y[:, some]))
+        best = likeness.max(axis=1)
+        for at in np.argsort(-best)[: np.count_nonzero(best > _ALIKE)]:
+            partners.setdefault(int(lively[at]), int(some[likeness[at].argmax()]))
+    return lively, partners
+
+
+def _courses(values: Values) -> dict[int, bytes]:
+    """The rises and falls of each column that turns often."""
+    rises, falls = values[1:] > values[:-1], values[1:] < values[:-1]
+    steps = np.ascontiguousarray((rises.view(np.int8) - falls.view(np.int8)).T)
+    turns = np.count_nonzero(steps[:, 1:] != steps[:, :-1], axis=1)
+    return {int(at): steps[at].tobytes() for at in np.flatnonzero(turns >= FEWEST_TURNS)}
+
+
+def _unit(values: Values) -> Values:
+    values = about_mean(values)
+    with np.errstate(over="ignore"):
+        sizes = np.linalg.norm(values, axis=0)
+    return np.asarray(values / np.where(sizes > 0, sizes, np.inf))
+
+
+def _is_copy(x: Values, y: Values, simulated: bool) -> bool:
+    """Whether x is y rounded, clipped or, unless that is taken as `simulated`, in other units."""
+    known = np.isfinite(x) & np.isfinite(y)
+    if known.sum() <= FEWEST_TURNS:
+        return False
+    x, y = x[known], y[known]
+    with np.errstate(over="ignore"):
+        if any(np.allclose(x, each, rtol=1e-6, atol=0) for each in (y, y.astype(np.float16))):
+            return bool(np.ptp(y) > 0)
+    r = float(np.prod(_unit(np.column_stack([x, y])), axis=1).sum())
+    order = np.lexsort((y, x * np.sign(r)))
+    gaps, borders, slack = np.diff(y[order]), np.diff(x[order]) != 0, 1e-5 * y.std()
+    if not r or gaps.min() < -slack:
+        return False
+    steps = gaps > slack
+    if not steps[~borders].any():  # y is a function of x, and a copy only if it loses little of it
+        return not simulated and (abs(r) > _SAME or steps[borders].mean() > 0.9)
+    # Here x is the coarser. So is a stimulus of a few levels that drives y far beyond its noise,
+    # but that leaves y sparse between the levels.
+    sizes, between = gaps[steps], borders[steps]
+    widths = 2 * sizes / (np.roll(sizes, 1) + np.roll(sizes, -1))
+    if not between.any() or np.median(widths[between]) > _USUAL_GAPS:
+        return False
+    if borders.sum() >= _FEW_LEVELS:
+        return not simulated
+    above = y[order][borders.argmax() + 1 :]
+    return bool(
+        steps[borders].all() and 4 * np.sum(above <= above[0] + slack) >= max(len(above), 8)
+    )
