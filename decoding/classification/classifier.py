@@ -19,6 +19,7 @@ from decoding.responses import Preparation, Response, as_run, fitted, flags
 from decoding.saving import save_decoder
 from encoding.defaults.cleaning import default_cleaning
 from encoding.defaults.completion import delay_after
+from encoding.defaults.lags import usual_window
 from encoding.design.recipe import as_runs
 from encoding.features.events import Events
 from encoding.holdout.folds import within_classes
@@ -34,7 +35,7 @@ from streams.storage.files import PathLike
 from streams.storage.records import storable
 from streams.stream import Stream
 
-_DELAYS = {"bold": 4.0, "trials": 0.0}
+_HAEMODYNAMIC = 4.0
 _FOLDS_IN_ONE_RUN = 3
 
 
@@ -63,8 +64,9 @@ class Classifier:
     Parameters
     ----------
     delay : float
-        From an event to its response, in seconds. By default 4 for the kind "bold" and 0 for
-        "trials". Otherwise it is measured on the training runs, and `info()` shows it.
+        From an event to its response, in seconds. By default 0 for the kind "trials", and 4 for
+        "bold" unless it peaks outside 2 to 8 s. Otherwise it is measured on the training runs, and
+        `info()` shows it.
     types : sequence of str
         The event types to tell apart. By default all.
     cleaning : Cleaning
@@ -84,13 +86,16 @@ class Classifier:
         """The delay, and how it was measured if it was."""
         if self.delay is not None:
             return self.delay, ""
-        if (kind := kind_of(runs)) in _DELAYS:
-            return _DELAYS[kind], ""
+        if (kind := kind_of(runs)) == "trials":
+            return 0.0, ""
         plain = [copy(run) for run in runs]
         for run in plain:
             run.stimulus = _events(run)
         space = Events().learn([_events(run) for run in runs])
         found = delay_after("events", space, plain, Device())
+        usual = usual_window(runs) if kind == "bold" else None
+        if usual and not (found and found.leaves(usual) and not usual[0] <= found.peak <= usual[1]):
+            return _HAEMODYNAMIC, ""
         if found is None or found.peak < 0:
             return 0.0, "as no delay showed in the training runs"
         return float(found.peak / runs[0].response.rate), "measured on the training runs"

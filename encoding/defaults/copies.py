@@ -4,6 +4,7 @@ A copy keeps the order of a channel's values exactly, whatever its units, sign o
 noise between a stimulus and a response breaks that order.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -14,8 +15,9 @@ FEWEST_TURNS = 8
 """Columns that turn less often than this can agree by chance."""
 
 _MOST_PRODUCTS, _MOST_PAIRS = 2**24, 16
-_ALIKE, _SAME = 0.5, 0.999
+_ALIKE, _ROUNDED, _SAME = 0.5, 0.999, 1 - 1e-6
 _FEW_LEVELS, _USUAL_GAPS = 8, 4
+_ODDS, _FEWEST_VALUES = 10_000, 32
 
 
 def holds_copy(blocks: Iterator[Sequence[Values]], alone: bool) -> bool:
@@ -25,7 +27,7 @@ def holds_copy(blocks: Iterator[Sequence[Values]], alone: bool) -> bool:
     no other stimulus, and holds nothing but y in other units, it is a noiseless simulation.
     """
     x, y = next(blocks)
-    channels, y = y.shape[1], _with_totals(y)
+    channels, comparisons, y = y.shape[1], x.shape[1] * y.shape[1], _with_totals(y)
     lively, partners = _partners(x, y)
     ranked = list(partners.items())
     tried = ranked[:_MOST_PAIRS] + ranked[_MOST_PAIRS:][-1:]
@@ -37,7 +39,17 @@ def holds_copy(blocks: Iterator[Sequence[Values]], alone: bool) -> bool:
     columns, copied = np.transpose(pairs)
     rest = (np.stack([a[:, columns], _with_totals(b)[:, copied]]) for a, b in blocks)
     x, y = np.concatenate([np.stack([x[:, columns], y[:, copied]]), *rest], axis=1)
-    return any(_is_copy(one, other, simulated) for one, other in zip(x.T, y.T, strict=True))
+    return any(
+        _is_copy(one, other, simulated, _FEWEST_VALUES)
+        and _orders(one) > math.log(_ODDS * comparisons)
+        for one, other in zip(x.T, y.T, strict=True)
+    )
+
+
+def _orders(values: Values) -> float:
+    """The log of the number of ways to order `values`. A few rare events can agree by chance."""
+    counts = np.unique(values, return_counts=True)[1]
+    return math.lgamma(len(values) + 1) - sum(math.lgamma(each + 1) for each in counts)
 
 
 def _with_totals(y: Values) -> Values:
@@ -74,8 +86,11 @@ def _unit(values: Values) -> Values:
     return np.asarray(values / np.where(sizes > 0, sizes, np.inf))
 
 
-def _is_copy(x: Values, y: Values, simulated: bool) -> bool:
-    """Whether x is y rounded, clipped or, unless that is taken as `simulated`, in other units."""
+def _is_copy(x: Values, y: Values, simulated: bool, fewest: int = 0) -> bool:
+    """Whether x is y rounded, clipped or, unless that is taken as `simulated`, in other units.
+
+    Unless x and y are in proportion, it takes `fewest` values to tell.
+    """
     known = np.isfinite(x) & np.isfinite(y)
     if known.sum() <= FEWEST_TURNS:
         return False
@@ -90,7 +105,8 @@ def _is_copy(x: Values, y: Values, simulated: bool) -> bool:
         return False
     steps = gaps > slack
     if not steps[~borders].any():  # y is a function of x, and a copy only if it loses little of it
-        return not simulated and (abs(r) > _SAME or steps[borders].mean() > 0.9)
+        whole = len(x) >= fewest and (abs(r) > _ROUNDED or steps[borders].mean() > 0.9)
+        return not simulated and (abs(r) > _SAME or bool(whole))
     # Here x is the coarser. So is a stimulus of a few levels that drives y far beyond its noise,
     # but that leaves y sparse between the levels.
     sizes, between = gaps[steps], borders[steps]
@@ -98,8 +114,7 @@ def _is_copy(x: Values, y: Values, simulated: bool) -> bool:
     if not between.any() or np.median(widths[between]) > _USUAL_GAPS:
         return False
     if borders.sum() >= _FEW_LEVELS:
-        return not simulated
+        return not simulated and len(x) >= fewest
     above = y[order][borders.argmax() + 1 :]
-    return bool(
-        steps[borders].all() and 4 * np.sum(above <= above[0] + slack) >= max(len(above), 8)
-    )
+    common = np.mean(above <= above[0] + slack) >= 1 / 3
+    return bool(steps[borders].all() and common and len(above) >= fewest)

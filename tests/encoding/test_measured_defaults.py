@@ -370,6 +370,16 @@ def test_decoders_measure_the_delay_too(rng):
     assert categories.score(runs[3], n_permutations=10).mean_auc > 0.95
 
 
+@pytest.mark.parametrize(("delay", "used"), [(0, "0 s"), (3, "4 s"), (6, "12 s")])
+def test_a_classifier_follows_bold_that_was_moved(rng, delay, used):
+    patterns, runs = rng.standard_normal((3, 20)), []
+    for shown in rng.integers(3, size=(3, 150)):
+        events = cal.EventTable(2.0 * np.arange(150), 2, np.array(["a", "b", "c"])[shown])
+        y = np.roll(patterns[shown], delay, axis=0) + rng.standard_normal((150, 20))
+        runs.append(cal.Run(events, stream(y, 0.5, kind="bold")))
+    assert cal.Classifier().fit(runs).info()["delay"].startswith(used)
+
+
 def test_a_classifiers_folds_each_measure_their_delay(rng):
     """Each of two runs has a delay of its own, so neither is right for the other."""
     patterns, runs = rng.standard_normal((2, 20)), []

@@ -99,6 +99,15 @@ def test_stimuli_that_drive_it_very_well_are_no_copies(rng):
         assert first_lag_of(stream(shown, 100), y) == 0
 
 
+def test_a_few_trials_do_not_agree_by_chance(rng):
+    for _ in range(10):
+        shown = np.eye(4)[rng.integers(4, size=24)]
+        tuned = rng.poisson(shown @ (rng.gamma(1, 6, (4, 30)) * (rng.random((4, 30)) < 0.3)))
+        assert first_lag_of(stream(shown, 100), tuned) == 0
+        rare = rng.random((24, 100)) < 0.1
+        assert first_lag_of(stream(rare, 100), rng.poisson(0.1, (24, 100))) == 0
+
+
 def test_it_is_found_behind_a_silence_and_in_every_fold(rng):
     y = rng.poisson(0.3, (4000, 100))
     y[:1000] = 0
