@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from encoding.defaults.excerpts import Indices, Values, about_mean
+from encoding.defaults.excerpts import about_mean
+from streams.matrices import Indices, Values
 
 FEWEST_TURNS = 8
 """Columns that turn less often than this can agree by chance."""

@@ -7,15 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from encoding.defaults.excerpts import (
-    Flags,
-    Indices,
-    Values,
-    about_mean,
-    in_own_order,
-    read_rows,
-    valid_rows,
-)
+from encoding.defaults.excerpts import about_mean, in_own_order, read_excerpt, valid_rows
 from encoding.defaults.nonlinear import with_nonlinear_lags
 from encoding.defaults.scan import Delay, find_delay
 from encoding.defaults.windows import Window, spanning
@@ -140,7 +132,9 @@ def _usual_or_shown(
     shown = {name: d for name, d in delays.items() if d and d.peak >= 0 and d.evidence != "hint"}
     moved = {name: (d.first, d.last) for name, d in shown.items() if d.leaves(usual)}
     if not moved:
-        return dict.fromkeys(delays, Lags.of(*usual, rate)), "" if shown else _ahead(delays, rate)
+        return dict.fromkeys(delays, lags_in_samples(*usual, rate)), "" if shown else _ahead(
+            delays, rate
+        )
     if keep:
         moved = {name: spanning([usual, window]) for name, window in moved.items()}
     others = spanning([usual, *moved.values()])
@@ -187,7 +181,7 @@ def blind_lags(runs: Sequence[Run]) -> Lags:
     """The usual window, or else a short one from 0, for when nothing shows where to look."""
     rate, longest = runs[0].response.rate, max(len(run.response) for run in runs)
     if usual := usual_window(runs):
-        return Lags.of(*usual, rate)
+        return lags_in_samples(*usual, rate)
     last = np.clip(math.floor(rate / 5), _FEWEST_BLIND_LAGS, _MOST_BLIND_LAGS)
     return lags_in_samples(0, min(int(last), longest // 4), rate)
 

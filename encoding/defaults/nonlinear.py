@@ -9,9 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from encoding.defaults.excerpts import Flags, Values, about_mean
+from encoding.defaults.excerpts import about_mean
 from encoding.defaults.scan import Delay, components, find_delay
 from encoding.defaults.windows import Window, spanning
+from streams.matrices import Flags, Values
 
 _FACTORS, _MOST_VALUES = 24, 2**23
 # The variance of a column's size, as a share of its own. It is 0.36 if the column is normal.

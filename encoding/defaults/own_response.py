@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from encoding.defaults.copies import FEWEST_TURNS, holds_copy
-from encoding.defaults.excerpts import Indices, Values, read_rows
+from encoding.defaults.excerpts import read_excerpt
 from encoding.design.recipe import Design, Space, stimulus_for
 from encoding.lags import HRF, Delays, lags_in_samples
 from streams.compute.devices import Device
@@ -29,6 +29,7 @@ _CONFIRMING = 16
 
 def earliest_lags(design: Design, runs: Sequence[Run], device: Device) -> dict[str, int]:
     """For each feature space made of the response, the first lag that sees only its past."""
+    runs = list({id(run): run for run in runs}.values())
     compared = sorted(runs, key=lambda run: -len(run.response))[:_RUNS]
     found: dict[str, int] = {}
     for name, space in design.spaces.items():

@@ -15,8 +15,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.defaults.excerpts import Flags, Values
 from encoding.defaults.windows import Window, best_window, spanning
+from streams.matrices import Flags, Values
 from streams.sources import spans
 
 # In standard deviations of chance: for the best of many lags, for lag 0 alone, for a neighbour of a
