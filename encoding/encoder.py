@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from encoding.defaults.cleaning import measures_cleaning
-from encoding.defaults.completion import with_measured_cleaning, with_safe_lags
+from encoding.defaults.completion import announce, with_measured_cleaning, with_safe_lags
 from encoding.defaults.lags import lags_of_kind
 from encoding.design.plan import Plan
 from encoding.design.recipe import Design, as_runs
@@ -34,8 +34,9 @@ class Encoder:
     features : feature space, function, or a mapping of them by name
     lags : Lags, HRF, or a mapping of them by feature space
         By default what the response's `kind` implies: 2 to 8 s for "bold", 0 to 0.2 s for "counts"
-        at 10 Hz or more, and 0 for "trials". Otherwise they are measured on the training runs, and
-        `model.info()` shows them. Features that are made of the response see only its past.
+        at 10 Hz or more, and 0 for "trials". Otherwise, or where the training runs clearly show
+        others, they are measured, and `model.info()` shows them. Features that are made of the
+        response see only its past.
     regressor : Regressor, or any of scikit-learn's
         By default RidgeCV for one feature space, and BandedRidgeCV for several.
     cleaning : Cleaning
@@ -123,6 +124,7 @@ class Encoder:
         runs = as_runs(runs)
         resources = self._resources(device, memory, checkpoint, progress)
         task, design = self._task(runs, resources)
+        announce(design)
         return Model(design, fit_task(self._contracted, task), records_of(runs, task.inputs))
 
     def _task(self, runs: list[Run], resources: Resources) -> tuple[Task, Design]:

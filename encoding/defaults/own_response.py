@@ -59,14 +59,16 @@ def _earliest_lag(name: str, space: Space, run: Run, compare: bool, device: Devi
     if isinstance(stimulus, EventTable):
         return 1 if compare and _are_its_spikes(stimulus, response) else None
     shown, recorded = _Origin.of(stimulus), _Origin.of(response)
-    early = recorded.start - shown.start
+    early, copied = recorded.start - shown.start, False
     if shown.shares_data(recorded) and not recorded.filtered and early < response.duration:
         early += recorded.reach
     elif compare and (ahead := _copy_ahead(stimulus, run, early)) is not None:
-        early = ahead - shown.reach
+        early, copied = ahead - shown.reach, True
     else:
         return None
     features = space.features.on_clock(stimulus, response.clock, device)
+    if copied and features.width < stimulus.width and _is_simulated(features, run):
+        return None
     early += max(shown.reach, _Origin.of(features).reach)
     return 1 + math.ceil(early * response.rate - 1e-6)
 
@@ -108,6 +110,17 @@ class _Origin:
         return mine is theirs
 
 
+def _is_alone(run: Run) -> bool:
+    return not isinstance(run.stimulus, Mapping) or len(set(map(id, run.stimulus.values()))) == 1
+
+
+def _is_simulated(features: Stream, run: Run) -> bool:
+    """Whether all that is taken from a lone stimulus is the response in other units."""
+    if not _is_alone(run) or _holds_response(features, run, alone=True):
+        return False
+    return _holds_response(features, run, alone=False)
+
+
 def _copy_ahead(stimulus: Stream, run: Run, early: float) -> float | None:
     """By how many seconds a copy of the response in `stimulus` is ahead of it, if there is one.
 
@@ -117,12 +130,12 @@ def _copy_ahead(stimulus: Stream, run: Run, early: float) -> float | None:
     offset = (run.response.start - stimulus.start) * fine
     for rows in sorted({math.floor(offset), math.ceil(offset), round(offset - early * fine)}):
         ahead = (offset - rows) / fine
-        if _holds_response(stimulus.starting_at(stimulus.start + ahead), run):
+        if _holds_response(stimulus.starting_at(stimulus.start + ahead), run, _is_alone(run)):
             return float(ahead)
     return None
 
 
-def _holds_response(stimulus: Stream, run: Run) -> bool:
+def _holds_response(stimulus: Stream, run: Run, alone: bool) -> bool:
     """Whether a stimulus column is a copy of the response, in the same bins or others."""
     response = run.response
     if stimulus.ndim > 2 and stimulus.shape[1:] != response.shape[1:]:
@@ -138,7 +151,6 @@ def _holds_response(stimulus: Stream, run: Run) -> bool:
     valid = np.ones(len(response), bool) if run.valid is None else run.valid
     valid = valid[int(firsts[1]) :][: max(length, 0) * int(steps[1])]
     kept = np.flatnonzero(valid.reshape(-1, int(steps[1])).all(axis=1))
-    several = isinstance(run.stimulus, Mapping) and len(set(map(id, run.stimulus.values()))) > 1
     count = _rows(int(stimulus.width * steps[0] + response.width * steps[1]))
 
     def read(rows: Indices) -> list[Values]:
@@ -150,7 +162,7 @@ def _holds_response(stimulus: Stream, run: Run) -> bool:
         parts = np.split(
             kept[at : at + _CONFIRMING * count], range(count, _CONFIRMING * count, count)
         )
-        if len(parts[0]) > FEWEST_TURNS and holds_copy(map(read, filter(len, parts)), not several):
+        if len(parts[0]) > FEWEST_TURNS and holds_copy(map(read, filter(len, parts)), alone):
             return True
     return False
 
