@@ -81,7 +81,16 @@ class ArraySource(Source):
             return super().read_columns(start, stop, columns)
         return self._values((slice(start, stop), columns))
 
-    def _values(self, index: tuple[slice, ...]) -> NDArray[Any]:
+    @property
+    def picks_columns(self) -> bool:
+        """Whether `read_picked` may be used: a Dask array skips chunks that it does not need."""
+        return self.seeks_columns and hasattr(self.array, "dask")
+
+    def read_picked(self, start: int, stop: int, columns: NDArray[np.intp]) -> NDArray[Any]:
+        """Some scattered columns."""
+        return self._values((slice(start, stop), columns))
+
+    def _values(self, index: tuple[Any, ...]) -> NDArray[Any]:
         part = self.array[index]
         # The reader computes its own block: sent to a cluster, it would pass through the client.
         return np.asarray(part.compute(scheduler="threads") if hasattr(part, "dask") else part)

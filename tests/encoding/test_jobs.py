@@ -151,7 +151,7 @@ def test_the_plan_goes_by_size_and_not_by_memory():
     import dask.array as da
 
     def plan(n, d, v, memory):
-        x, y = (cal.Stream.from_array(da.zeros((n // 12, k), "f4", chunks=64), 1) for k in (d, v))
+        x, y = (cal.Stream.from_array(da.zeros((n // 12, k), "f4", chunks=-1), 1) for k in (d, v))
         return cal.Encoder(cal.Raw(), cal.Lags(1, 4)).plan([cal.Run(x, y)] * 12, memory=memory)
 
     sizes = {

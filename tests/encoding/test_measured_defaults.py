@@ -9,7 +9,9 @@ from typer.testing import CliRunner
 
 import calcarine as cal
 from calcarine.cli import app
+from encoding.defaults.excerpts import read_excerpt
 from streams.compute.devices import Device
+from streams.matrices import as_matrix
 
 stream = cal.Stream.from_array
 HRF = [0, 0.1, 0.6, 1, 0.6, 0.2]
@@ -463,3 +465,11 @@ def test_real_bold_needs_no_lags(data, tmp_path):
     features.events = {{}}
     """
     assert by_command_line(tmp_path / "haxby.toml", text)[0] > 0.188
+
+
+def test_an_excerpt_of_a_chunked_array_is_that_of_the_whole():
+    import dask.array as da
+
+    values, rows = np.random.default_rng(0).random((90, 200)), np.arange(3, 90, 7)
+    chunked = as_matrix(cal.Stream.from_array(da.from_array(values, chunks=16), 1))
+    np.testing.assert_array_equal(read_excerpt(chunked, rows, 9), read_excerpt(values, rows, 9))

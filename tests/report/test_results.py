@@ -21,7 +21,8 @@ LAGS = cal.Lags(0, 1)
 # Public records that are inputs, settings, data or fitted models, and no outcome of an analysis.
 NO_RESULTS = """BackwardModel Bivariate CategoryDecoder Choices Classifier Cleaning Columns Estimate
 EventTable Grayordinates HRF ImageSet Lags LiveDecoder Model PGD PSTH Plan Probe Quantity RGB Spikes
-Stream Taxonomy Trials Vertices Volterra Voxels Weights LazyDesign PredictorFit Step Task"""
+Stream Taxonomy Trials Vertices Volterra Voxels Weights LazyDesign PredictorFit Step Task
+BoostedVolterra KernelRidgeCV"""
 
 
 def noise(*shape):

@@ -74,7 +74,7 @@ class Search:
             self.method(shape),
             self.steps(shape, inner),
             inner.memory,
-            method=f"kernel ridge with {inner.shape.columns:,} centres",
+            method=f"KernelRidgeCV with {inner.shape.columns:,} centres",
             dtype=inner.dtype,
             disk=inner.disk,
             spills=inner.spills,
