@@ -50,7 +50,7 @@ class Lags:
                 f"lags run from the earlier to the later, not {self.first} to {self.last}"
             )
         if exact(self.smoothness, "smoothness") < 0 or (self.smoothness and self.haemodynamic):
-            raise InputError("give lags a smoothness of 0 s or more, or the haemodynamic prior")
+            raise InputError("give lags a smoothness of 0 s or more, or haemodynamic=True")
 
     def samples(self, rate: Fraction) -> range:
         first, last = exact(self.first) * rate, exact(self.last) * rate
@@ -72,7 +72,7 @@ class Lags:
             shapes = [_response(times, d, w) for d in (4, 5, 6, 7, 8) for w in (0.7, 1.0, 1.4)]
             covariance = np.transpose(shapes) @ np.array(shapes)
             if not covariance.any():
-                raise InputError("the haemodynamic prior needs lags above 0 s")
+                raise InputError("haemodynamic=True needs lags above 0 s")
         else:
             return None
         covariance = covariance / covariance.diagonal().mean() + _UNSTRUCTURED * np.eye(len(times))

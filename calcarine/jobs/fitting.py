@@ -6,11 +6,11 @@ from typing import Any
 
 import calcarine
 from calcarine.jobs import results
-from calcarine.jobs.assessment import Assessment
 from calcarine.jobs.job import Job, Opened
 from calcarine.jobs.placement import flatmap_settings, placement
 from calcarine.jobs.report.writing import report_fit, report_name
 from calcarine.jobs.results import MODEL, StudyResult
+from calcarine.reports.assessment import Assessment
 from calcarine.reports.maps import training_scores
 from calcarine.study import history
 from calcarine.study.file import Study

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import calcarine as cal
-from calcarine.jobs.assessment import Assessment
 from calcarine.jobs.output import Output
+from calcarine.reports.assessment import Assessment
 from encoding.loading import load
 from encoding.model import Model
 from encoding.results import STANDARD, Maps, Quantities, Result

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from calcarine.jobs import results
-from calcarine.jobs.assessment import Assessment
 from calcarine.jobs.job import Job
 from calcarine.jobs.placement import flatmap_settings
 from calcarine.jobs.results import Destination, StudyResult
+from calcarine.reports.assessment import Assessment
 from calcarine.study import history
 from calcarine.study.file import Study
 from calcarine.study.finding import find_runs

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import calcarine as cal  # its names load on first use, and most studies need few of them
-from calcarine.jobs.assessment import Assessment, left_out
+from calcarine.reports.assessment import Assessment, left_out
 from calcarine.reports.traces import Traces
 from calcarine.study.file import Study
 from calcarine.study.kinds import SettingError

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from calcarine.jobs.assessment import Assessment
+from calcarine.reports.assessment import Assessment
 from calcarine.reports.content import ReportedModel, content_of
 from calcarine.reports.maps import checked_map
 from calcarine.reports.page import write_page

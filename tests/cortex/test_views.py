@@ -9,8 +9,8 @@ from matplotlib import colormaps
 from typer.testing import CliRunner
 
 from calcarine.cli.flatmap import commands
-from calcarine.jobs.assessment import Assessment
 from calcarine.jobs.results import finish, write_maps
+from calcarine.reports.assessment import Assessment
 from encoding.cortex.atlases import Atlas
 from encoding.cortex.drawing.composites import RGB
 from encoding.cortex.drawing.pixels import canvas_of

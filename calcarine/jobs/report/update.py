@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from calcarine.jobs.assessment import Assessment
 from calcarine.jobs.job import Job
 from calcarine.jobs.output import Output
 from calcarine.jobs.placement import flatmap_settings
@@ -17,6 +16,7 @@ from calcarine.jobs.results import (
     read_summary,
     write_summary,
 )
+from calcarine.reports.assessment import Assessment
 from calcarine.reports.content import content_of
 from calcarine.reports.page import read_page, write_page
 from calcarine.reports.sections import sections_of

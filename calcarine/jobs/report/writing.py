@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from calcarine.jobs.assessment import Assessment, left_out
+from calcarine.reports.assessment import Assessment, left_out
 from calcarine.reports.content import ReportedModel, content_of
 from calcarine.reports.page import write_page
 from calcarine.reports.sections import sections_of
