@@ -30,7 +30,7 @@ def read_excerpt(matrix: Matrix, rows: Indices, most_columns: int) -> Values:
         return np.asarray(matrix[rows] if whole else matrix[np.ix_(rows, columns)], np.float64)
     source = getattr(matrix, "source", None)
     if isinstance(source, ArraySource) and source.picks_columns and width > most_columns:
-        matrix, columns = _Picked(source, columns), slice(None)
+        matrix, columns = _ScatteredColumns(source, columns), slice(None)
         step = rows_a_block(matrix)
     borders = np.diff(rows // step) > 0
     if isinstance(source, MappedSource):  # seeking is free
@@ -40,7 +40,7 @@ def read_excerpt(matrix: Matrix, rows: Indices, most_columns: int) -> Values:
     return np.concatenate(parts, dtype=np.float64)
 
 
-class _Picked(LazyMatrix):
+class _ScatteredColumns(LazyMatrix):
     def __init__(self, source: ArraySource, columns: Indices) -> None:
         self.source, self.columns = source, columns
         self.shape, self.dtype = (source.shape[0], len(columns)), source.dtype
