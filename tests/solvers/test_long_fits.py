@@ -1,6 +1,7 @@
 """Every regressor plans, resumes, and runs on a cluster."""
 
 import gc
+from threading import RLock
 
 import numpy as np
 import pytest
@@ -71,12 +72,14 @@ def test_too_small_a_budget_is_refused_before_any_work_with_one_that_does(name, 
 def test_an_interrupted_fit_repeats_no_finished_step(name, runs, cache, monkeypatch):
     monkeypatch.setattr(descent, "_MOST_CHECKS", 3)
     encoder, store, finished, allowed = encoder_of(name), work._run_and_store, [], np.inf
+    in_turn = RLock()
 
     def counted(place, *arguments):
-        if len(finished) == allowed:
-            raise KeyboardInterrupt
-        store(place, *arguments)
-        finished.append(place.name)
+        with in_turn:  # two threads could otherwise both pass the count
+            if len(finished) == allowed:
+                raise KeyboardInterrupt
+            store(place, *arguments)
+            finished.append(place.name)
 
     monkeypatch.setattr(work, "_run_and_store", counted)
     expected = encoder.fit(runs)
