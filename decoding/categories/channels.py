@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +10,10 @@ from numpy.typing import NDArray
 from decoding.responses import Preparation, flags
 from decoding.targets import Targets
 from encoding.encoder import Encoder
-from encoding.features.base import FeatureSpace, Stimulus
+from encoding.features.base import WrappedSpace
 from encoding.lags import lags_in_samples
-from streams.clock import Clock
 from streams.compute.devices import Device
 from streams.run import Run
-from streams.stream import Stream
 
 
 def best_channels(
@@ -28,7 +26,8 @@ def best_channels(
 ) -> Preparation:
     """`preparation` for only the `count` channels with the highest cross-validated R² in `runs`."""
     lags = lags_in_samples(targets.first, targets.last, preparation.rate)
-    encoder = Encoder(_Learnt(targets.features), lags, cleaning=preparation.cleaning)
+    # Wrapped, it keeps its columns, though some of the runs may lack a category.
+    encoder = Encoder(WrappedSpace(targets.features), lags, cleaning=preparation.cleaning)
     predicted = encoder.fit(runs, device=device, memory=memory).cv_r2
     best = np.sort(np.argsort(-predicted[preparation.used], kind="stable")[:count])
     level = None if preparation.level is None else preparation.level[best]
@@ -52,27 +51,3 @@ def restricted(
             found.append(copy(run))
             found[-1].valid = kept
     return found
-
-
-@dataclass(frozen=True)
-class _Learnt(FeatureSpace):
-    """Keeps its columns, though some of the runs may lack a category."""
-
-    space: FeatureSpace
-
-    def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
-        return self.space(stimulus, device=device)
-
-    def on_clock(self, stimulus: Stimulus, clock: Clock, device: Device) -> Stream:
-        return self.space.on_clock(stimulus, clock, device)
-
-    @property
-    def categorical(self) -> bool:
-        return self.space.categorical
-
-    @property
-    def scale_floor(self) -> float:
-        return self.space.scale_floor
-
-    def shares_scale(self, stimulus: Stimulus) -> bool:
-        return self.space.shares_scale(stimulus)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from numpy.typing import NDArray
@@ -67,3 +68,27 @@ class FeatureSpace(Extensible, ABC):
     def shares_scale(self, stimulus: Stimulus) -> bool:
         """Whether all columns are in one unit, as pixels are, and so get one scale factor."""
         return False
+
+
+@dataclass(frozen=True, eq=False)
+class WrappedSpace(FeatureSpace):
+    """Gives another `space`'s features, scaled as they would be. It learns nothing itself."""
+
+    space: FeatureSpace
+
+    def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
+        return self.space(stimulus, device=device)
+
+    def on_clock(self, stimulus: Stimulus, clock: Clock, device: Device) -> Stream:
+        return self.space.on_clock(stimulus, clock, device)
+
+    @property
+    def categorical(self) -> bool:
+        return self.space.categorical
+
+    @property
+    def scale_floor(self) -> float:
+        return self.space.scale_floor
+
+    def shares_scale(self, stimulus: Stimulus) -> bool:
+        return self.space.shares_scale(stimulus)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from encoding.encoder import Encoder, setting_of
-from encoding.features.base import FeatureSpace, Stimulus
+from encoding.features.base import Stimulus, WrappedSpace
 from streams.clock import Clock
 from streams.compute.devices import Device, resolve_device
 from streams.compute.scratch import Scratch
@@ -18,15 +18,11 @@ from streams.stream import Stream
 
 
 @dataclass(frozen=True, eq=False)
-class _Remembered(FeatureSpace):
+class _Remembered(WrappedSpace):
     """A feature space that keeps its results on disk for as long as it learns nothing new."""
 
-    space: FeatureSpace
     scratch: Scratch
     known: dict[tuple[int, Clock], Stream] = field(default_factory=dict)
-
-    def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
-        return self.space(stimulus, device=device)
 
     def learn(self, stimuli: Sequence[Stimulus]) -> Any:
         learnt = self.space.learn(stimuli)
@@ -43,17 +39,6 @@ class _Remembered(FeatureSpace):
                 stream = replace(stream, source=stored)
             self.known[key] = stream
         return self.known[key]
-
-    @property
-    def categorical(self) -> bool:
-        return self.space.categorical
-
-    @property
-    def scale_floor(self) -> float:
-        return self.space.scale_floor
-
-    def shares_scale(self, stimulus: Stimulus) -> bool:
-        return self.space.shares_scale(stimulus)
 
 
 def checked_encoder(encoder: Encoder) -> Encoder:

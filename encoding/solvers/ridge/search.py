@@ -10,10 +10,9 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.matrices import Flags, Matrix, Values
+from streams.matrices import Flags, Indices, Matrix, Values
 from streams.storage.records import storable
 
-Indices = NDArray[np.intp]
 Bound = Callable[[int, Indices], Values | None]
 """The least that another penalty's loss can plausibly be for some rows, or None if unknown."""
 

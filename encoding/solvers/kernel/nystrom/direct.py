@@ -19,13 +19,13 @@ from encoding.design.lazy import LazyDesign
 from encoding.solvers.kernel.function import TILE, Kernel, KernelColumns
 from encoding.solvers.ridge.from_moments import MomentsSolver
 from encoding.solvers.ridge.problem import Problem
-from encoding.solvers.ridge.search import Choice, Indices
+from encoding.solvers.ridge.search import Choice
 from encoding.solvers.ridge.solver import Prepared, RidgeJob, RidgePlan
 from encoding.solvers.ridge.summing import sum_moments
 from streams.cleaning import Summary
 from streams.compute.devices import Array, Device, to_host
 from streams.compute.work import Workspace
-from streams.matrices import LazyMatrix, Matrix
+from streams.matrices import Indices, LazyMatrix, Matrix
 from streams.sources import spans
 
 # Shares of a centre's own kernel value that the centres before it leave unexplained.

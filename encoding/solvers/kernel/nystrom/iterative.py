@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 
 from encoding.solvers.kernel.function import chosen_rows
 from encoding.solvers.kernel.nystrom.tiles import Span, Tiles
-from encoding.solvers.ridge.search import Choice, Indices
+from encoding.solvers.ridge.search import Choice
 from encoding.solvers.ridge.solver import Prepared
 from encoding.solvers.ridge.spectrum import distinct_penalties, generalised_loss, penalty_grid
 from streams.compute.algebra import conjugate_gradients, resolved_spectrum
 from streams.compute.devices import Array, to_host
 from streams.compute.work import Workspace
-from streams.matrices import Flags
+from streams.matrices import Flags, Indices
 from streams.storage.fingerprints import fingerprint
 
 SAMPLES_A_CENTRE = 4
