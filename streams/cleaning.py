@@ -12,6 +12,9 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from streams.compute.algebra import column_sums, zeroed
+from streams.compute.devices import HOST, Array, Device, dtype_of, rows_of, to_host
+from streams.compute.resident import fetch
 from streams.errors import InputError
 from streams.matrices import Matrix, rows_a_block
 from streams.profiles import Profile
@@ -154,48 +157,53 @@ def summarize(
     nuisance: Matrix | None = None,
     standardize: bool = False,
     profiled: bool = False,
+    device: Device = HOST,
 ) -> Summary:
     """A run lacks a column that has no finite value or, if it is to be standardised, only zeros.
 
     That is how a voxel outside one run's brain mask or field of view is saved.
     """
-    width = matrix.shape[1]
+    xp, width = device.xp, matrix.shape[1]
     basis = None if nuisance is None else np.asarray(nuisance)
     dtype = np.result_type(matrix.dtype, np.float32 if basis is None else np.float64)
-    loadings = np.zeros((0 if basis is None else basis.shape[1], width))
-    total, squares, absent = np.zeros(width), np.zeros(width), np.ones(width, bool)
+    loaded = device.zeros((0 if basis is None else basis.shape[1], width), np.float64)
+    sums, absent = device.zeros((3, width), np.float64), np.ones(width, bool)
     count, origin, profile = 0, None, None
     step = max(16, min(4096, rows_a_block(matrix, _CACHED_BYTES)))
     with np.errstate(invalid="ignore", over="ignore"):
-        for first, last in spans(0, len(matrix), step):
-            rows = slice(None) if valid is None else valid[first:last]
-            block = matrix[first:last][rows]
-            if not len(block):
+        for first, last in spans(0, len(matrix), step * max(1, device.tile(0) // (step * width))):
+            rows = np.arange(last - first) if valid is None else np.flatnonzero(valid[first:last])
+            if not len(rows):
                 continue
-            if absent.any():
-                absent &= ~np.isfinite(block).any(axis=0)
+            block = rows_of(fetch(matrix, device, slice(first, last)), rows, device)
+            block = block if device.is_host else device.put(block, dtype)
+            head = block[: min(64, len(rows)), :]
+            for part in (head, block):
+                if absent.any():
+                    absent &= ~to_host(xp.any(xp.isfinite(part), axis=0))
             if origin is None:  # subtracting a typical value avoids cancellation in the sums
-                origin = block[:64].mean(axis=0, dtype=np.float64).astype(dtype)
+                origin = device.put(xp.mean(xp.astype(head, xp.float64), axis=0), dtype)
+                sums[0, :] += origin
             block = block - origin
-            count += len(block)
+            count += len(rows)
             if profiled:
-                own = Profile.of(block, origin)
+                own = Profile.of(block, origin, step, device)
                 profile = own if profile is None else profile + own
-            total += np.einsum("ij->j", block)  # BLAS would round by its thread count
-            squares += np.einsum("ij,ij->j", block, block)
+            sums[1, :] += column_sums(block, device)
+            sums[2, :] += column_sums(block, device, squared=True)
             if basis is not None:
-                loadings += basis[first:last][rows].T @ block
-        shift = total / count
+                loaded += device.put(basis[first + rows]).T @ block
+        typical, total, squares = to_host(sums)
+        shift, loadings = total / count, None
         explained = total * shift
         if basis is not None:
+            loadings = to_host(loaded)
             explained = np.einsum("ij,ij->j", loadings, loadings)
             loadings -= np.outer(basis.sum(axis=0), shift)
         variance = np.where(squares - explained <= 1e-11 * squares, 0, squares - explained) / count
         variance[~np.isfinite(squares)] = np.nan
-        assert origin is not None
-        absent |= standardize & (squares == 0) & (origin == 0)
-        kept = None if basis is None else loadings
-        return Summary(count, origin + shift, variance, absent, kept, profile)
+        absent |= standardize & (squares == 0) & (typical == 0)
+        return Summary(count, typical + shift, variance, absent, loadings, profile)
 
 
 @storable("cleaned")
@@ -219,29 +227,43 @@ class Cleaned:
         mean = self.summary.mean[columns]
         return np.where(np.isfinite(mean) & (not self.standardize), mean, 0)
 
-    def read(self, start: int, stop: int, columns: slice, dtype: Any) -> NDArray[Any]:
+    def read(
+        self, start: int, stop: int, columns: slice, dtype: Any, device: Device = HOST
+    ) -> Array:
         """(samples, columns). Invalid samples are included, and hold anything."""
         assert self.values is not None
-        scale = self.scale(columns)
+        scale, rows = self.scale(columns), slice(start, stop)
         with np.errstate(invalid="ignore", over="ignore"):
-            block = centred(self.values[start:stop, columns], self.summary.mean[columns], dtype)
+            values = fetch(self.values, device, rows, columns)
+            block = centred(values, self.summary.mean[columns], dtype, device=device)
             if self.nuisance is not None and self.summary.loadings is not None:
-                loadings = self.summary.loadings[:, columns].astype(dtype)
-                block -= self.nuisance[start:stop].astype(dtype) @ loadings
+                loadings = device.put(self.summary.loadings[:, columns], dtype)
+                block -= fetch(self.nuisance, device, rows, dtype=dtype) @ loadings
             if self.standardize:
-                block *= scale.astype(dtype)
-        block[:, scale == 0] = 0
-        return block
+                block *= device.put(scale, dtype)
+        return zeroed(block, scale == 0, device, axis=1)
 
 
 def centred(
-    values: NDArray[Any], mean: NDArray[np.float64], dtype: Any, out: NDArray[Any] | None = None
-) -> NDArray[Any]:
+    values: Array,
+    mean: NDArray[np.float64],
+    dtype: Any,
+    out: Array | None = None,
+    device: Device = HOST,
+) -> Array:
     """`values - mean` as `dtype`, with no precision lost to a large mean."""
-    out = np.empty(values.shape, dtype) if out is None else out
-    near = mean.astype(np.result_type(values.dtype, dtype))
-    np.subtract(values, near, out=out, casting="same_kind")
+    near = mean.astype(np.result_type(dtype_of(values), dtype))
     remainder = mean - near
-    if len(values) and np.any(np.abs(remainder) > 1e-6 * np.abs(out[:8]).max(axis=0)):
-        out -= remainder.astype(dtype)
-    return out
+    if device.is_host:
+        out = np.empty(values.shape, dtype) if out is None else out
+        np.subtract(values, near, out=out, casting="same_kind")
+        # Looking is quicker than a second pass on the processor, and slower on a card.
+        if len(values) and np.any(np.abs(remainder) > 1e-6 * np.abs(out[:8]).max(axis=0)):
+            out -= remainder.astype(dtype)
+        return out
+    moved = device.put(device.put(values, near.dtype) - device.put(near), dtype)
+    if remainder.any():
+        moved -= device.put(remainder, dtype)
+    if out is not None:
+        out[...] = moved
+    return moved if out is None else out

@@ -1,11 +1,12 @@
 """How a column's values are spread out, beyond their variance."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streams.compute.algebra import column_sums
+from streams.compute.devices import HOST, Array, Device, to_host
 from streams.storage.records import storable
 
 
@@ -26,14 +27,22 @@ class Profile:
     distances: NDArray[np.float64]
 
     @classmethod
-    def of(cls, block: NDArray[Any], origin: NDArray[Any]) -> "Profile":
-        """The profile of `block + origin`, (samples, columns)."""
-        away = block - np.einsum("ij->j", block) / len(block)
-        np.abs(away, out=away)
-        sums = np.einsum("ij,ij->j", away, away), np.einsum("ij->j", away)
-        level = origin.astype(np.float64)
-        low, high = level + block.min(axis=0), level + block.max(axis=0)
-        return cls(low, high, *(each.astype(np.float64) for each in sums))
+    def of(cls, rows: Array, origin: Array, step: int, device: Device = HOST) -> "Profile":
+        """The profile of `rows + origin`, (samples, columns), in blocks of `step` samples."""
+        xp, (height, width), parts = device.xp, rows.shape, []
+        whole = height // step * step
+        for first, last in ((0, whole), (whole, height)):
+            if first == last:
+                continue
+            blocks = xp.reshape(rows[first:last, :], (-1, min(step, last - first), width))
+            totals = np.einsum("kij->kj", blocks) if device.is_host else xp.sum(blocks, axis=1)
+            away = xp.reshape(xp.abs(blocks - totals[:, None, :] / blocks.shape[1]), (-1, width))
+            ends = [
+                xp.astype(end(end(blocks, axis=1), axis=0), xp.float64) for end in (xp.min, xp.max)
+            ]
+            sums = [column_sums(away, device, squared) for squared in (True, False)]
+            parts.append(cls(*to_host(xp.stack([*(end + origin for end in ends), *sums]))))
+        return sum(parts[1:], parts[0])
 
     def __add__(self, other: "Profile") -> "Profile":
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streams.compute.devices import dtype_of, to_host
 from streams.compute.threads import stop_if_abandoned
 from streams.storage.fingerprints import fingerprint, fingerprint_blocks
 
@@ -57,11 +58,11 @@ class Source(ABC):
 
 
 class ArraySource(Source):
-    """Anything that can be sliced: a NumPy, Zarr, HDF5 or Dask array."""
+    """Anything that can be sliced: a NumPy, Zarr, HDF5, Dask or CuPy array, or a tensor."""
 
     def __init__(self, array: Any, name: str = "array") -> None:
         self.array, self.name = array, name
-        self.shape, self.dtype = tuple(array.shape), np.dtype(array.dtype)
+        self.shape, self.dtype = tuple(array.shape), dtype_of(array)
         self.seeks_columns = len(self.shape) == 2 and self._stored_chunk()[1] < self.shape[1]
 
     def _stored_chunk(self) -> tuple[int, ...]:
@@ -93,7 +94,7 @@ class ArraySource(Source):
     def _values(self, index: tuple[Any, ...]) -> NDArray[Any]:
         part = self.array[index]
         # The reader computes its own block: sent to a cluster, it would pass through the client.
-        return np.asarray(part.compute(scheduler="threads") if hasattr(part, "dask") else part)
+        return to_host(part.compute(scheduler="threads") if hasattr(part, "dask") else part)
 
 
 class MappedSource(ArraySource):

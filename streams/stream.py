@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from streams.channels import Channels, Columns
 from streams.clock import Clock, Number, exact, exact_rate
-from streams.compute.devices import to_host
+from streams.compute.devices import is_on_card, to_host
 from streams.errors import InputError
 from streams.sources import (
     ArraySource,
@@ -81,7 +81,9 @@ class Stream:
         chunk: int | None = None,
         name: str | None = None,
     ) -> "Stream":
-        """Wrap a NumPy, memory-mapped, Zarr, HDF5 or Dask array, with time first. No copy is made.
+        """Wrap a NumPy, memory-mapped, Zarr, HDF5, Dask or CuPy array, or a tensor, with no copy.
+
+        Time comes first.
 
         `kind` says what a response is: "bold" for fMRI, "counts" for spikes, or "trials" for one
         row a trial. Without it, a fit measures the lags and the cleaning that it is not given.
@@ -96,7 +98,8 @@ class Stream:
         if MappedSource.accepts(array):
             source = MappedSource(array, name or str(array.filename))
         else:
-            if getattr(array, "chunks", None) is None and not hasattr(array, "read_direct"):
+            lazy = getattr(array, "chunks", None) is not None or hasattr(array, "read_direct")
+            if not (lazy or is_on_card(array)):
                 array = to_host(array)
             source = ArraySource(array, name or "array")
         if channels is not None and not isinstance(channels, Channels):

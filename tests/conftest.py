@@ -29,14 +29,20 @@ def data():
     return Path(folder).resolve()
 
 
-@pytest.fixture(params=["strict", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        "strict",
+        "torch:cpu",
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "torch:cuda")),
+    ]
+)
 def other_device(request):
-    """A device that is not the CPU: the strict stand-in, and a real GPU if there is one."""
+    """A device that is not NumPy's: the strict stand-in, torch, and a real GPU if there is one."""
     if request.param == "strict":
         from strict_device import StrictDevice
 
         return StrictDevice()
     try:
-        return resolve_device("cuda")
+        return resolve_device(request.param)
     except InputError as error:
         pytest.skip(str(error))

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.cleaning import centred
-from streams.compute.devices import Array, Device
+from streams.compute.devices import HOST, Array, Device, dtype_of
+from streams.compute.resident import fetch
 from streams.matrices import Matrix
 from streams.storage.records import storable
 
@@ -93,7 +94,8 @@ class Band:
         rest: NDArray[np.float64],
         dtype: Any,
         columns: slice = slice(None),
-    ) -> NDArray[Any]:
+        device: Device = HOST,
+    ) -> Array:
         """What samples [start, stop) see through the lags, less `centre`.
 
         That is feature rows [start − last, stop − first). Rows outside the run hold `rest`.
@@ -101,23 +103,31 @@ class Band:
         first, last = start - self.last, stop - self.first
         low, high = (min(max(edge, 0), len(features)) for edge in (first, last))
         centre = centre[columns]
-        window = np.empty((last - first, len(centre)), dtype)
-        before = min(max(low - first, 0), len(window))
-        window[:before] = window[before + high - low :] = (
-            -centre if self.categorical else rest[columns] - centre
-        )
-        inside = window[before : before + high - low]
-        centred(features[low:high, columns], centre, dtype, inside)
+        before = min(max(low - first, 0), last - first)
+        after = before + high - low
+        values = fetch(features, device, slice(low, high), columns)
+        if high - low == last - first:
+            inside = window = centred(values, centre, dtype, device=device)
+        else:
+            window = device.empty((last - first, len(centre)), dtype)
+            outside = device.put(-centre if self.categorical else rest[columns] - centre, dtype)
+            for edge in (slice(0, before), slice(after, last - first)):
+                if edge.start < edge.stop:
+                    window[edge, :] = outside
+            if low == high:
+                return window
+            inside = centred(values, centre, dtype, window[before:after, :], device)
         if self.reach is not None:
-            _fade(inside, self.reach[columns])
+            _fade(inside, self.reach[columns], device)
         return window
 
 
-def _fade(values: NDArray[Any], reach: NDArray[np.float64]) -> None:
+def _fade(values: Array, reach: NDArray[np.float64], device: Device) -> None:
     """x ↦ reach² / x beyond the reach, in place. Infinities stay, to be refused."""
-    rows, columns = np.nonzero(np.abs(values) > reach.astype(values.dtype))
-    far = values[rows, columns]
-    values[rows, columns] = np.where(np.isfinite(far), reach[columns] ** 2 / far, far)
+    xp, limit = device.xp, device.put(reach, dtype_of(values))
+    if xp.any(far := xp.abs(values) > limit):
+        faded = limit * (limit / xp.where(far, values, xp.ones_like(limit)))
+        values[...] = xp.where(far & xp.isfinite(values), faded, values)
 
 
 def band_slices(bands: Sequence[Band]) -> list[slice]:

@@ -18,7 +18,8 @@ from encoding.design.task import Task
 from encoding.holdout import format_1
 from encoding.holdout.folds import Folds, by_run
 from encoding.holdout.showings import Showings
-from streams.compute.devices import Array, Device
+from streams.compute.algebra import zeroed
+from streams.compute.devices import HOST, Array, Device
 from streams.compute.work import Workspace
 from streams.errors import InputError
 from streams.sources import spans
@@ -68,7 +69,9 @@ class LazyDesign:
         bands, earlier, origins = task.bands, task.earlier, None
         inputs = with_copies(work, task.inputs, plan)
         surveyed = all_scaled(bands) if scaled else bands
-        added, shown = survey_runs(work, inputs, surveyed, find_repeats=task.folds is None)
+        added, shown = survey_runs(
+            work, inputs, surveyed, task.folds is None, task.resources.device
+        )
         recordings, identities = earlier.recordings + added, earlier.identities
         lengths, span = [each.length for each in recordings], max(b.n_lags for b in bands) - 1
         if task.folds is not None:
@@ -174,14 +177,26 @@ class LazyDesign:
         return np.outer(self.cells[run][start:stop] >= 0, self.present[run, which])
 
     def targets(
-        self, run: int, start: int, stop: int, dtype: Any = None, which: slice = slice(None)
-    ) -> NDArray[Any]:
-        """Y, (samples, targets), cleaned and about its baseline. Zero where it is not observed."""
+        self,
+        run: int,
+        start: int,
+        stop: int,
+        dtype: Any = None,
+        which: slice = slice(None),
+        device: Device = HOST,
+    ) -> Array:
+        """Y, (samples, targets), cleaned and about its baseline. Zero where it is not observed.
+
+        It is NumPy's, unless a `device` is given.
+        """
         dtype, columns = dtype or self.dtype, np.flatnonzero(self.faults == 0)[which]
         span = slice(columns[0], columns[-1] + 1)
-        values = self.recordings[run].response.read(start, stop, span, dtype)
-        values = values[:, columns - columns[0]] + self._offsets[run, which].astype(dtype)
-        return np.where(self.observed(run, start, stop, which), values, 0)
+        values = self.recordings[run].response.read(start, stop, span, dtype, device)
+        if len(columns) < values.shape[1]:
+            values = device.xp.take(values, device.put(columns - columns[0]), axis=1)
+        values += device.put(self._offsets[run, which], dtype)
+        values = zeroed(values, self.cells[run][start:stop] < 0, device)
+        return zeroed(values, ~self.present[run, which], device, axis=1)
 
     def whole_run(self, run: int) -> tuple[NDArray[Any], NDArray[np.float64]]:
         """X and Y at a run's valid samples, on the host, both less its drift and confounds.

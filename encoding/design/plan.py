@@ -69,6 +69,8 @@ class Plan:
     solver, method : How it is fitted, in a word and in a phrase.
     steps : Its stages, with the floating-point operations of each.
     memory, disk : Peak bytes, beyond what the interpreter and the inputs already take.
+    working : On a card, the peak bytes that a step needs there. By default they are `memory`. The
+        rest of the card's room keeps inputs and results between steps.
     spills : Whether the steps' results go to scratch files.
     keeps : Which of "features" and "responses" the fit holds on to, and so needs copies of.
     seed : Of any random choice, which a checkpoint must share.
@@ -85,6 +87,7 @@ class Plan:
     dtype: np.dtype[Any]
     method: str = ""
     disk: int = 0
+    working: int | None = None
     spills: bool = False
     keeps: tuple[str, ...] = ()
     seed: int = 0
@@ -105,15 +108,27 @@ class Plan:
 
     def within_budget(self) -> Self:
         """Itself, or else a refusal that names a budget that would do."""
+        shape = self.shape
         if self.memory > self.budget:
-            shape = self.shape
             raise OutOfMemoryError(
                 f"fitting {shape.samples:,} samples x {shape.columns:,} columns x "
                 f"{shape.targets:,} targets needs {format_size(self.memory)} of memory, but the "
                 f'budget is {format_size(self.budget)}; pass memory="'
                 f'{format_size(1.02 * self.memory)}" or more, {self.remedy}'
             )
+        if self.on_card > self.device.room:
+            raise OutOfMemoryError(
+                f"fitting {shape.samples:,} samples x {shape.columns:,} columns x "
+                f"{shape.targets:,} targets needs {format_size(self.on_card)} of memory on "
+                f"{self.device.name}, which has room for {format_size(self.device.room)}; pass "
+                f'device="cpu", {self.remedy}'
+            )
         return self
+
+    @property
+    def on_card(self) -> int:
+        """The bytes that its steps need on a card, and none on the processor."""
+        return 0 if self.device.is_host else self.memory if self.working is None else self.working
 
     @property
     def rereads(self) -> bool:
@@ -145,6 +160,7 @@ class Plan:
         wait = "not known for this regressor"
         if not math.isnan(self.operations):
             wait = f"about {_format_time(self.seconds)}, and whatever the features take"
+        on_card = f"{format_size(self.on_card)} of {format_size(self.device.room)} at work"
         lines = {
             "data": f"{shape.samples:,} samples in {shape.runs} runs x {shape.columns:,} columns "
             f"x {shape.targets:,} targets",
@@ -153,6 +169,7 @@ class Plan:
             **self.details,
             "steps": ", ".join(step.name.lower() for step in self.steps),
             "memory": f"{format_size(self.memory)} of {format_size(self.budget)}",
+            **({} if self.device.is_host else {"card": on_card}),
             "disk": f"{format_size(self.disk)} of scratch files" if self.spills else "none needed",
             "time": wait,
         }

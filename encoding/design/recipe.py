@@ -17,8 +17,9 @@ from streams.channels import Channels, Columns
 from streams.cleaning import Cleaning, baseline_group, nuisance_of
 from streams.clock import Clock
 from streams.compute.devices import Device
+from streams.compute.resident import resident_matrix
 from streams.errors import InputError
-from streams.matrices import Matrix, as_matrix
+from streams.matrices import Matrix
 from streams.run import Run, Stimuli, Stimulus
 from streams.storage.cache import CachedFeatures
 from streams.storage.records import storable
@@ -174,7 +175,9 @@ class Design:
                     f"{stimulus.name} gives other {name!r} features than the first training run "
                     f"did: {difference}. Stimuli must agree in size, shape and columns"
                 )
-            matrices.append(CachedFeatures(stream) if space.features.costly else as_matrix(stream))
+            matrices.append(
+                CachedFeatures(stream) if space.features.costly else resident_matrix(stream)
+            )
         return matrices
 
     def check_rate(self, name: str, response: Stream) -> None:
@@ -199,7 +202,7 @@ class Design:
                 Inputs(
                     name,
                     self.features(run.stimulus, response.clock, device),
-                    as_matrix(response),
+                    resident_matrix(response),
                     baseline_group(self.cleaning, run, index),
                     run.valid,
                     nuisance_of(self.cleaning, run),

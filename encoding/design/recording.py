@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from encoding.design.bands import Band, design_rows
 from encoding.holdout.shown import LazyShown, Shown
 from streams.cleaning import Cleaned, Summary, summarize
-from streams.compute.devices import Array, Device
+from streams.compute.devices import HOST, Array, Device
 from streams.errors import InputError, first_true
 from streams.matrices import Matrix
 from streams.storage.records import storable
@@ -86,7 +86,7 @@ class Recording:
         """Each band's window on samples [start, stop), about the run's mean or about `centres`."""
         means = self.feature_means
         return [
-            device.put(band.window(features, start, stop, centre, mean, dtype))
+            band.window(features, start, stop, centre, mean, dtype, device=device)
             for band, features, centre, mean in zip(
                 bands, self.features, centres or means, means, strict=True
             )
@@ -107,14 +107,20 @@ class Recording:
         return rows[start:stop, :] - varying @ (device.put(basis, dtype).T @ rows)
 
 
-def survey(inputs: Inputs, bands: Sequence[Band]) -> tuple[list[Summary], Summary, Shown | None]:
+def survey(
+    inputs: Inputs, bands: Sequence[Band], device: Device = HOST
+) -> tuple[list[Summary], Summary, Shown | None]:
     """Summaries of each band and of the response, and what the run shows."""
     pairs = zip(bands, inputs.features, strict=True)
-    summaries = [summarize(each, profiled=band.scaling == "robust") for band, each in pairs]
+    summaries = [
+        summarize(each, profiled=band.scaling == "robust", device=device) for band, each in pairs
+    ]
     for band, features, summary in zip(bands, inputs.features, summaries, strict=True):
         if (column := first_true(np.isnan(summary.variance))) is not None:
             raise not_finite(inputs.name, band, features[:, column : column + 1], column=column)
-    response = summarize(inputs.response, inputs.valid, inputs.nuisance, inputs.standardize)
+    response = summarize(
+        inputs.response, inputs.valid, inputs.nuisance, inputs.standardize, device=device
+    )
     return summaries, response, inputs.shown.read() if inputs.shown else None
 
 

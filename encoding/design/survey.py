@@ -11,6 +11,7 @@ from encoding.design.plan import Plan
 from encoding.design.recording import Inputs, Recording, survey
 from encoding.holdout.shown import LazyShown, Shown
 from streams.cleaning import Cleaned
+from streams.compute.devices import HOST, Device
 from streams.compute.work import Workspace
 from streams.errors import InputError
 from streams.matrices import Flattened, Matrix
@@ -49,7 +50,11 @@ def with_copies(work: Workspace, inputs: Sequence[Inputs], plan: Plan) -> list[I
 
 
 def survey_runs(
-    work: Workspace, inputs: Sequence[Inputs], bands: list[Band], find_repeats: bool
+    work: Workspace,
+    inputs: Sequence[Inputs],
+    bands: list[Band],
+    find_repeats: bool,
+    device: Device = HOST,
 ) -> tuple[list[Recording], list[Shown]]:
     """The runs' summaries and, to `find_repeats`, what they show."""
 
@@ -60,7 +65,7 @@ def survey_runs(
         return each.shown or LazyShown.of_matrices(named)
 
     inputs = [replace(each, shown=to_mark(each)) for each in inputs]
-    steps = {f"{run}": (each, bands) for run, each in enumerate(inputs)}
+    steps = {f"{run}": (each, bands, device) for run, each in enumerate(inputs)}
     recordings, shown = [], []
     for each, found in zip(inputs, work.map("Surveying runs", survey, steps), strict=True):
         response = Cleaned(each.response, found[1], each.nuisance, each.standardize)

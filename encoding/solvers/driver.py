@@ -26,6 +26,7 @@ from streams.storage.fingerprints import code_fingerprint, fingerprint, fingerpr
 
 # About a minute on two cores. Shorter fits are quicker to repeat than to keep.
 _CHECKPOINT_ABOVE = 6e12
+_CARD_SPEED = 100
 _LOG = logging.getLogger("calcarine")
 
 
@@ -74,11 +75,12 @@ def fit_penalised(task: Task, alphas: Any = None) -> PenalisedFit:
 
 def _fit(regressor: Regressor, task: Task) -> Fit:
     plan, settings = plan_task(regressor, task), regressor.settings()
-    with _workspace(regressor, task, plan) as work:
-        design = LazyDesign.survey(task, plan, work, settings.name, regressor.scales_features)
-        design = design if regressor.allows_absent else design.without_absent()
-        fits = regressor.fits_no_target or np.any(design.faults == 0)
-        fit: Any = regressor.fit_design(design) if fits else PredictorFit.of(design, None)
+    with (
+        _workspace(regressor, task, plan) as work,
+        task.resources.device.keeping(plan.on_card) as device,
+    ):
+        task = replace(task, resources=replace(task.resources, device=device))
+        fit = _survey_and_fit(regressor, task, replace(plan, device=device), work, settings.name)
     if not isinstance(fit, Fit):
         raise TypeError(
             f"{settings.name}.fit_design returned a {type(fit).__name__}; end it with "
@@ -87,9 +89,19 @@ def _fit(regressor: Regressor, task: Task) -> Fit:
     return replace(fit, settings=settings)  # type: ignore[type-var]
 
 
+def _survey_and_fit(
+    regressor: Regressor, task: Task, plan: Plan, work: Workspace, name: str
+) -> Any:
+    design = LazyDesign.survey(task, plan, work, name, regressor.scales_features)
+    design = design if regressor.allows_absent else design.without_absent()
+    fits = regressor.fits_no_target or np.any(design.faults == 0)
+    return regressor.fit_design(design) if fits else PredictorFit.of(design, None)
+
+
 @contextmanager
 def _workspace(regressor: Regressor, task: Task, plan: Plan) -> Iterator[Workspace]:
-    resources, long = task.resources, plan.operations > _CHECKPOINT_ABOVE
+    resources = task.resources
+    long = plan.operations > _CHECKPOINT_ABOVE * (1 if plan.device.is_host else _CARD_SPEED)
     client, progress = resources.client, resources.progress
     checkpoint = long if resources.checkpoint is None else resources.checkpoint
     needless = checkpoint is False or (isinstance(checkpoint, IfNeeded) and not long)

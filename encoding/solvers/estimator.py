@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-import array_api_compat
 import numpy as np
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
@@ -18,7 +17,8 @@ from encoding.holdout.folds import one_group_out
 from encoding.solvers.arrays import band_matrices, checked_array
 from encoding.solvers.contract import Regressor
 from encoding.solvers.driver import fit_task
-from streams.compute.devices import Device, resolve_device, to_host
+from streams.compute.devices import Device, dtype_of, is_device_array, like, to_host
+from streams.compute.memory import on_budget
 from streams.errors import InputError
 
 
@@ -42,14 +42,14 @@ class Estimator(Regressor, MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
             raise InputError(f"{name} requires y to be passed, but the target y is None")
         X, Y = self._features(X, reset=True), checked_array(y, "y", ensure_2d=False)
         self._single = len(Y.shape) == 1
-        self._dtype = np.result_type(X.dtype, Y.dtype, np.float32)
+        self._dtype = np.result_type(dtype_of(X), dtype_of(Y), np.float32)
         for what, count in (("y", Y.shape[0]), ("groups", None if groups is None else len(groups))):
             if count not in (None, X.shape[0]):
                 raise InputError(f"X has {X.shape[0]} samples, but {what} has {count}")
         widths = self._widths(X.shape[1])
         bands = [Band("X" if len(widths) == 1 else f"band {i}", w) for i, w in enumerate(widths)]
         inputs = Inputs("Input", band_matrices(X, widths), band_matrices(Y, None)[0], group="all")
-        resources = Resources.of(self.device, self.memory)
+        resources = Resources.of(self.device, self.memory, given=X if is_device_array(X) else Y)
         folds = self._folds(X, Y, None if groups is None else to_host(groups))
         self.solution_ = fit = fit_task(self, Task([inputs], bands, resources, folds))
         if fit.alpha is not None and fit.cv_r2 is not None:
@@ -72,11 +72,11 @@ class Estimator(Regressor, MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         return values[0] if self._single else values
 
     def _predict_with(self, solution: Any, X: Any, only: list[int] | None = None) -> Any:
-        values, device = self._features(X, reset=False), resolve_device(self.device)
+        values, device = self._features(X, reset=False), on_budget(self.device, self.memory, X)
         features = band_matrices(values, self._widths(values.shape[1]))
         predicted = solution.predict(features, 0, values.shape[0], device, only=only, name="Input")
         predicted = self._shaped(predicted.astype(self._dtype, copy=False).T).T
-        return device.put(predicted) if array_api_compat.is_cupy_array(X) else predicted
+        return like(X, predicted)
 
     def predict(self, X: Any) -> Any:
         check_is_fitted(self)
@@ -88,7 +88,7 @@ class Estimator(Regressor, MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         A target has none if it is in `unfitted_`, or if it is constant or not finite in `y`.
         """
         predicted = to_host(self.predict(X))
-        measured = np.asarray(checked_array(y, "y", ensure_2d=False))
+        measured = to_host(checked_array(y, "y", ensure_2d=False))
         predicted, measured = (each.reshape(len(each), -1) for each in (predicted, measured))
         if predicted.shape != measured.shape:
             raise InputError(

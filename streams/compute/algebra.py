@@ -1,4 +1,4 @@
-"""Eigendecompositions and conjugate gradients, on any device."""
+"""Sums, eigendecompositions and conjugate gradients, on any device."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +10,35 @@ from streams.compute.devices import Array, Device, to_host
 from streams.errors import InputError
 
 _MOST_STEPS = 1000
+_FEWEST_FOLDED, _SUMS_AT_ONCE = 2048, 2**16
+
+
+def column_sums(block: Array, device: Device, squared: bool = False) -> Array:
+    """The sum of each column, or of its squares, in float64."""
+    if device.is_host:  # BLAS would round by its thread count
+        sums = np.einsum("ij,ij->j", block, block) if squared else np.einsum("ij->j", block)
+        return sums.astype(np.float64)
+    xp, (height, width) = device.xp, block.shape
+    block = block * block if squared else block
+    # A card shares a sum among its cores by columns, so a tall block is folded into a wide one.
+    folds = min(height // _FEWEST_FOLDED, _SUMS_AT_ONCE // max(width, 1))
+    if folds > 1:
+        whole = height // folds * folds
+        wide = xp.sum(xp.reshape(block[:whole, :], (-1, folds * width)), axis=0, dtype=xp.float64)
+        rest = xp.astype(block[whole:, :], xp.float64)
+        block = xp.concat([xp.reshape(wide, (folds, width)), rest])
+    return xp.sum(block, axis=0, dtype=xp.float64)
+
+
+def zeroed(block: Array, flags: NDArray[np.bool_], device: Device, axis: int = 0) -> Array:
+    """`block`, which may be overwritten, with zeros in the flagged rows or columns."""
+    if not flags.any():
+        return block
+    if device.is_host:
+        np.moveaxis(block, axis, 0)[flags] = 0
+        return block
+    # Indexing by flags would make a card wait for their count.
+    return device.xp.where(device.put(np.expand_dims(flags, 1 - axis)), 0.0, block)
 
 
 def eigh(matrix: Array, device: Device) -> tuple[NDArray[np.float64], Array]:

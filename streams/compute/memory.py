@@ -2,9 +2,11 @@
 
 import functools
 import re
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from streams.compute.devices import Device
+from streams.compute.devices import Device, resolve_device
 from streams.compute.work import current_worker
 from streams.errors import InputError
 
@@ -40,14 +42,22 @@ def format_size(count: float) -> str:
 def memory_budget(memory: str | float | None, device: Device) -> int:
     """The bytes that a job may use: `memory`, or a safe share of what is free.
 
-    It never exceeds a safe share of a GPU's free memory.
+    For a card it is what fits both there and on the host, which suits a job whose blocks cross.
     """
     if memory is not None:
         budget = parse_size(memory)
     else:
         limits = [Device().free_memory(), *_free_in_control_groups(), *_share_of_worker()]
         budget = int(_SAFE_SHARE * min(limits))
-    return budget if device.is_host else min(budget, int(0.8 * device.free_memory()))
+    return budget if device.is_host else min(budget, device.room or device.within().room)
+
+
+def on_budget(device: str | Device, memory: str | float | None, given: Any = None) -> Device:
+    """As `resolve_device`, with no more than `memory` as a card's room."""
+    chosen = resolve_device(device, given)
+    if memory is None or chosen.room <= parse_size(memory):
+        return chosen
+    return replace(chosen, room=parse_size(memory))
 
 
 def check_room(size: int, budget: int, instead: str) -> None:

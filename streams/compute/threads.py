@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from streams.compute.devices import Device
+from streams.compute.devices import HOST, Device
 
 T = TypeVar("T")
 Job = Callable[[], None]
@@ -26,10 +26,9 @@ _CORES = threading.Lock()
 _OWN_COUNT: ContextVar[int] = ContextVar("cores", default=0)
 # In a thread that runs jobs: set once nobody waits for them.
 _ABANDONED: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
-_HOST = Device()
 
 
-def core_count(device: Device = _HOST) -> int:
+def core_count(device: Device = HOST) -> int:
     """BLAS's count, which respects OMP_NUM_THREADS, and is one on a cluster's workers."""
     if not device.is_host:
         return 1
@@ -71,7 +70,7 @@ def _pool(device: Device, most: int | None = None) -> Iterator[ThreadPoolExecuto
 @contextmanager
 def steady_rounding() -> Iterator[None]:
     """BLAS on one core, as its rounding changes with its threads. Jobs still go side by side."""
-    with _pool(_HOST):
+    with _pool(HOST):
         yield
 
 
@@ -82,7 +81,7 @@ def side_by_side(
 ) -> list[T]:
     """The results of jobs for the processor, of which `most` may run at once."""
     results = []
-    with _pool(_HOST, min(len(jobs), most or len(jobs))) as pool:
+    with _pool(HOST, min(len(jobs), most or len(jobs))) as pool:
         for result in (pool.map if pool else map)(operator.call, jobs):
             results.append(result)
             on_done(len(results))

@@ -142,7 +142,8 @@ def test_a_streams_frames_are_looked_through_once(aligned, monkeypatch):
 
 def test_a_network_needs_no_cupy_to_be_sent_to_a_gpu(monkeypatch):
     """Only the choice is tested: torch is told that there is a GPU, and nothing runs on it."""
-    monkeypatch.setattr("streams.compute.devices._why_no_cuda", lambda: "no CuPy")
+    monkeypatch.setattr("streams.compute.devices.Cuda.obstacle", lambda _: "no CuPy")
+    monkeypatch.setattr("streams.compute.devices.Torch.obstacle", lambda _: "no kernels")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     chosen = [torch_device(resolve_device(name)).type for name in ("auto", "cpu")]
     assert chosen == ["cuda", "cpu"] and resolve_device("auto").is_host

@@ -124,7 +124,8 @@ def test_sizes():
 
 
 def test_cuda_without_a_gpu_is_a_clear_error(monkeypatch):
-    monkeypatch.setattr("streams.compute.devices.find_spec", lambda name: None)
+    monkeypatch.setattr("streams.compute.devices.cuda.find_spec", lambda name: None)
+    monkeypatch.setattr("streams.compute.devices.tensors.find_spec", lambda name: None)
     assert resolve_device("auto").name == "cpu"
     with pytest.raises(cal.InputError, match="`cuda12` or `cuda13` extra"):
         resolve_device("cuda")

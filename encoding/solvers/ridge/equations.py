@@ -21,9 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from encoding.solvers.ridge.search import rows_of
 from streams.compute.algebra import conjugate_gradients, eigh, resolved_spectrum
-from streams.compute.devices import Array, Device
+from streams.compute.devices import Array, Device, rows_of
 from streams.matrices import Values
 
 Scatter = Callable[[Array], Array]

@@ -23,7 +23,7 @@ from encoding.solvers.ridge.equations import (
 )
 from encoding.solvers.ridge.pooling import Pooled, PooledTargets
 from encoding.solvers.ridge.problem import Problem
-from encoding.solvers.ridge.search import Choice, choose, rows_of
+from encoding.solvers.ridge.search import Choice, choose
 from encoding.solvers.ridge.solver import (
     EIGH,
     Prepared,
@@ -35,7 +35,7 @@ from encoding.solvers.ridge.solver import (
 from encoding.solvers.ridge.spectrum import generalised_loss
 from encoding.solvers.ridge.summing import summing_costs
 from streams.compute.algebra import conjugate_gradients
-from streams.compute.devices import Array, Device, to_host
+from streams.compute.devices import Array, Device, rows_of, to_host
 from streams.matrices import Flags, Indices, Matrix, Values
 from streams.sources import spans
 from streams.storage.records import storable

@@ -30,7 +30,7 @@ from encoding.solvers.ridge.leave_out import (
 )
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.sample_scoring import SampleCandidate, tested_squares
-from encoding.solvers.ridge.search import Choice, choose, rows_of
+from encoding.solvers.ridge.search import Choice, choose
 from encoding.solvers.ridge.solver import (
     EIGH,
     Prepared,
@@ -38,7 +38,7 @@ from encoding.solvers.ridge.solver import (
     RidgeJob,
     RidgeSolver,
 )
-from streams.compute.devices import Array, to_host
+from streams.compute.devices import Array, rows_of, to_host
 from streams.compute.threads import core_count, side_by_side
 from streams.matrices import Indices, Matrix, Values
 from streams.sources import BLOCK_BYTES, spans

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from encoding.solvers.ridge.moments import Moments
 from encoding.solvers.ridge.problem import Problem
-from encoding.solvers.ridge.search import Choice, rows_of
-from streams.compute.devices import Device
+from encoding.solvers.ridge.search import Choice
+from streams.compute.devices import Device, rows_of
 from streams.matrices import Flags, Indices, Values
 from streams.storage.records import storable
 
@@ -103,7 +103,7 @@ class PooledTargets:
         self.pooled, recordings = pooled, pooled.problem.recordings
         blocks = [cell.moments.block(columns) for cell in pooled.cells]
         levels = np.array([each.response.level(columns)[targets] for each in recordings])
-        self.products = [rows_of(block.products, targets, Device()) for block in blocks]
+        self.products = [rows_of(np.asarray(block.products), targets, Device()) for block in blocks]
         self.means = np.concatenate([np.asarray(block.means)[:, targets] for block in blocks])
         self.means += levels[pooled.runs]
         self.squares = np.concatenate([np.asarray(block.squares)[:, targets] for block in blocks])

@@ -10,9 +10,9 @@ from encoding.solvers.ridge.equations import (
     solve_spectral,
 )
 from encoding.solvers.ridge.leave_out import HeldOut, SampleFactor, lag_products, spectral_filter
-from encoding.solvers.ridge.search import Bound, rows_of
+from encoding.solvers.ridge.search import Bound
 from encoding.solvers.ridge.spectrum import generalised_loss
-from streams.compute.devices import Array, Device, to_host
+from streams.compute.devices import Array, Device, rows_of, to_host
 from streams.matrices import Indices, Values
 from streams.sources import spans
 

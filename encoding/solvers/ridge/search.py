@@ -179,8 +179,3 @@ def _bound_neighbours(
             losses[some, other], known[some, other] = bounds, True
             least = losses[some].min(axis=1)
             rows = rows[_shallow(bounds, least, squares[some] if step > 0 else least)]
-
-
-def rows_of(array: Any, rows: Indices, device: Any) -> Any:
-    """`array[rows]` for ascending `rows`, with no copy if that is all of them."""
-    return array if len(rows) == array.shape[0] else device.xp.take(array, device.put(rows), axis=0)

@@ -1,0 +1,76 @@
+"""A CUDA or ROCm card, or the processor, through torch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import array_api_compat
+import numpy as np
+
+from streams.compute.devices.base import Array, Device, to_host
+
+
+@dataclass(frozen=True)
+class Torch(Device):
+    """Named "torch:" and then as torch names it, which is "cuda" for a ROCm card too."""
+
+    name: str = "torch:cuda"
+
+    @property
+    def place(self) -> str:
+        return self.name.partition(":")[2]
+
+    @property
+    def xp(self) -> Any:
+        import array_api_compat.torch
+
+        return array_api_compat.torch
+
+    def put(self, values: Any, dtype: Any = None) -> Array:
+        xp = self.xp
+        if not array_api_compat.is_torch_array(values):
+            values = to_host(values)
+            # The narrower of the two types crosses the bus.
+            narrow = dtype is not None and np.dtype(dtype).itemsize <= values.itemsize
+            values = np.asarray(values, np.dtype(dtype if narrow else values.dtype).name)
+            if not values.flags.writeable or any(step < 0 for step in values.strides):
+                values = values.copy()  # a tensor can be neither read-only nor reversed
+            values = xp.from_numpy(values)
+        return values.detach().to(self.place, None if dtype is None else self.dtype(dtype))
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return self.xp.zeros(shape, dtype=self.dtype(dtype), device=self.place)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return self.xp.empty(shape, dtype=self.dtype(dtype), device=self.place)
+
+    def inverses(self, matrices: Array) -> Array:
+        inverses, failed = self.xp.linalg.inv_ex(matrices)
+        return inverses.masked_fill((failed != 0)[:, None, None], np.nan)
+
+    def free_memory(self) -> int:
+        if self.place == "cpu":
+            return super().free_memory()
+        cuda, place = self.xp.cuda, self.place
+        unused = cuda.memory_reserved(place) - cuda.memory_allocated(place)
+        return int(cuda.mem_get_info(place)[0] + unused)
+
+    @contextmanager
+    def checked(self) -> Iterator[None]:
+        try:
+            yield
+        except self.xp.linalg.LinAlgError as error:
+            raise np.linalg.LinAlgError(str(error)) from error
+
+    def obstacle(self) -> str | None:
+        """Why this device cannot be used, if it cannot."""
+        if find_spec("torch") is None:
+            return "torch is not installed"
+        if self.place == "cpu":
+            return None
+        count = self.xp.cuda.device_count() if self.xp.cuda.is_available() else 0
+        if int(self.place.partition(":")[2] or 0) >= count:
+            return f"torch finds {count} GPU{'s' * (count > 1)}" if count else "torch finds no GPU"
+        return None
