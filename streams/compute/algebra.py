@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.compute.devices import Array, Device, to_host
+from streams.compute.devices import Array, Device, dtype_of, to_host
 from streams.errors import InputError
 
 _MOST_STEPS = 1000
@@ -28,6 +28,18 @@ def column_sums(block: Array, device: Device, squared: bool = False) -> Array:
         rest = xp.astype(block[whole:, :], xp.float64)
         block = xp.concat([xp.reshape(wide, (folds, width)), rest])
     return xp.sum(block, axis=0, dtype=xp.float64)
+
+
+def column_dots(left: Array, right: Array, device: Device) -> Array:
+    """The sum of each column of `left * right`, in float64."""
+    if device.is_host:
+        return np.asarray(np.einsum("ij,ij->j", left, right), np.float64)
+    return column_sums(left * right, device)
+
+
+def at_least(values: Array, floor: float, device: Device) -> Array:
+    """`values`, raised to `floor`. The standard's `clip` would make a card wait."""
+    return device.xp.maximum(values, device.put(floor, dtype_of(values)))
 
 
 def zeroed(block: Array, flags: NDArray[np.bool_], device: Device, axis: int = 0) -> Array:
