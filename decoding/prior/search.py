@@ -1,8 +1,8 @@
 """The exact best clips for many queries: one tiled product, and a running top k."""
 
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from decoding.prior.shards import Packed
 from streams.compute.devices import Device, to_host
+from streams.compute.threads import read_ahead
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,8 @@ def best_clips(
     """
     xp, asked = device.xp, device.put(queries, np.float32)
     top = _Top(len(queries), count)
-    for tile, stored in _read_ahead(tiles, np.float32 if device.is_host else np.int16):
+    dtype = np.float32 if device.is_host else np.int16
+    for tile, stored in read_ahead(partial(_with_codes, tile, dtype) for tile in tiles):
         packed, codes = tile.vectors, xp.astype(device.put(stored), xp.float32, copy=False)
         scores = (asked * device.put(packed.scale, np.float32)) @ codes.T
         scores += asked @ device.put(packed.centre[:, None], np.float32)
@@ -48,17 +50,9 @@ def best_clips(
     return np.take_along_axis(top.clips, order, 1), np.take_along_axis(top.scores, order, 1)
 
 
-def _read_ahead(tiles: Iterable[Tile], dtype: Any) -> Iterator[tuple[Tile, NDArray[Any]]]:
-    """Each tile with its codes in memory. The next come off the disk while these are multiplied."""
-    with ThreadPoolExecutor(1) as pool:
-        waiting: tuple[Tile, Future[Any]] | None = None
-        for tile in tiles:
-            coming = tile, pool.submit(tile.vectors.codes.astype, dtype)
-            if waiting:
-                yield waiting[0], waiting[1].result()
-            waiting = coming
-        if waiting:
-            yield waiting[0], waiting[1].result()
+def _with_codes(tile: Tile, dtype: Any) -> tuple[Tile, NDArray[Any]]:
+    """A tile, and its codes off the disk."""
+    return tile, tile.vectors.codes.astype(dtype)
 
 
 class _Top:

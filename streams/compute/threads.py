@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 from streams.compute.devices import HOST, Device
@@ -101,6 +101,19 @@ def run_jobs(batches: Iterable[Sequence[Job]], device: Device) -> None:
             while sum(map(len, running)) - len(running[0]) >= core_count():
                 _finish(running.popleft())
         _finish(future for futures in running for future in futures)
+
+
+def read_ahead(reads: Iterable[Callable[[], T]], threads: int = 1) -> Iterator[T]:
+    """The result of each read, in order. The next `threads` are made while one is in use."""
+    coming: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for read in reads:
+            # A read has its caller's share of the cores, and stops if its caller is abandoned.
+            coming.append(pool.submit(copy_context().run, read))
+            if len(coming) > threads:
+                yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()
 
 
 def _run_in_turn(batches: Iterable[Sequence[Job]]) -> None:

@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import calcarine as cal
 from streams.compute.devices import Device
-from streams.compute.threads import core_count, run_jobs, side_by_side, steady_rounding
+from streams.compute.threads import core_count, read_ahead, run_jobs, side_by_side, steady_rounding
 from streams.frames import luminance
 from streams.sources import spans
 
@@ -21,6 +21,21 @@ def two_cores():
 
 def blas_threads():
     return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+
+def test_the_next_read_is_made_while_one_is_in_use_and_no_more():
+    begun = [threading.Event() for _ in range(4)]
+
+    def read(number):
+        begun[number].set()
+        return 1 / (3 - number)
+
+    results = read_ahead(partial(read, number) for number in range(4))
+    assert next(results) == 1 / 3
+    assert begun[1].wait(10) and not begun[2].is_set()
+    assert [next(results), next(results)] == [1 / 2, 1]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
 
 
 def test_jobs_run_at_once_and_report_in_order():
