@@ -235,7 +235,7 @@ def test_the_least_memory_and_any_storage_change_nothing(solver, tmp_path):
 
 @pytest.mark.parametrize("solver", ["direct", "iterative"])
 def test_many_samples_stream_in_bounded_memory(solver, monkeypatch):
-    for module in ("kernel.engine", "kernel.nystrom.direct"):
+    for module in ("kernel.engine", "kernel.function"):
         monkeypatch.setattr(f"encoding.solvers.{module}.TILE", 2**17)
     X, Y, _, X_new, Y_new = problem(60_000, targets=2, dtype=np.float32, width=12)
     model = KernelRidgeCV(

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import starmap
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +16,7 @@ from encoding.design.lazy import LazyDesign
 from encoding.design.plan import Plan, Shape, Step, TooCoarseError
 from encoding.design.task import Task
 from encoding.solvers.kernel import exact as kernel_exact
-from encoding.solvers.kernel.function import TILE, Kernel, KernelFit, chosen_rows
+from encoding.solvers.kernel.function import TILE, Kernel, KernelFit, chosen_rows, tile_height
 from encoding.solvers.kernel.nystrom import direct as nystrom
 from encoding.solvers.kernel.nystrom import iterative as nystrom_iterative
 from encoding.solvers.kernel.nystrom.direct import Basis
@@ -26,6 +25,8 @@ from encoding.solvers.ridge.engine import problem_of, solve_targets
 from encoding.solvers.ridge.planning import EXACT_LIMIT, make_plan
 from encoding.solvers.ridge.problem import Penalties, Problem
 from encoding.solvers.ridge.solver import Prepared, RidgePlan
+from streams.compute.devices import Array
+from streams.compute.resident import keep
 from streams.matrices import Matrix
 
 EXACT_SAMPLES = 10_000
@@ -36,6 +37,7 @@ DEFAULT_CENTRES = 4_000
 _DIRECT_BELOW = 2e11
 _TYPICAL_SWEEPS = 12
 _SKETCH = 25  # the preconditioner's operations, over the cube of the number of centres
+_USUAL_BLOCK, _CARD_BLOCK = 128, 1024  # of targets, for the iterative solver
 _FEWER_CENTRES = "or use fewer `n_centers`"
 
 
@@ -77,6 +79,7 @@ class Search:
             method=f"KernelRidgeCV with {inner.shape.columns:,} centres",
             dtype=inner.dtype,
             disk=inner.disk,
+            working=inner.working,
             spills=inner.spills,
             seed=seed,
             details=inner.details,
@@ -137,18 +140,22 @@ def _sweeps(shape: Shape, size: int) -> float:
 
 
 def _iterative_plan(task: Task, shape: Shape, outer: Shape) -> RidgePlan:
-    budget, n, m, v = task.resources.budget, shape.samples, shape.columns, shape.targets
-    dtype = np.dtype(np.float64 if shape.precise else np.float32)
-    rows = min(n, max(128, TILE // max(m, outer.columns)))
+    resources, n, m, v = task.resources, shape.samples, shape.columns, shape.targets
+    device, dtype = resources.device, np.dtype(np.float64 if shape.precise else np.float32)
+    rows = min(n, tile_height(device, max(m, outer.columns), 128))
     each_target = nystrom_iterative.PENALTIES_AT_ONCE * (16 * m + 4 * rows) * dtype.itemsize
     fixed = shape.held + max(24, 5 * dtype.itemsize) * m**2 + v * m * dtype.itemsize
-    block = max(1, min(v, 128, (budget - fixed) // each_target))
+    # Half of a card is left to the inputs and the tiles.
+    room = resources.budget if device.is_host else device.room // 2
+    widest = _USUAL_BLOCK if device.is_host or resources.client else _CARD_BLOCK
+    block = max(1, min(v, widest, (room - fixed) // each_target))
     peak = fixed + block * each_target
-    if not task.resources.device.is_host:  # a GPU wants few, large products
-        rows *= int(np.clip((budget - peak) // (64 * TILE * dtype.itemsize), 1, 16))
     steps = [Step("Sketching", _SKETCH * m**3), Step("Fitting", _sweeps(outer, m))]
     sizes = {"shape": shape, "dtype": dtype, "screened": False, "block": block, "rows": rows}
-    return RidgePlan.of(task, "iterative", steps, peak, remedy=_FEWER_CENTRES, **sizes)
+    memory = peak if device.is_host else fixed
+    return RidgePlan.of(
+        task, "iterative", steps, memory, working=peak, remedy=_FEWER_CENTRES, **sizes
+    )
 
 
 def fit(design: LazyDesign, kernel: Kernel, search: Search) -> KernelFit:
@@ -168,7 +175,7 @@ def fit(design: LazyDesign, kernel: Kernel, search: Search) -> KernelFit:
 
     centres: Matrix
     if method == "exact":
-        (centres,) = work.map("Reading samples", _rows, {"all": (design, np.arange(count))})
+        (centres,) = work.map("Reading samples", _all_rows, {"all": (design,)})
         plan, problem = planned(double or bool(kernel.origin.any()), count)
         prepare: Callable[[Problem], Prepared] = partial(
             kernel_exact.prepare, work, kernel, centres, design.cells
@@ -196,20 +203,26 @@ def fit(design: LazyDesign, kernel: Kernel, search: Search) -> KernelFit:
     return KernelFit(kernel, np.asarray(centres), blocks, intercept, alpha, cv_r2, fitted, method)
 
 
-def _rows(design: LazyDesign, positions: NDArray[np.intp]) -> NDArray[Any]:
-    rows, start = np.empty((len(positions), design.shape[1]), design.dtype), 0
-    for block in chosen_rows(design, range(len(design.recordings)), positions):
-        rows[start : start + len(block)] = block
-        start += len(block)
+def _rows(design: LazyDesign, positions: NDArray[np.intp]) -> Array:
+    device, (_, width), start = design.resources.device, design.shape, 0
+    rows, lot = device.empty((len(positions), width), design.dtype), tile_height(device, width, 64)
+    for block in chosen_rows(design, range(len(design.recordings)), positions, lot):
+        rows[start : start + block.shape[0], :] = block
+        start += block.shape[0]
     return rows
+
+
+def _all_rows(design: LazyDesign) -> Matrix:
+    return keep(_rows(design, np.arange(design.shape[0])), design.resources.device)
 
 
 def _factor_centres(
     design: LazyDesign, kernel: Kernel, positions: NDArray[np.intp]
 ) -> tuple[Matrix, Matrix, bool]:
     """With no `positions`, the centres are the coordinate axes."""
-    centres = _rows(design, positions) if len(positions) else np.eye(design.shape[1])
-    return nystrom.factor_centres(kernel, centres, design.resources.device)
+    device = design.resources.device
+    centres = _rows(design, positions) if len(positions) else device.put(np.eye(design.shape[1]))
+    return nystrom.factor_centres(kernel, centres, device)
 
 
 def _iterating(

@@ -16,7 +16,8 @@ from encoding.solvers.ridge.conditioning import Resolved, check_samples
 from encoding.solvers.ridge.leave_out import HeldOut, SampleFactor
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.solver import Prepared
-from streams.compute.devices import Array, to_host
+from streams.compute.devices import Array, rows_of, to_host
+from streams.compute.resident import fetch, keep
 from streams.compute.work import Workspace
 from streams.matrices import Matrix
 from streams.storage.fingerprints import fingerprint
@@ -41,10 +42,11 @@ def prepare(
 
 def _kernel_matrix(problem: Problem, kernel: Kernel, rows: Matrix) -> Array:
     """Among the samples of the runs that take part."""
-    values = np.asarray(rows)
+    values = fetch(rows, problem.device)
     if len(problem.runs) < len(problem.recordings):
         taking_part = np.isin(np.arange(len(problem.recordings)), problem.runs)
-        values = values[np.repeat(taking_part, [each.count for each in problem.recordings])]
+        flags = np.repeat(taking_part, [each.count for each in problem.recordings])
+        values = rows_of(values, np.flatnonzero(flags), problem.device)
     return kernel.among(values, problem.device)
 
 
@@ -58,24 +60,28 @@ def _factor_kernel(
     # A kernel can be nearly constant. Removing the baselines in float64 keeps what little varies.
     in_double = replace(problem, dtype=np.dtype(np.float64))
     matrix = from_samples.project(in_double, matrix)
-    noise = 8 * np.sqrt(matrix.shape[0]) * np.finfo(np.float64).eps * np.abs(means).max()
+    count = matrix.shape[0]
+    noise = float(8 * np.sqrt(count) * np.finfo(np.float64).eps * np.abs(means).max())
     if kernel.definite:
-        columns, matrix = None, to_host(from_samples.project(in_double, matrix.T).T)
+        columns, matrix = None, from_samples.project(in_double, matrix.T).T
     else:
-        columns, matrix, noise = matrix, to_host(matrix @ matrix.T), noise**2
+        columns, matrix, noise = device.put(matrix, problem.dtype), matrix @ matrix.T, noise**2
     # Rounding leaves tiny eigenvalues, which must not pass for signal: they are made negative.
-    np.fill_diagonal(matrix, matrix.diagonal() - noise)
-    matrix = matrix.astype(problem.dtype, order="C", copy=False)
-    matrix *= matrix.diagonal().mean() > 100 * noise
-    found = from_samples.Products([matrix], None, None, means)
+    matrix = xp.reshape(matrix, (-1,))
+    matrix[:: count + 1] -= noise
+    matrix = xp.reshape(device.put(matrix, problem.dtype), (count, count))
+    if not float(xp.mean(xp.linalg.diagonal(matrix))) > 100 * noise:
+        matrix = xp.zeros_like(matrix)
+    found = from_samples.Products([keep(matrix, device)], None, None, means)
+    del matrix
     factor = from_samples.factor(problem, found, folds, np.ones(1), precise=False)
     if columns is not None:
-        to_weights = device.put(factor.vectors) @ device.put(columns, problem.dtype)
-        factor = replace(factor, to_weights=to_host(to_weights))
+        factor = replace(factor, to_weights=keep(fetch(factor.vectors, device) @ columns, device))
     elif kernel.origin.any():
         # Far from the origin the kernel's row means are huge, and would multiply whatever trace
         # of a baseline the eigenvectors keep.
-        vectors, first = device.put(factor.vectors), int(np.isinf(factor.values).sum())
+        vectors = xp.asarray(fetch(factor.vectors, device), copy=True)
+        first = int(np.isinf(factor.values).sum())
         vectors[first:, :] = from_samples.project(problem, vectors[first:, :].T).T
-        factor = replace(factor, vectors=to_host(vectors))
+        factor = replace(factor, vectors=keep(vectors, device))
     return factor, means

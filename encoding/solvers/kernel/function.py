@@ -1,7 +1,8 @@
 """Kernels between samples, and the fits that are sums of them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from encoding.design.lazy import LazyDesign
 from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.solvers.predictor import Predictor
 from encoding.solvers.settings import RegressorSettings
-from streams.compute.devices import Array, Device, to_host
+from streams.compute.devices import HOST, Array, Device, rows_of
+from streams.compute.resident import fetch
 from streams.errors import InputError
 from streams.matrices import Matrix, stored_rows
 from streams.sources import spans
@@ -20,6 +22,11 @@ from streams.storage.records import storable
 
 TILE = 2**21
 """Entries of a kernel that are made at a time: few enough to stay in the processor's cache."""
+
+
+def tile_height(device: Device, width: int, least: int) -> int:
+    """How many rows of `width` entries are made at a time."""
+    return max(least, device.tile(TILE) // width)
 
 
 @storable("kernel")
@@ -42,29 +49,33 @@ class Kernel:
         """Whether no kernel matrix has a negative eigenvalue."""
         return self.name != "tanh" and self.coef0 >= 0
 
-    def affine(self, centres: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """(W, b) such that the kernel is a function of x Wᵀ + b, less γ‖x‖² for the RBF."""
-        centres = centres + self.origin
+    def affine(self, centres: Array, device: Device = HOST) -> tuple[Array, Array]:
+        """(W, b) in float64: the kernel is a function of x Wᵀ + b, less γ‖x‖² for the RBF."""
+        origin = device.put(self.origin)
+        centres = device.put(centres, np.float64) + origin
         if self.name == "rbf":
-            return 2 * self.gamma * centres, -self.gamma * np.vecdot(centres, centres)
-        return self.gamma * centres, self.gamma * (centres @ self.origin) + self.coef0
+            return 2 * self.gamma * centres, -self.gamma * device.xp.vecdot(centres, centres)
+        return self.gamma * centres, self.gamma * (centres @ origin) + self.coef0
 
-    def against(self, centres: NDArray[Any], device: Device, dtype: Any) -> "KernelColumns":
-        weights, biases = self.affine(centres)
+    def against(self, centres: Array, device: Device, dtype: Any) -> "KernelColumns":
+        weights, biases = self.affine(centres, device)
         parts = [weights.T, biases[None, :]]
         if self.name == "rbf":
-            parts.append(np.full((1, len(biases)), -self.gamma))
-        return KernelColumns(self, device.put(np.concatenate(parts, dtype=dtype)), device)
+            parts.append(device.xp.full_like(parts[1], -self.gamma))
+        return KernelColumns(self, device.put(device.xp.concat(parts), dtype), device)
 
-    def among(self, rows: NDArray[Any], device: Device) -> Array:
-        """The kernel matrix of `rows`, in float64."""
-        matrix = device.zeros((len(rows),) * 2, np.float64)
-        step = max(256, TILE // max(rows.shape))
-        for low, high in spans(0, len(rows), step):
-            columns = self.against(rows[low:high], device, np.float64)
+    def among(self, rows: Array, device: Device) -> Array:
+        """The kernel matrix, in float64, of `rows` that lie on the `device`."""
+        count = rows.shape[0]
+        matrix, step = (
+            device.empty((count, count), np.float64),
+            tile_height(device, max(rows.shape), 256),
+        )
+        for low, high in spans(0, count, step):
+            columns = self.against(rows[low:high, :], device, np.float64)
             for first, last in spans(0, high, step):
                 with np.errstate(over="ignore"):
-                    tile = columns(device.put(rows[first:last], np.float64))
+                    tile = columns(rows[first:last, :])
                 matrix[first:last, low:high], matrix[low:high, first:last] = tile, tile.T
         if not float(device.xp.max(device.xp.linalg.diagonal(matrix))) < 1e150:
             raise InputError(
@@ -123,14 +134,16 @@ class KernelFit(Predictor):
         xp, rows = device.xp, design_rows(bands, windows, device)
         rows = xp.astype(rows, xp.float64, copy=False)
         predicted = device.zeros((rows.shape[0], len(self.intercept)), np.float64)
-        for first, last in spans(0, len(self.centres), max(64, TILE // max(rows.shape))):
-            tile = self.kernel.against(self.centres[first:last], device, np.float64)(rows)
+        widest = max(*rows.shape, 0 if device.is_host else max(map(len, self.blocks)))
+        for some in starmap(slice, spans(0, len(self.centres), tile_height(device, widest, 64))):
+            tile = self.kernel.against(fetch(self.centres, device, some), device, np.float64)(rows)
             start = 0
             for block in self.blocks:
-                part = tile @ device.put(block[:, first:last], np.float64).T
-                predicted[:, start : start + len(block)] += part
+                duals = fetch(block, device, columns=some, dtype=np.float64)
+                predicted[:, start : start + len(block)] += tile @ duals.T
                 start += len(block)
-        return xp.take(predicted + device.put(self.intercept), device.put(self.fitted), axis=1)
+        predicted += device.put(self.intercept)
+        return rows_of(predicted.T, self.fitted, device).T
 
     def slopes(self, targets: NDArray[np.intp]) -> NDArray[np.float64]:
         """∇ Σ_j a_j φ(w_j·x + b_j) = Σ_j a_j φ′(b_j) w_j at x = 0."""
@@ -189,25 +202,31 @@ class KernelFit(Predictor):
 
 
 def chosen_rows(
-    design: LazyDesign, runs: Sequence[int], positions: NDArray[np.intp]
-) -> Iterator[NDArray[Any]]:
-    """The rows at ascending `positions` among the valid samples of `runs`, some at a time."""
-    on_host = replace(
-        design, task=replace(design.task, resources=replace(design.resources, device=Device()))
-    )
-    step = max(64, TILE // design.shape[1])
-    waiting: list[NDArray[Any]] = []
-    seen = 0
+    design: LazyDesign, runs: Sequence[int], positions: NDArray[np.intp], lot: int = 1024
+) -> Iterator[Array]:
+    """The rows at ascending `positions` among the valid samples of `runs`, on the device.
+
+    They come at most two `lot`s at a time.
+    """
+    device, seen = design.resources.device, 0
+    waiting: list[Array] = []
     for run in runs:
-        for first, last in spans(0, design.recordings[run].length, step):
-            valid = np.flatnonzero(design.cells[run][first:last] >= 0)
-            low, high = np.searchsorted(positions, [seen, seen + len(valid)])
+        recording = design.recordings[run]
+        low, high = np.searchsorted(positions, [seen, seen + recording.count])
+        own, seen = positions[low:high] - seen, seen + recording.count
+        own = own if recording.valid is None else np.flatnonzero(recording.valid)[own]
+        for first, last in spans(0, recording.length, tile_height(device, design.shape[1], 64)):
+            low, high = np.searchsorted(own, [first, last])
             if high > low:
-                rows = to_host(on_host.rows(run, first, last))
-                waiting.append(rows[valid[positions[low:high] - seen]])
-            seen += len(valid)
-            if sum(map(len, waiting)) >= 1024:
-                rows, waiting = np.concatenate(waiting), []
-                yield from np.array_split(rows, len(rows) // 1024)
+                rows = design.rows(run, first, last)
+                waiting.append(rows_of(rows, own[low:high] - first, device))
+            if (count := sum(each.shape[0] for each in waiting)) >= lot:
+                rows, waiting = joined(waiting, device), []
+                yield from (rows[a:b, :] for a, b in spans(0, count, -(-count // (count // lot))))
     if waiting:
-        yield np.concatenate(waiting)
+        yield joined(waiting, device)
+
+
+def joined(parts: Sequence[Array], device: Device, axis: int = 0) -> Array:
+    """As `concat`, with no copy of a sole part."""
+    return parts[0] if len(parts) == 1 else device.xp.concat(parts, axis=axis)

@@ -16,7 +16,7 @@ from scipy.linalg import lapack
 
 from encoding.design.bands import Band
 from encoding.design.lazy import LazyDesign
-from encoding.solvers.kernel.function import TILE, Kernel, KernelColumns
+from encoding.solvers.kernel.function import Kernel, KernelColumns, joined, tile_height
 from encoding.solvers.ridge.from_moments import MomentsSolver
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.search import Choice
@@ -24,6 +24,7 @@ from encoding.solvers.ridge.solver import Prepared, RidgeJob, RidgePlan
 from encoding.solvers.ridge.summing import sum_moments
 from streams.cleaning import Summary
 from streams.compute.devices import Array, Device, to_host
+from streams.compute.resident import DeviceMatrix, fetch, keep
 from streams.compute.work import Workspace
 from streams.matrices import Indices, LazyMatrix, Matrix
 from streams.sources import spans
@@ -32,24 +33,51 @@ from streams.sources import spans
 _REDUNDANT, _SINGLE_PRECISION = 1e-11, 1e-4
 
 
-def factor_centres(
-    kernel: Kernel, centres: NDArray[Any], device: Device
-) -> tuple[Matrix, Matrix, bool]:
+def factor_centres(kernel: Kernel, centres: Array, device: Device) -> tuple[Matrix, Matrix, bool]:
     """The `centres`, `whitening` and `delicate` of a Basis, by a Cholesky factorisation."""
+    xp, count = device.xp, centres.shape[0]
     if not kernel.definite:
-        return centres, np.eye(len(centres)), True
-    matrix = to_host(kernel.among(centres, device))
-    norms = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
-    matrix /= norms
-    matrix /= norms[:, None]
+        identity = xp.eye(count, dtype=xp.float64, device=centres.device)
+        return keep(centres, device), keep(identity, device), True
+    matrix = kernel.among(centres, device)
+    diagonal = to_host(xp.linalg.diagonal(matrix))
+    norms = np.sqrt(np.where(diagonal > 0, diagonal, 1))
+    matrix /= device.put(norms)
+    matrix /= device.put(norms[:, None])
+    found = None if device.is_host else _inverse_factor(matrix, device)
+    order, inverse, least = found or _pivoted_inverse_factor(to_host(matrix))
+    del matrix, found
+    whitening = device.put(inverse)
+    whitening /= device.put(norms[order, None])
+    delicate = least < _SINGLE_PRECISION or not 1e-6 < norms.max() < 1e6 or kernel.origin.any()
+    centres = xp.take(centres, device.put(order), axis=0)
+    return keep(centres, device), keep(whitening, device), bool(delicate)
+
+
+def _pivoted_inverse_factor(matrix: NDArray[np.float64]) -> tuple[Indices, Array, float]:
+    """The centres that are not redundant, U⁻¹ for their UᵀU = `matrix`, and its least pivot."""
     np.fill_diagonal(matrix, 1)
     # Pivoting finds the rank at a twentieth of the cost of an eigendecomposition.
     upper, order, rank, _ = lapack.dpstrf(matrix.T, _REDUNDANT, overwrite_a=True)
-    order, upper = order[:rank] - 1, upper[:rank, :rank]
-    delicate = upper[-1, -1] ** 2 < _SINGLE_PRECISION or not 1e-6 < norms.max() < 1e6
-    whitening = np.triu(lapack.dtrtri(upper, overwrite_c=True)[0])
-    whitening /= norms[order, None]
-    return centres[order], whitening, bool(delicate or kernel.origin.any())
+    upper = upper[:rank, :rank]
+    least = float(upper[-1, -1] ** 2)
+    inverse = np.triu(lapack.dtrtri(upper, overwrite_c=True)[0])
+    return order[:rank].astype(np.intp) - 1, inverse, least
+
+
+def _inverse_factor(matrix: Array, device: Device) -> tuple[Indices, Array, float] | None:
+    """The same without pivoting, which no card's library has. None if a centre may be redundant."""
+    xp = device.xp
+    try:
+        with device.checked():
+            upper = xp.linalg.cholesky(matrix).T
+    except np.linalg.LinAlgError:
+        return None
+    inverse = xp.triu(xp.linalg.inv(upper))
+    # No order of the centres has a pivot below one over the largest diagonal entry of matrix⁻¹.
+    extremes = [xp.max(xp.vecdot(inverse, inverse)), xp.min(xp.linalg.diagonal(upper))]
+    largest, least = to_host(xp.stack(extremes)).tolist()
+    return (np.arange(matrix.shape[0]), inverse, least**2) if largest * _REDUNDANT < 1 else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,23 +99,24 @@ class Basis:
 
     @cached_property
     def columns(self) -> KernelColumns:
-        return self.kernel.against(np.asarray(self.centres), self.device, self.dtype)
+        return self.kernel.against(fetch(self.centres, self.device), self.device, self.dtype)
 
     @cached_property
     def on_device(self) -> Array:
-        return self.device.put(np.asarray(self.whitening), self.dtype)
+        return fetch(self.whitening, self.device, dtype=self.dtype)
 
     def whiten(self, tile: Array) -> Array:
         """tile R. R is triangular, which saves nearly half the work."""
         size = self.whitening.shape[1]
         if not self.kernel.definite:
             return tile
-        cuts = spans(0, size, max(256, -(-size // 6)))
+        least = self.device.tile(0) // (32 * tile.shape[0])  # a card gains nothing on few rows
+        cuts = spans(0, size, max(256, -(-size // 6), least))
         parts = [tile[:, :last] @ self.on_device[:last, first:last] for first, last in cuts]
-        return self.device.xp.concat(parts, axis=1)
+        return joined(parts, self.device, axis=1)
 
 
-class _Features(LazyMatrix):
+class _Features(DeviceMatrix):
     """A run's Φ, made as it is read."""
 
     seeks_columns = False
@@ -97,19 +126,27 @@ class _Features(LazyMatrix):
         self.shape = (design.recordings[run].length, basis.whitening.shape[1])
         self.dtype = np.dtype(basis.dtype)
 
-    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
-        basis, values = self.basis, np.empty((stop - start, self.shape[1]), self.dtype)
-        step = max(256, TILE // max(basis.centres.shape))
-        for first, last in spans(start, stop, step):
-            tile = basis.columns(self.design.rows(0, first, last, self.dtype))
-            values[first - start : last - start] = to_host(basis.whiten(tile))
-        return values[:, columns]
+    def read_on(self, device: Device, start: int, stop: int, columns: slice) -> Array:
+        basis, size = self.basis, self.shape[1]
+        step = tile_height(basis.device, max(basis.centres.shape), 256)
+
+        def made(first: int, last: int) -> Array:
+            rows = self.design.rows(0, first, last, self.dtype)
+            return device.put(basis.whiten(basis.columns(rows)))
+
+        if stop - start <= step:
+            values = made(start, stop)
+        else:
+            values = device.empty((stop - start, size), self.dtype)
+            for first, last in spans(start, stop, step):
+                values[first - start : last - start, :] = made(first, last)
+        return values[:, slice(*columns.indices(size))]
 
 
 def _near_mean(basis: Basis) -> NDArray[Any]:
     """The mean of Φ over some centres. Moments can be summed about it, which saves a pass."""
-    device, centres = basis.device, np.asarray(basis.centres)
-    some = basis.columns(device.put(centres[:: -(-len(centres) // 256)]))
+    device, centres = basis.device, fetch(basis.centres, basis.device)
+    some = basis.columns(centres[:: -(-centres.shape[0] // 256), :])
     return np.asarray(to_host(basis.whiten(device.xp.mean(some, axis=0, keepdims=True)))[0])
 
 
@@ -117,7 +154,7 @@ def direct(
     work: Workspace, plan: RidgePlan, design: LazyDesign, basis: Basis, problem: Problem
 ) -> Callable[[Problem], Prepared]:
     """Sum the moments of Φ. Returns what prepares their solver for some of the runs."""
-    size = basis.whitening.shape[1]
+    size, device = basis.whitening.shape[1], basis.device
     near = np.zeros(size)
     if problem.penalties.fit_intercept and basis.kernel.name != "linear":
         near += replace(work, progress=None).map("", _near_mean, {"all": (basis,)})[0]
@@ -133,10 +170,10 @@ def direct(
 
     def solve(solver: Prepared, columns: slice, targets: Indices) -> Choice:
         choice = solver(columns, targets)
-        dual = to_host(basis.device.put(choice.coefficients, basis.dtype) @ basis.on_device.T)
-        return replace(
-            choice, coefficients=dual, intercept=choice.intercept - choice.coefficients @ near
-        )
+        weights = fetch(choice.coefficients, device, dtype=basis.dtype)
+        shift = to_host(device.put(weights, np.float64) @ device.put(near))
+        dual = to_host(weights @ basis.on_device.T)
+        return replace(choice, coefficients=dual, intercept=choice.intercept - shift)
 
     def prepare(part: Problem) -> Prepared:
         part = replace(ridge, runs=part.runs)

@@ -13,28 +13,31 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.kernel.function import chosen_rows
-from encoding.solvers.kernel.nystrom.tiles import Span, Tiles
+from encoding.solvers.kernel.function import chosen_rows, joined
+from encoding.solvers.kernel.nystrom.tiles import Span, Stretch, Tiles
 from encoding.solvers.ridge.search import Choice
 from encoding.solvers.ridge.solver import Prepared
 from encoding.solvers.ridge.spectrum import distinct_penalties, generalised_loss, penalty_grid
-from streams.compute.algebra import conjugate_gradients, resolved_spectrum
-from streams.compute.devices import Array, to_host
+from streams.compute.algebra import conjugate_gradients, resolved_spectrum, zeroed
+from streams.compute.devices import Array, add_up, rows_of, to_host
+from streams.compute.resident import fetch, keep
 from streams.compute.work import Workspace
-from streams.matrices import Flags, Indices
+from streams.matrices import Flags, Indices, Matrix
 from streams.storage.fingerprints import fingerprint
 
 SAMPLES_A_CENTRE = 4
 PENALTIES_AT_ONCE = 8
 # Penalties are told apart by far coarser solutions than the one that is kept.
 _SEARCH_SLACK = 10
+# A card multiplies a tile by this many rows in the time that it takes to read it.
+_FREE_ROWS = 32
 
 
 class Sketch(NamedTuple):
     """ΦᵀΦ ≈ gain · axesᵀ diag(values) axes, from the valid samples at `positions`."""
 
     values: NDArray[np.float64]
-    axes: Array
+    axes: Matrix
     gain: float
     positions: Indices
     weights: NDArray[np.float64]
@@ -46,9 +49,10 @@ def _sketched_rows(
     """The weighted rows of K_nm at `positions`, about their mean, each lot with its place."""
     problem, device, start = tiles.problem, tiles.device, 0
     mean = device.put(tiles.mean * problem.penalties.fit_intercept, tiles.dtype)
-    for rows in chosen_rows(tiles.design, problem.runs, positions):
-        place = slice(start, start := start + len(rows))
-        tile = tiles.basis.columns(device.put(rows))
+    lot = max(1024, device.tile(0) // (2 * max(tiles.basis.centres.shape)))
+    for rows in chosen_rows(tiles.design, problem.runs, positions, lot):
+        place = slice(start, start := start + rows.shape[0])
+        tile = tiles.basis.columns(rows)
         tile -= mean
         tile *= device.put(weights[place, None], tiles.dtype)
         yield tile, place
@@ -59,19 +63,21 @@ def _sketch(tiles: Tiles, order: Indices, n_centres: int) -> Sketch:
     problem, device, basis = tiles.problem, tiles.device, tiles.basis
     counts = [each.count for each in problem.recordings]
     taking_part = np.repeat(np.isin(np.arange(len(counts)), problem.runs), counts)
-    centres, others = (part[taking_part[part]] for part in np.split(order, [n_centres]))
+    centres, others = np.split(order, [n_centres])
+    if not (everyone := taking_part.all()):
+        centres, others = centres[taking_part[centres]], others[taking_part[others]]
     drawn = others[: max(SAMPLES_A_CENTRE * len(basis.centres), 2000)]
     gain = max(len(others), 1) / max(len(drawn), 1)
     # A centre's row can dominate its own column, so all are taken, each standing for itself alone.
     positions = np.sort(np.concatenate([centres, drawn]))
     weights = np.where(np.isin(positions, centres), gain**-0.5, 1.0)
-    positions = (np.cumsum(taking_part) - 1)[positions]
+    positions = positions if everyone else (np.cumsum(taking_part) - 1)[positions]
     gram = device.zeros((basis.whitening.shape[1],) * 2, tiles.dtype)
     for tile, _ in _sketched_rows(tiles, positions, weights):
         features = basis.whiten(tile)
         gram += features.T @ features
     values, axes = resolved_spectrum(gram, tiles.dtype, device)
-    return Sketch(values, to_host(axes), gain, positions, weights)
+    return Sketch(values, keep(axes, device), gain, positions, weights)
 
 
 def _learn_and_sketch(tiles: Tiles, order: Indices, n_centres: int) -> tuple[Any, ...]:
@@ -83,7 +89,7 @@ def prepare(work: Workspace, tiles: Tiles, order: Indices, n_centres: int) -> Pr
     step = {fingerprint(tiles.problem.runs): (tiles, order, n_centres)}
     # A worker, or an earlier attempt, may have learnt the baselines in place of these tiles.
     ((sketch, tiles.mean, tiles.loadings),) = work.map("Sketching", _learn_and_sketch, step)
-    cells = np.concatenate([tiles.design.cells[run] for run in tiles.problem.runs])
+    cells = np.concatenate([tiles.design.cells[run] for run in tiles.problem.runs])[:, None]
     folds, split = tiles.problem.folds.among(cells[tiles.valid]), None
     if len(folds):
         fifth = slice(min(2, len(folds) - 1), None, 5)
@@ -98,57 +104,86 @@ class _Targets:
     def __init__(self, tiles: Tiles, sketch: Sketch, columns: slice, targets: Indices) -> None:
         self.tiles, self.sketch, self.columns, self.targets = tiles, sketch, columns, targets
         self.device, self.dtype, problem = tiles.device, tiles.dtype, tiles.problem
-        self.whitening, self.reading = tiles.basis.on_device, Lock()
+        self.whitening, self.axes = tiles.basis.on_device, fetch(sketch.axes, self.device)
+        self.reading, self.kept = Lock(), dict[Span, Array]()
         counts = np.array([each.count for each in problem.present])
         levels = np.array([each.response.level(columns)[targets] for each in problem.present])
         offsets = problem.about_baselines(levels, np.array(problem.runs), counts)
-        self.offsets = dict(zip(problem.runs, offsets.astype(self.dtype), strict=True))
+        self.offsets = self.device.put(offsets, self.dtype)
+        # Many short runs take a card many small steps to read, so it reads them once if it can.
+        shelf, size = self.device.shelf, len(tiles.valid) * len(targets) * self.dtype.itemsize
+        self.keeps = shelf is not None and shelf.holds(size)
+        if shelf is not None and self.keeps:
+            shelf.add(self, size, None)
         self.level = counts @ levels / counts.sum()
 
-    def read(self, span: Span) -> NDArray[Any]:
+    def read(self, span: Span) -> Array:
         """The responses about their baselines, (targets, samples), and zero where invalid."""
-        response = self.tiles.problem.recordings[span.run].response
+        if (values := self.kept.get(span)) is None:
+            values = joined([self._read(each) for each in span.stretches], self.device)
+            values = zeroed(values, ~self.tiles.valid[span.place, 0], self.device).T
+            if self.keeps:
+                self.kept[span] = values
+        return values
+
+    def _read(self, stretch: Stretch) -> Array:
+        problem, (run, start, stop, *_) = self.tiles.problem, stretch
         with self.reading:
-            values = response.read(span.start, span.stop, self.columns, self.dtype)
-        values = values[:, self.targets] + self.offsets[span.run]
-        return np.where(self.tiles.valid[span.place], values.T, 0)
+            response = problem.recordings[run].response
+            values = response.read(start, stop, self.columns, self.dtype, self.device)
+        values = rows_of(values.T, self.targets, self.device).T
+        values += self.offsets[problem.runs.index(run), :]
+        return values
 
     def cross(self, wanted: Flags) -> Array:
         """YᵀΦ over the `wanted` samples."""
         tiles = self.tiles
-        total = tiles.sum(
-            lambda tile, span: tiles.only(self.device.put(self.read(span)), span, wanted) @ tile,
-            wanted,
-        )
+        total = tiles.sum(lambda K, span: tiles.only(self.read(span), span, wanted) @ K, wanted)
         return self.device.put(total, self.dtype) @ self.whitening
 
-    def errors(self, weights: Array, which: Indices, wanted: Flags) -> NDArray[np.float64]:
+    def _squares(self, values: Array, span: Span, wanted: Flags) -> Array:
+        xp = self.device.xp
+        return xp.astype(xp.vecdot(self.tiles.only(values, span, wanted), values), xp.float64)
+
+    def squares(self, wanted: Flags) -> NDArray[np.float64]:
+        """Each target's squared error with no fit at all."""
+        spans = self.tiles.having(wanted)
+        return to_host(add_up(self._squares(self.read(span), span, wanted) for span in spans))
+
+    def errors(self, weights: Array, which: Array, wanted: Flags) -> NDArray[np.float64]:
         """The squared error of each row of `weights`, whose target is in `which`."""
-        tiles, dual = self.tiles, weights @ self.whitening.T
+        dual = weights @ self.whitening.T
 
         def squares(tile: Array, span: Span) -> Array:
-            residual = self.device.put(self.read(span)[which]) - dual @ tile.T
-            return self.device.xp.vecdot(tiles.only(residual, span, wanted), residual)
+            residual = self.device.xp.take(self.read(span), which, axis=0) - dual @ tile.T
+            return self._squares(residual, span, wanted)
 
-        return to_host(tiles.sum(squares, wanted))
+        return to_host(self.tiles.sum(squares, wanted))
+
+    def _sampled(self) -> Array:
+        """The weighted responses at the sketch's samples."""
+        tiles, device, places = self.tiles, self.device, self.sketch.positions
+        places = places if tiles.valid.all() else np.flatnonzero(tiles.valid)[places]
+        parts = []
+        for span in tiles.spans:
+            low, high = np.searchsorted(places, [span.place.start, span.place.stop])
+            if high > low:
+                own = places[low:high] - span.place.start
+                parts.append(rows_of(self.read(span).T, own, device))
+        return joined(parts, device).T * device.put(self.sketch.weights, self.dtype)
 
     def first_guess(self, alphas: NDArray[np.float64]) -> tuple[Indices, NDArray[np.float64]]:
         """From the sketch's samples: each target's best penalty, and the share left unexplained."""
-        tiles, sketch, device = self.tiles, self.sketch, self.device
-        sampled = np.zeros(len(tiles.valid), bool)
-        sampled[np.flatnonzero(tiles.valid)[sketch.positions]] = True
-        parts = [self.read(span)[:, sampled[span.place]] for span in tiles.spans]
-        responses = np.concatenate(parts, axis=1) * sketch.weights.astype(self.dtype)
-        cross = sum(
-            device.put(responses[:, place]) @ tile
-            for tile, place in _sketched_rows(tiles, sketch.positions, sketch.weights)
-        )
-        coordinates = to_host(cross @ self.whitening @ sketch.axes.T).astype(np.float64)
-        powers = coordinates**2 / np.where(sketch.values > 0, sketch.values, np.inf)
-        squares = np.square(responses, dtype=np.float64).sum(axis=1)
+        sketch, device, responses = self.sketch, self.device, self._sampled()
+        rows = _sketched_rows(self.tiles, sketch.positions, sketch.weights)
+        cross = add_up(responses[:, place] @ tile for tile, place in rows)
+        coordinates = device.put(cross @ self.whitening @ self.axes.T, np.float64)
+        powers = coordinates**2 / device.put(np.where(sketch.values > 0, sketch.values, np.inf))
+        squares = to_host(device.xp.sum(device.put(responses, np.float64) ** 2, axis=1))
         fitted = (sketch.values / (sketch.values + alphas[:, None])).T
         spent = fitted.sum(axis=0) / np.sum(sketch.weights**2)
-        losses = generalised_loss(squares, powers @ (fitted * (2 - fitted)), spent)
+        explained = to_host(powers @ device.put(fitted * (2 - fitted)))
+        losses = generalised_loss(squares, explained, spent)
         return losses.argmin(axis=1), losses.min(axis=1) / np.where(squares > 0, squares, np.inf)
 
     def solve(
@@ -156,22 +191,30 @@ class _Targets:
     ) -> Array:
         """A row of weights for each row of `right`, fitted to the `wanted` samples."""
         tiles, sketch, device, xp = self.tiles, self.sketch, self.device, self.device.xp
-        values = sketch.values * (sketch.gain * wanted.sum() / tiles.valid.sum())
+        share = np.count_nonzero(wanted) / np.count_nonzero(tiles.valid)
+        values = sketch.values * (sketch.gain * share)
         # Directions that the sketch could not resolve are at most as strong as its weakest.
         values = np.maximum(values, values[values > 0].min(initial=values.max()))
-        shrinkage = device.put(1 / (values + alpha[:, None]), self.dtype)
-        penalty = device.put(alpha[:, None], self.dtype)
+        penalty = device.put(alpha[:, None], np.float64)
+        shrinkage = device.put(1 / (device.put(values) + penalty), self.dtype)
+        penalty = device.put(penalty, self.dtype)
+
+        def times_gram(rows: Array) -> Array:
+            dual = rows @ self.whitening.T
+            total = tiles.sum(lambda K, span: tiles.only(dual @ K.T, span, wanted) @ K, wanted)
+            return xp.astype(total, rows.dtype) @ self.whitening
 
         def apply(rows: Array) -> Array:
-            going = np.flatnonzero(to_host(xp.any(rows != 0, axis=1)))
-            dual = xp.take(rows, device.put(going), axis=0) @ self.whitening.T
-            total = tiles.sum(lambda K, span: tiles.only(dual @ K.T, span, wanted) @ K, wanted)
-            image = np.zeros(rows.shape, self.dtype)
-            image[going] = to_host(xp.astype(total, rows.dtype) @ self.whitening)
-            return device.put(image) + penalty * rows
+            """Rows that have converged are zero, and are left out of the sweep."""
+            looks = device.is_host or rows.shape[0] > _FREE_ROWS
+            if not looks or (going := to_host(xp.any(rows != 0, axis=1))).all():
+                return times_gram(rows) + penalty * rows
+            image = times_gram(rows_of(rows, np.flatnonzero(going), device))
+            image = xp.concat([xp.zeros_like(rows[:1, :]), image])
+            return xp.take(image, device.put(np.cumsum(going) * going), axis=0) + penalty * rows
 
         def precondition(rows: Array) -> Array:
-            return (rows @ sketch.axes.T * shrinkage) @ sketch.axes
+            return (rows @ self.axes.T * shrinkage) @ self.axes
 
         tol = device.put(tol, self.dtype)
         return conjugate_gradients(apply, precondition, right, start, tol, device)
@@ -183,29 +226,31 @@ def _search(
     alphas: NDArray[np.float64],
     guess: Indices,
     tol: NDArray[np.float64],
-) -> tuple[Indices, NDArray[np.float64], NDArray[Any]]:
+) -> tuple[Indices, NDArray[np.float64], Array]:
     """Each target's penalty, held-out R² and weights. It walks until both neighbours are worse."""
     (train, test), device, sketch = split, block.device, block.sketch
-    right, everyone = to_host(block.cross(train)), np.arange(len(guess))
+    xp, right = device.xp, block.cross(train)
     penalties, losses = np.arange(len(alphas)), np.full((len(guess), len(alphas)), np.inf)
     # The sketch can miss a faint signal in weak directions, so those are always tried.
     bulk = np.searchsorted(alphas, sketch.gain * np.quantile(sketch.values, 0.75))
     planned = np.abs(penalties - guess[:, None]) <= 1
     planned |= (penalties >= bulk) & (penalties < guess[:, None]) & ((penalties - bulk) % 2 == 0)
-    weights, scored, best = np.zeros_like(right), np.zeros_like(planned), guess
+    weights, scored, best = xp.zeros_like(right), np.zeros_like(planned), guess
     wanted = planned.copy()
     while wanted.any():
         wanted &= np.cumsum(wanted, axis=1) <= PENALTIES_AT_ONCE
         which, penalty = np.nonzero(wanted)
-        start = device.put(weights[which]) if scored.any() else None
-        found = block.solve(train, device.put(right[which]), alphas[penalty], start, tol[which])
-        losses[which, penalty] = block.errors(found, which, test)
+        rows = device.put(which)
+        start = xp.take(weights, rows, axis=0) if scored.any() else None
+        found = block.solve(train, xp.take(right, rows, axis=0), alphas[penalty], start, tol[which])
+        losses[which, penalty] = block.errors(found, rows, test)
         scored |= wanted
         best = losses.argmin(axis=1)
-        won = penalty == best[which]
-        weights[which[won]] = to_host(found)[won]
+        won, source = np.flatnonzero(penalty == best[which]), np.arange(len(guess))
+        source[which[won]] = len(guess) + won
+        weights = xp.take(xp.concat([weights, found]), device.put(source), axis=0)
         wanted = ((np.abs(penalties - best[:, None]) <= 1) | planned) & ~scored
-    squares = block.errors(device.put(0 * weights), everyone, test)
+    squares = block.squares(test)
     return best, 1 - losses.min(axis=1) / np.where(squares > 0, squares, np.nan), weights
 
 
@@ -216,8 +261,7 @@ def _solve(
     columns: slice,
     targets: Indices,
 ) -> Choice:
-    sketch = sketch._replace(axes=tiles.device.put(np.asarray(sketch.axes)))
-    problem, device, block = tiles.problem, tiles.device, _Targets(tiles, sketch, columns, targets)
+    problem, block = tiles.problem, _Targets(tiles, sketch, columns, targets)
     alphas, values = problem.penalties.alphas, sketch.values * sketch.gain
     if alphas is None:
         alphas = penalty_grid(values, interpolates=False)
@@ -230,7 +274,6 @@ def _solve(
         best, cv_r2, start = _search(
             block, split, alphas, best, np.minimum(_SEARCH_SLACK * tol, 0.1)
         )
-        start = device.put(start)
     weights = block.solve(tiles.valid, block.cross(tiles.valid), alphas[best], start, tol)
     dual = to_host(weights @ block.whitening.T)
     intercept = (block.level - dual @ tiles.mean) * problem.penalties.fit_intercept

@@ -2,124 +2,175 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from encoding.design.lazy import LazyDesign
+from encoding.solvers.kernel.function import joined
 from encoding.solvers.kernel.nystrom.direct import Basis
 from encoding.solvers.ridge.problem import Problem
 from streams.compute.devices import Array, to_host
+from streams.compute.devices.shelf import Shelf
+from streams.compute.resident import fetch
 from streams.compute.threads import Job, run_jobs
 from streams.matrices import Flags, Matrix
 from streams.sources import spans
 
+T = TypeVar("T")
 
-class Span(NamedTuple):
+
+class Stretch(NamedTuple):
+    """Consecutive samples of one run."""
+
     run: int
     start: int
     stop: int
     place: slice
-    """Where its samples are among those of the runs that take part, end to end."""
+    """Where they are among those of the runs that take part, end to end."""
+    within: slice
+    """Where they are in their tile."""
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """The samples of a tile. Short runs share one."""
+
+    stretches: list[Stretch]
+
+    @property
+    def place(self) -> slice:
+        return slice(self.stretches[0].place.start, self.stretches[-1].place.stop)
+
+    @property
+    def height(self) -> int:
+        return int(self.stretches[-1].within.stop)
+
+
+def _cut(problem: Problem, height: int) -> list[Span]:
+    found: list[Span] = []
+    done = 0
+    for run in problem.runs:
+        for start, stop in spans(0, problem.recordings[run].length, height):
+            count = stop - start
+            top = found[-1].height if found else height
+            if top + count > height:
+                found.append(Span([]))
+                top = 0
+            places = slice(done, done + count), slice(top, top + count)
+            found[-1].stretches.append(Stretch(run, start, stop, *places))
+            done += count
+    return found
 
 
 class Tiles:
-    """Tiles of `height` rows. As many as fit in `room` bytes are kept, and the rest made again."""
+    """Tiles of up to `height` rows. As many as fit are kept, and the rest made again.
+
+    They are kept on a card's shelf, or else in `room` bytes. Flags for the samples are columns,
+    (samples, 1), so that they too go up to a card once.
+    """
 
     def __init__(
         self, design: LazyDesign, problem: Problem, basis: Basis, height: int, room: int
     ) -> None:
         self.design, self.problem, self.basis = design, problem, basis
         self.device, self.dtype = problem.device, problem.dtype
-        self.valid = np.concatenate([each.flags() for each in problem.present])
-        edges = np.cumsum([0, *(each.length for each in problem.present)]).tolist()
-        self.spans = [
-            Span(run, start, stop, slice(edge + start, edge + stop))
-            for run, edge in zip(problem.runs, edges, strict=False)
-            for start, stop in spans(0, problem.recordings[run].length, height)
-        ]
-        self.n_kept = room // (height * len(basis.centres) * self.dtype.itemsize)
-        self.kept: dict[int, Array] = {}
+        self.valid = np.concatenate([each.flags() for each in problem.present])[:, None]
+        self.spans, self.shelf = _cut(problem, height), self.device.shelf or Shelf(room)
+        self.kept: dict[Span, Array] = {}
         self.mean = np.zeros(len(basis.centres))
         self.loadings: dict[int, Matrix] = {}
         """For each group of runs, what its signals contribute to each column."""
 
-    def _signals(self, span: Span) -> NDArray[Any]:
-        """What is unpenalised, (samples, signals): orthogonal columns, each zero where invalid."""
-        nuisance = self.problem.recordings[span.run].response.nuisance
-        if nuisance is None:
-            return self.valid[span.place, None].astype(self.dtype)
-        return np.asarray(nuisance[span.start : span.stop], self.dtype)
-
     def learn_baselines(self) -> None:
-        """Find `mean` and `loadings`, by regressing the columns on each group's signals."""
-        device, groups = self.device, self.problem.groups
+        """Find `mean` and `loadings`, by regressing the columns on each group's signals.
+
+        Those are what is unpenalised: orthogonal columns, each zero where a sample is invalid.
+        """
+        problem, device, xp = self.problem, self.device, self.device.xp
         products: dict[int, Any] = defaultdict(float)
         squares: dict[int, Any] = defaultdict(float)
-        total = np.zeros(len(self.basis.centres))
 
-        def project(tile: Array, span: Span) -> Array:
-            return (
-                device.put(np.vstack([self.valid[span.place], self._signals(span).T]), self.dtype)
-                @ tile
-            )
+        def project(tile: Array, stretch: Stretch) -> Array:
+            """The sum of the valid rows, and then the products with any other signals."""
+            signals = [fetch(self.valid, device, stretch.place, dtype=self.dtype)]
+            if (nuisance := self._nuisance(stretch)) is not None:
+                signals.append(nuisance)
+            return joined(signals, device, axis=1).T @ tile[stretch.within, :]
 
-        def add(part: Array, span: Span) -> None:
-            part = to_host(part).astype(np.float64)
-            total[:] += part[0]
-            products[groups[span.run]] += part[1:]
-            squares[groups[span.run]] += np.square(self._signals(span), dtype=float).sum(axis=0)
+        def add(parts: list[Array], span: Span) -> None:
+            for part, stretch in zip(parts, span.stretches, strict=True):
+                products[problem.groups[stretch.run]] += xp.astype(part, xp.float64)
 
-        self._sweep(project, add, self.valid)
-        for run in self.problem.runs:
-            group, nuisance = groups[run], self.problem.recordings[run].response.nuisance
-            if self.problem.penalties.fit_intercept or nuisance is not None:
-                self.loadings[group] = (products[group] / squares[group][:, None]).astype(
-                    self.dtype
-                )
-        for index, tile in self.kept.items():
-            self._clean(tile, self.spans[index])
-        self.mean = total / self.valid.sum()
+        self._sweep(lambda K, span: [project(K, each) for each in span.stretches], add, self.valid)
+        edges = np.cumsum([each.shape[0] for each in products.values()])[:-1]
+        parts = np.split(to_host(xp.concat(list(products.values()))), edges)
+        for run, each in zip(problem.runs, problem.present, strict=True):
+            nuisance = each.response.nuisance
+            if nuisance is not None:
+                squares[problem.groups[run]] += np.square(nuisance).sum(axis=0)[:, None]
+            elif problem.penalties.fit_intercept:
+                squares[problem.groups[run]] += np.full((1, 1), each.count)
+        for group, part in zip(products, parts, strict=True):
+            if group in squares:
+                own = part[-len(squares[group]) :]
+                self.loadings[group] = (own / squares[group]).astype(self.dtype)
+        for span, tile in self.kept.items():
+            self._clean(tile, span)
+        self.mean = sum(part[0] for part in parts) / np.count_nonzero(self.valid)
+
+    def _nuisance(self, stretch: Stretch) -> Array | None:
+        nuisance = self.problem.recordings[stretch.run].response.nuisance
+        rows = slice(stretch.start, stretch.stop)
+        return None if nuisance is None else fetch(nuisance, self.device, rows, dtype=self.dtype)
 
     def _clean(self, tile: Array, span: Span) -> Array:
-        if (found := self.loadings.get(self.problem.groups[span.run])) is not None:
-            loadings = self.device.put(np.asarray(found))
-            plain = self.problem.recordings[span.run].response.nuisance is None
-            tile -= loadings if plain else self.device.put(self._signals(span)) @ loadings
+        for stretch in span.stretches:
+            if (found := self.loadings.get(self.problem.groups[stretch.run])) is not None:
+                loadings, signals = fetch(found, self.device), self._nuisance(stretch)
+                part = tile[stretch.within, :]
+                part -= loadings if signals is None else signals @ loadings
         return tile
 
+    def _has_room(self, span: Span) -> bool:
+        """Whether its tile can be kept, for which the room is then taken."""
+        size = span.height * len(self.basis.centres) * self.dtype.itemsize
+        if has_room := self.shelf.holds(size):
+            self.shelf.add(span, size, None)
+        return has_room
+
+    def having(self, wanted: Flags) -> list[Span]:
+        """The spans with a `wanted` sample."""
+        return [span for span in self.spans if wanted[span.place].any()]
+
     def _sweep(
-        self,
-        function: Callable[[Array, Span], Array],
-        add: Callable[[Array, Span], None],
-        wanted: Flags,
+        self, function: Callable[[Array, Span], T], add: Callable[[T, Span], None], wanted: Flags
     ) -> None:
         """`function` of each tile that has a `wanted` sample, on all cores. `add` gets the results
         in order, so that sums do not depend on the threads."""
-        indices = [index for index, span in enumerate(self.spans) if wanted[span.place].any()]
-        results: dict[int, Array] = {}
-        waiting = indices[::-1]
+        chosen = self.having(wanted)
+        results: dict[Span, T] = {}
+        waiting = chosen[::-1]
 
-        def job(index: int, rows: Any) -> None:
-            span, tile = self.spans[index], self.kept.get(index)
-            if tile is None:
-                tile = self._clean(self.basis.columns(rows), span)
-                if index < self.n_kept:
-                    self.kept[index] = tile
-            results[index] = function(tile, span)
+        def job(span: Span, rows: list[Array], keeps: bool) -> None:
+            if (tile := self.kept.get(span)) is None:
+                tile = self._clean(self.basis.columns(joined(rows, self.device)), span)
+                if keeps:
+                    self.kept[span] = tile
+            results[span] = function(tile, span)
 
         def collect() -> None:
             while waiting and waiting[-1] in results:
-                add(results.pop(waiting[-1]), self.spans[waiting.pop()])
+                add(results.pop(waiting[-1]), waiting.pop())
 
         def jobs() -> Iterator[list[Job]]:
             # Features are read here, in order and by one thread, as their sources may need.
-            for index in indices:
-                span = self.spans[index]
-                rows = None if index in self.kept else self.design.rows(*span[:3], self.dtype)
-                yield [partial(job, index, rows)]
+            for span in chosen:
+                missing = [] if span in self.kept else span.stretches
+                rows = [self.design.rows(*each[:3], self.dtype) for each in missing]
+                yield [partial(job, span, rows, bool(missing) and self._has_room(span))]
                 collect()
 
         run_jobs(jobs(), self.device)
@@ -139,5 +190,6 @@ class Tiles:
 
     def only(self, values: Array, span: Span, wanted: Flags) -> Array:
         """`values`, (anything, samples), with zeros at the span's samples that are not `wanted`."""
-        flags = wanted[span.place]
-        return values if flags.all() else values * self.device.put(flags, self.dtype)
+        if wanted[span.place].all():
+            return values
+        return values * fetch(wanted, self.device, span.place, dtype=self.dtype).T
