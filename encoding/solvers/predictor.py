@@ -162,28 +162,31 @@ class PredictorFit(Fit):
         predicted = np.full((stop - start, len(self.faults)), np.nan, self.dtype)
         by_rows = type(self._predictor).predict_windows is Predictor.predict_windows
         width = sum(band.size if by_rows else band.width for band in self.bands)
-        for first, last in spans(start, stop, min(4096, max(64, BLOCK_BYTES // (8 * width)))):
-            windows = self._windows(features, first, last, name)
-            if self.regressor is None:
-                continue
-            values = self.regressor.predict_windows(
-                self.bands, list(map(device.put, windows)), device
-            )
-            values = to_host(values).reshape(last - first, -1)
-            predicted[first - start : last - start, self.faults == 0] = values
+        step = min(4096, max(64, BLOCK_BYTES // (8 * width)))
+        if not device.is_host:
+            step = min(2**16, max(256, device.tile(0) // (2 * max(width, len(self.faults)))))
+        fitted = self.faults == 0 if self.faults.any() else slice(None)
+        with device.keeping() as shelved:  # what the predictor `fetch`es goes up once
+            for first, last in spans(start, stop, step):
+                windows = self._windows(features, first, last, name, device)
+                if self.regressor is None:
+                    continue
+                values = self.regressor.predict_windows(self.bands, windows, shelved)
+                values = to_host(device.put(values, self.dtype)).reshape(last - first, -1)
+                predicted[first - start : last - start, fitted] = values
         return predicted[:, columns]
 
     def _windows(
-        self, features: Sequence[Matrix], start: int, stop: int, name: str
-    ) -> list[NDArray[Any]]:
-        windows = []
+        self, features: Sequence[Matrix], start: int, stop: int, name: str, device: Device
+    ) -> list[Array]:
+        xp, windows = device.xp, []
         for band, matrix, centre, place in zip(
             self.bands, features, self.centres, band_slices(self.bands), strict=True
         ):
-            window = band.window(matrix, start, stop, centre, centre, self.dtype)
-            if not np.isfinite(window).all():
-                raise not_finite(name, band, window, row=start - band.last)
-            window *= self.factors[place][: band.width].astype(self.dtype)
+            window = band.window(matrix, start, stop, centre, centre, self.dtype, device=device)
+            if not xp.all(xp.isfinite(window)):
+                raise not_finite(name, band, to_host(window), row=start - band.last)
+            window *= device.put(self.factors[place][: band.width], self.dtype)
             windows.append(window)
         return windows
 

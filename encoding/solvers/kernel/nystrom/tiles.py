@@ -119,7 +119,7 @@ class Tiles:
                 self.loadings[group] = (own / squares[group]).astype(self.dtype)
         for span, tile in self.kept.items():
             self._clean(tile, span)
-        self.mean = sum(part[0] for part in parts) / np.count_nonzero(self.valid)
+        self.mean = np.sum([part[0] for part in parts], axis=0) / np.count_nonzero(self.valid)
 
     def _nuisance(self, stretch: Stretch) -> Array | None:
         nuisance = self.problem.recordings[stretch.run].response.nuisance
