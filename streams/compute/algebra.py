@@ -42,6 +42,29 @@ def at_least(values: Array, floor: float, device: Device) -> Array:
     return device.xp.maximum(values, device.put(floor, dtype_of(values)))
 
 
+def crossed(left: Array, right: Array, step: int, device: Device) -> Array:
+    """leftᵀ right in float64. About `step` rows at a time are summed in their own precision."""
+    xp, count = device.xp, left.shape[0] // step
+    if count < 2:
+        return xp.astype(left.T @ right, xp.float64, copy=False)
+    total, most = None, max(1, device.tile(0) // (left.shape[1] * right.shape[1]))
+    for first in range(0, count, most):
+        rows = slice(first * step, min(first + most, count) * step)
+        parts = [xp.reshape(each[rows, :], (-1, step, each.shape[1])) for each in (left, right)]
+        part = xp.sum(parts[0].mT @ parts[1], axis=0, dtype=xp.float64)
+        total = part if total is None else total + part
+    if count * step < left.shape[0]:
+        total += left[count * step :, :].T @ right[count * step :, :]
+    assert total is not None
+    return total
+
+
+def diagonals(matrices: Array, device: Device) -> Array:
+    """A view that can be written to, of square matrices whose rows lie one after the other."""
+    *stack, count, _ = matrices.shape
+    return device.xp.reshape(matrices, (*stack, count**2), copy=False)[..., :: count + 1]
+
+
 def zeroed(block: Array, flags: NDArray[np.bool_], device: Device, axis: int = 0) -> Array:
     """`block`, which may be overwritten, with zeros in the flagged rows or columns."""
     if not flags.any():
@@ -80,7 +103,7 @@ def resolved_spectrum(
     diagonal = xp.abs(xp.linalg.diagonal(gram))
     solved_in = xp.finfo(gram.dtype).eps
     values, vectors = eigh(gram, device)
-    involved = to_host((vectors * vectors) @ diagonal)
+    involved = to_host((vectors * vectors) @ diagonal).astype(np.float64)
     floor = np.sqrt(len(values)) * np.finfo(summed_in).eps * 2 * involved
     return np.where(values > floor + 4 * float(solved_in) * abs(values[-1]), values, 0), vectors
 
@@ -112,13 +135,13 @@ def conjugate_gradients(
         if not xp.any(going):
             return solution
         size, ones = xp.where(going, size, xp.zeros_like(size)), xp.ones_like(size)
-        direction = direction * xp.astype(going, right.dtype)[:, None]
+        direction = direction * xp.astype(going, right.dtype)[..., None]
         image = apply(direction)
-        step = (size / xp.where(going, xp.vecdot(direction, image), ones))[:, None]
+        step = (size / xp.where(going, xp.vecdot(direction, image), ones))[..., None]
         solution, residual = solution + step * direction, residual - step * image
         smoothed = precondition(residual)
         size, before = xp.vecdot(residual, smoothed), xp.where(going, size, ones)
-        direction = smoothed + (size / before)[:, None] * direction
+        direction = smoothed + (size / before)[..., None] * direction
     raise InputError(
         f"the iterative solver did not reach tol={tol:g} in {_MOST_STEPS} steps; raise `tol`, or "
         "the smallest penalty"

@@ -54,13 +54,21 @@ def resident_matrix(stream: Stream) -> Matrix:
     return as_matrix(stream)
 
 
+def _size(array: Array) -> int:
+    return math.prod(array.shape) * dtype_of(array).itemsize
+
+
+def can_keep(array: Array, device: Device) -> bool:
+    """Whether `keep` would leave it on a card."""
+    return device.shelf is not None and device.shelf.holds(_size(array))
+
+
 def keep(array: Array, device: Device) -> Matrix:
     """An array on `device` as a step's result: there if the shelf has room, or else on the host."""
-    shelf, size = device.shelf, math.prod(array.shape) * dtype_of(array).itemsize
-    if shelf is None or not shelf.holds(size):
+    if device.shelf is None or not can_keep(array, device):
         return to_host(array)
     kept = Resident(array)
-    shelf.add(kept, size, None, Resident.bring_home)
+    device.shelf.add(kept, _size(array), None, Resident.bring_home)
     return kept
 
 

@@ -11,17 +11,17 @@ takes from a random v all that float32 resolved, and vᵀMv is then the variance
 is left, the fit starts again in float64. The targets play no part in this.
 """
 
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from encoding.design.bands import band_slices
 from encoding.design.plan import TooCoarseError
 from encoding.solvers.ridge.problem import Problem
-from streams.compute.devices import Device
+from streams.compute.devices import Array, Device, add_up, to_host
+from streams.compute.resident import fetch
 from streams.matrices import Flags, Matrix, Values
 from streams.sources import spans
 
@@ -33,7 +33,7 @@ _NEGLIGIBLE = 3e-15
 DWARFS = 1e-3
 # Where a design can interpolate its samples, so few of its faintest directions predict nothing.
 _SPARE = 0.01
-_CACHED_VALUES = 2**17
+_CACHED_VALUES = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,13 +48,13 @@ class Resolved:
     def kept(self) -> Flags:
         return np.isfinite(self.values) & (self.values > 0)
 
-    def solve(self, right: Values) -> Values:
-        gains = self.kept / np.where(self.kept, self.values, 1) ** self.power
-        total = np.zeros_like(right)
-        for first, last in spans(0, len(gains), 256):
-            rows = self.rows[first:last].astype(np.float64)
-            total += (rows @ right * gains[first:last]) @ rows
-        return total
+    def solve(self, right: Values, device: Device) -> Values:
+        gains = device.put(self.kept / np.where(self.kept, self.values, 1) ** self.power)
+        total, vector = device.zeros(right.shape, np.float64), device.put(right)
+        for first, last in spans(0, len(self.values), max(256, device.tile(0) // len(right))):
+            rows = fetch(self.rows, device, slice(first, last), dtype=np.float64)
+            total += (rows @ vector * gains[first:last]) @ rows
+        return to_host(total)
 
 
 def check_columns(problem: Problem, found: Resolved) -> None:
@@ -65,27 +65,30 @@ def check_columns(problem: Problem, found: Resolved) -> None:
     if _may_have_lost(problem, found, _most_directions(problem)):
         design, readable = _Design(problem), all(each.features for each in problem.present)
         factors = problem.column_factors(np.ones(len(problem.bands)))
-        if not readable or _has_lost(lambda v: design.back(design.times(v)), found, factors):
+        if not readable or _has_lost(
+            lambda v: design.back(design.times(v)), found, factors, problem.device
+        ):
             raise TooCoarseError
 
 
 def check_samples(
-    problem: Problem, found: Resolved, kernel: Callable[[], NDArray[Any]] | None = None
+    problem: Problem, found: Resolved, kernel: Callable[[], Array] | None = None
 ) -> None:
     """The same for XXᵀ, or for the float64 matrix that `kernel` makes."""
     most = _most_directions(problem) if kernel is None else problem.freedom
     if not _may_have_lost(problem, found, most * (1 - _SPARE * (most == problem.freedom))):
         return
-    design, matrix = _Design(problem), kernel and kernel()
+    device, design = problem.device, _Design(problem)
+    matrix = None if kernel is None else device.put(kernel())
 
     def apply(samples: Values) -> Values:
         samples = design.cleaned(samples)
         if matrix is not None:
-            return design.cleaned(matrix @ samples)
+            return design.cleaned(to_host(matrix @ device.put(samples)))
         factors = problem.column_factors(np.ones(len(problem.bands)))
         return design.times(design.back(samples) * factors**2)
 
-    if _has_lost(apply, found, np.ones(found.rows.shape[1])):
+    if _has_lost(apply, found, np.ones(found.rows.shape[1]), device):
         raise TooCoarseError
 
 
@@ -114,12 +117,12 @@ def _may_have_lost(problem: Problem, found: Resolved, expected: float) -> bool:
     return len(values) < expected and _lost_would_count(problem, values)
 
 
-def _has_lost(apply: Operator, found: Resolved, units: Values) -> bool:
+def _has_lost(apply: Operator, found: Resolved, units: Values, device: Device) -> bool:
     probe = np.random.default_rng(0).standard_normal(len(units)) * units
     image = apply(probe)
     whole = left = float(probe @ image)
     while left > _NEGLIGIBLE * whole > 0:
-        probe -= found.solve(image)
+        probe -= found.solve(image, device)
         image = apply(probe)
         before, left = left, float(probe @ image)
         if not left < before / 10:
@@ -133,15 +136,18 @@ class _Design:
 
     problem: Problem
 
-    def _blocks(self) -> Iterator[tuple[slice, Flags, list[NDArray[Any]]]]:
+    def _blocks(self) -> Iterator[tuple[slice, Flags, list[Array]]]:
         """Each block's place among the valid samples, its flags, and every term of every band."""
         problem, done = self.problem, 0
-        step = max(256, _CACHED_VALUES // sum(band.width for band in problem.bands))
+        step = max(
+            256,
+            problem.device.tile(_CACHED_VALUES) // 2 // sum(band.width for band in problem.bands),
+        )
         for each in problem.present:
             flags = each.flags()
             for first, last in spans(0, each.length, step):
                 windows = each.windows(
-                    problem.bands, first, last, Device(), np.float64, problem.centres
+                    problem.bands, first, last, problem.device, np.float64, problem.centres
                 )
                 pairs = zip(problem.bands, windows, strict=True)
                 terms = [term for band, window in pairs for term in band.terms_of(window)]
@@ -151,22 +157,27 @@ class _Design:
 
     def times(self, weights: Values) -> Values:
         """X w."""
-        bands = self.problem.bands
-        pairs = zip(bands, band_slices(bands), strict=True)
-        parts = [row for band, place in pairs for row in weights[place].reshape(band.n_terms, -1)]
-        samples = np.empty(sum(each.count for each in self.problem.present))
-        for place, flags, terms in self._blocks():
-            samples[place] = np.sum(list(map(np.matmul, terms, parts)), axis=0)[flags]
-        return self.cleaned(samples)
+        bands, device = self.problem.bands, self.problem.device
+        on_device = device.put(weights)
+        parts = [
+            on_device[first : first + band.width]
+            for band, place in zip(bands, band_slices(bands), strict=True)
+            for first in range(place.start, place.stop, band.width)
+        ]
+        blocks = [add_up(map(operator.matmul, terms, parts)) for _, _, terms in self._blocks()]
+        valid = np.concatenate([each.flags() for each in self.problem.present])
+        return self.cleaned(to_host(device.xp.concat(blocks))[valid])
 
     def back(self, samples: Values) -> Values:
         """Xᵀ y, for a y that is `cleaned`."""
-        total = np.zeros(self.problem.size)
+        device = self.problem.device
+        total = device.zeros((self.problem.size,), np.float64)
         for place, flags, terms in self._blocks():
             spread = np.zeros(len(flags))
             spread[flags] = samples[place]
-            total += np.concatenate([spread @ term for term in terms])
-        return total
+            on_device = device.put(spread)
+            total += device.xp.concat([on_device @ term for term in terms])
+        return to_host(total)
 
     def cleaned(self, samples: Values) -> Values:
         """`samples` less their baselines, drift and confounds."""

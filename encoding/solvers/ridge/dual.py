@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from encoding.design.bands import Band
 from encoding.design.recording import Recording
-from streams.compute.devices import Array, Device
+from streams.compute.devices import Array, Device, to_host
 from streams.matrices import Indices, Values
 from streams.sources import BLOCK_BYTES, spans
 
@@ -21,24 +20,36 @@ from streams.sources import BLOCK_BYTES, spans
 class Windows:
     """A band's windows, one under the other, and the row at which each sample's own begins."""
 
-    read: Callable[[slice], NDArray[Any]]
+    read: Callable[[slice], Array]
+    """Some columns, on `device`."""
     height: int
     rows: Indices
+    device: Device
 
     @classmethod
-    def of(cls, window: NDArray[Any], length: int) -> "Windows":
-        return cls(lambda columns: window[:, columns], len(window), np.arange(length))
+    def of(cls, window: Array, length: int, device: Device) -> "Windows":
+        return cls(lambda columns: window[:, columns], window.shape[0], np.arange(length), device)
 
-    def terms(self, band: Band, values: NDArray[Any]) -> list[NDArray[Any]]:
-        """Each term's rows of `values`, which has a row for each row of the windows."""
-        return band.terms(lambda lag: values[self.rows + band.last - lag])
+    def at_lag(self, band: Band, values: Array, lag: int, axis: int = 0) -> Array:
+        """The samples' rows of `values`, which has a row for each row of the windows."""
+        if len(self.rows) == self.height:
+            return values
+        return self.device.xp.take(values, self.device.put(self.rows + band.last - lag), axis=axis)
+
+    def terms(self, band: Band, values: Array) -> list[Array]:
+        return band.terms(lambda lag: self.at_lag(band, values, lag))
+
+    def cuts(self, band: Band, itemsize: int) -> list[slice]:
+        """The band's features, as many at a time as make a block."""
+        step = max(64, self.device.tile(BLOCK_BYTES // itemsize) // self.height)
+        return [slice(*span) for span in spans(0, band.width, step)]
 
     def term_sums(self, band: Band, dtype: Any) -> Values:
         """Each term's sum over the samples, (terms, features)."""
         uses = band.terms(lambda lag: np.bincount(self.rows + band.last - lag, None, self.height))
-        cuts = spans(0, band.width, max(64, BLOCK_BYTES // (8 * self.height)))
-        sums = [np.array(uses, dtype) @ self.read(slice(*cut)) for cut in cuts]
-        return np.concatenate(sums, axis=1, dtype=np.float64)
+        counts = self.device.put(np.array(uses), dtype)
+        sums = [counts @ self.read(cut) for cut in self.cuts(band, 8)]
+        return to_host(self.device.xp.concat(sums, axis=1)).astype(np.float64)
 
 
 def dual_centres(recordings: Sequence[Recording], fixed: list[Values] | None) -> list[list[Values]]:
@@ -58,21 +69,22 @@ def training_windows(
     recordings: Sequence[Recording],
     centres: Sequence[Sequence[Values]],
     dtype: Any,
+    device: Device,
 ) -> Windows:
     """The valid samples of every run, each about its `centres`."""
 
-    def read(columns: slice) -> NDArray[Any]:
+    def read(columns: slice) -> Array:
         windows = []
         for each, centre in zip(recordings, centres, strict=True):
             features, rest = each.features[index], each.feature_means[index]
             windows.append(
-                band.window(features, 0, each.length, centre[index], rest, dtype, columns)
+                band.window(features, 0, each.length, centre[index], rest, dtype, columns, device)
             )
-        return np.concatenate(windows)
+        return windows[0] if len(windows) == 1 else device.xp.concat(windows)
 
     starts = np.cumsum([0, *(each.length + band.n_lags - 1 for each in recordings)])
     rows = [np.flatnonzero(each.flags()) + starts[run] for run, each in enumerate(recordings)]
-    return Windows(read, int(starts[-1]), np.concatenate(rows))
+    return Windows(read, int(starts[-1]), np.concatenate(rows), device)
 
 
 def lagged_kernel(
@@ -80,35 +92,24 @@ def lagged_kernel(
     scale: Values,
     left: Windows,
     right: Windows,
-    device: Device,
     dtype: Any,
 ) -> Array:
     """X_left X_rightᵀ for the band's scaled columns."""
-    xp = device.xp
+    device, taller = left.device, max(left, right, key=lambda windows: windows.height)
     unlagged = device.zeros((left.height, right.height), dtype)
-    step = max(64, BLOCK_BYTES // (max(left.height, right.height) * np.dtype(dtype).itemsize))
-    for first, last in spans(0, band.width, step):
-        columns = slice(first, last)
+    for columns in taller.cuts(band, np.dtype(dtype).itemsize):
         factors = device.put(1 / scale[columns], dtype)
-        block = device.put(left.read(columns)) * factors
-        unlagged += (
-            block @ (block if right is left else device.put(right.read(columns)) * factors).T
-        )
-
-    def shifted(matrix: Array, windows: Windows, lag: int, axis: int) -> Array:
-        if len(windows.rows) == windows.height:
-            return matrix
-        return xp.take(matrix, device.put(windows.rows + band.last - lag), axis=axis)
-
+        block = left.read(columns) * factors
+        unlagged += block @ (block if right is left else right.read(columns) * factors).T
     kernel = device.zeros((len(left.rows), len(right.rows)), dtype)
     # Lags i and j meet with the weight that the basis gives them together.
     together = np.eye(band.n_lags) if band.basis is None else band.basis @ band.basis.T
     for lag, weights in zip(band.lags, together.tolist(), strict=True):
         terms = (
-            weight * shifted(unlagged, left, other, 0)
+            weight * left.at_lag(band, unlagged, other)
             for other, weight in zip(band.lags, weights, strict=True)
             if weight
         )
         if any(weights):
-            kernel += shifted(sum(terms, next(terms)), right, lag, 1)
+            kernel += right.at_lag(band, sum(terms, next(terms)), lag, axis=1)
     return kernel

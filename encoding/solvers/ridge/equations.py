@@ -22,17 +22,17 @@ from typing import Any
 import numpy as np
 
 from streams.compute.algebra import conjugate_gradients, eigh, resolved_spectrum
-from streams.compute.devices import Array, Device, rows_of
+from streams.compute.devices import HOST, Array, Device, dtype_of, rows_of, to_host, with_rows
 from streams.matrices import Values
 
 Scatter = Callable[[Array], Array]
 """W → W XᵀX, for any number of rows W of length p."""
 
-_HOST = Device()
+_FEW_TARGETS = 256
 
 
 def kernel_spectrum(
-    kernel: Array, baselines: Array, dtype: Any = np.float64, device: Device = _HOST
+    kernel: Array, baselines: Array, dtype: Any = np.float64, device: Device = HOST
 ) -> tuple[Values, Array]:
     """K = U diag(λ) Uᵀ, among the directions that no baseline takes.
 
@@ -59,7 +59,7 @@ def kernel_spectrum(
 
 
 def gram_spectrum(
-    gram: Array, factors: Values, dtype: Any = np.float64, device: Device = _HOST
+    gram: Array, factors: Values, dtype: Any = np.float64, device: Device = HOST
 ) -> tuple[Values, Array]:
     """D XᵀX D = V diag(λ) Vᵀ, among the r directions that X has.
 
@@ -84,7 +84,7 @@ def gram_spectrum(
 
 
 def design_spectrum(
-    design: Array, gram: Array, factors: Values, dtype: Any = np.float64, device: Device = _HOST
+    design: Array, gram: Array, factors: Values, dtype: Any = np.float64, device: Device = HOST
 ) -> tuple[Values, Array, Array]:
     """X D = U diag(√λ) Vᵀ, by way of `gram_spectrum`, whose arguments it shares.
 
@@ -108,7 +108,7 @@ def design_spectrum(
 
 
 def solve_spectral(
-    coordinates: Array, values: Values, alpha: Values, basis: Array, device: Device = _HOST
+    coordinates: Array, values: Values, alpha: Values, basis: Array, device: Device = HOST
 ) -> Array:
     """(coordinates / (λ + α)) @ basis: the fit of each target, at its own penalty.
 
@@ -147,13 +147,13 @@ def solve_spectral(
     return shrunk @ basis
 
 
-def sketch_spectrum(scatter: Scatter, probes: Array) -> tuple[Values, Array]:
+def sketch_spectrum(scatter: Scatter, probes: Array, device: Device = HOST) -> tuple[Values, Array]:
     """XᵀX ≈ V diag(λ) Vᵀ along its strongest directions: Nyström's sketch, from two passes.
 
     Parameters
     ----------
     scatter : callable
-        W → W XᵀX, in NumPy.
+        W → W XᵀX.
     probes : (k, p)
         Random rows.
 
@@ -164,22 +164,26 @@ def sketch_spectrum(scatter: Scatter, probes: Array) -> tuple[Values, Array]:
     axes : (r, p)
         Vᵀ.
     """
-    dtype, probes = probes.dtype, _orthonormal(scatter(probes))[1]
-    if not len(probes):
-        return np.zeros(0), probes
-    image = scatter(probes.astype(dtype))
-    values, vectors = np.linalg.eigh(image @ probes.T)
-    kept = values > 1e-7 * values[-1]
-    values, axes = _orthonormal((vectors[:, kept] / np.sqrt(values[kept])).T @ image)
-    return values, axes.astype(dtype)
+    dtype, probes = dtype_of(probes), _orthonormal(scatter(probes), device)[1]
+    if not probes.shape[0]:
+        return np.zeros(0), device.put(probes, dtype)
+    image = device.put(scatter(device.put(probes, dtype)), np.float64)
+    values, axes = _orthonormal(_whitening(image @ probes.T, 1e-7, device)[1] @ image, device)
+    return values, device.put(axes, dtype)
 
 
-def _orthonormal(rows: Array) -> tuple[Values, Values]:
+def _whitening(gram: Array, least: float, device: Device) -> tuple[Values, Array]:
+    """Eigenvalues above the `least` share of the largest, and their vectors over their roots."""
+    values, vectors = eigh(gram, device)
+    kept = np.flatnonzero(values > least * values[-1])
+    return values[kept], rows_of(vectors, kept, device) / device.put(np.sqrt(values[kept])[:, None])
+
+
+def _orthonormal(rows: Array, device: Device) -> tuple[Values, Array]:
     """The squared singular values and right singular vectors of `rows`."""
-    rows = rows.astype(np.float64)
-    values, vectors = eigh(rows @ rows.T, _HOST)
-    kept = values > 1e-12 * values[-1]
-    return values[kept], (vectors[kept] / np.sqrt(values[kept])[:, None]) @ rows
+    rows = device.put(rows, np.float64)
+    values, whitening = _whitening(rows @ rows.T, 1e-12, device)
+    return values, whitening @ rows
 
 
 def solve_sketched(
@@ -190,6 +194,7 @@ def solve_sketched(
     axes: Array,
     tol: float,
     start: Array | None = None,
+    device: Device = HOST,
 ) -> Array:
     """w = (XᵀX + αI)⁻¹ Xᵀy, by conjugate gradients with the strongest directions flattened.
 
@@ -198,7 +203,7 @@ def solve_sketched(
     Parameters
     ----------
     scatter : callable
-        W → W XᵀX, in NumPy. Each step calls it once.
+        W → W XᵀX. Each step calls it once.
     cross : (v, p)
         YᵀX.
     alpha : (v,)
@@ -212,16 +217,25 @@ def solve_sketched(
     -------
     (v, p)
     """
-    weakest, penalty = values.min() if len(values) else 0.0, alpha[:, None]
-    damping = ((weakest + penalty) / (values + penalty) - 1).astype(cross.dtype)
+    xp, dtype, weakest = device.xp, dtype_of(cross), values.min() if len(values) else 0.0
+    distinct, which = np.unique(alpha, return_inverse=True)
+    damping = device.put((weakest + distinct[:, None]) / (values + distinct[:, None]) - 1, dtype)
+    damping, penalty = (
+        xp.take(damping, device.put(which), axis=0),
+        device.put(alpha[:, None], dtype),
+    )
 
     def apply(rows: Array) -> Array:
-        image, going = rows * penalty.astype(cross.dtype), rows.any(axis=1)
-        if going.any():
-            image[going] += scatter(rows[going])
-        return np.asarray(image)
+        # Leaving out the targets that have converged costs a card a wait, which few do not repay.
+        if not device.is_host and len(alpha) <= _FEW_TARGETS:
+            return rows * penalty + scatter(rows)
+        image, going = rows * penalty, np.flatnonzero(to_host(xp.any(rows != 0, axis=1)))
+        if not len(going):
+            return image
+        added = rows_of(image, going, device) + scatter(rows_of(rows, going, device))
+        return with_rows(image, going, added, device)
 
     def precondition(rows: Array) -> Array:
-        return np.asarray(rows + (rows @ axes.T * damping) @ axes)
+        return rows + (rows @ axes.T * damping) @ axes
 
-    return conjugate_gradients(apply, precondition, cross, start, tol, _HOST)
+    return conjugate_gradients(apply, precondition, cross, start, tol, device)

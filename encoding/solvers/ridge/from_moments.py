@@ -7,13 +7,13 @@ Each fold's A can be diagonalised. But where samples far outnumber columns, the 
 the data nearly diagonalise every A, and for a few targets some conjugate-gradient steps cost less.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import product
+from functools import partial
+from itertools import groupby, product
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from encoding.design.plan import Shape, Step
 from encoding.solvers.ridge.conditioning import Resolved, check_columns
@@ -34,8 +34,9 @@ from encoding.solvers.ridge.solver import (
 )
 from encoding.solvers.ridge.spectrum import generalised_loss
 from encoding.solvers.ridge.summing import summing_costs
-from streams.compute.algebra import conjugate_gradients
-from streams.compute.devices import Array, Device, rows_of, to_host
+from streams.compute.algebra import conjugate_gradients, diagonals
+from streams.compute.devices import Array, Device, add_up, rows_of, to_host
+from streams.compute.resident import fetch, keep
 from streams.matrices import Flags, Indices, Matrix, Values
 from streams.sources import spans
 from streams.storage.records import storable
@@ -151,8 +152,8 @@ def _factorisers(plan: RidgePlan) -> int:
     return 1 + (plan.budget - plan.memory) // (48 * p**2)
 
 
-def _total_scatter(pooled: Pooled) -> Values:
-    return pooled.within(pooled.everything)
+def _total_scatter(pooled: Pooled) -> Matrix:
+    return keep(pooled.within(pooled.everything), pooled.problem.device)
 
 
 def _in_basis(pooled: Pooled, axes: Array, cells: Flags) -> Array:
@@ -173,35 +174,42 @@ def factor(
     device, dtype = problem.device, problem.dtype
     train, test = (pooled.everything, None) if fold is None else pooled.splits[fold]
     factors = problem.column_factors(weighting)
-    between = pooled.between(pooled.feature_means, train, train)
+    between = device.put(pooled.between(pooled.feature_means, train, train))
     gram = between.T @ between
-    gram += np.asarray(total)
+    gram += fetch(total, device)
     gram -= pooled.within(~train)
-    gram *= factors
-    gram *= factors[:, None]
+    gram *= device.put(factors)
+    gram *= device.put(factors[:, None])
     gram = device.put(gram, np.float64 if precise else dtype)
     values, axes = gram_spectrum(gram, factors, dtype, device)
     del gram
     tested = None
     if test is not None:
-        tested = to_host(
-            _in_basis(pooled, axes, test) + _between_in_basis(pooled, axes, test, train)
+        tested = keep(
+            _in_basis(pooled, axes, test) + _between_in_basis(pooled, axes, test, train), device
         )
-    return MomentFactor(values, problem.alphas(values, weighting), to_host(axes), tested)
+    return MomentFactor(values, problem.alphas(values, weighting), keep(axes, device), tested)
 
 
 def rotate(pooled: Pooled, whole: MomentFactor, fold: int) -> MomentFactor:
     """One fold's moments in the eigenvectors of all the data."""
-    axes = pooled.problem.device.put(np.asarray(whole.axes))
+    device, dtype = pooled.problem.device, pooled.problem.dtype
+    axes = _axes(whole, device)
     (train, test), everything = pooled.splits[fold], pooled.everything
     left_out = _in_basis(pooled, axes, ~train)
     tested = left_out if np.array_equal(test, ~train) else _in_basis(pooled, axes, test)
     tested = tested + _between_in_basis(pooled, axes, test, train)
     change = _between_in_basis(pooled, axes, train, train) - left_out
-    trained = to_host(change - _between_in_basis(pooled, axes, everything, everything))
-    trained[np.diag_indices(len(trained))] += whole.values.astype(trained.dtype)
-    values = np.maximum(np.diagonal(trained).astype(np.float64), 1e-6 * whole.values)
-    return MomentFactor(values, whole.alphas, None, to_host(tested), trained)
+    trained = change - _between_in_basis(pooled, axes, everything, everything)
+    diagonal = diagonals(trained, device)
+    diagonal += device.put(whole.values, dtype)
+    values = np.maximum(to_host(diagonal).astype(np.float64), 1e-6 * whole.values)
+    return MomentFactor(values, whole.alphas, None, keep(tested, device), keep(trained, device))
+
+
+def _axes(factor: MomentFactor, device: Device) -> Array:
+    assert factor.axes is not None
+    return fetch(factor.axes, device)
 
 
 def _is_ill_conditioned(problem: Problem, whole: MomentFactor) -> bool:
@@ -212,99 +220,118 @@ def _is_ill_conditioned(problem: Problem, whole: MomentFactor) -> bool:
     return bool(whole.alphas[0] + weakest < 1e-4 * whole.values.max())
 
 
+class _FoldStack:
+    """Folds of one rank, each with its a and 2b, as arrays whose first axis is the fold."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        whole: MomentFactor,
+        folds: Sequence[tuple[MomentFactor, tuple[Array, Array]]],
+        targets: Indices,
+    ) -> None:
+        self.device, self.dtype, self.folds = problem.device, problem.dtype, [f for f, _ in folds]
+        axes = self._stack([whole.axes if f.axes is None else f.axes for f in self.folds]).mT
+        self.train, self.test = (
+            self._joined([rows_of(side, targets, self.device) for side in sides]) @ axes
+            for sides in zip(*(pair for _, pair in folds), strict=True)
+        )
+        self.values = np.array([fold.values for fold in self.folds])[:, None, :]
+        # A stronger penalty would shrink the weights to denormal numbers, which are slow.
+        strongest = self.values.max(axis=2, keepdims=True, initial=1e-300)
+        self.alphas = np.minimum(whole.alphas[:, None], 1e10 * strongest)
+        self.shrinkage = self.device.put(1 / (self.values + self.alphas), self.dtype)
+
+    def _joined(self, arrays: list[Array]) -> Array:
+        return arrays[0][None, ...] if len(arrays) == 1 else self.device.xp.stack(arrays)
+
+    def _stack(self, matrices: list[Any]) -> Array:
+        return self._joined([fetch(matrix, self.device) for matrix in matrices])
+
+    def estimate(self) -> Array:
+        """The change in the loss, (targets, penalties), if B were diagonal."""
+        xp, values = self.device.xp, self.device.put(self.values, self.dtype)
+        spread = xp.linalg.diagonal(self._stack([fold.tested for fold in self.folds]))[:, None, :]
+        weights, kept = self.train / values, self.shrinkage * values
+        change = (weights * spread * weights) @ (kept * kept).mT - (weights * self.test) @ kept.mT
+        return xp.sum(change, axis=0, dtype=xp.float64)
+
+    def change(self, penalties: Indices, targets: Indices) -> Array:
+        """The exact change in the loss, wᵀBw − 2 wᵀb, of each pair."""
+        device, xp = self.device, self.device.xp
+        some = device.put(targets)
+        weights = xp.take(self.train, some, axis=1)
+        shrinkage = xp.take(self.shrinkage, device.put(penalties), axis=1)
+        if self.folds[0].trained is None:
+            weights *= shrinkage
+        else:  # their moments are only nearly diagonal
+            trained = self._stack([fold.trained for fold in self.folds])
+            ridge = device.put(self.alphas[:, penalties], self.dtype)
+            weights = conjugate_gradients(
+                lambda rows: rows @ trained + ridge * rows,
+                lambda rows: rows * shrinkage,
+                weights,
+                None,
+                float(np.finfo(self.dtype).eps ** (2 / 3)),
+                device,
+            )
+        error = weights @ self._stack([fold.tested for fold in self.folds])
+        error -= xp.take(self.test, some, axis=1)
+        return xp.sum(xp.vecdot(weights, error), axis=0, dtype=xp.float64)
+
+
 class _MomentCandidate:
     def __init__(
         self,
         block: PooledTargets,
-        crosses: list[tuple[NDArray[Any], NDArray[Any]]],
+        crosses: list[tuple[Array, Array]],
         factors: list[MomentFactor],
         targets: Indices,
     ) -> None:
         pooled = block.pooled
         self.problem, self.device = pooled.problem, pooled.problem.device
-        self.whole, *self.folds = factors
-        self.alphas, self.validated = self.whole.alphas, bool(self.folds)
+        self.whole, *folds = factors
+        self.alphas, self.validated = self.whole.alphas, bool(folds)
         splits = pooled.splits or [(pooled.everything, pooled.everything)]
         self.squares = np.sum([block.sum_of_squares(b, a)[targets] for a, b in splits], axis=0)
-        self.cross = block.cross(pooled.everything, pooled.everything)[targets]
-        self.rotated = []
-        """Each fold's a and 2b, in its basis."""
-        for fold, pair in zip(self.folds, crosses, strict=True):
-            axes = self.device.put(
-                np.asarray(self.whole.axes if fold.axes is None else fold.axes)
-            ).T
-            self.rotated.append(
-                [self.device.put(rows_of(c, targets, Device())) @ axes for c in pair]
-            )
-
-    def _alphas(self, fold: MomentFactor) -> Values:
-        # A stronger penalty would shrink the weights to denormal numbers, which are slow.
-        return np.asarray(np.minimum(self.alphas, 1e10 * fold.values.max(initial=1e-300)))
-
-    def _shrinkage(self, fold: MomentFactor) -> Array:
-        return self.device.put(1 / (fold.values + self._alphas(fold)[:, None]), self.problem.dtype)
+        self.cross = rows_of(
+            block.cross(pooled.everything, pooled.everything), targets, self.device
+        )
+        # The processor takes one fold at a time, and a card as many as make a tile.
+        size, self.stacks = self.problem.size, []
+        most = max(1, self.device.tile(0) // (size * max(size, len(targets))))
+        pairs = zip(folds, crosses, strict=True)
+        for _, group in groupby(pairs, lambda pair: (len(pair[0].values), pair[0].trained is None)):
+            alike = list(group)
+            for first, last in spans(0, len(alike), most):
+                self.stacks.append(_FoldStack(self.problem, self.whole, alike[first:last], targets))
 
     def estimate(self) -> Values:
-        if not self.folds:
-            values = self.whole.values
-            powers = (self.cross @ np.asarray(self.whole.axes).T).astype(np.float64) ** 2 / values
+        if not self.stacks:
+            values, coordinates = self.whole.values, self.cross @ _axes(self.whole, self.device).T
+            powers = to_host(coordinates).astype(np.float64) ** 2 / values
             fitted = (values / (values + self.alphas[:, None])).T
             spent = fitted.sum(axis=0) / self.problem.freedom
             return generalised_loss(self.squares, powers @ (fitted * (2 - fitted)), spent)
-        xp, loss = self.device.xp, self.squares[:, None]
-        for fold, (train, test), shrinkage in zip(
-            self.folds, self.rotated, self._shrinkages, strict=True
-        ):
-            values = self.device.put(fold.values, self.problem.dtype)
-            spread = self.device.put(np.diagonal(np.asarray(fold.tested)))
-            weights, kept = train / values, shrinkage * values
-            change = (weights * spread * weights) @ (kept * kept).T - (weights * test) @ kept.T
-            loss = loss + to_host(xp.astype(change, xp.float64))
-        return np.asarray(loss)
+        change = add_up(stack.estimate() for stack in self.stacks)
+        return np.asarray(self.squares[:, None] + to_host(change))
 
     def loss(self, penalties: Indices, targets: Indices) -> Values:
-        device, xp, loss = self.device, self.device.xp, self.squares[targets]
-        for first, last in spans(0, len(targets), max(512, _CACHED_VALUES // self.problem.size)):
-            some, steps = device.put(targets[first:last]), device.put(penalties[first:last])
-            for fold, (train, test), shrinkages in zip(
-                self.folds, self.rotated, self._shrinkages, strict=True
-            ):
-                weights, shrinkage = (
-                    xp.take(train, some, axis=0),
-                    xp.take(shrinkages, steps, axis=0),
-                )
-                if fold.trained is None:
-                    weights *= shrinkage
-                else:
-                    weights = self._solved(fold, penalties[first:last], shrinkage, weights)
-                error = weights @ device.put(np.asarray(fold.tested))
-                error -= xp.take(test, some, axis=0)
-                loss[first:last] += to_host(xp.vecdot(weights, error))
-        return np.asarray(loss)
+        width = self.problem.size * max(len(stack.folds) for stack in self.stacks)
+        changes = [
+            add_up(
+                stack.change(penalties[first:last], targets[first:last]) for stack in self.stacks
+            )
+            for first, last in spans(
+                0, len(targets), max(512, self.device.tile(_CACHED_VALUES) // width)
+            )
+        ]
+        return np.asarray(self.squares[targets] + to_host(self.device.xp.concat(changes)))
 
-    def _solved(
-        self, fold: MomentFactor, penalties: Indices, shrinkage: Array, right: Array
-    ) -> Array:
-        """The weights of a fold whose moments are only nearly diagonal."""
-        trained, dtype = self.device.put(np.asarray(fold.trained)), self.problem.dtype
-        ridge = self.device.put(self._alphas(fold)[penalties, None], dtype)
-        return conjugate_gradients(
-            lambda rows: rows @ trained + ridge * rows,
-            lambda rows: rows * shrinkage,
-            right,
-            None,
-            float(np.finfo(dtype).eps ** (2 / 3)),
-            self.device,
-        )
-
-    @cached_property
-    def _shrinkages(self) -> list[Array]:
-        return [self._shrinkage(fold) for fold in self.folds]
-
-    def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
-        device, axes = self.device, self.device.put(np.asarray(self.whole.axes))
-        coordinates, alpha = device.put(self.cross[targets]) @ axes.T, self.alphas[penalties]
-        return to_host(solve_spectral(coordinates, self.whole.values, alpha, axes, device))
+    def coefficients(self, penalties: Indices, targets: Indices) -> Array:
+        device, axes = self.device, _axes(self.whole, self.device)
+        coordinates, alpha = rows_of(self.cross, targets, device) @ axes.T, self.alphas[penalties]
+        return solve_spectral(coordinates, self.whole.values, alpha, axes, device)
 
 
 def solve(
@@ -320,5 +347,6 @@ def solve(
         len(factors),
         len(targets),
         pooled.problem.screened,
+        pooled.problem.device,
     )
     return block.choice(*chosen, [test for _, test in pooled.splits])

@@ -26,6 +26,7 @@ from encoding.solvers.ridge.equations import (
 from encoding.solvers.ridge.leave_out import (
     HeldOut,
     SampleFactor,
+    in_batches,
     prepare_folds,
 )
 from encoding.solvers.ridge.problem import Problem
@@ -39,6 +40,7 @@ from encoding.solvers.ridge.solver import (
     RidgeSolver,
 )
 from streams.compute.devices import Array, rows_of, to_host
+from streams.compute.resident import fetch, keep
 from streams.compute.threads import core_count, side_by_side
 from streams.matrices import Indices, Matrix, Values
 from streams.sources import BLOCK_BYTES, spans
@@ -160,7 +162,8 @@ def project(problem: Problem, matrix: Array, baselines: bool = True) -> Array:
             bases.append((slice(first, last), np.asarray(each.response.nuisance)[each.flags()]))
     for samples, basis in bases:
         basis = device.put(basis, problem.dtype)
-        for tile in starmap(slice, spans(0, matrix.shape[1], _TILE)):
+        step = max(_TILE, device.tile(0) // basis.shape[0])
+        for tile in starmap(slice, spans(0, matrix.shape[1], step)):
             part = matrix[samples, tile].T
             part -= (part @ basis) @ basis.T
     return matrix
@@ -168,7 +171,8 @@ def project(problem: Problem, matrix: Array, baselines: bool = True) -> Array:
 
 def _valid_rows(problem: Problem, centres: list[list[Values]]) -> Any:
     """The design's valid rows, unprojected, a block at a time."""
-    device, step = problem.device, max(16, BLOCK_BYTES // (problem.size * problem.dtype.itemsize))
+    device = problem.device
+    step = max(16, device.tile(BLOCK_BYTES // problem.dtype.itemsize) // problem.size)
     for each, centre in zip(problem.present, centres, strict=True):
         flags = each.flags()
         for first, last in spans(0, each.length, step):
@@ -186,7 +190,7 @@ def _centring(problem: Problem) -> tuple[list[list[Values]], Values]:
     counts = np.diff(_run_edges(problem))
     levels = []
     for index, band in enumerate(problem.bands):
-        windows = training_windows(band, index, problem.present, centres, dtype)
+        windows = training_windows(band, index, problem.present, centres, dtype, problem.device)
         level = windows.term_sums(band, dtype)
         shift = counts @ np.array([centre[index] - problem.centres[index] for centre in centres])
         levels.append((level.ravel() + band.steady(shift)) / counts.sum())
@@ -194,9 +198,10 @@ def _centring(problem: Problem) -> tuple[list[list[Values]], Values]:
 
 
 def _design_products(problem: Problem) -> Products:
-    centres, levels = _centring(problem)
-    design = project(problem, problem.device.xp.concat(list(_valid_rows(problem, centres))))
-    return Products([], to_host(design), to_host(design.T @ design), _by_band(problem, levels))
+    device, (centres, levels) = problem.device, _centring(problem)
+    design = project(problem, device.xp.concat(list(_valid_rows(problem, centres))))
+    gram = keep(design.T @ design, device)
+    return Products([], keep(design, device), gram, _by_band(problem, levels))
 
 
 def _kernel_products(problem: Problem) -> Products:
@@ -204,9 +209,9 @@ def _kernel_products(problem: Problem) -> Products:
     centres, levels = _centring(problem)
     kernels = []
     for index, (band, scale) in enumerate(zip(problem.bands, problem.scales, strict=True)):
-        windows = training_windows(band, index, problem.present, centres, dtype)
-        kernel = lagged_kernel(band, scale, windows, windows, device, dtype)
-        kernels.append(to_host(project(problem, project(problem, kernel).T).T))
+        windows = training_windows(band, index, problem.present, centres, dtype, device)
+        kernel = lagged_kernel(band, scale, windows, windows, dtype)
+        kernels.append(keep(project(problem, project(problem, kernel).T).T, device))
     factors = problem.column_factors(np.ones(len(problem.bands)))
     probes = device.put(_by_band(problem, levels * factors**2).T, dtype)
     means = xp.concat([rows @ probes for rows in _valid_rows(problem, centres)])
@@ -231,12 +236,17 @@ def _well_penalised(problem: Problem, found: Products, weighting: Values) -> boo
     """Whether every penalty dwarfs what single precision loses of the weak eigenvalues."""
     if problem.penalties.alphas is None:
         return False
-    # The Frobenius norm is at least the largest eigenvalue.
+    device = problem.device
+
+    def norm(matrix: Array) -> float:
+        """Frobenius's, which is at least the largest eigenvalue."""
+        return float(device.xp.sqrt(device.xp.sum(device.xp.vecdot(matrix, matrix))))
+
     if found.gram is None:
-        largest = weighting @ [np.linalg.norm(np.asarray(kernel)) for kernel in found.kernels]
+        largest = weighting @ [norm(fetch(kernel, device)) for kernel in found.kernels]
     else:
-        factors = problem.column_factors(weighting).astype(problem.dtype)
-        largest = np.linalg.norm(np.asarray(found.gram) * factors * factors[:, None])
+        factors = device.put(problem.column_factors(weighting), problem.dtype)
+        largest = norm(fetch(found.gram, device) * factors * factors[:, None])
     return bool(problem.penalties.alphas.min() > DWARFS * largest)
 
 
@@ -255,24 +265,25 @@ def factor(
     if found.design is None:
         matrix = device.zeros(found.kernels[0].shape, solve_in)
         for weight, kernel in zip(weighting.tolist(), found.kernels, strict=True):
-            matrix += device.put(np.asarray(kernel) * dtype.type(weight), solve_in)
+            matrix += fetch(kernel, device, dtype=dtype) * weight
         values, vectors = kernel_spectrum(
             matrix, device.put(_baselines(problem), solve_in), dtype, device
         )
     else:
         factors = problem.column_factors(weighting)
-        scaled = device.put(np.asarray(found.gram), solve_in) * device.put(factors, solve_in)
+        assert found.gram is not None
+        scaled = fetch(found.gram, device, dtype=solve_in) * device.put(factors, solve_in)
         scaled *= device.put(factors[:, None], solve_in)
-        design = device.put(np.asarray(found.design))
+        design = fetch(found.design, device)
         values, vectors, basis = design_spectrum(design, scaled, factors, dtype, device)
         unused = device.zeros((n_baselines, problem.size), dtype)
-        to_weights = to_host(xp.concat([unused, basis]))
+        to_weights = keep(xp.concat([unused, basis]), device)
     alphas = problem.alphas(values, weighting)
     values = np.concatenate([np.full(n_baselines, np.inf), values])
     # Flattening lays the rows out one after the other, whatever order they were found in.
     vectors = xp.reshape(xp.concat([baselines, vectors], axis=None), (len(values), -1))
     prepared = prepare_folds(values, vectors, alphas, folds, device, dtype)
-    return SampleFactor(values, to_host(vectors), to_weights, alphas, *prepared)
+    return SampleFactor(values, keep(vectors, device), to_weights, alphas, *prepared)
 
 
 def solve(
@@ -298,6 +309,27 @@ def solve(
     return Choice(*map(np.concatenate, fields))
 
 
+def _stacked_responses(
+    problem: Problem, columns: slice, targets: Indices, offsets: Values
+) -> Array:
+    """(targets, valid samples) on the device, each run moved by its row of `offsets`."""
+    device, dtype, edges = problem.device, problem.dtype, _run_edges(problem)
+    stacked, moves = device.empty((len(targets), edges[-1]), dtype), device.put(offsets, dtype)
+    width = columns.stop - columns.start
+    chosen = None if len(targets) == width else device.put(targets)
+    across = _TILE if device.is_host else len(targets)
+    for run, (each, start) in enumerate(zip(problem.present, edges, strict=False)):
+        flags = each.flags()
+        for first, last in spans(0, each.length, max(_TILE, device.tile(0) // width)):
+            block = each.response.read(first, last, columns, dtype, device)
+            block = rows_of(block, np.flatnonzero(flags[first:last]), device)
+            block = block if chosen is None else device.xp.take(block, chosen, axis=1)
+            place = slice(start, start := start + block.shape[0])
+            for tile in starmap(slice, spans(0, len(targets), across)):
+                stacked[tile, place] = (block[:, tile] + moves[run, tile]).T
+    return stacked
+
+
 def _solve(
     problem: Problem,
     found: Products,
@@ -311,31 +343,23 @@ def _solve(
     counts = np.diff(edges)
     levels = np.array([each.response.level(columns)[targets] for each in problem.present])
     offsets = problem.about_baselines(levels, np.array(problem.runs), counts)
-    stacked = np.empty((len(targets), edges[-1]), problem.dtype)
-    for each, start, offset in zip(problem.present, edges, offsets, strict=False):
-        flags = each.flags()
-        for first, last in spans(0, each.length, _TILE):
-            block = each.response.read(first, last, columns, problem.dtype)
-            block = block if flags[first:last].all() else block[flags[first:last]]
-            block = block if len(targets) == block.shape[1] else block[:, targets]
-            place = stacked[:, start : start + len(block)]
-            for tile in starmap(slice, spans(0, len(targets), _TILE)):
-                place[tile] = (block[:, tile] + offset[tile].astype(block.dtype)).T
-            start += len(block)
-    responses = device.put(stacked)
+    responses = _stacked_responses(problem, columns, targets, offsets)
+    batches = in_batches(folds, edges[-1], device)
+    squares = tested_squares(responses, batches, device)
 
     def candidate(index: int, some: Indices) -> SampleCandidate:
-        chosen = rows_of(responses, some, device)
-        return SampleCandidate(factors[index], folds, chosen, problem.freedom, device)
+        own = rows_of(responses, some, device), squares[some]
+        return SampleCandidate(factors[index], batches, *own, problem.freedom, device)
 
     alpha, weighting, loss, coefficients = choose(
-        candidate, len(weightings), len(targets), problem.screened
+        candidate, len(weightings), len(targets), problem.screened, device
     )
     if found.design is None and any(r.response.nuisance is not None for r in problem.present):
         # Rounding leaves a little drift in a. It must go, since w = Xᵀa is made from features
         # whose own drift was never removed.
-        coefficients = to_host(project(problem, device.put(coefficients).T, baselines=False).T)
-    by_band = coefficients @ np.asarray(found.means, problem.dtype).T
+        coefficients = project(problem, coefficients.T, baselines=False).T
+    by_band = to_host(coefficients @ fetch(found.means, device, dtype=problem.dtype).T)
+    coefficients = to_host(coefficients)
     mean_prediction = (by_band * (weightings[weighting] if found.design is None else 1)).sum(axis=1)
     intercept = (counts @ levels / counts.sum() - mean_prediction) * problem.penalties.fit_intercept
     if found.design is None and len(problem.runs) < len(problem.recordings):
@@ -344,6 +368,5 @@ def _solve(
         padded = np.zeros((len(targets), len(rows)), problem.dtype)
         padded[:, rows] = coefficients
         coefficients = padded
-    squares = tested_squares(responses, folds, device)
     cv_r2 = 1 - loss / np.where(squares > 0, squares, np.nan)
     return Choice(alpha, weighting, cv_r2, intercept, coefficients)

@@ -4,9 +4,8 @@
 randomised Nyström preconditioner. Penalties are compared on every fifth fold, held out together.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,9 +29,10 @@ from encoding.solvers.ridge.solver import (
     RidgeSolver,
 )
 from encoding.solvers.ridge.summing import summing_costs
-from streams.compute.devices import to_host
+from streams.compute.devices import Array, rows_of, to_host, with_rows
+from streams.compute.resident import can_keep, fetch, keep
 from streams.errors import InputError
-from streams.matrices import Flags, Indices, Values
+from streams.matrices import Flags, Indices, Matrix, Values
 
 SKETCH_RANK = 512
 # Passes over the features that a target usually takes, for all its penalties together.
@@ -76,6 +76,7 @@ class Streamed:
     pooled: Pooled
     labels: list[NDArray[np.integer]]
     rows: int
+    _built: dict[tuple[int, int], Matrix] = field(default_factory=dict)
 
     @property
     def split(self) -> tuple[Flags, Flags]:
@@ -94,22 +95,39 @@ class Streamed:
             Piece(run, each, 0, np.isin(self.labels[run], wanted) & each.flags())
             for run, each in zip(problem.runs, problem.present, strict=True)
         ]
-        factors = problem.column_factors(weighting).astype(dtype)
-        between = pooled.between(pooled.feature_means, cells, fitted).astype(dtype)
+        factors = device.put(problem.column_factors(weighting), dtype)
+        between = pooled.between(pooled.feature_means, cells, fitted)
         own = np.concatenate([np.asarray(cell.moments.means) for cell in pooled.cells])
-        own = (own * np.sqrt(pooled.counts)[:, None])[pooled.pieces(cells)].astype(dtype)
+        own = (own * np.sqrt(pooled.counts)[:, None])[pooled.pieces(cells)]
+        added, signed = (device.put(np.vstack([between, sign * own]), dtype) for sign in (1, -1))
+        blocks = [
+            (piece, first, last, None if chosen.all() else device.put(chosen))
+            for piece in pieces
+            for first, last, chosen in piece.blocks(self.rows)
+        ]
 
-        def apply(weights: NDArray[Any]) -> NDArray[Any]:
+        def apply(weights: Array) -> Array:
             raw = weights * factors
-            on_device = device.put(raw)
-            total = device.put(raw @ between.T @ between - raw @ own.T @ own)
-            for piece in pieces:
-                for first, last, chosen in piece.blocks(self.rows):
-                    design = piece.recording.design(problem.bands, first, last, device, dtype)
-                    total += ((on_device @ design.T) * device.put(chosen, dtype)) @ design
-            return np.asarray(to_host(total) * factors)
+            total = raw @ added.T @ signed
+            for piece, first, last, chosen in blocks:
+                design = self._design(piece, first, last)
+                samples = raw @ design.T
+                total += (
+                    samples if chosen is None else device.xp.where(chosen, samples, 0.0)
+                ) @ design
+            return total * factors
 
         return apply
+
+    def _design(self, piece: Piece, first: int, last: int) -> Array:
+        """A block of X, which a card builds only once if it has the room."""
+        problem, key = self.pooled.problem, (piece.run, first)
+        if key in self._built:
+            return fetch(self._built[key], problem.device)
+        design = piece.recording.design(problem.bands, first, last, problem.device, problem.dtype)
+        if can_keep(design, problem.device):
+            self._built[key] = keep(design, problem.device)
+        return design
 
 
 def sketch(streamed: Streamed, weighting: Values) -> MomentFactor:
@@ -117,12 +135,11 @@ def sketch(streamed: Streamed, weighting: Values) -> MomentFactor:
     problem, everything = streamed.pooled.problem, streamed.pooled.everything
     apply = streamed.scatter(everything, everything, weighting)
     shape = (min(SKETCH_RANK, problem.size), problem.size)
-    values, axes = sketch_spectrum(
-        apply, np.random.default_rng(0).standard_normal(shape, problem.dtype)
-    )
+    probes = problem.device.put(np.random.default_rng(0).standard_normal(shape, problem.dtype))
+    values, axes = sketch_spectrum(apply, probes, problem.device)
     # The spectrum goes on below what the sketch sees.
     reach = np.append(values, values.min() / 100) if len(values) else values
-    return MomentFactor(values, problem.alphas(reach, weighting), axes)
+    return MomentFactor(values, problem.alphas(reach, weighting), keep(axes, problem.device))
 
 
 @dataclass(eq=False)
@@ -137,54 +154,59 @@ class _PathCandidate:
     validated = False
 
     def __post_init__(self) -> None:
-        self.problem = self.streamed.pooled.problem
-        self.factors = self.problem.column_factors(self.weighting).astype(self.problem.dtype)
+        self.problem = problem = self.streamed.pooled.problem
+        self.device = problem.device
+        self.factors = self.device.put(problem.column_factors(self.weighting), problem.dtype)
         values, self.alphas = self.strongest.values, self.strongest.alphas
-        self.spectrum = values, np.asarray(self.strongest.axes)
+        assert self.strongest.axes is not None
+        self.spectrum = values, fetch(self.strongest.axes, self.device)
         self.bulk = values.min() if len(values) else 0.0
         train, test = self.streamed.split
         self.squares = self.block.sum_of_squares(test, train)[self.targets]
 
-    def _cross(self, cells: Flags, fitted: Flags) -> NDArray[Any]:
-        return np.asarray(self.block.cross(cells, fitted)[self.targets] * self.factors)
+    def _cross(self, cells: Flags, fitted: Flags) -> Array:
+        return rows_of(self.block.cross(cells, fitted), self.targets, self.device) * self.factors
 
     def estimate(self) -> Values:
         train, test = self.streamed.split
         fit = self.streamed.scatter(train, train, self.weighting)
         score = self.streamed.scatter(test, train, self.weighting)
         right, tested = self._cross(train, train), self._cross(test, train)
-        squares = self.squares
-        losses = np.full((len(right), len(self.alphas)), np.inf)
-        weights, active = np.zeros_like(right), np.arange(len(right))
-        self.best = weights.copy()
+        device, squares, active = self.device, self.squares, np.arange(len(self.targets))
+        losses = np.full((len(active), len(self.alphas)), np.inf)
+        weights, self.best = device.xp.zeros_like(right), device.xp.zeros_like(right)
         for penalty in reversed(range(len(self.alphas))):
             alpha, tol = np.full(len(active), self.alphas[penalty]), 3 * self.problem.penalties.tol
-            weights = solve_sketched(fit, right[active], alpha, *self.spectrum, tol, weights)
-            change = np.vecdot(weights, score(weights) - 2 * tested[active])
+            weights = solve_sketched(fit, right, alpha, *self.spectrum, tol, weights, device)
+            change = to_host(device.xp.vecdot(weights, score(weights) - 2 * tested))
             better = squares[active] + change < losses[active].min(axis=1)
             losses[active, penalty] = squares[active] + change
-            self.best[active[better]] = weights[better]
+            improved = rows_of(weights, np.flatnonzero(better), device)
+            self.best = with_rows(self.best, active[better], improved, device)
             # Weak directions may still hold signal, so no target stops above the spectrum's bulk.
-            going = better | (self.alphas[penalty] > self.bulk / 3)
-            active, weights = active[going], weights[going]
-            if not len(active):
+            going = np.flatnonzero(better | (self.alphas[penalty] > self.bulk / 3))
+            if not len(active := active[going]):
                 break
+            weights, right, tested = (
+                rows_of(each, going, device) for each in (weights, right, tested)
+            )
         return losses
 
     def loss(self, penalties: Indices, targets: Indices) -> Values:
         return np.asarray(self.estimate()[targets, penalties])
 
-    def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
+    def coefficients(self, penalties: Indices, targets: Indices) -> Array:
         everything = self.streamed.pooled.everything
         weights = solve_sketched(
             self.streamed.scatter(everything, everything, self.weighting),
-            self._cross(everything, everything)[targets],
+            rows_of(self._cross(everything, everything), targets, self.device),
             self.alphas[penalties],
             *self.spectrum,
             self.problem.penalties.tol,
-            self.best[targets],
+            rows_of(self.best, targets, self.device),
+            self.device,
         )
-        return np.asarray(weights * self.factors)
+        return weights * self.factors
 
 
 def solve(
@@ -200,5 +222,6 @@ def solve(
         len(weightings),
         len(targets),
         screened=False,
+        device=streamed.pooled.problem.device,
     )
     return block.choice(*chosen, [streamed.split[1]])

@@ -13,12 +13,17 @@ from numpy.typing import NDArray
 
 from encoding.design.bands import Band, band_slices
 from encoding.design.recording import Recording
-from streams.compute.devices import Array, Device, to_host
-from streams.matrices import Flags, Indices, Matrix, Values
+from streams.compute.algebra import column_sums, crossed, zeroed
+from streams.compute.devices import HOST, Array, Device, to_host
+from streams.compute.resident import fetch, keep
+from streams.matrices import Flags, Indices, Matrix
 from streams.sources import spans
 from streams.storage.records import storable
 
 BLOCK_ROWS = 8192
+"""The most samples whose products are summed in single precision."""
+SPAN = 2**18
+"""Samples whose moments are summed in one step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,16 +66,20 @@ class Moments:
     gram: Matrix | None
     targets: list[TargetMoments]
 
-    def block(self, columns: slice) -> TargetMoments:
-        """The moments of some targets, however they were blocked when they were summed."""
+    def block(self, columns: slice, device: Device = HOST) -> TargetMoments:
+        """The moments of some targets, however they were blocked when they were summed.
+
+        The products are on `device`, and must not be changed.
+        """
         cuts = [
             (each, slice(max(columns.start - each.first, 0), columns.stop - each.first))
             for each in self.targets
             if each.first < columns.stop and columns.start < each.first + len(each.products)
         ]
+        products = [fetch(each.products, device, cut) for each, cut in cuts]
         return TargetMoments(
             columns.start,
-            np.concatenate([each.products[cut] for each, cut in cuts]),
+            products[0] if len(products) == 1 else device.xp.concat(products),
             np.concatenate([each.means[:, cut] for each, cut in cuts], axis=1),
             np.concatenate([each.squares[:, cut] for each, cut in cuts], axis=1),
         )
@@ -92,38 +101,41 @@ def accumulate(
     shifts = _ShiftedGram(bands, device)
     gram = device.zeros((size, size) if with_gram else (0, 0), np.float64)
     products = device.zeros((size, n_targets), np.float64)
-    sums_x, sums_y, squares = (np.zeros((len(pieces), n)) for n in (size, n_targets, n_targets))
+    sums_x = device.zeros((len(pieces), size), np.float64)
+    sums_y = device.zeros((2, len(pieces), n_targets), np.float64)
     for index, piece in enumerate(pieces):
         recording = piece.recording
         for first, last, chosen in piece.blocks(rows):
-            responses = recording.response.read(first, last, columns, dtype)
-            responses[~chosen] = 0
-            flags = chosen.astype(dtype)[:, None]
-            sums_y[index] += flags[:, 0] @ responses
-            squares[index] += np.einsum("ij,ij->j", responses, responses)
-            right = [device.put(responses), device.put(flags)]
+            responses = recording.response.read(first, last, columns, dtype, device)
+            responses = zeroed(responses, ~chosen, device)
+            sums_y[0, index, :] += column_sums(responses, device)
+            sums_y[1, index, :] += column_sums(responses, device, squared=True)
+            right = [responses, device.put(chosen[:, None], dtype)]
             if shifting and recording.response.nuisance is None:
                 windows = recording.windows(bands, first - 1, last, device, dtype)
-                crossed = shifts.add(windows, right, chosen, with_gram)
+                cross = shifts.add(windows, right, chosen, with_gram)
             else:
                 design = recording.design(bands, first, last, device, dtype)
                 design = design if chosen.all() else design * right[1]
-                crossed = xp.astype(design.T @ xp.concat(right, axis=1), xp.float64)
+                cross = crossed(design, xp.concat(right, axis=1), BLOCK_ROWS, device)
                 if with_gram:
-                    gram += xp.astype(design.T @ design, xp.float64)
-            products += crossed[:, :n_targets]
-            sums_x[index] += to_host(crossed[:, n_targets])
+                    gram += crossed(design, design, BLOCK_ROWS, device)
+            products += cross[:, :n_targets]
+            sums_x[index, :] += cross[:, n_targets]
     counts = np.array([np.count_nonzero(piece.chosen) for piece in pieces])
-    means_x, means_y = sums_x / counts[:, None], sums_y / counts[:, None]
-    centred = (to_host(products).T - sums_y.T @ means_x).astype(dtype, order="C")
-    targets = TargetMoments(columns.start, centred, means_y, squares - sums_y * means_y)
+    means_x = sums_x / device.put(counts[:, None], np.float64)
+    centred = device.empty((n_targets, size), dtype)
+    centred[...] = xp.astype(products.T - sums_y[0, ...].T @ means_x, centred.dtype, copy=False)
     total = None
     if with_gram:
-        total = to_host(gram)
-        shifts.add_gram_to(total)
-        total -= sums_x.T @ means_x
-        total = total.astype(dtype)
-    return Moments(np.array([piece.run for piece in pieces]), counts, means_x, total, [targets])
+        shifts.add_gram_to(gram)
+        gram -= sums_x.T @ means_x
+        total = keep(device.put(gram, dtype), device)
+    sums, squares = to_host(sums_y)
+    means_y = sums / counts[:, None]
+    targets = TargetMoments(columns.start, keep(centred, device), means_y, squares - sums * means_y)
+    runs = np.array([piece.run for piece in pieces])
+    return Moments(runs, counts, to_host(means_x), total, [targets])
 
 
 class _ShiftedGram:
@@ -157,10 +169,8 @@ class _ShiftedGram:
             if sum(len(signs) for _, signs in self.waiting) > 1024:
                 self._add_ends()
         joined = xp.concat(right, axis=1)
-        crossed = [
-            term.T @ joined for band, window in pairs for term in band.terms_of(window[1:, :])
-        ]
-        total = xp.astype(xp.concat(crossed), xp.float64)
+        lagged = (term for band, window in pairs for term in band.terms_of(window[1:, :]))
+        total = xp.concat([crossed(term, joined, BLOCK_ROWS, self.device) for term in lagged])
         if with_gram:
             self.leading = self.leading + total[:, width:]
         return total[:, :width]
@@ -172,50 +182,56 @@ class _ShiftedGram:
         self.ends = self.ends + (rows.T * signs) @ rows
         self.waiting = []
 
-    def add_gram_to(self, gram: Values) -> None:
+    def add_gram_to(self, gram: Array) -> None:
         if isinstance(self.leading, float):
             return
         if self.waiting:
             self._add_ends()
-        leading, ends = to_host(self.leading), to_host(self.ends)
-        places = np.cumsum([0, *(band.width for band in self.bands)])
+        leading, ends = self.leading, self.ends
+        assert not isinstance(ends, float)
+        places = np.cumsum([0, *(band.width for band in self.bands)]).tolist()
         layout = list(zip(self.bands, band_slices(self.bands), places, strict=False))
         for band, rows, place in layout:
             for other, columns, other_place in layout:
                 down, right = band.width, other.width
-                block, change = np.empty((band.size, other.size)), ends[rows, columns]
+                block, change = (
+                    self.device.empty((band.size, other.size), np.float64),
+                    ends[rows, columns],
+                )
                 block[:, :right] = leading[rows, other_place : other_place + right]
-                block[:down] = leading[columns, place : place + down].T
+                block[:down, :] = leading[columns, place : place + down].T
                 for top in range(down, band.size, down):
                     before = (slice(top - down, top), slice(0, other.size - right))
                     block[top : top + down, right:] = block[before] + change[before]
                 gram[rows, columns] += block
 
 
-def merge(parts: Sequence[Moments], columns: slice, with_gram: bool) -> Moments:
+def merge(
+    parts: Sequence[Moments], columns: slice, with_gram: bool, device: Device = HOST
+) -> Moments:
     """The moments of all the `parts` together, for a block of targets."""
 
-    def total(matrices: Iterator[Matrix]) -> NDArray[Any]:
-        first = np.asarray(next(matrices))
-        summed = first.astype(np.float64)
+    def total(matrices: Iterator[Array]) -> Matrix:
+        first = next(matrices)
+        summed = device.xp.astype(first, device.xp.float64)
         for matrix in matrices:
-            summed += np.asarray(matrix)
-        return summed.astype(first.dtype)
+            summed += matrix
+        return keep(device.xp.astype(summed, first.dtype), device)
 
     means, squares = [], []
 
-    def products() -> Iterator[Matrix]:
+    def products() -> Iterator[Any]:
         for part in parts:
-            block = part.block(columns)
+            block = part.block(columns, device)
             means.append(block.means)
             squares.append(block.squares)
             yield block.products
 
-    summed = total(products())
+    summed, grams = total(products()), [part.gram for part in parts]
     return Moments(
         np.concatenate([part.runs for part in parts]),
         np.concatenate([part.counts for part in parts]),
         np.concatenate([np.asarray(part.means) for part in parts]),
-        total(np.asarray(part.gram) for part in parts) if with_gram else None,
+        total(fetch(gram, device) for gram in grams if gram is not None) if with_gram else None,
         [TargetMoments(columns.start, summed, np.concatenate(means), np.concatenate(squares))],
     )

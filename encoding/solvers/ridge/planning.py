@@ -26,6 +26,10 @@ _MANY_FOLDS = 60
 _USUAL_BLOCK, _NARROWEST_BLOCK = 2048, 16
 # A block's targets are scored penalty by penalty, so a wider one makes for fuller products.
 _WIDEST_BLOCK, _WIDE_BLOCK_BYTES = 8192, 6e8
+_CARD_BLOCK = 2**17
+# A card needs so many times the processor's memory, as its libraries work on copies. The host then
+# needs a share, for what passes through it.
+_ON_CARD, _STAGED = 1.6, 0.5
 
 
 def choose_solver(shape: Shape, penalties: Penalties, summed: bool) -> RidgeSolver:
@@ -68,13 +72,27 @@ def make_plan(
     # Each sample has a hash and a fold label, and each run a summary of each target.
     bookkeeping = 20 * n + 100 * shape.runs * v + shape.held
 
+    device = resources.device
+
+    def working(block: int) -> float:
+        return max(costs.setting_up, costs.solving + block * costs.each_target)
+
     def peak(block: int) -> int:
-        return int(bookkeeping + max(costs.setting_up, costs.solving + block * costs.each_target))
+        return int(bookkeeping + working(block) * (1 if device.is_host else _STAGED))
+
+    def on_card(block: int) -> int:
+        return 0 if device.is_host else int(shape.held + _ON_CARD * working(block))
+
+    def fits(block: int) -> bool:
+        # Half of a card is left for what stays there, unless setting up takes more anyway.
+        return peak(block) <= budget and on_card(block) <= max(device.room // 2, on_card(0))
 
     block = _WIDEST_BLOCK if screened and resources.client is None else _USUAL_BLOCK
     while block > _USUAL_BLOCK and block * costs.each_target > _WIDE_BLOCK_BYTES:
         block //= 2
-    while block > _NARROWEST_BLOCK and peak(min(block, v)) > budget:
+    if not device.is_host:
+        block = _CARD_BLOCK if resources.client is None else _WIDEST_BLOCK
+    while block > _NARROWEST_BLOCK and not fits(min(block, v)):
         block //= 2
     block = min(block, v)
     rereads = block < v or not solver.reads_once  # and so needs a copy of the inputs
@@ -89,7 +107,8 @@ def make_plan(
         steps=[*costs.preparing, Step("Fitting", costs.fitting + scoring)],
         memory=peak(block) + (0 if spills else int(kept)),
         budget=budget,
-        device=resources.device,
+        device=device,
+        working=on_card(block),
         dtype=np.dtype(f"f{size}"),
         disk=int(kept),
         spills=spills,
@@ -100,7 +119,7 @@ def make_plan(
         },
         screened=screened,
         block=block,
-        rows=solver.rows(shape),
+        rows=solver.rows(shape, device),
         is_dual=solver.is_dual,
         reads_once=solver.reads_once,
     )

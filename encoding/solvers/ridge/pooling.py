@@ -1,5 +1,6 @@
 """Combining the moments of cells, about the baselines that a fold's training cells give."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 from encoding.solvers.ridge.moments import Moments
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.search import Choice
-from streams.compute.devices import Device, rows_of
+from streams.compute.devices import Array, rows_of, to_host
+from streams.compute.resident import fetch
 from streams.matrices import Flags, Indices, Values
 from streams.storage.records import storable
 
@@ -88,11 +90,14 @@ class Pooled:
     def _baselines(self) -> dict[tuple[bytes, bool], tuple[Values, Indices]]:
         return {}
 
-    def within(self, cells: Flags) -> Values:
-        """XᵀX of some cells, about each piece's own mean."""
-        total = np.zeros((self.problem.size,) * 2)
+    def within(self, cells: Flags) -> Array:
+        """XᵀX of some cells, about each piece's own mean, in float64 on the device."""
+        device = self.problem.device
+        total = device.zeros((self.problem.size,) * 2, np.float64)
         for index in np.flatnonzero(cells):
-            total += np.asarray(self.cells[index].moments.gram)
+            gram = self.cells[index].moments.gram
+            assert gram is not None
+            total += fetch(gram, device)
         return total
 
 
@@ -100,41 +105,49 @@ class PooledTargets:
     """The moments of some targets in a block of columns."""
 
     def __init__(self, pooled: Pooled, columns: slice, targets: Indices) -> None:
-        self.pooled, recordings = pooled, pooled.problem.recordings
-        blocks = [cell.moments.block(columns) for cell in pooled.cells]
+        self.pooled, recordings, device = pooled, pooled.problem.recordings, pooled.problem.device
+        blocks = [cell.moments.block(columns, device) for cell in pooled.cells]
         levels = np.array([each.response.level(columns)[targets] for each in recordings])
-        self.products = [rows_of(np.asarray(block.products), targets, Device()) for block in blocks]
+        self.products = [rows_of(device.put(block.products), targets, device) for block in blocks]
         self.means = np.concatenate([np.asarray(block.means)[:, targets] for block in blocks])
         self.means += levels[pooled.runs]
         self.squares = np.concatenate([np.asarray(block.squares)[:, targets] for block in blocks])
         self.feature_means = pooled.feature_means
-        self.total = sum(self.products[1:], self.products[0].astype(np.float64))
+        self.total = device.zeros(self.products[0].shape, np.float64)
+        for products in self.products:
+            self.total += products
 
-    def cross(self, cells: Flags, fitted: Flags) -> NDArray[Any]:
-        """YᵀX of `cells`, about baselines from `fitted` cells."""
-        pooled = self.pooled
-        rows = pooled.between(self.feature_means, cells, fitted)
-        cross = pooled.between(self.means, cells, fitted).T @ rows
+    def cross(self, cells: Flags, fitted: Flags) -> Array:
+        """YᵀX of `cells`, about baselines from `fitted` cells, on the device."""
+        pooled, device = self.pooled, self.pooled.problem.device
+        rows = device.put(pooled.between(self.feature_means, cells, fitted))
+        cross = device.put(pooled.between(self.means, cells, fitted)).T @ rows
         most = cells.mean() > 0.5
         if most:
             cross += self.total
         for index in np.flatnonzero(cells != most):
-            (np.subtract if most else np.add)(cross, self.products[index], out=cross)
-        return np.asarray(cross, pooled.problem.dtype)
+            cross = (operator.isub if most else operator.iadd)(cross, self.products[index])
+        return device.put(cross, pooled.problem.dtype)
 
     def sum_of_squares(self, cells: Flags, fitted: Flags) -> Values:
         between = self.pooled.between(self.means, cells, fitted)
         return np.asarray(self.squares[self.pooled.pieces(cells)].sum(0) + (between**2).sum(0))
 
     def choice(
-        self, alpha: Any, weighting: Indices, loss: Any, weights: NDArray[Any], tested: list[Flags]
+        self, alpha: Any, weighting: Indices, loss: Any, weights: Array, tested: list[Flags]
     ) -> Choice:
-        pooled = self.pooled
+        pooled, device = self.pooled, self.pooled.problem.device
         share = pooled.counts / pooled.counts.sum() * pooled.problem.penalties.fit_intercept
-        intercept = share @ self.means - weights @ (share @ self.feature_means)
+        intercept = share @ self.means - to_host(
+            device.put(weights, np.float64) @ device.put(share @ self.feature_means)
+        )
         squares = np.zeros(len(alpha)) + sum(
             self.sum_of_squares(t, pooled.everything) for t in tested
         )
         return Choice(
-            alpha, weighting, 1 - loss / np.where(squares > 0, squares, np.nan), intercept, weights
+            alpha,
+            weighting,
+            1 - loss / np.where(squares > 0, squares, np.nan),
+            intercept,
+            to_host(weights),
         )

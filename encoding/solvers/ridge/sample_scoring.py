@@ -1,18 +1,19 @@
 """Scoring penalties for some targets, by the identity that `leave_out` states and prepares."""
 
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from encoding.solvers.ridge.equations import (
     solve_spectral,
 )
-from encoding.solvers.ridge.leave_out import HeldOut, SampleFactor, lag_products, spectral_filter
+from encoding.solvers.ridge.leave_out import FoldBatch, SampleFactor, lag_products, spectral_filter
 from encoding.solvers.ridge.search import Bound
 from encoding.solvers.ridge.spectrum import generalised_loss
 from streams.compute.devices import Array, Device, rows_of, to_host
+from streams.compute.resident import fetch
 from streams.matrices import Indices, Values
 from streams.sources import spans
 
@@ -28,29 +29,36 @@ _KEPT = 1.5
 
 
 class SampleCandidate:
-    """A SampleFactor applied to responses (targets, samples) that are about their baselines."""
+    """A SampleFactor applied to responses (targets, samples) that are about their baselines.
+
+    `squares` are their `tested_squares`.
+    """
 
     def __init__(
         self,
         factor: SampleFactor,
-        folds: list[HeldOut],
+        folds: list[FoldBatch],
         responses: Array,
+        squares: Values,
         freedom: int,
         device: Device,
     ) -> None:
         self.factor, self.folds, self.freedom, self.device = factor, folds, freedom, device
         self.alphas, self.validated = factor.alphas, bool(folds)
-        self.responses, self.vectors = responses, device.put(np.asarray(factor.vectors))
+        self.responses, self.vectors = responses, fetch(factor.vectors, device)
         self.dtype = factor.vectors.dtype
         self.coordinates = responses @ self.vectors.T
-        self.squares = tested_squares(responses, folds, device)
+        self.squares = squares
         count = len(factor.values)
         self.first_strong = count - max(count // _STRONG_SHARE, 1)
         self.weak = (np.arange(count) < self.first_strong) & np.isfinite(factor.values)
         self.filters: dict[int, tuple[int, Values]] = {}
         self.inflations: dict[int, tuple[Values, float]] = {}
         self.residuals: list[tuple[int, Indices, Array]] = []
-        """Penalty, targets and filtered responses: a dual fit's weights are residuals over α."""
+        """Penalty, targets and filtered responses: a dual fit's weights are residuals over α.
+
+        Only the processor keeps them. A card makes one product sooner than it picks through these.
+        """
 
     def estimate(self) -> Values:
         """Generalised cross-validation, with each target's noise taken to be autoregressive.
@@ -68,36 +76,55 @@ class SampleCandidate:
         total = noise @ (values > 0) + outside / (1 + rho**2)
         fitted = (values / (values + self.alphas[:, None])).T
         gains = device.put(fitted * (2 - fitted), dtype)
-        pieces = (self.coordinates[slice(*span), :] for span in spans(0, len(squares), 256))
+        step = max(256, device.tile(0) // len(values))
+        pieces = (self.coordinates[slice(*span), :] for span in spans(0, len(squares), step))
         explained = to_host(xp.concat([(piece * piece) @ gains for piece in pieces]))
         return generalised_loss(squares, explained, (noise @ fitted / total[:, None])[kind])
 
     def loss(self, penalties: Indices, targets: Indices) -> Values:
-        losses = np.full(len(targets), np.inf)
-        for penalty in np.unique(penalties).tolist():
-            if len(self.factor.corrections[penalty]):
-                some = targets[chosen := penalties == penalty]
-                losses[chosen] = self._held_out_loss(penalty, some, self._filtered(penalty, some))
+        device, losses = self.device, np.full(len(targets), np.inf)
+        pairs = np.flatnonzero(self.factor.resolved[penalties])
+        # The processor takes one penalty at a time, and a card all whose filters have one form.
+        forms = np.array([self._filter(penalty)[0] for penalty in range(len(self.alphas))])
+        kinds = penalties[pairs] if device.is_host else forms[penalties[pairs]]
+        step, sums = max(len(self.squares), device.tile(0) // self.responses.shape[1]), []
+        for alike in np.split(pairs, np.flatnonzero(np.diff(kinds)) + 1):
+            for first, last in spans(0, len(alike), step):
+                own, some = penalties[alike[first:last]], targets[alike[first:last]]
+                responses = self._rows(self.responses, own, some)
+                sums.append(self._excess(own, responses, self._filtered(own, some)))
+        if sums:
+            losses[pairs] = self._total(targets[pairs], device.xp.concat(sums, axis=1))
         return losses
 
     def loss_and_bound(self, penalty: int, targets: Indices) -> tuple[Values, Bound]:
-        if not len(self.factor.corrections[penalty]):
+        if not self.factor.resolved[penalty]:
             return np.full(len(targets), np.inf), lambda *_: None
         if self._needs_no_product(penalty):
             bound = partial(self._bound, None, targets, None)
             return self._approximate(None, targets, None, penalty)[0], bound
-        filtered = self._filtered(penalty, targets)
+        filtered = self._filtered(np.full(len(targets), penalty), targets)
         bound = partial(self._bound, penalty, targets, filtered)
         return self._held_out_loss(penalty, targets, filtered), bound
 
-    def _filtered(self, penalty: int, targets: Indices) -> Array:
-        """U diag(t) Uᵀ y."""
-        device, (_, weights) = self.device, self._filter(penalty)
+    def _rows(self, array: Array, penalties: Indices, targets: Indices) -> Array:
+        """A row for each pair. Targets ascend only within one penalty."""
+        if penalties[0] == penalties[-1]:
+            return rows_of(array, targets, self.device)
+        return self.device.xp.take(array, self.device.put(targets), axis=0)
+
+    def _filtered(self, penalties: Indices, targets: Indices) -> Array:
+        """U diag(t) Uᵀ y, for each pair."""
+        device, first, last = self.device, int(penalties[0]), int(penalties[-1])
+        weights = np.array([self._filter(penalty)[1] for penalty in range(first, last + 1)])
         # Under a huge penalty only the baselines, which come first, are left.
-        used = int(np.flatnonzero(weights).max(initial=0)) + 1
-        coordinates = rows_of(self.coordinates[:, :used], targets, device)
-        filtered = (coordinates * device.put(weights[:used], self.dtype)) @ self.vectors[:used, :]
-        self._keep(penalty, targets, filtered)
+        used = int(np.flatnonzero(weights.any(axis=0)).max(initial=0)) + 1
+        gains = device.put(weights[:, :used], self.dtype)
+        if first < last:
+            gains = device.xp.take(gains, device.put(penalties - first), axis=0)
+        coordinates = self._rows(self.coordinates[:, :used], penalties, targets)
+        filtered = (coordinates * gains) @ self.vectors[:used, :]
+        self._keep(first, targets, filtered)
         return filtered
 
     def _needs_no_product(self, penalty: int) -> bool:
@@ -119,27 +146,44 @@ class SampleCandidate:
     def _held_out_loss(self, penalty: int, targets: Indices, filtered: Array) -> Values:
         """The loss, given U diag(t) Uᵀ y."""
         responses = rows_of(self.responses, targets, self.device)
-        cross, squares = self._excess(penalty, responses, filtered)
+        return self._total(
+            targets, self._excess(np.full(len(targets), penalty), responses, filtered)
+        )
+
+    def _total(self, targets: Indices, sums: Array) -> Values:
+        cross, squares = to_host(sums)
         # The gain over predicting zero keeps its precision where the losses themselves would not.
         return np.asarray(self.squares[targets] + (2 * cross + squares))
 
-    def _excess(self, penalty: int, responses: Array, filtered: Array) -> Values:
-        """Σ y e and Σ e² over the scored samples, where the held-out residual is y + e."""
-        device, xp, (shift, _) = self.device, self.device.xp, self._filter(penalty)
-        corrections = device.put(np.asarray(self.factor.corrections[penalty]))
-        sums, start = device.zeros((2, responses.shape[0]), np.float64), 0
-        for fold in self.folds:
-            measured, change = fold.of(responses, device), fold.of(filtered, device)
-            correction = corrections[start : start + len(fold.samples), : fold.tested]
-            start += len(fold.samples)
-            excess = (measured + change if shift else change) @ correction
-            excess += change[:, fold.scored]
-            measured = measured[:, fold.scored]
+    def _excess(self, penalties: Indices, responses: Array, filtered: Array) -> Array:
+        """Σ y e and Σ e² over the scored samples, where the held-out residual is y + e.
+
+        Each row has one of the `penalties`, which ascend, and whose filters have one form.
+        """
+        device, xp, first = self.device, self.device.xp, int(penalties[0])
+        shift, height = self._filter(first)[0], self.folds[-1].rows.stop
+        edges = np.searchsorted(penalties, np.arange(first, penalties[-1] + 2)).tolist()
+        rows = slice(first * height, (int(penalties[-1]) + 1) * height)
+        corrections = fetch(self.factor.corrections, device, rows)
+        corrections = xp.reshape(corrections, (len(edges) - 1, height, -1))
+        sums = device.zeros((2, responses.shape[0]), np.float64)
+        for batch in self.folds:
+            measured, change, scored = batch.of(responses), batch.of(filtered), batch.scored
+            own = batch.padded(corrections[:, batch.rows, : scored.stop - scored.start])
+            left_out = measured + change if shift else change
+            parts = [
+                left_out[:, low:high, :] @ own[at, ...]
+                for at, (low, high) in enumerate(pairwise(edges))
+                if low < high
+            ]
+            excess = parts[0] if len(parts) == 1 else xp.concat(parts, axis=1)
+            excess += change[..., scored]
+            measured = measured[..., scored]
             if not shift:
                 excess -= measured
-            sums[0, :] += xp.vecdot(measured, excess)
-            sums[1, :] += xp.vecdot(excess, excess)
-        return to_host(sums)
+            sums[0, :] += _over_folds(xp.vecdot(measured, excess), xp)
+            sums[1, :] += _over_folds(xp.vecdot(excess, excess), xp)
+        return sums
 
     def _bound(
         self,
@@ -152,7 +196,7 @@ class SampleCandidate:
         shift, want = self._filter(other)
         if not (shift and want[self.weak].any() and (penalty is None or self._filter(penalty)[0])):
             return None
-        if not len(self.factor.corrections[other]):
+        if not self.factor.resolved[other]:
             return np.full(len(rows), np.inf)
         some = None if filtered is None else rows_of(filtered, rows, self.device)
         loss, margin = self._approximate(penalty, targets[rows], some, other)
@@ -191,7 +235,9 @@ class SampleCandidate:
             device, among = self.device, np.flatnonzero(self.weak)
             tried = np.unique(among[np.linspace(0, len(among) - 1, _PROBES).astype(int)])
             probes = rows_of(self.vectors, tried, device)
-            cross, squares = self._excess(penalty, probes, device.xp.zeros_like(probes))
+            cross, squares = to_host(
+                self._excess(np.full(len(tried), penalty), probes, device.xp.zeros_like(probes))
+            )
             scored = tested_squares(probes, self.folds, device)
             diagonal, along = scored + 2 * cross + squares, scored + cross
             spread = 2 * np.sqrt(np.mean(diagonal * np.abs(diagonal - along**2)))
@@ -203,10 +249,10 @@ class SampleCandidate:
         strongest = values[np.isfinite(values)].max(initial=0)
         room = _KEPT * len(self.squares) - sum(len(kept) for _, kept, _ in self.residuals)
         usable = self.factor.to_weights is None and strongest < _MOST_FIT * self.alphas[penalty]
-        if usable and len(targets) <= room:
+        if usable and len(targets) <= room and self.device.is_host:
             self.residuals.append((penalty, targets, filtered))
 
-    def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
+    def coefficients(self, penalties: Indices, targets: Indices) -> Array:
         device = self.device
         if not self.residuals:
             return self._coefficients(penalties, targets)
@@ -217,24 +263,26 @@ class SampleCandidate:
             residual = rows_of(filtered, np.searchsorted(kept, targets[rows]), device)
             if self._filter(penalty)[0]:
                 residual = residual + rows_of(self.responses, targets[rows], device)
-            fitted[rows], pending[rows] = to_host(residual / float(self.alphas[penalty])), False
+            fitted[rows], pending[rows] = residual / float(self.alphas[penalty]), False
         if pending.any():
             fitted[pending] = self._coefficients(penalties[pending], targets[pending])
         return fitted
 
-    def _coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
+    def _coefficients(self, penalties: Indices, targets: Indices) -> Array:
         device, factor = self.device, self.factor
-        basis = (
-            self.vectors if factor.to_weights is None else device.put(np.asarray(factor.to_weights))
-        )
+        basis = self.vectors if factor.to_weights is None else fetch(factor.to_weights, device)
         coordinates, alpha = rows_of(self.coordinates, targets, device), self.alphas[penalties]
-        return to_host(solve_spectral(coordinates, factor.values, alpha, basis, device))
+        return solve_spectral(coordinates, factor.values, alpha, basis, device)
 
 
-def tested_squares(responses: Array, folds: list[HeldOut], device: Device) -> Values:
+def _over_folds(sums: Array, xp: Any) -> Array:
+    return sums[0, :] if sums.shape[0] == 1 else xp.sum(sums, axis=0, dtype=xp.float64)
+
+
+def tested_squares(responses: Array, folds: list[FoldBatch], device: Device) -> Values:
     """Each target's sum of squares over the samples that are scored."""
-    squares = np.zeros(responses.shape[0])
-    for fold in folds:
-        scored = fold.of(responses, device)[:, fold.scored]
-        squares += to_host(device.xp.vecdot(scored, scored))
-    return squares
+    squares = device.zeros((responses.shape[0],), np.float64)
+    for batch in folds:
+        scored = batch.of(responses)[..., batch.scored]
+        squares += _over_folds(device.xp.vecdot(scored, scored), device.xp)
+    return to_host(squares)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
-from numpy.typing import NDArray
 
+from streams.compute.devices import HOST, Array, Device, dtype_of, with_rows
 from streams.matrices import Flags, Indices, Matrix, Values
 from streams.storage.records import storable
 
@@ -33,8 +33,8 @@ class Candidate(Protocol):
     def loss(self, penalties: Indices, targets: Indices) -> Values:
         """The exact held-out loss of each pair. They ascend by penalty, and then by target."""
 
-    def coefficients(self, penalties: Indices, targets: Indices) -> NDArray[Any]:
-        """The fit to all samples, (targets, coefficients)."""
+    def coefficients(self, penalties: Indices, targets: Indices) -> Array:
+        """The fit to all samples, (targets, coefficients), on the device."""
 
     @property
     def validated(self) -> bool:
@@ -66,7 +66,8 @@ def choose(
     n_weightings: int,
     n_targets: int,
     screened: bool,
-) -> tuple[Values, Indices, Values, NDArray[Any]]:
+    device: Device = HOST,
+) -> tuple[Values, Indices, Values, Array]:
     """Each target's penalty, weighting, held-out loss and coefficients.
 
     When `screened`, only the weightings and penalties near the best estimate are scored exactly.
@@ -85,7 +86,7 @@ def choose(
     for weighting in np.flatnonzero(tried.any(axis=1)).tolist():
         targets = everyone[tried[weighting]]
         each = candidate(weighting, targets)
-        losses = _losses(each, len(targets), screened)
+        losses = _losses(each, len(targets), screened, device)
         penalty = _last_minimum(losses)
         better = np.flatnonzero(~(losses.min(axis=1) >= best[targets]))
         if not len(better):
@@ -96,8 +97,8 @@ def choose(
             coefficients = fitted
         else:
             if coefficients is None:
-                coefficients = np.zeros((n_targets, fitted.shape[1]), fitted.dtype)
-            coefficients[winners] = fitted
+                coefficients = device.zeros((n_targets, fitted.shape[1]), dtype_of(fitted))
+            coefficients = with_rows(coefficients, winners, fitted, device)
         chosen[winners] = weighting
         alpha[winners], best[winners] = each.alphas[penalty[better]], losses[better].min(axis=1)
     assert coefficients is not None
@@ -109,7 +110,7 @@ def _last_minimum(losses: Values) -> Indices:
     return np.asarray(losses.shape[1] - 1 - np.argmin(losses[:, ::-1], axis=1))
 
 
-def _losses(candidate: Candidate, n_targets: int, screened: bool) -> Values:
+def _losses(candidate: Candidate, n_targets: int, screened: bool, device: Device) -> Values:
     """(targets, penalties). Each target's least is exact; others may be bounds, or infinite.
 
     A screened search starts at the best estimate, and walks until both neighbours are worse.
@@ -123,35 +124,42 @@ def _losses(candidate: Candidate, n_targets: int, screened: bool) -> Values:
     losses = np.full((n_targets, len(penalties)), np.inf)
     scored, known = np.zeros((2, *losses.shape), bool)
     reach = 1 if screened else len(penalties)
-    bounding = candidate if screened and isinstance(candidate, Bounding) else None
+    # Bounds save products at the price of many small steps, which is no gain on a card.
+    bounding = (
+        candidate if screened and device.is_host and isinstance(candidate, Bounding) else None
+    )
     estimate = candidate.estimate() if screened else losses
-    centre, everyone = _last_minimum(estimate), np.arange(n_targets)
+    centre, active = _last_minimum(estimate), np.arange(n_targets)
     while True:
-        wanted = np.zeros(losses.shape, bool)
-        wanted[everyone, centre] = ~scored[everyone, centre]
-        # With bounds the centre comes first, as it may settle its neighbours.
-        settled = scored[everyone, centre] if bounding else np.ones(n_targets, bool)
-        least = losses.min(axis=1)
-        around = np.abs(penalties - centre[:, None]) <= reach
-        around[:, 1:] |= _shallow(losses, least[:, None], candidate.squares[:, None])[:, :-1]
-        wanted |= around & ~known & settled[:, None]
-        lost = ~wanted.any(axis=1) & (candidate.squares < least)
-        wanted[:, -1] |= lost & ~known[:, -1]
-        if not wanted.any():
+        found, unknown, squares = losses[active], ~known[active], candidate.squares[active]
+        unscored, least = ~scored[active, centre], found.min(axis=1)
+        wanted = np.abs(penalties - centre[:, None]) <= reach
+        wanted[:, 1:] |= _shallow(found, least[:, None], squares[:, None])[:, :-1]
+        if screened and not bounding:
+            misled = ~unknown & (found > _MISLED * estimate[active])
+            wanted |= np.logical_or.accumulate(misled, axis=1)
+        wanted &= unknown
+        if bounding:  # the centre comes first, as it may settle its neighbours
+            wanted[unscored] = False
+        wanted[np.arange(len(active)), centre] |= unscored
+        lost = ~wanted.any(axis=1) & (squares < least)
+        wanted[:, -1] |= lost & unknown[:, -1]
+        if not (going := wanted.any(axis=1)).any():
             return losses
-        scored |= wanted
-        known |= wanted
+        tried, rows = np.nonzero(wanted.T)
+        asked, active = active[rows], active[going]
+        scored[asked, tried] = known[asked, tried] = True
         if bounding:
-            for penalty in np.flatnonzero(wanted.any(axis=0)).tolist():
-                targets = np.flatnonzero(wanted[:, penalty])
+            for penalty in np.unique(tried).tolist():
+                targets = asked[tried == penalty]
                 losses[targets, penalty], bound = bounding.loss_and_bound(penalty, targets)
                 misled = losses[:, penalty] > _MISLED * estimate[:, penalty]
                 squares = np.where(misled, np.inf, candidate.squares)  # then no rise is steep
                 _bound_neighbours(bound, penalty, targets, losses, known, squares)
         else:
-            losses.T[wanted.T] = candidate.loss(*np.nonzero(wanted.T))
+            losses[asked, tried] = candidate.loss(tried, asked)
         losses[np.isnan(losses)] = np.inf
-        centre = _last_minimum(losses)
+        centre = _last_minimum(losses[active])
 
 
 def _shallow(losses: Any, least: Any, squares: Any) -> Flags:

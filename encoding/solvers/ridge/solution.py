@@ -1,6 +1,6 @@
 """A fitted linear model: its predictions, its weights, and what it needs to take more runs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from encoding.solvers.ridge.pooling import Cell
 from encoding.solvers.ridge.problem import Penalties
 from encoding.solvers.ridge.weightings import default_candidates
 from encoding.solvers.settings import RegressorSettings
-from streams.compute.devices import Device, add_up, to_host
+from streams.compute.devices import Array, Device, add_up, to_host
 from streams.matrices import Indices, Matrix, Values, stored_rows
 from streams.sources import BLOCK_BYTES, spans
 from streams.storage.records import storable
@@ -158,10 +158,10 @@ class Solution(PenalisedFit):
         kept = {name: getattr(self, name)[targets] for name in by_target}
         return replace(self, blocks=[weights], history=None, **kept)
 
-    def _support_windows(self, index: int) -> Windows:
+    def _support_windows(self, index: int, device: Device) -> Windows:
         assert self.support is not None
         centres = dual_centres(self.support, None if self.fit_intercept else self.centres)
-        return training_windows(self.bands[index], index, self.support, centres, self.dtype)
+        return training_windows(self.bands[index], index, self.support, centres, self.dtype, device)
 
     def predict(
         self,
@@ -174,47 +174,71 @@ class Solution(PenalisedFit):
         name: str = "X",
     ) -> NDArray[Any]:
         targets = np.arange(len(self.alpha))[columns]
-        predicted = np.zeros((stop - start, len(targets)), self.dtype)
-        gamma = self.band_weights[targets].astype(self.dtype)
-        for index, (band, place) in enumerate(
-            zip(self.bands, band_slices(self.bands), strict=True)
-        ):
-            if only is not None and index not in only:
-                continue
-            centre = self.centres[index]
-            width = band.size if self.support is None else max(band.width, self.blocks[0].shape[1])
-            step = max(512, BLOCK_BYTES // (width * self.dtype.itemsize))
+        # Columns are worked out in the order in which they are stored.
+        order = np.argsort(targets, kind="stable")
+        targets, dual, dtype = targets[order], self.support is not None, self.dtype
+        intercept = device.put(self.intercept[targets] * (only is None), dtype)
+        gamma = device.put(self.band_weights[targets], dtype)
+        width = max(band.width if dual else band.size for band in self.bands)
+        width = max(width, dual * self.blocks[0].shape[1])
+        step = max(512, BLOCK_BYTES // (width * dtype.itemsize))
+        step = max(step, device.tile(0) // max(width, len(targets)))
+
+        def blocks() -> Iterator[tuple[Any, Array]]:
+            return ((at, device.put(rows)) for at, rows in stored_rows(self.blocks, targets))
+
+        size = len(targets) * self.blocks[0].shape[1] * dtype.itemsize
+        held = list(blocks()) if size < device.room // 4 else None
+        predicted = np.empty((stop - start, len(targets)), dtype)
+        with device.keeping(device.room // 2) as device:
             for first, last in spans(start, stop, step):
-                window = band.window(features[index], first, last, centre, centre, self.dtype)
-                if not np.isfinite(window).all():
-                    raise not_finite(name, band, window, row=first - band.last)
-                if self.support is None:
-                    rows = design_rows([band], [device.put(window)], device)
-                else:
-                    own = Windows.of(window, last - first)
-                    support = self._support_windows(index)
-                    rows = lagged_kernel(band, self.scales[index], own, support, device, self.dtype)
-                for where, block in stored_rows(self.blocks, targets):
-                    block = block[:, place] if self.support is None else block
-                    part = to_host(rows @ device.put(block).T)
-                    part = part if self.support is None else part * gamma[where, index]
-                    predicted[first - start : last - start, where] += part
-        intercept = self.intercept[targets]
-        predicted += (intercept if only is None else 0 * intercept).astype(self.dtype)
-        return predicted
+                place = predicted[first - start : last - start]
+                total = place if device.is_host else device.empty(place.shape, dtype)
+                total[...] = intercept
+                for index, columns in enumerate(band_slices(self.bands)):
+                    if only is not None and index not in only:
+                        continue
+                    rows = self._rows(index, features[index], first, last, device, name)
+                    for where, block in held or blocks():
+                        at = where if isinstance(where, slice) else slice(where[0], where[-1] + 1)
+                        part = rows @ (block if dual else block[:, columns]).T
+                        total[:, at] += part * gamma[at, index] if dual else part
+                if not device.is_host:
+                    place[...] = to_host(total)
+        return predicted if np.all(np.diff(order) > 0) else predicted[:, np.argsort(order)]
+
+    def _rows(
+        self, index: int, features: Matrix, first: int, last: int, device: Device, name: str
+    ) -> Array:
+        """What a band's coefficients multiply: lagged rows, or their kernel with the support."""
+        band, centre = self.bands[index], self.centres[index]
+        window = band.window(features, first, last, centre, centre, self.dtype, device=device)
+        if not device.xp.all(device.xp.isfinite(window)):
+            raise not_finite(name, band, to_host(window), row=first - band.last)
+        if self.support is None:
+            return design_rows([band], [window], device)
+        own, support = (
+            Windows.of(window, last - first, device),
+            self._support_windows(index, device),
+        )
+        return lagged_kernel(band, self.scales[index], own, support, self.dtype)
 
     def weights(self, index: int, targets: Indices, device: Device) -> NDArray[Any]:
         band, place = self.bands[index], band_slices(self.bands)[index]
         weights = np.empty((band.n_terms, band.width, len(targets)), self.dtype)
-        for where, block in stored_rows(self.blocks, targets):
-            if self.support is None:
-                weights[..., where] = block[:, place].T.reshape(band.n_terms, band.width, -1)
-                continue
-            windows, gamma = self._support_windows(index), self.band_weights[targets[where], index]
-            dual = device.put(block.T * gamma, self.dtype)
-            for first, last in spans(0, band.width, max(64, BLOCK_BYTES // (32 * windows.height))):
-                scaled = windows.read(slice(first, last)) / self.scales[index][first:last] ** 2
-                for term, rows in enumerate(windows.terms(band, scaled.astype(self.dtype))):
-                    weights[term, first:last][:, where] = to_host(device.put(rows).T @ dual)
+        with device.keeping(device.room // 2) as device:
+            for where, block in stored_rows(self.blocks, targets):
+                if self.support is None:
+                    weights[..., where] = block[:, place].T.reshape(band.n_terms, band.width, -1)
+                    continue
+                windows = self._support_windows(index, device)
+                gamma = device.put(self.band_weights[targets[where], index], self.dtype)
+                dual = device.put(block).T * gamma
+                for cut in windows.cuts(band, 32):
+                    # Twice, as a scale's square can be beyond float32.
+                    factors = device.put(1 / self.scales[index][cut], self.dtype)
+                    scaled = windows.read(cut) * factors * factors
+                    for term, rows in enumerate(windows.terms(band, scaled)):
+                        weights[term, cut][:, where] = to_host(rows.T @ dual)
         weights[..., self.faults[targets] != 0] = np.nan
         return weights

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.design.plan import Plan, Shape, Step
-from encoding.solvers.ridge.moments import BLOCK_ROWS
+from encoding.solvers.ridge.moments import BLOCK_ROWS, SPAN
 from encoding.solvers.ridge.pooling import Cell
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.search import Choice
+from streams.compute.devices import HOST, Device
 from streams.compute.work import Workspace
 from streams.matrices import Indices, Values
 
@@ -119,10 +120,11 @@ class RidgeSolver(ABC):
         Raises TooCoarseError if float32 loses a part of the design.
         """
 
-    def rows(self, shape: Shape) -> int:
-        """How many samples it reads at a time."""
+    def rows(self, shape: Shape, device: Device = HOST) -> int:
+        """How many samples it reads at a time. A card's are a tile, which `costs` leave out."""
         width = shape.features if self.reads_once else shape.columns
-        return min(shape.samples, int(np.clip(2**22 // width, 256, BLOCK_ROWS)))
+        on_card = min(device.tile(0) // max(shape.columns, shape.targets), SPAN)
+        return min(shape.samples, max(int(np.clip(2**22 // width, 256, BLOCK_ROWS)), on_card))
 
     def keeps(self, updatable: bool) -> tuple[str, ...]:
         """Which of "features" and "responses" its fit holds on to."""

@@ -10,16 +10,13 @@ from numpy.typing import NDArray
 
 from encoding.design.plan import Shape, Step
 from encoding.design.recording import Recording
-from encoding.solvers.ridge.moments import Moments, Piece, accumulate, merge
+from encoding.solvers.ridge.moments import SPAN, Moments, Piece, accumulate, merge
 from encoding.solvers.ridge.pooling import Cell
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.solver import RidgePlan
 from streams.compute.work import Workspace
 from streams.sources import spans
 from streams.storage.fingerprints import fingerprint
-
-SPAN = 2**18
-"""Samples whose moments are summed in one step."""
 
 
 def summing_costs(shape: Shape, size: int, rows: int) -> tuple[Step, int, int, int]:
@@ -87,7 +84,7 @@ def sum_moments(
             parts = [cells[key].moments] if key in cells else []
             parts += [summed[name(key, block, index)] for index in range(len(batch))]
             if len(parts) > 1:
-                merges[name(key, block)] = (parts, block, with_gram(block))
+                merges[name(key, block)] = (parts, block, with_gram(block), problem.device)
     summed.update(zip(merges, work.map("Merging moments", merge, merges), strict=True))
     for key in batches:
         head, *_ = parts = [summed[name(key, block)] for block in blocks]

@@ -11,6 +11,7 @@ from streams.compute.devices.base import (
     like,
     rows_of,
     to_host,
+    with_rows,
 )
 from streams.compute.devices.choice import check_device_name, resolve_device
 from streams.compute.devices.cuda import Cuda
@@ -31,4 +32,5 @@ __all__ = [
     "resolve_device",
     "rows_of",
     "to_host",
+    "with_rows",
 ]

@@ -161,6 +161,17 @@ def rows_of(array: Array, rows: NDArray[np.integer], device: Device = HOST) -> A
     return array if len(rows) == array.shape[0] else device.xp.take(array, device.put(rows), axis=0)
 
 
+def with_rows(array: Array, rows: NDArray[np.integer], values: Array, device: Device) -> Array:
+    """`array`, which may be overwritten, with `values` in its `rows`."""
+    if device.is_host:
+        array[rows] = values
+        return array
+    # The standard has no assignment by indices.
+    source = np.arange(array.shape[0])
+    source[rows] = array.shape[0] + np.arange(len(rows))
+    return device.xp.take(device.xp.concat([array, values]), device.put(source), axis=0)
+
+
 def add_up(terms: Iterable[Array]) -> Array:
     """The sum of one or more arrays, on their device."""
     return functools.reduce(operator.add, terms)
