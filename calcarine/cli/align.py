@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from calcarine.cli.display import progress_bars, show_figures, user_errors
-from calcarine.cli.options import Device, Overwrite, device_name
+from calcarine.cli.options import Device, Overwrite
 from streams.errors import InputError
 
 commands = typer.Typer()
@@ -66,7 +66,7 @@ def align(
         settings = dict(map(_setting, others or []))
         given = {"steps": steps, "control": control and control.value}
         settings |= {key: value for key, value in given.items() if value is not None}
-        preset, where = "paper" if paper else None, device_name(device) or "auto"
+        preset, where = "paper" if paper else None, device or "auto"
         size = Training.of(preset, settings).size
         for option, files in (("--responses", responses), ("--labels", labels or images)):
             if len(files) != len(images):

@@ -15,7 +15,6 @@ from calcarine.cli.options import (
     Overwrite,
     Space,
     Study,
-    device_name,
 )
 
 commands = typer.Typer()
@@ -49,7 +48,7 @@ def prior(
 
         library, (loaded, _) = Prior(sources, index=index), open_model(model)
         with progress_bars() as bars:
-            found = library.index(loaded, device=device_name(device) or "auto", progress=bars)
+            found = library.index(loaded, device=device or "auto", progress=bars)
         counts = {"clips": len(found), "files": len(found.items), "newly indexed": found.added}
         show_figures({**counts, "skipped": len(found.skipped), "index": found.folder})
         for name in found.skipped:
@@ -74,7 +73,7 @@ def decode(
         from calcarine.jobs.results import Destination
 
         with progress_bars() as bars:
-            job = Job.of(study, None, device_name(device), memory, bars)
+            job = Job.of(study, None, device, memory, bars)
             figures = identify_study(job, model, channels, tolerance, Destination(out, overwrite))
         show_figures(figures)
 
@@ -103,7 +102,7 @@ def reconstruct(
 
         settings = {"prior": Prior(prior, index=index), "method": method.value, "top": top}
         with progress_bars() as bars:
-            job = Job.of(study, None, device_name(device), memory, bars)
+            job = Job.of(study, None, device, memory, bars)
             figures = reconstruct_study(
                 job, model, channels, settings, gif, Destination(out, overwrite)
             )
@@ -130,7 +129,7 @@ def decode_categories(
         from calcarine.jobs.results import Destination
 
         with progress_bars() as bars:
-            job = Job.of(study, None, device_name(device), memory, bars)
+            job = Job.of(study, None, device, memory, bars)
             figures = decode_study_categories(
                 job, features, channels, permutations, Destination(out, overwrite)
             )
@@ -154,6 +153,6 @@ def retrieve(
         from calcarine.jobs.results import Destination
 
         with progress_bars() as bars:
-            job = Job.of(study, None, device_name(device), memory, bars)
+            job = Job.of(study, None, device, memory, bars)
             figures = retrieve_study(job, features, seconds, Destination(out, overwrite))
         show_figures(figures)

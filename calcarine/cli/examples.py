@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from calcarine.cli.display import progress_bars, show_figures, user_errors
-from calcarine.cli.options import Device, Overwrite, device_name
+from calcarine.cli.options import Device, Overwrite
 
 commands = typer.Typer()
 
@@ -38,7 +38,7 @@ def demo(
             result = run_demo(
                 out,
                 quick=quick,
-                device=device_name(device) or "auto",
+                device=device or "auto",
                 overwrite=overwrite,
                 progress=bars,
             )

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from calcarine.cli.display import progress_bars, show_result, some, user_errors
-from calcarine.cli.options import Device, Memory, Overwrite, Study, device_name
+from calcarine.cli.options import Device, Memory, Overwrite, Study
 from streams.errors import InputError
 
 commands = typer.Typer()
@@ -60,7 +60,7 @@ def fit(
         from calcarine.study.finding import find_runs
 
         if dry_run:
-            plan = plan_study(study, device=device_name(device), memory=memory)
+            plan = plan_study(study, device=device, memory=memory)
             found = find_runs(read_study(study))
             for role, held_out in (("to fit", False), ("held out", True)):
                 names = [run.name for run in found if run.held_out == held_out]
@@ -72,7 +72,7 @@ def fit(
                 study,
                 out=out,
                 overwrite=overwrite,
-                device=device_name(device),
+                device=device,
                 memory=memory,
                 progress=bars,
             )
@@ -92,9 +92,7 @@ def update(
         from calcarine.jobs.fitting import update_study
 
         with progress_bars() as bars:
-            result = update_study(
-                study, out=out, device=device_name(device), memory=memory, progress=bars
-            )
+            result = update_study(study, out=out, device=device, memory=memory, progress=bars)
         if result.added or result.maps:
             show_result(result)
         else:
@@ -126,7 +124,7 @@ def watch(
             study,
             out=out,
             checks=checks,
-            device=device_name(device),
+            device=device,
             memory=memory,
             progress=None,
             **timing,

@@ -14,7 +14,7 @@ from calcarine.cli.display import (
     show_scores,
     user_errors,
 )
-from calcarine.cli.options import Device, Folder, Memory, Model, Overwrite, Study, device_name
+from calcarine.cli.options import Device, Folder, Memory, Model, Overwrite, Study
 
 commands = typer.Typer()
 
@@ -47,7 +47,7 @@ def score(
                 study,
                 out=out,
                 overwrite=overwrite,
-                device=device_name(device),
+                device=device,
                 memory=memory,
                 progress=bars,
             )
@@ -75,7 +75,7 @@ def compare(
                 metric=metric.value,
                 out=out,
                 overwrite=overwrite,
-                device=device_name(device),
+                device=device,
                 memory=memory,
                 progress=bars,
             )
@@ -109,7 +109,7 @@ def predict(
                 duration=duration,
                 space=space,
                 overwrite=overwrite,
-                device=device_name(device) or "auto",
+                device=device or "auto",
             )
         typer.echo("Wrote " + " and ".join(map(str, files)))
 
@@ -153,7 +153,7 @@ def probe(
 
         settings: dict[str, Any] = {"experiments": experiment} if experiment else {}
         with progress_bars() as bars:
-            job = Job.of(study, None, device_name(device), None, bars) if study else None
+            job = Job.of(study, None, device, None, bars) if study else None
             figures = probe_files(
                 model,
                 job,
@@ -162,7 +162,7 @@ def probe(
                 Destination(out, overwrite),
                 bars,
                 contrast=contrast,
-                device=device_name(device) or "auto",
+                device=device or "auto",
                 **settings,
             )
         show_figures(figures)

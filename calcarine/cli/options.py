@@ -1,16 +1,22 @@
 """Arguments and options that several commands share."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from streams.errors import InputError
 
-class DeviceName(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
+
+def _checked_device(name: str | None) -> str | None:
+    if name is None:
+        return None
+    from streams.compute.devices import check_device_name
+
+    try:
+        return check_device_name(name)
+    except InputError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 Study = Annotated[Path, typer.Argument(help="A study file, in TOML.")]
@@ -18,11 +24,14 @@ Model = Annotated[Path, typer.Argument(help="A fit's output folder, or a saved m
 Folder = Annotated[Path | None, typer.Option(help="A folder for the tables and the pictures.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output.")]
 Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="A budget such as 4GB.")]
-Device = Annotated[DeviceName | None, typer.Option(help="By default a GPU if there is one.")]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        callback=_checked_device,
+        help="auto, cpu, cuda, cuda:1 or torch:cuda. By default a GPU if there is one.",
+    ),
+]
 Space = Annotated[
     str | None, typer.Option(metavar="NAME", help="The feature space, if several suit.")
 ]
-
-
-def device_name(device: DeviceName | None) -> str | None:
-    return None if device is None else device.value

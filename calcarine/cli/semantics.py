@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from calcarine.cli.display import progress_bars, show_figures, user_errors
-from calcarine.cli.options import Device, Memory, Overwrite, Space, device_name
+from calcarine.cli.options import Device, Memory, Overwrite, Space
 
 commands = typer.Typer()
 
@@ -48,7 +48,7 @@ def semantics(
             "n_components": components,
             "n_channels": channels,
             "min_r2": min_r2,
-            "device": device_name(device) or "auto",
+            "device": device or "auto",
             "memory": memory,
         }
         with progress_bars() as bars:

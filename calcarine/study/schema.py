@@ -14,6 +14,8 @@ from pydantic import (
 
 from calcarine.study.kinds import SettingError, unknown_key
 from streams.cleaning import Baseline
+from streams.compute.devices import check_device_name
+from streams.errors import InputError
 
 CROSS_VALIDATION = "cross-validation"
 
@@ -200,7 +202,7 @@ class StudySettings(_Table):
     repeats: Literal["together", "apart"] = "together"
     identity: IdentityTable | None = None
     memory: str | None = None
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: str = "auto"
     output: str | None = Field(None, min_length=1)
     flatmap: FlatmapTable | None = None
 
@@ -210,6 +212,10 @@ class StudySettings(_Table):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        try:
+            check_device_name(self.device)
+        except InputError as error:
+            raise SettingError("device", str(error).removeprefix("device ")) from None
         for name in self.features:
             if not name.replace("-", "_").isidentifier():
                 problem = "also names files: use a letter, then letters, digits, - and _"

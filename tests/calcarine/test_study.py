@@ -21,7 +21,7 @@ def opened(path):
     [
         ({"top": "memroy = '1GB'"}, "`memroy` is not a setting here; did you mean `memory`"),
         ({"top": "memory = 'lots'"}, "`memory` cannot be used"),
-        ({"top": "device = 'gpu'"}, "`device` should be 'auto', 'cpu' or 'cuda', not 'gpu'"),
+        ({"top": "device = 'gpu'"}, '`device` must be "auto", "cpu", "cuda" or a card'),
         ({"top": "trim = 'yes'"}, "`trim` should be a boolean"),
         ({"top": "regressor = 'rige'"}, "`regressor.kind` cannot be 'rige'; did you mean `ridge`"),
         ({"top": "regressor.alpha = [1]"}, "`regressor.alpha` is not .* did you mean `alphas`"),
