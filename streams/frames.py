@@ -9,6 +9,8 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import NDArray
 
+from streams.compute.devices import HOST, Array, Device, add_up, dtype_of
+from streams.compute.resident import fetch
 from streams.compute.threads import side_by_side
 from streams.errors import InputError
 from streams.sources import SlicedSource, Source, spans
@@ -69,13 +71,15 @@ def shape_at(size: Size | None, shape: Sequence[int]) -> tuple[int, int]:
     return wanted, max(1, round(wanted * shape[1] / shape[0]))
 
 
-def resize(frames: NDArray[Any], shape: tuple[int, int]) -> NDArray[Any]:
-    """(n, rows, columns[, planes]) frames at another size, by Lanczos filtering.
+def resize(frames: Array, shape: tuple[int, int], device: Device = HOST) -> Array:
+    """(n, rows, columns[, planes]) frames on `device` at another size, by Lanczos filtering.
 
     uint8 frames stay uint8, and others become float32.
     """
     if frames.shape[1:3] == shape:
         return frames
+    if not device.is_host:
+        return _resized_by_products(frames, shape, device)
     if frames.ndim == 4 and (frames.dtype != np.uint8 or frames.shape[3] != 3):
         return np.stack([resize(plane, shape) for plane in np.moveaxis(frames, 3, 0)], axis=3)
     from PIL import Image
@@ -93,6 +97,26 @@ def resize(frames: NDArray[Any], shape: tuple[int, int]) -> NDArray[Any]:
     return resized
 
 
+def _resized_by_products(frames: Array, shape: tuple[int, int], device: Device) -> Array:
+    """As Pillow does it: across and then down, with uint8 rounded to whole levels after each."""
+    xp, levels = device.xp, dtype_of(frames) == np.uint8
+    for axis in (2, 1):
+        if (length := frames.shape[axis]) != shape[axis - 1]:
+            lines = xp.moveaxis(frames, axis, -1)
+            flat = xp.astype(xp.reshape(lines, (-1, length)), xp.float32, copy=False)
+            flat = flat @ fetch(_lanczos_weights(length, shape[axis - 1]), device)
+            if levels:
+                flat = xp.astype(xp.clip(flat + 0.5, 0.0, 255.0), xp.uint8)
+            frames = xp.moveaxis(xp.reshape(flat, (*lines.shape[:-1], -1)), -1, axis)
+    return frames
+
+
+@functools.lru_cache(maxsize=8)
+def _lanczos_weights(before: int, after: int) -> NDArray[np.float32]:
+    """(before, after): what Pillow makes of each single pixel of a line."""
+    return resize(np.eye(before, dtype=np.float32)[None], (before, after))[0]
+
+
 def pooling(length: int, cells: int) -> NDArray[np.float32]:
     """(cells, length) weights that average each of `cells` equal stretches."""
     edges, pixels = np.linspace(0, length, cells + 1)[:, None], np.arange(length)
@@ -100,16 +124,17 @@ def pooling(length: int, cells: int) -> NDArray[np.float32]:
     return np.asarray(overlap.clip(0) * cells / length, np.float32)
 
 
-def luminance(frames: NDArray[Any]) -> NDArray[np.float32]:
+def luminance(frames: Array, device: Device = HOST) -> Array:
     """CIE L*, from 0 to 100, of sRGB frames (uint8, or floats from 0 to 1) or uint8 grey ones.
 
-    Other (n, rows, columns) frames are taken to be luminance already.
+    Other (n, rows, columns) frames are taken to be luminance already. The result is float32.
     """
+    xp, levels = device.xp, dtype_of(frames) == np.uint8
     if frames.ndim == 3:
-        return _GREY.take(frames) if frames.dtype == np.uint8 else np.asarray(frames, np.float32)
-    if frames.dtype == np.uint8:
+        return _look_up(_GREY, frames, device) if levels else xp.asarray(frames, dtype=xp.float32)
+    if levels and device.is_host:
         return _remembered_luminance(frames)
-    return _lightness(_linear(frames) @ RGB_TO_XYZ[1])
+    return _lightness(_mixed(_linear(frames, device), RGB_TO_XYZ[1], device), device)
 
 
 def _remembered_luminance(frames: NDArray[np.uint8]) -> NDArray[np.float32]:
@@ -135,26 +160,46 @@ def _negated_luminances() -> NDArray[np.float32]:
     return np.zeros(2**24, np.float32)
 
 
-def lab(frames: NDArray[Any]) -> NDArray[np.float32]:
-    """CIE L*a*b* (D65) of sRGB frames, on the last axis."""
-    x, y, z = np.moveaxis(_lightness(_linear(frames) @ RGB_TO_XYZ.T), -1, 0)
-    return np.stack([y, (x - y) * (500 / 116), (y - z) * (200 / 116)], axis=-1)
+def lab(frames: Array, device: Device = HOST) -> Array:
+    """CIE L*a*b* (D65) of sRGB frames, on the last axis, in float32."""
+    xyz = _lightness(_mixed(_linear(frames, device), RGB_TO_XYZ.T, device), device)
+    x, y, z = (xyz[..., plane] for plane in range(3))
+    return device.xp.stack([y, (x - y) * (500 / 116), (y - z) * (200 / 116)], axis=-1)
 
 
-def _linear(values: NDArray[Any]) -> NDArray[np.float32]:
+def _look_up(table: NDArray[np.float32], levels: Array, device: Device) -> Array:
+    xp = device.xp
+    if device.is_host:
+        return table.take(levels)
+    places = xp.reshape(xp.astype(levels, xp.int32), (-1,))
+    return xp.reshape(xp.take(device.put(table), places), levels.shape)
+
+
+def _mixed(light: Array, shares: NDArray[np.float32], device: Device) -> Array:
+    """`light @ shares`, over three colours."""
+    if device.is_host:
+        return light @ shares
+    # A card's matrix products crawl on so short an axis.
+    light, shares = light if shares.ndim == 1 else light[..., None, :], device.put(shares.T)
+    return add_up(light[..., colour] * shares[..., colour] for colour in range(3))
+
+
+def _linear(values: Array, device: Device = HOST) -> Array:
     """sRGB values as light."""
-    if values.dtype == np.uint8:
-        return _LINEAR.take(values)
-    values = np.clip(values, 0, 1)  # resizing overshoots at edges
-    light = np.where(values < 0.04045, values / 12.92, ((values + 0.055) / 1.055) ** 2.4)
-    return np.asarray(light, np.float32)
+    xp = device.xp
+    if dtype_of(values) == np.uint8:
+        return _look_up(_LINEAR, values, device)
+    values = xp.clip(values, 0.0, 1.0)  # resizing overshoots at edges
+    light = xp.where(values < 0.04045, values / 12.92, ((values + 0.055) / 1.055) ** 2.4)
+    return xp.asarray(light, dtype=xp.float32)
 
 
-def _lightness(light: Any) -> NDArray[np.float32]:
+def _lightness(light: Any, device: Device = HOST) -> Array:
     """116 f(light) - 16, where f is the cube root above a knee and a straight line below it."""
+    xp = device.xp
     # NumPy vectorises exp and log on every processor, but not cbrt.
-    root = np.exp(np.log(np.maximum(light, LAB_KNEE)) / 3)
-    return np.asarray(np.where(light > LAB_KNEE, 116 * root - 16, 116 * 7.787 * light))
+    root = xp.exp(xp.log(xp.clip(light, LAB_KNEE, None)) / 3)
+    return xp.where(light > LAB_KNEE, 116 * root - 16, 116 * 7.787 * light)
 
 
 _LINEAR = _linear(np.arange(256) / 255)

@@ -6,20 +6,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.checks import require_stream
-from streams.compute.devices import Device
+from streams.compute.devices import Array, Device, dtype_of, resolve_device, to_host
+from streams.compute.sources import DeviceSource, block_on, blocks_on, card_array, job_length
 from streams.compute.threads import Job, run_jobs
-from streams.errors import InputError
+from streams.errors import InputError, first_true
 from streams.frames import Size, resize, scaled_at_source, shape_at
-from streams.sources import DerivedSource, spans
+from streams.sources import spans
 from streams.stream import Stream
-
-# A job's frames should stay in the processor's cache, whereas a GPU wants much work at once.
-_HOST_JOB_VALUES = 2**20
-_DEVICE_JOB_VALUES = 2**24
 
 
 def require_frames(stimulus: Stimulus, space: FeatureSpace) -> Stream:
@@ -47,64 +43,72 @@ def working_shape(stream: Stream, size: Size | None, rows: int) -> tuple[int, in
     return shape_at(min(rows, stream.shape[1]) if size is None else size, stream.shape[1:3])
 
 
-def job_length(values_a_sample: int, device: Device) -> int:
-    """How many samples to work on at once."""
-    return max(1, (_HOST_JOB_VALUES if device.is_host else _DEVICE_JOB_VALUES) // values_a_sample)
+def device_for(stream: Stream, device: str | Device) -> Device:
+    """Where to compute a stream's features: by default on its own card, if it lies on one."""
+    return resolve_device(device, card_array(stream.source))
 
 
-class FramewiseSource(DerivedSource):
-    """A function of each frame at a given size: (n, rows, columns[, 3]) -> (n, width)."""
+class FramewiseSource(DeviceSource):
+    """A function of each frame at a given size: (n, rows, columns[, 3]), device -> (n, width)."""
 
     def __init__(
         self,
         stream: Stream,
         size: tuple[int, int],
-        function: Callable[[NDArray[Any]], NDArray[Any]],
+        function: Callable[[Array, Device], Array],
         width: int,
         recipe: Any,
         device: Device,
     ) -> None:
-        parent = scaled_at_source(stream.source, size)
-        super().__init__(parent, (len(stream), width), np.float32, recipe)
-        self.size, self.function, self.device = size, function, device
+        super().__init__(scaled_at_source(stream.source, size), len(stream), width, recipe, device)
+        self.size, self.function = size, function
+        self.given_as = np.uint8 if stream.dtype == np.uint8 else np.float32
 
     @property
     def block(self) -> int:
         return min(super().block, 8 * self.parent.block)
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        values = np.empty((stop - start, self.shape[1]), self.dtype)
-        length = job_length(math.prod(self.parent.shape[1:3]), self.device)
+    def compute(self, start: int, stop: int, device: Device) -> Array:
+        values = device.empty((stop - start, self.shape[1]), self.dtype)
+        finite = device.empty((stop - start,), bool)
+        length = job_length(max(math.prod(self.parent.shape[1:3]), math.prod(self.size)), device)
+        blocks = list(spans(start, stop, block_on(device, self.parent)))
+
+        def fill(frames: Array, first: int) -> None:
+            rows, found = slice(first, first + frames.shape[0]), self._of(frames, device)
+            values[rows, :] = found
+            finite[rows] = device.xp.all(device.xp.isfinite(found), axis=1)
 
         def batches() -> Iterator[list[Job]]:
-            for first, last in spans(start, stop, self.parent.block):
-                frames, out = self.parent.read(first, last), values[first - start : last - start]
-                yield [
-                    partial(self._compute, frames[a:b], out[a:b], first + a)
-                    for a, b in spans(0, last - first, length)
-                ]
+            read = blocks_on(device, self.parent, blocks, self.given_as)
+            for (first, last), frames in zip(blocks, read, strict=True):
+                pieces = spans(0, last - first, length)
+                yield [partial(fill, frames[a:b, ...], first + a - start) for a, b in pieces]
 
-        run_jobs(batches(), self.device)
+        run_jobs(batches(), device)
+        self._check_finite(to_host(finite), start)
         return values
 
-    def _compute(self, frames: NDArray[Any], out: NDArray[Any], first: int) -> None:
+    def _of(self, frames: Array, device: Device) -> Array:
+        """The function's (n, width) values of frames as they are stored."""
+        xp = device.xp
         if frames.shape[3:] == (1,):
             frames = frames[..., 0]
-        # The slack allows for overshoot from resampling, and still catches 0 to 255.
-        if (
-            frames.ndim == 4
-            and frames.dtype != np.uint8
-            and max(frames.max() - 1, -frames.min()) > 0.5
-        ):
-            raise InputError(
-                f"{self.name} has colours from {frames.min():g} to {frames.max():g}; "
-                "give sRGB as uint8, or as floats from 0 to 1"
-            )
+        if frames.ndim == 4 and dtype_of(frames) != np.uint8:
+            least, most = float(xp.min(frames)), float(xp.max(frames))
+            # The slack allows for overshoot from resampling, and still catches 0 to 255.
+            if max(most - 1, -least) > 0.5:
+                raise InputError(
+                    f"{self.name} has colours from {least:g} to {most:g}; "
+                    "give sRGB as uint8, or as floats from 0 to 1"
+                )
         with np.errstate(invalid="ignore"):
-            out[:] = self.function(resize(frames, self.size)).reshape(out.shape)
-        if not np.isfinite(out).all():
-            at = first + np.flatnonzero(~np.isfinite(out).all(axis=1))[0]
+            found = self.function(resize(frames, self.size, device), device)
+        return xp.reshape(found, (frames.shape[0], self.shape[1]))
+
+    def _check_finite(self, finite: Any, start: int) -> None:
+        if (at := first_true(~finite)) is not None:
             raise InputError(
-                f"{self.name}: frame {at} has values that are not finite; "
+                f"{self.name}: frame {start + at} has values that are not finite; "
                 "replace them, with the background's luminance for instance"
             )

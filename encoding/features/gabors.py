@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.checks import distinct_numbers, spatial_frequencies
-from encoding.features.framewise import FramewiseSource, require_frames
+from encoding.features.framewise import FramewiseSource, device_for, require_frames
 from encoding.features.pyramid import Pyramid, amplitudes, pyramid_shape
 from streams.channels import Columns
-from streams.compute.devices import Device, resolve_device, to_host
+from streams.compute.devices import Array, Device
 from streams.errors import InputError
 from streams.frames import Size, checked_size
 from streams.storage.records import storable
@@ -67,7 +66,8 @@ class Gabors(FeatureSpace):
         return 0.1
 
     def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
-        stream, where = require_frames(stimulus, self), resolve_device(device)
+        stream = require_frames(stimulus, self)
+        where = device_for(stream, device)
         shape = pyramid_shape(stream, self, self.size, self.spatial_frequencies)
         pyramid = Pyramid(shape, self.spatial_frequencies, self.orientations, self.spacing)
         gaussian = [None] if 0 in self.spatial_frequencies else []
@@ -80,12 +80,10 @@ class Gabors(FeatureSpace):
                 rows += [(*centre, *properties) for centre in scale.centres]
         keys = ("x", "y", "width", "frequency", "orientation")
         table = Columns.of(name=names, **dict(zip(keys, np.array(rows).T, strict=True)))
-        energy = partial(_energy, pyramid, np.concat(columns), where)
+        energy = partial(_energy, pyramid, np.concat(columns))
         source = FramewiseSource(stream, shape, energy, len(table), (self, shape), where)
         return Stream(source, stream.rate, stream.start, table, chunk=stream.chunk)
 
 
-def _energy(
-    pyramid: Pyramid, columns: NDArray[np.int64], device: Device, frames: NDArray[Any]
-) -> NDArray[Any]:
-    return to_host(device.xp.sqrt(amplitudes(pyramid.project(frames, device), columns, device)))
+def _energy(pyramid: Pyramid, columns: NDArray[np.int64], frames: Array, device: Device) -> Array:
+    return device.xp.sqrt(amplitudes(pyramid.project(frames, device), columns, device))

@@ -12,14 +12,16 @@ from numpy.typing import NDArray
 
 from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.checks import distinct_numbers, spatial_frequencies
-from encoding.features.framewise import FramewiseSource, job_length, require_frames
+from encoding.features.framewise import FramewiseSource, device_for, require_frames
 from encoding.features.pyramid import Pyramid, amplitudes, pyramid_shape
 from streams.channels import Columns
-from streams.compute.devices import Device, resolve_device, to_host
+from streams.compute.devices import Array, Device
+from streams.compute.resident import fetch
+from streams.compute.sources import DeviceSource, job_length
 from streams.compute.threads import run_jobs
 from streams.errors import InputError
 from streams.frames import Size, checked_size
-from streams.sources import DerivedSource, Source, spans
+from streams.sources import spans
 from streams.storage.records import storable
 from streams.stream import Stream
 
@@ -93,7 +95,8 @@ class MotionEnergy(FeatureSpace):
         return 0.1
 
     def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
-        stream, where = require_frames(stimulus, self), resolve_device(device)
+        stream = require_frames(stimulus, self)
+        where = device_for(stream, device)
         if (highest := max(self.temporal_frequencies)) > stream.rate / 2:
             raise InputError(
                 f"MotionEnergy: a {highest:g} Hz filter would alias on {stream.name}, whose "
@@ -103,8 +106,7 @@ class MotionEnergy(FeatureSpace):
         shape = pyramid_shape(stream, self, self.size, self.spatial_frequencies)
         orientations = list(dict.fromkeys(direction % 180 for direction in self.directions))
         pyramid = Pyramid(shape, self.spatial_frequencies, orientations, _SPACING)
-        project = partial(_project, pyramid, where)
-        spatial = FramewiseSource(stream, shape, project, 2 * pyramid.count, shape, where)
+        spatial = FramewiseSource(stream, shape, pyramid.project, 2 * pyramid.count, shape, where)
         frequencies, columns, table = self._layout(pyramid)
         taps = _taps(frequencies, stream.rate)
         source = _Temporal(spatial, taps, columns, self.padding, (self, stream.rate), where)
@@ -147,10 +149,6 @@ class MotionEnergy(FeatureSpace):
         return list(signed), np.concat(columns), table
 
 
-def _project(pyramid: Pyramid, device: Device, frames: NDArray[Any]) -> NDArray[Any]:
-    return to_host(pyramid.project(frames, device))
-
-
 def _taps(frequencies: Sequence[float], rate: Fraction) -> NDArray[np.complex128]:
     """h, of shape (frequencies, taps)."""
     count = max(1, math.floor(rate * 2 / 3))
@@ -161,20 +159,22 @@ def _taps(frequencies: Sequence[float], rate: Fraction) -> NDArray[np.complex128
     return np.asarray(np.exp(-(u**2) / (2 * tau**2) + 1j * phase))
 
 
-class _Temporal(DerivedSource):
+class _Temporal(DeviceSource):
     """Convolves (samples, 2 · filters) projections in time, and takes log amplitudes."""
+
+    parent: FramewiseSource
 
     def __init__(
         self,
-        parent: Source,
+        parent: FramewiseSource,
         taps: NDArray[np.complex128],
         columns: NDArray[np.int64],
         padding: str,
         recipe: Any,
         device: Device,
     ) -> None:
-        super().__init__(parent, (parent.shape[0], len(columns)), np.float32, recipe)
-        self.columns, self.padding, self.device = columns, padding, device
+        super().__init__(parent, parent.shape[0], len(columns), recipe, device)
+        self.columns, self.padding = columns, padding
         self.taps = taps.shape[1]
         # One real banded matrix does the complex convolution for a tile of outputs:
         # (output time, part, frequency) by (input time, part).
@@ -189,31 +189,46 @@ class _Temporal(DerivedSource):
         # Each block projects its margin again, which is cheap only if the block is much longer.
         return max(min(super().block, self.parent.block), 32 * self.taps)
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        values = np.empty((stop - start, self.shape[1]), self.dtype)
-        length = _TILE * job_length(4 * _TILE * self.shape[1], self.device)
-        for first, last in spans(start, stop, self.block):
-            z, out = self._with_margin(first, last), values[first - start : last - start]
-            pieces = spans(0, last - first, length)
-            run_jobs([[partial(self._compute, z[a:], out[a:b]) for a, b in pieces]], self.device)
+    def compute(self, start: int, stop: int, device: Device) -> Array:
+        values = device.empty((stop - start, self.shape[1]), self.dtype)
+        length = _TILE * job_length(4 * _TILE * self.shape[1], device)
+
+        def fill(z: Array, first: int) -> None:
+            found = self._convolved(z, device)
+            values[first : first + found.shape[0], :] = found
+
+        for first, last in spans(start, stop, self.block if device.is_host else stop - start):
+            z, pieces = self._with_margin(first, last, device), spans(0, last - first, length)
+            jobs = [
+                partial(fill, z[a : b + self.taps - 1, :], first + a - start) for a, b in pieces
+            ]
+            run_jobs([jobs], device)
         return values
 
-    def _with_margin(self, start: int, stop: int) -> NDArray[Any]:
+    def _with_margin(self, start: int, stop: int, device: Device) -> Array:
         """The projections that outputs [start, stop) depend on, padded beyond the movie's ends."""
-        first, last = start - self.taps // 2, stop + (self.taps - 1) // 2
-        z = self.parent.read(max(0, first), min(self.shape[0], last))
+        xp, first, last = device.xp, start - self.taps // 2, stop + (self.taps - 1) // 2
+        z = self.parent.compute(max(0, first), min(self.shape[0], last), device)
         missing = (max(0, -first), max(0, last - self.shape[0]))
         if not any(missing):
             return z
-        return np.pad(z, (missing, (0, 0)), "edge" if self.padding == "edge" else "constant")
+        ends = [
+            end if self.padding == "edge" else xp.zeros_like(end) for end in (z[0, :], z[-1, :])
+        ]
+        before, after = (
+            xp.broadcast_to(end, (count, z.shape[1]))
+            for end, count in zip(ends, missing, strict=True)
+        )
+        return xp.concat([before, z, after])
 
-    def _compute(self, z: NDArray[Any], out: NDArray[Any]) -> None:
-        device, xp = self.device, self.device.xp
-        z = z[: len(out) + self.taps - 1]
+    def _convolved(self, z: Array, device: Device) -> Array:
+        """The features of each sample whose whole margin is in `z`."""
+        xp, count = device.xp, z.shape[0] - self.taps + 1
         # The last tile may reach past the inputs, but only for outputs that are dropped.
-        times = np.arange(0, len(out), _TILE)[:, None] + np.arange(_TILE + self.taps - 1)
-        windows = xp.take(device.put(z), device.put(times.clip(max=len(z) - 1).ravel()), axis=0)
-        r = device.put(self.band) @ xp.reshape(windows, (len(times), self.band.shape[1], -1))
-        moduli = amplitudes(xp.reshape(r, (len(times) * _TILE, 2, -1)), self.columns, device)
+        times = np.arange(0, count, _TILE)[:, None] + np.arange(_TILE + self.taps - 1)
+        windows = xp.take(z, device.put(times.clip(max=z.shape[0] - 1).ravel()), axis=0)
+        r = fetch(self.band, device) @ xp.reshape(windows, (len(times), self.band.shape[1], -1))
+        parts = xp.reshape(r, (len(times) * _TILE, 2, -1))[:count, ...]
+        moduli = amplitudes(parts, self.columns, device)
         moduli += _FLOOR
-        out[:] = to_host(xp.log(moduli))[: len(out)]
+        return xp.log(moduli)

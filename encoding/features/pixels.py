@@ -7,7 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.features.base import FeatureSpace, Stimulus
-from encoding.features.framewise import FramewiseSource, is_colour, require_frames, working_shape
+from encoding.features.framewise import (
+    FramewiseSource,
+    device_for,
+    is_colour,
+    require_frames,
+    working_shape,
+)
 from streams.channels import Columns
 from streams.compute.devices import Device
 from streams.errors import InputError
@@ -33,11 +39,14 @@ class _PixelSpace(FeatureSpace):
     def shares_scale(self, stimulus: Stimulus) -> bool:
         return True
 
-    def _convert(self, stream: Stream, convert: Any, planes: tuple[str, ...]) -> Stream:
+    def _convert(
+        self, stream: Stream, convert: Any, planes: tuple[str, ...], device: str | Device
+    ) -> Stream:
         shape = working_shape(stream, self.size, _DEFAULT_ROWS)
         table = _pixel_table(shape, planes)
-        # A table look-up is not worth the trip to a GPU.
-        source = FramewiseSource(stream, shape, convert, len(table), self, Device())
+        source = FramewiseSource(
+            stream, shape, convert, len(table), self, device_for(stream, device)
+        )
         return Stream(source, stream.rate, stream.start, table, chunk=stream.chunk)
 
 
@@ -55,7 +64,7 @@ class Pixels(_PixelSpace):
     """
 
     def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
-        return self._convert(require_frames(stimulus, self), luminance, ("L*",))
+        return self._convert(require_frames(stimulus, self), luminance, ("L*",), device)
 
 
 @storable("lab")
@@ -73,7 +82,7 @@ class Lab(_PixelSpace):
         stream = require_frames(stimulus, self)
         if not is_colour(stream):
             raise InputError(f"Lab needs colour frames, but {stream.name} is grey; use Pixels()")
-        return self._convert(stream, lab, ("L*", "a*", "b*"))
+        return self._convert(stream, lab, ("L*", "a*", "b*"), device)
 
 
 def _pixel_table(shape: tuple[int, int], planes: tuple[str, ...]) -> Columns:

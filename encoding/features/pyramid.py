@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.framewise import is_colour, require_frames, working_shape
 from streams.compute.devices import Array, Device
+from streams.compute.resident import fetch
 from streams.errors import InputError
 from streams.frames import Size, luminance
 
@@ -106,18 +107,19 @@ class Pyramid:
                 self.count += places.size
         self._vertical = np.concat(vertical).astype(np.float32)
 
-    def project(self, frames: NDArray[Any], device: Device) -> Array:
+    def project(self, frames: Array, device: Device) -> Array:
         """(n, rows, columns[, 3]) frames -> (n, 2, filters) real and imaginary parts."""
-        xp, n = device.xp, len(frames)
-        rows = device.put(self._vertical) @ device.put(np.ascontiguousarray(luminance(frames)))
-        real, imaginary, first = [], [], 0
+        xp, n = device.xp, frames.shape[0]
+        pixels = luminance(frames, device)
+        pixels = np.ascontiguousarray(pixels) if device.is_host else pixels  # or BLAS is not used
+        rows = fetch(self._vertical, device) @ pixels
+        parts, first = [], 0
         for count, horizontal in self._groups:
             group = xp.reshape(rows[:, first : first + count, :], (-1, len(horizontal)))
-            z = xp.reshape(group @ device.put(horizontal), (n, -1, 2, horizontal.shape[1] // 2))
-            real.append(xp.reshape(z[:, :, 0, :], (n, -1)))
-            imaginary.append(xp.reshape(z[:, :, 1, :], (n, -1)))
+            z = xp.reshape(group @ fetch(horizontal, device), (n, -1, 2, horizontal.shape[1] // 2))
+            parts.append(xp.reshape(xp.permute_dims(z, (0, 2, 1, 3)), (n, 2, -1)))
             first += count
-        return xp.reshape(xp.concat(real + imaginary, axis=1), (n, 2, self.count))
+        return xp.concat(parts, axis=2)
 
 
 def amplitudes(parts: Array, columns: NDArray[np.int64], device: Device) -> Array:

@@ -14,10 +14,12 @@ from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.checks import require_stream
 from streams.channels import Columns
 from streams.clock import Clock, exact_rate
-from streams.compute.devices import Device, resolve_device, to_host
+from streams.compute.devices import Array, Device, resolve_device
+from streams.compute.resident import fetch
+from streams.compute.sources import DeviceSource, blocks_on, card_array
 from streams.compute.threads import Job, run_jobs
 from streams.errors import InputError
-from streams.sources import DerivedSource, spans
+from streams.sources import spans
 from streams.storage.records import storable
 from streams.stream import Stream
 
@@ -107,20 +109,21 @@ class Spectrogram(FeatureSpace):
         edges = 700 * np.expm1(mels)
         names = [f"{frequency:.5g} Hz" for frequency in edges[1:-1]]
         clock = Clock.covering(sound.start, sound.clock.stop, exact_rate(self.rate))
-        source = _Spectra(space, sound, clock, edges, resolve_device(device))
+        where = resolve_device(device, card_array(sound.source))
+        source = _Spectra(space, sound, clock, edges, where)
         return Stream(
             source, clock.rate, clock.start, Columns.of(name=names, frequency=edges[1:-1])
         )
 
 
-class _Spectra(DerivedSource):
+class _Spectra(DeviceSource):
     def __init__(
         self, space: Spectrogram, sound: Stream, clock: Clock, edges: NDArray[Any], device: Device
     ) -> None:
         from scipy.fft import next_fast_len
 
-        super().__init__(sound.source, (clock.length, space.bands), np.float32, (space, sound.rate))
-        self.step, self.device, rate = sound.rate / clock.rate, device, float(sound.rate)
+        super().__init__(sound.source, clock.length, space.bands, (space, sound.rate), device)
+        self.step, rate = sound.rate / clock.rate, float(sound.rate)
         self.floor = 10 ** (space.floor / 10)
         size = max(2, round(space.window * rate))
         taper = np.sin(np.pi * (np.arange(size) + 0.5) / size) ** 2
@@ -138,48 +141,68 @@ class _Spectra(DerivedSource):
     def block(self) -> int:
         return max(1, _BLOCK_VALUES // self.padded)
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        values = np.empty((stop - start, self.shape[1]), self.dtype)
-        length = max(1, _JOB_VALUES // self.padded) if self.device.is_host else self.block
+    def compute(self, start: int, stop: int, device: Device) -> Array:
+        values = device.empty((stop - start, self.shape[1]), self.dtype)
+        length = max(1, device.tile(_JOB_VALUES) // self.padded)
+        # A card's block is one job, unless that would be too much of the sound to read at once.
+        block = max(self.block, min(length, int(self.parent.block / self.step)))
+        blocks = list(spans(start, stop, block))
+
+        def fill(sound: Array, begins: NDArray[np.int64], first: int) -> None:
+            values[first : first + len(begins), :] = self._levels(sound, begins, device)
 
         def batches() -> Iterator[list[Job]]:
-            for first, last in spans(start, stop, self.block):
-                (windows, begins), out = self._windows(first, last), values[first - start :]
+            read = blocks_on(device, self.parent, map(self._stored, blocks), self.parent.dtype)
+            for (first, last), stored in zip(blocks, read, strict=True):
+                begins = self._begins(first, last)
+                sound = self._mixed(stored, int(begins[0]), int(begins[-1]), device)
                 yield [
-                    partial(self._compute, windows, begins[a:b], out[a:b])
+                    partial(fill, sound, begins[a:b] - begins[0], first + a - start)
                     for a, b in spans(0, last - first, length)
                 ]
 
-        run_jobs(batches(), self.device)
+        run_jobs(batches(), device)
         return values
 
-    def _windows(self, start: int, stop: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-        """A view of every window of a stretch of the sound, and which of them are the frames'."""
-        size, step = len(self.taper), self.step
+    def _begins(self, start: int, stop: int) -> NDArray[np.int64]:
+        """The sample of the sound at which each frame's window begins."""
+        step = self.step
         # In whole numbers, so that a frame begins at the same sample in any chunk.
         twice = (2 * np.arange(start, stop, dtype=object) + 1) * step.numerator // step.denominator
-        begins = (twice.astype(np.int64) - size + 1) // 2
-        wanted = int(begins[0]), int(begins[-1]) + size
-        first, last = max(0, wanted[0]), min(self.parent.shape[0], wanted[1])
-        stored = self.parent.read(first, last).reshape(last - first, -1)
-        padded = np.zeros(wanted[1] - wanted[0], np.float32)
-        sound, full_scale = padded[first - wanted[0] : last - wanted[0]], 1.0
-        for channel in stored.T:
-            sound += channel
-        if stored.dtype.kind in "iu":  # as WAV readers give them
-            full_scale = 2.0 ** (8 * stored.itemsize - 1)
-        sound *= 1 / (stored.shape[1] * full_scale)
-        if stored.dtype.kind == "u":
-            sound -= 1
-        return np.lib.stride_tricks.sliding_window_view(padded, size), begins - begins[0]
+        return (twice.astype(np.int64) - len(self.taper) + 1) // 2
 
-    def _compute(self, windows: NDArray[Any], begins: NDArray[Any], out: NDArray[Any]) -> None:
+    def _stored(self, frames: tuple[int, int]) -> tuple[int, int]:
+        """The samples that some frames' windows cover, as far as the sound has them."""
+        first, last = (int(self._begins(at, at + 1)[0]) for at in (frames[0], frames[1] - 1))
+        return max(0, first), min(self.parent.shape[0], last + len(self.taper))
+
+    def _mixed(self, stored: Array, first: int, last: int, device: Device) -> Array:
+        """One channel from -1 to 1, for windows that begin from `first` to `last`."""
+        xp, dtype, count = device.xp, self.parent.dtype, stored.shape[0]
+        stored = xp.reshape(stored, (count, -1))
+        padded = device.zeros((last - first + len(self.taper),), np.float32)
+        sound = padded[max(0, -first) : max(0, -first) + count]
+        for channel in range(stored.shape[1]):
+            sound += xp.asarray(stored[:, channel], dtype=xp.float32)
+        # Integers are as WAV readers give them.
+        full_scale = 2.0 ** (8 * dtype.itemsize - 1) if dtype.kind in "iu" else 1.0
+        sound *= 1 / (stored.shape[1] * full_scale)
+        if dtype.kind == "u":
+            sound -= 1
+        return padded
+
+    def _levels(self, sound: Array, begins: NDArray[np.int64], device: Device) -> Array:
         import scipy.fft
 
-        device, xp = self.device, self.device.xp
-        tapered = device.put(windows[begins]) * device.put(self.taper)
+        xp, size = device.xp, len(self.taper)
+        if device.is_host:
+            windows = np.lib.stride_tricks.sliding_window_view(sound, size)[begins]
+        else:
+            places = device.put(begins)[:, None] + device.put(np.arange(size))
+            windows = xp.reshape(xp.take(sound, xp.reshape(places, (-1,))), places.shape)
         # SciPy transforms several rows at once, which is three times as fast as NumPy.
         fft: Any = scipy.fft if device.is_host else xp.fft
-        spectrum = fft.rfft(tapered, n=self.padded, axis=1)[:, : len(self.filters)]
-        power = (xp.real(spectrum) ** 2 + xp.imag(spectrum) ** 2) @ device.put(self.filters)
-        out[:] = to_host(10 * xp.log10(power + self.floor))
+        spectrum = fft.rfft(windows * device.put(self.taper), n=self.padded, axis=1)
+        spectrum = spectrum[:, : len(self.filters)]
+        power = (xp.real(spectrum) ** 2 + xp.imag(spectrum) ** 2) @ fetch(self.filters, device)
+        return 10 * xp.log10(power + self.floor)

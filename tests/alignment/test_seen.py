@@ -9,9 +9,7 @@ import torch
 from tiny_networks import convnet, pictures, recording
 
 import calcarine as cal
-from encoding.alignment.networks.backend import torch_device
 from encoding.alignment.networks.seen import SeenImages
-from streams.compute.devices import resolve_device
 
 OLD, NEW = zip(*(np.split(each, [40]) for each in recording(100, 5, 1)), strict=True)
 MIXED = tuple(np.concatenate([new[:20], old[:3]]) for old, new in zip(OLD, NEW, strict=True))
@@ -138,12 +136,3 @@ def test_a_streams_frames_are_looked_through_once(aligned, monkeypatch):
         with pytest.raises(cal.InputError, match=SHARED):
             cal.Network(aligned).refuse_seen(as_run(*MIXED).stimulus, as_run(*MIXED))
         monkeypatch.setattr(SeenImages, "among", None)
-
-
-def test_a_network_needs_no_cupy_to_be_sent_to_a_gpu(monkeypatch):
-    """Only the choice is tested: torch is told that there is a GPU, and nothing runs on it."""
-    monkeypatch.setattr("streams.compute.devices.Cuda.obstacle", lambda _: "no CuPy")
-    monkeypatch.setattr("streams.compute.devices.Torch.obstacle", lambda _: "no kernels")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    chosen = [torch_device(resolve_device(name)).type for name in ("auto", "cpu")]
-    assert chosen == ["cuda", "cpu"] and resolve_device("auto").is_host

@@ -72,6 +72,36 @@ def test_gabors_on_another_device(other_device):
     np.testing.assert_allclose(there**2, here**2, rtol=1e-4, atol=0.02)
 
 
+@pytest.mark.parametrize("size", [(48, 60), (20, 31), (48, 90)])
+@pytest.mark.parametrize(
+    ("kind", "frames"),
+    [
+        (Lab, IMAGES),
+        (Lab, IMAGES / 255),
+        (Pixels, IMAGES),
+        (Pixels, IMAGES[..., :1]),
+        (Pixels, IMAGES.astype(np.float16) / 255),
+        (Pixels, IMAGES[..., 0].astype(">i2")),
+        (Pixels, IMAGES[::-1, ..., 0] > 99),
+    ],
+)
+def test_frames_are_scaled_and_converted_on_another_device(kind, frames, size, other_device):
+    there, here = (kind(size)(stream(frames), device=d).read() for d in (other_device, "cpu"))
+    errors = np.abs(there - here)
+    # A scaled pixel that lies half way between two levels may be rounded to either.
+    assert np.quantile(errors, 0.99) < (0.2 if frames.dtype == np.float16 else 2e-3)
+    assert errors.max() < 1
+
+
+def test_bad_frames_are_explained_on_another_device(other_device):
+    frames = IMAGES.astype(float)
+    with pytest.raises(InputError, match="colours from 0 to 255"):
+        Pixels()(stream(frames), device=other_device).read()
+    frames[6, 3, 3] = np.nan
+    with pytest.raises(InputError, match="frame 6 has values that are not finite"):
+        Gabors()(stream(frames[..., 0]), device=other_device).read(2)
+
+
 @pytest.mark.parametrize(
     ("space", "width"), [(Pixels(), 32 * 40), (Lab([4, 5]), 60), (Gabors(size=[32, 32]), 1836)]
 )

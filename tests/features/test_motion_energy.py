@@ -2,6 +2,7 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
+from dataclasses import replace
 from fractions import Fraction
 
 import moten
@@ -122,10 +123,13 @@ def test_edge_padding_sees_no_motion_at_the_ends_of_a_still():
     assert np.abs(compute(MotionEnergy([4]), frames)[0] - held[0]).max() > 1
 
 
-def test_another_device_agrees(other_device):
-    frames = noise(45, 20, 30)
-    ours = compute(SMALL, frames, device=other_device)
-    assert amplitude_error(ours, compute(SMALL, frames, device="cpu")) < 1e-5
+@pytest.mark.parametrize("padding", ["zero", "edge"])
+@pytest.mark.parametrize("room", [1, 10**9])
+@pytest.mark.parametrize("frames", [noise(2500, 20, 30), noise(45, 20, 30, 3).astype(np.uint8)])
+def test_another_device_agrees(frames, room, padding, other_device):
+    space = replace(SMALL, padding=padding)
+    ours = compute(space, frames, device=replace(other_device, room=room))
+    assert amplitude_error(ours, compute(space, frames, device="cpu")) < 1e-5
 
 
 @pytest.mark.filterwarnings("ignore:scipy.misc is deprecated")

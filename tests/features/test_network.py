@@ -40,6 +40,13 @@ def test_columns_are_the_pooled_layers_whatever_the_batch(monkeypatch):
     ]
 
 
+@pytest.mark.parametrize("frames", [IMAGES, IMAGES[..., 0] / 255])
+def test_torch_scales_frames_as_pillow_does(frames):
+    space = cal.Network(convnet(), "head", size=12)
+    by_torch, by_pillow = (space(stream(frames), device=d).read() for d in ("torch:cpu", "cpu"))
+    np.testing.assert_allclose(by_torch, by_pillow, atol=1e-3)
+
+
 def test_the_width_is_bounded_by_pooling_and_then_by_a_projection():
     assert cal.Network(convnet(), "early", width=300)(stream()).width == 6 * 7 * 7
     whole, narrow = (
@@ -88,9 +95,9 @@ def test_a_time_step_is_chosen():
 def test_bands_share_one_cached_pass_and_each_unit_finds_its_layer(monkeypatch):
     frames, compute = [], network_source.NetworkSource._features
 
-    def counted(self, batch):
+    def counted(self, batch, device):
         frames.append(len(batch))
-        return compute(self, batch)
+        return compute(self, batch, device)
 
     monkeypatch.setattr(network_source.NetworkSource, "_features", counted)
     rng = np.random.default_rng(0)

@@ -39,6 +39,7 @@ def test_chunks_devices_and_integers_change_nothing(other_device):
         cal.Spectrogram()(sound.rechunk(100)).rechunk(7),
         cal.Spectrogram()(sound, device=other_device),
         cal.Spectrogram()(cal.Stream.from_array(stored, 11025)),
+        cal.Spectrogram()(cal.Stream.from_array(stored, 11025), device=other_device).rechunk(30),
     ):
         np.testing.assert_allclose(features, whole, atol=1e-3)
 

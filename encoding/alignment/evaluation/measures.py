@@ -127,8 +127,6 @@ def evaluate_network(
     if probe_layer is None and any(each.labels is not None for each in sets):
         probe_layer = final_pooling(network)
     options: dict[str, Any] = {"shared_images": True, "device": device, "batch_size": batch_size}
-    # torch reaches a GPU without CuPy, which the similarities would need.
-    place = "auto" if device == "cuda" else device
     rows, outcomes = [], []
     with running(network, device) as (module, _):
         for each in sets:
@@ -139,7 +137,7 @@ def evaluate_network(
                 readout = _Readout(module, probe_layer, features[probe_layer], each, C, options)
             for part, chosen in _parts(each, inside):
                 where = {"image_set": each.name, "categories": part}
-                found = list(_neural(features[layer][chosen], each, chosen, debiased, place))
+                found = list(_neural(features[layer][chosen], each, chosen, debiased, device))
                 if readout is not None:
                     measures, answers = readout.test(chosen, listed_attacks)
                     found += measures

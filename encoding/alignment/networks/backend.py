@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.compute.devices import Device
+from streams.compute.devices import Device, Torch, check_device_name, dtype_of
 from streams.errors import InputError, import_extra
 
 if TYPE_CHECKING:
@@ -26,16 +26,22 @@ USUAL_ROWS = 224
 
 
 def torch_device(device: str | Device) -> "torch.device":
-    """The device that "auto", "cpu" or "cuda" stands for. torch needs no CuPy to reach a GPU."""
+    """Where a network runs. torch needs no CuPy to reach a card, and only "auto" does without."""
     if isinstance(device, Device):
-        device = "auto" if device.automatic or device.name == "cuda" else "cpu"
-    if device not in ("auto", "cpu", "cuda"):
-        raise InputError(f'device must be "auto", "cpu" or "cuda", not {device!r}')
-    if device == "cuda" and not torch.cuda.is_available():
+        automatic, name = device.automatic, device.name
+    else:
+        name = check_device_name(device)
+        automatic = name == "auto"
+    place = name.removeprefix("torch:")
+    if not place.startswith("cuda"):
+        place = "cuda" if automatic else "cpu"
+    obstacle = Torch(f"torch:{place}").obstacle()
+    if obstacle is not None and not automatic:
         raise InputError(
-            'device="cuda" was asked for, but torch finds no GPU. device="cpu" needs none'
+            f'device="{name}" was asked for, but a network runs on torch, and {obstacle}. '
+            'device="cpu" needs no GPU'
         )
-    return torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+    return torch.device("cpu" if obstacle else place)
 
 
 def release(device: "torch.device") -> None:
@@ -52,14 +58,16 @@ def require_module(network: Any) -> None:
         )
 
 
-def as_input(frames: NDArray[Any], device: "torch.device | str" = "cpu") -> Tensor:
+def as_input(frames: NDArray[Any] | Tensor, device: "torch.device | str" = "cpu") -> Tensor:
     """(n, rows, columns[, planes]) frames, uint8 or from 0 to 1, as RGB NCHW floats from 0 to 1.
 
     Colour stays last in memory, which is the order that convolutions are fastest in.
     """
-    images = torch.from_numpy(np.array(frames, None if frames.dtype == np.uint8 else np.float32))
-    images = images.to(device).reshape(*frames.shape[:3], -1).expand(-1, -1, -1, 3).contiguous()
-    return (images / 255 if frames.dtype == np.uint8 else images).permute(0, 3, 1, 2)
+    levels = dtype_of(frames) == np.uint8
+    if not isinstance(frames, Tensor):
+        frames = torch.from_numpy(np.array(frames, None if levels else np.float32))
+    images = frames.to(device).reshape(*frames.shape[:3], -1).expand(-1, -1, -1, 3).contiguous()
+    return (images / 255 if levels else images.float()).permute(0, 3, 1, 2)
 
 
 def copied(network: nn.Module) -> nn.Module:

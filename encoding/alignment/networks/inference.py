@@ -50,7 +50,7 @@ def running(network: nn.Module, device: str | Device) -> Iterator[tuple[nn.Modul
     require_module(network)
     place = torch_device(device)
     homes = {tensor.device for tensor in (*network.parameters(), *network.buffers())}
-    if [home.type for home in homes] == [place.type]:
+    if [home.type for home in homes] == [place.type] and (place.index is None or place in homes):
         (place,) = homes  # which of several GPUs
     elif homes:
         network = copied(network).to(place)

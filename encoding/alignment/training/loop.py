@@ -59,7 +59,8 @@ def align_network(
         What the network must stay good at: (images, classes), a folder with a subfolder for each
         class, or a torch Dataset of (image, class). Given images alone, or by default on the
         recordings' images, it learns to keep the starting network's outputs.
-    device : {"auto", "cpu", "cuda"}
+    device : str
+        "auto", "cpu", "cuda", or a card such as "cuda:1".
     workers : int
         Processes that read a folder or a Dataset.
     checkpoint : folder or bool
@@ -129,7 +130,7 @@ def _train(
     on_gpu = device.type == "cuda"
     mixed = on_gpu if training.mixed_precision is None else training.mixed_precision
     # Half precision has so little range that its losses must be scaled; bfloat16's need not be.
-    half = on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False)
+    half = on_gpu and not _has_bfloat16(device)
     precision = torch.autocast(device.type, torch.float16 if half else torch.bfloat16, mixed)
     scaler = torch.amp.GradScaler(device.type, enabled=mixed and half)
     optimiser = _optimiser([each for each in losses.parameters() if each.requires_grad], training)
@@ -173,11 +174,17 @@ def _train(
     return history
 
 
+def _has_bfloat16(card: "torch.device") -> bool:
+    with torch.cuda.device(card):
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+
+
 def _seed(seed: int, device: "torch.device") -> None:
     """torch.manual_seed would also reseed the other GPUs, whose states are not put back."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
 
 
 def _optimiser(weights: list[nn.Parameter], training: Training) -> "torch.optim.Optimizer":

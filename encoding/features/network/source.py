@@ -5,7 +5,7 @@ torch is imported only once a network is opened, as every feature module loads w
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from encoding.alignment.networks.seen import refuse_aligned
 from encoding.features.framewise import FramewiseSource
 from encoding.features.network.pooling import PooledLayer, Pooling
 from streams.channels import Columns
-from streams.compute.devices import Device
+from streams.compute.devices import HOST, Array, Device, Torch, dtype_of, to_host
+from streams.compute.sources import block_on, blocks_on
+from streams.compute.threads import read_ahead
 from streams.errors import InputError
 from streams.frames import resize
 from streams.sources import spans
@@ -57,7 +59,7 @@ class NetworkSource(FramewiseSource):
         self.columns = Columns.of(**{k: np.concatenate([t[k] for t in tables]) for k in tables[0]})
         code = code_fingerprint("encoding/alignment")
         recipe = ("network", opened.digest, build, code, layers, size, vars(pooling))
-        super().__init__(stream, size, self._features, len(self.columns), recipe, Device())
+        super().__init__(stream, size, self._features, len(self.columns), recipe, HOST)
 
     @property
     def place(self) -> Any:
@@ -75,43 +77,45 @@ class NetworkSource(FramewiseSource):
     def read(self, start: int, stop: int) -> NDArray[Any]:
         from encoding.alignment.networks.backend import release
 
-        values = np.empty((stop - start, self.shape[1]), self.dtype)
-        pixels = _HOST_BATCH_PIXELS if self.place.type == "cpu" else _DEVICE_BATCH_PIXELS
+        values, place = np.empty((stop - start, self.shape[1]), self.dtype), self.place
+        pixels = _HOST_BATCH_PIXELS if place.type == "cpu" else _DEVICE_BATCH_PIXELS
         batch = max(1, pixels // math.prod(self.size))
-        for first, frames in self._decoded(start, stop, batch):
+        # Frames are scaled where the network runs, unless Pillow can do it.
+        by_torch = place.type != "cpu" or getattr(self.asked, "name", self.asked) == "torch:cpu"
+        device = Torch(f"torch:{place}").within().for_any_thread() if by_torch else HOST
+        for first, frames in self._decoded(start, stop, batch, device):
             out = values[first - start :]
             for a, b in spans(0, len(frames), batch):
-                self._compute(frames[a:b], out[a:b], first + a)
-        release(self.place)
+                out[a:b] = to_host(self._of(frames[a:b], device))
+                self._check_finite(np.isfinite(out[a:b]).all(axis=1), first + a)
+        release(place)
         return values
 
-    def _decoded(self, start: int, stop: int, batch: int) -> Iterator[tuple[int, NDArray[Any]]]:
+    def _decoded(
+        self, start: int, stop: int, batch: int, device: Device
+    ) -> Iterator[tuple[int, Array]]:
         """Pieces of frames at the working size, each read while the one before is in use."""
 
-        def decode(first: int, last: int) -> tuple[int, NDArray[Any]]:
-            pieces = spans(first, last, self.parent.block)
-            return first, np.concatenate([resize(self.parent.read(*p), self.size) for p in pieces])
+        def decode(first: int, last: int) -> tuple[int, Array]:
+            blocks = spans(first, last, block_on(device, self.parent))
+            stored = blocks_on(device, self.parent, blocks, self.given_as)
+            return first, device.xp.concat([resize(each, self.size, device) for each in stored])
 
         # The network waits idle while the first piece is decoded, so that piece is short.
         edge = min(start + batch, stop)
-        ready = decode(start, edge)
-        with ThreadPoolExecutor(1) as decoder:
-            for span in spans(edge, stop, _BATCHES_A_READ * batch):
-                coming = decoder.submit(decode, *span)
-                yield ready
-                ready = coming.result()
-        yield ready
+        rest = spans(edge, stop, batch * (_BATCHES_A_READ if device.is_host else 1))
+        return read_ahead(partial(decode, *span) for span in [(start, edge), *rest])
 
-    def _features(self, frames: NDArray[Any]) -> NDArray[Any]:
+    def _features(self, frames: Array, device: Device) -> Array:
         from encoding.alignment.networks.backend import as_input, torch
 
         # Colour frames have had this check already.
-        if frames.ndim == 3 and frames.dtype != np.uint8 and np.abs(frames - 0.5).max() > 1:
+        if frames.ndim == 3 and dtype_of(frames) != np.uint8 and abs(frames - 0.5).max() > 1:
             raise InputError(
                 f"{self.name} has grey levels from {frames.min():g} to {frames.max():g}; "
                 "give a network uint8, or floats from 0 to 1"
             )
         with torch.no_grad():
             place = self.place
-            found = self.opened.reader(self.layers, place.type)(as_input(frames, place))
-            return torch.cat([layer(found[layer.name]) for layer in self.pooled], 1).cpu().numpy()
+            found = self.opened.reader(self.layers, str(place))(as_input(frames, place))
+            return device.put(torch.cat([layer(found[layer.name]) for layer in self.pooled], 1))

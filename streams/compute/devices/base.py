@@ -102,6 +102,10 @@ class Device:
         finally:
             shelf.clear()
 
+    def for_any_thread(self) -> Self:
+        """This device by a name that another thread can use: each has its own current card."""
+        return self
+
     def free_memory(self) -> int:
         import psutil
 
@@ -118,6 +122,8 @@ HOST = Device()
 
 def is_device_array(values: Any) -> bool:
     """Whether `values` are a CuPy array or a torch tensor."""
+    if isinstance(values, np.ndarray):
+        return False
     return bool(array_api_compat.is_cupy_array(values) or array_api_compat.is_torch_array(values))
 
 

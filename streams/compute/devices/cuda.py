@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import array_api_compat
 import numpy as np
@@ -36,7 +36,10 @@ class Cuda(Device):
 
     def put(self, values: Any, dtype: Any = None) -> Array:
         cupy = self._cupy()
-        if not array_api_compat.is_cupy_array(values):
+        if array_api_compat.is_torch_array(values) and values.is_cuda:
+            values = values.detach()
+            values = cupy.from_dlpack(values.float() if "bfloat16" in str(values.dtype) else values)
+        elif not array_api_compat.is_cupy_array(values):
             values = to_host(values)
             # The narrower of the two types crosses the bus.
             if dtype is not None and values.itemsize < np.dtype(dtype).itemsize:
@@ -48,6 +51,9 @@ class Cuda(Device):
 
     def inverses(self, matrices: Array) -> Array:
         return self.xp.linalg.inv(matrices)
+
+    def for_any_thread(self) -> Self:
+        return replace(self, name=f"cuda:{self._cupy().cuda.Device().id}")
 
     def free_memory(self) -> int:
         cupy = self._cupy()
@@ -98,4 +104,8 @@ def _namespace(cupy: Any) -> Any:
         # The wrapper's own is a batch of 1 x n x 1 matrix products, which cuBLAS runs slowly.
         return cupy.sum(left * right, axis=axis)
 
-    return SimpleNamespace(**{**vars(standard), "vecdot": vecdot})
+    def clip(values: Array, /, min: Any = None, max: Any = None) -> Array:
+        # The wrapper's own indexes by flags, and so waits.
+        return cupy.clip(values, min, max)
+
+    return SimpleNamespace(**{**vars(standard), "vecdot": vecdot, "clip": clip})

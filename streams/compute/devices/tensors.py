@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Self
 
 import array_api_compat
 import numpy as np
@@ -30,7 +30,9 @@ class Torch(Device):
 
     def put(self, values: Any, dtype: Any = None) -> Array:
         xp = self.xp
-        if not array_api_compat.is_torch_array(values):
+        if array_api_compat.is_cupy_array(values) and self.place != "cpu":
+            values = xp.from_dlpack(values.copy() if min(values.strides, default=0) < 0 else values)
+        elif not array_api_compat.is_torch_array(values):
             values = to_host(values)
             # The narrower of the two types crosses the bus.
             narrow = dtype is not None and np.dtype(dtype).itemsize <= values.itemsize
@@ -49,6 +51,11 @@ class Torch(Device):
     def inverses(self, matrices: Array) -> Array:
         inverses, failed = self.xp.linalg.inv_ex(matrices)
         return inverses.masked_fill((failed != 0)[:, None, None], np.nan)
+
+    def for_any_thread(self) -> Self:
+        if self.place != "cuda":
+            return self
+        return replace(self, name=f"torch:cuda:{self.xp.cuda.current_device()}")
 
     def free_memory(self) -> int:
         if self.place == "cpu":
