@@ -59,10 +59,12 @@ def crossed(left: Array, right: Array, step: int, device: Device) -> Array:
     return total
 
 
-def diagonals(matrices: Array, device: Device) -> Array:
-    """A view that can be written to, of square matrices whose rows lie one after the other."""
+def add_to_diagonals(matrices: Array, values: Array | float, device: Device) -> Array:
+    """Square `matrices`, which may be overwritten, with `values` added along their diagonals."""
     *stack, count, _ = matrices.shape
-    return device.xp.reshape(matrices, (*stack, count**2), copy=False)[..., :: count + 1]
+    flat = device.xp.reshape(matrices, (*stack, count**2))
+    flat[..., :: count + 1] += values
+    return device.xp.reshape(flat, matrices.shape)
 
 
 def zeroed(block: Array, flags: NDArray[np.bool_], device: Device, axis: int = 0) -> Array:

@@ -34,7 +34,7 @@ from encoding.solvers.ridge.solver import (
 )
 from encoding.solvers.ridge.spectrum import generalised_loss
 from encoding.solvers.ridge.summing import summing_costs
-from streams.compute.algebra import conjugate_gradients, diagonals
+from streams.compute.algebra import add_to_diagonals, conjugate_gradients
 from streams.compute.devices import Array, Device, add_up, rows_of, to_host
 from streams.compute.resident import fetch, keep
 from streams.matrices import Flags, Indices, Matrix, Values
@@ -201,8 +201,8 @@ def rotate(pooled: Pooled, whole: MomentFactor, fold: int) -> MomentFactor:
     tested = tested + _between_in_basis(pooled, axes, test, train)
     change = _between_in_basis(pooled, axes, train, train) - left_out
     trained = change - _between_in_basis(pooled, axes, everything, everything)
-    diagonal = diagonals(trained, device)
-    diagonal += device.put(whole.values, dtype)
+    trained = add_to_diagonals(trained, device.put(whole.values, dtype), device)
+    diagonal = device.xp.linalg.diagonal(trained)
     values = np.maximum(to_host(diagonal).astype(np.float64), 1e-6 * whole.values)
     return MomentFactor(values, whole.alphas, None, keep(tested, device), keep(trained, device))
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from encoding.solvers.ridge.problem import mostly_held_out
-from streams.compute.algebra import diagonals
+from streams.compute.algebra import add_to_diagonals
 from streams.compute.devices import Array, Device, to_host
 from streams.compute.resident import keep
 from streams.compute.threads import run_jobs
@@ -223,21 +223,21 @@ def _correct(
             part[...] = own
             part *= roots[low:high, None, :, None]
             blocks[low - first : high - first, ...] = part.mT @ part
-        sizes = xp.max(diagonals(blocks, device), axis=2)
+        sizes = xp.max(xp.linalg.diagonal(blocks), axis=2)
         blocks *= device.put(1 - 2 * shifts[first:last, ..., None])
-        diagonals(blocks, device)[...] += device.put(
-            np.maximum(shifts[first:last], ~batch.real) + 1e-15
-        )
+        ones = np.maximum(shifts[first:last], ~batch.real)  # padding gets them too
+        blocks = add_to_diagonals(blocks, device.put(ones + 1e-15), device)
         if unseen is not None:  # a baseline with no training samples is fitted to the held-out ones
             blocks += unseen.mT @ unseen
         with np.errstate(all="ignore"):
-            flat = xp.reshape(_inverses(xp.reshape(blocks, (-1, count, count)), device), (-1,))
-            inverses, flat = xp.reshape(flat, blocks.shape), xp.reshape(flat, (*sizes.shape, -1))
+            flat = _inverses(xp.reshape(blocks, (-1, count, count)), device)
+            flat = xp.reshape(flat, (*sizes.shape, count**2))
             errors.append(xp.max(xp.sqrt(xp.vecdot(flat, flat)) * sizes, axis=1))
+            inverses = xp.reshape(flat, blocks.shape)
             if outweighed is not None:
                 inverses -= inverses @ outweighed.mT @ outweighed
-            diagonals(inverses, device)[...] -= 1
-            found = xp.astype(batch.unpadded(inverses[..., batch.scored]), corrections.dtype)
+            inverses = add_to_diagonals(inverses, -1.0, device)
+            found = device.put(batch.unpadded(inverses[..., batch.scored]), dtype)
         corrections[first:last, batch.rows, : found.shape[2]] = found
     return xp.concat(errors) * float(np.finfo(dtype).eps)
 
