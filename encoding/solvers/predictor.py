@@ -21,6 +21,9 @@ from streams.matrices import Indices, Matrix, Values
 from streams.sources import BLOCK_BYTES, spans
 from streams.storage.records import Extensible, storable
 
+# On a card. A predictor may build far more for each row than the row holds.
+_MOST_ROWS = 2**16
+
 
 class Predictor(Extensible):
     """What a regressor has learnt, as a function of the design's X. Subclass it as a dataclass.
@@ -159,27 +162,25 @@ class PredictorFit(Fit):
             if not len(places) or (some := self._predictor.of_targets(places)):
                 part = replace(self, faults=faults, regressor=some if len(places) else None)
                 return part.predict(features, start, stop, device, name=name)
-        predicted = np.full((stop - start, len(self.faults)), np.nan, self.dtype)
+        predicted = np.empty((stop - start, len(self.faults)), self.dtype)
+        predicted[:, self.faults != 0] = np.nan
+        fitted = self.faults == 0 if self.faults.any() else slice(None)
         by_rows = type(self._predictor).predict_windows is Predictor.predict_windows
         width = sum(band.size if by_rows else band.width for band in self.bands)
-        step = min(4096, max(64, BLOCK_BYTES // (8 * width)))
-        if not device.is_host:
-            step = min(2**16, max(256, device.tile(0) // (2 * max(width, len(self.faults)))))
-        fitted = self.faults == 0 if self.faults.any() else slice(None)
-        with device.keeping() as shelved:  # what the predictor `fetch`es goes up once
-            for first, last in spans(start, stop, step):
-                windows = self._windows(features, first, last, name, device)
-                if self.regressor is None:
-                    continue
-                values = self.regressor.predict_windows(self.bands, windows, shelved)
-                values = to_host(device.put(values, self.dtype)).reshape(last - first, -1)
-                predicted[first - start : last - start, fitted] = values
+        on_card = min(device.tile(0) // max(width, len(self.faults)), _MOST_ROWS)
+        rows = max(min(4096, max(64, BLOCK_BYTES // (8 * width))), on_card)
+        for first, last in spans(start, stop, rows):
+            windows = self._windows(features, first, last, name, device)
+            if self.regressor is None:
+                continue
+            values = to_host(self.regressor.predict_windows(self.bands, windows, device))
+            predicted[first - start : last - start, fitted] = values.reshape(last - first, -1)
         return predicted[:, columns]
 
     def _windows(
         self, features: Sequence[Matrix], start: int, stop: int, name: str, device: Device
     ) -> list[Array]:
-        xp, windows = device.xp, []
+        windows, xp = [], device.xp
         for band, matrix, centre, place in zip(
             self.bands, features, self.centres, band_slices(self.bands), strict=True
         ):

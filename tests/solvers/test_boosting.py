@@ -17,9 +17,9 @@ from encoding.holdout.folds import one_group_out
 from encoding.solvers.driver import fit_task
 from encoding.solvers.volterra import descent as boosting_descent
 from encoding.solvers.volterra import engine as boosting
-from encoding.solvers.volterra import samples as boosting_samples
-from encoding.solvers.volterra.network import VolterraNetwork, monomials
+from encoding.solvers.volterra.network import VolterraNetwork
 from encoding.solvers.volterra.samples import STOP, TRAIN, RowLayout, Samples, roles
+from encoding.solvers.volterra.stores import FramesOnDisk
 from encoding.solvers.volterra.whitening import (
     Frames,
     learn_whitening,
@@ -110,8 +110,8 @@ def test_memory_and_chunking_change_nothing(tmp_path, cache, brief, monkeypatch)
     y = X[:, 0] ** 2 + X[:, 1]
     expected = small().fit(X, y).predict(X[:50])
     assert np.corrcoef(expected, y[:50])[0, 1] > 0.5
-    reads, read = [], boosting_samples._OnDisk.read
-    monkeypatch.setattr(boosting_samples._OnDisk, "read", lambda *a: reads.append(1) or read(*a))
+    reads, read = [], FramesOnDisk.read
+    monkeypatch.setattr(FramesOnDisk, "read", lambda *a: reads.append(1) or read(*a))
     np.save(tmp_path / "x.npy", X)
     for lazy in (np.load(tmp_path / "x.npy", mmap_mode="r"), da.from_array(X, chunks=(5001, 64))):
         assert np.array_equal(small(memory="4MB").fit(lazy, y).predict(X[:50]), expected)
@@ -251,24 +251,18 @@ def test_the_gradient_matches_finite_differences(units):
     role, whitenings = roles(design, rng), learn_whitenings(design, None, rng)
     frames = whitened_frames(design, whitenings, RowLayout(bands, [90], 90).heights)
     samples = Samples(design, role, frames, np.inf)
-    network, batch, hermite = (
-        VolterraNetwork(samples, units),
-        samples.batch(samples.segments),
-        monomials(4),
-    )
+    network, (batch,) = VolterraNetwork(samples, units, 4), samples.batches(samples.segments[None])
     layers = network.random(rng, 0.5) | {"outputs": rng.standard_normal((1, 4, units))}
-    errors = rng.standard_normal((1, len(batch.rows)))
-    seen = network.forward(layers, batch, hermite)
-    gradient = network.backward(layers, batch, hermite, seen, errors)
+    errors = rng.standard_normal((1, batch.size))
+    seen = network.forward(layers, batch)
+    gradient = network.backward(layers, batch, seen, errors)
     assert gradient.keys() == layers.keys()
     for name, values in layers.items():
         nudge = 1e-7 * rng.standard_normal(values.shape)
-        change = (
-            network.forward(layers | {name: values + nudge}, batch, hermite).values - seen.values
-        )
+        change = network.forward(layers | {name: values + nudge}, batch).values - seen.values
         assert np.vdot(gradient[name], nudge) == pytest.approx(np.vdot(errors, change), rel=1e-3)
     network.paths[0] = replace(network.paths[0], multiplied_out=units == 4)
-    assert network.forward(layers, batch, hermite).values == pytest.approx(seen.values, abs=1e-5)
+    assert network.forward(layers, batch).values == pytest.approx(seen.values, abs=1e-5)
 
 
 @pytest.mark.parametrize(("fall", "components", "width"), [(1, 8, 8), (1, None, 60), (0, 8, 60)])

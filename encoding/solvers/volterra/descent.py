@@ -4,15 +4,15 @@ import math
 from collections.abc import Generator
 from dataclasses import dataclass
 from itertools import accumulate, islice
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from encoding.solvers.volterra.network import Parameters, VolterraNetwork, monomials
-from encoding.solvers.volterra.nuisance import Nuisance, RunningNuisance
-from encoding.solvers.volterra.samples import BATCH, STOP, TRAIN, Batch, Samples
-from streams.compute.devices import Array, to_host
+from encoding.solvers.volterra.network import Parameters, VolterraNetwork
+from encoding.solvers.volterra.nuisance import Baselines, Nuisance, RunningNuisance, inner
+from encoding.solvers.volterra.samples import BATCH, STOP, Samples
+from streams.compute.devices import Array, Device, to_host
+from streams.matrices import Indices
+from streams.sources import spans
 
 TOLERANCE = 3e-4
 """The least fall in the stopping set's error, as a share of it, that counts as progress."""
@@ -22,171 +22,213 @@ _CLIP = 2.0  # times the usual size of a gradient
 _PATIENCE, _MOST_CHECKS = 4, 60
 _SETBACK = 1.005  # an error this far above the least means that the steps are too long
 _WARM_UP = 300  # steps: in many dimensions, the error stays level until a direction is found
+GATHERED = 2**17
+"""Numbers that the processor gathers at once, for as many steps as they last."""
 
 
 @dataclass(frozen=True, eq=False)
+class Packed:
+    """Networks with their layers end to end, as a step would otherwise be mostly small calls."""
+
+    values: Array
+    """(targets, parameters)."""
+    shapes: dict[str, tuple[int, ...]]
+
+    @classmethod
+    def of(cls, layers: Parameters, device: Device) -> "Packed":
+        rows = [device.xp.reshape(each, (each.shape[0], -1)) for each in layers.values()]
+        return cls(device.xp.concat(rows, axis=1), {n: v.shape[1:] for n, v in layers.items()})
+
+    @property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes.values()]
+
+    def layers(self, device: Device) -> Parameters:
+        """As views."""
+        triples = zip(self.shapes.items(), self.sizes, accumulate(self.sizes), strict=True)
+        return {
+            name: device.xp.reshape(self.values[:, last - size : last], (-1, *shape))
+            for (name, shape), size, last in triples
+        }
+
+
 class Learner:
-    """Backpropagation for a network on some samples. Parameters come and go as NumPy arrays."""
+    """Backpropagation for a network on some samples. All that is large stays on their device."""
 
-    network: VolterraNetwork
-    samples: Samples
-    nuisance: Nuisance
+    def __init__(self, network: VolterraNetwork, samples: Samples, nuisance: Nuisance) -> None:
+        self.network, self.samples, self.nuisance = network, samples, nuisance
+        self.device, self.held = samples.device, samples.holding(STOP)
+        """The stopping set's segments."""
+        self._held, self._baselines = samples.numbers(self.held), Baselines(samples, self.held)
 
-    def _put(self, values: Any) -> Array:
-        return self.network.device.put(values, np.float32)
+    def predict(self, layers: Parameters, segments: Indices) -> Array:
+        """Series that hold those `segments`."""
+        samples, xp, targets = self.samples, self.device.xp, layers["units"].shape[0]
+        fitting = self.device.tile(0) // (samples.segment * self.network.widest(targets))
+        parts = []
+        for first, last in spans(0, len(segments), max(samples.per_batch, fitting)):
+            (batch,) = samples.batches(segments[None, first:last])
+            values = self.network.forward(layers, batch).values
+            parts.append(
+                xp.reshape(xp.reshape(values, (targets, -1, last - first)).mT, (targets, -1))
+            )
+        return parts[0] if len(parts) == 1 else xp.concat(parts, axis=1)
 
-    def predict(self, layers: Parameters, segments: NDArray[np.intp]) -> NDArray[np.float32]:
-        """(targets, rows), with zeros outside `segments`."""
-        layers = {name: self._put(values) for name, values in layers.items()}
-        hermite = self._put(monomials(layers["outputs"].shape[1]))
-        values = np.zeros((layers["units"].shape[0], len(self.samples)), np.float32)
-        for batch in self.samples.in_order(segments):
-            values[:, batch.rows] = to_host(self.network.forward(layers, batch, hermite).values)
-        return values
-
-    def _predict_cleaned(
-        self, layers: Parameters, segments: NDArray[np.intp], observed: NDArray[np.bool_]
-    ) -> NDArray[np.float32]:
-        """Right within `segments`. Drift and confounds can only be told from whole runs."""
+    def _predict_held(self, layers: Parameters, observed: Array) -> Array:
+        """Drift and confounds can only be told from whole runs."""
         if not self.nuisance.bases:
-            return self.predict(layers, segments)
-        return self.nuisance.without_signals(self.predict(layers, self.samples.segments), observed)
+            return self.predict(layers, self.held)
+        whole = self.predict(layers, self.samples.segments)
+        return self.samples.part(self.nuisance.without_signals(whole, observed), self._held)
+
+    def _squares(self, errors: Array, stopping: Array) -> Array:
+        """On the host, each target's sum of them over the stopping set, about its baselines."""
+        errors = self._baselines.removed(errors, stopping)
+        return np.array(to_host(inner(errors, errors, self.device)))
 
     def fit(
         self,
-        start: Parameters,
-        residuals: NDArray[np.float32],
-        observed: NDArray[np.bool_],
-        segments: NDArray[np.intp],
+        start: Packed,
+        residuals: Array,
+        observed: Array,
+        segments: Indices,
         generator: np.random.Generator,
         searching: bool,
-    ) -> Generator[None, None, Parameters]:
+    ) -> Generator[None, None, Packed]:
         """Each target's parameters from when its error on the stopping set was least.
 
-        Training is on `segments`. `residuals` are (targets, rows), of about unit variance.
+        Training is on `segments`. `residuals` are series of about unit variance.
         A network that is `searching` for new directions is given time to find one.
-        It pauses before each look at the stopping set.
+        It pauses before each look at the stopping set, which is the only time that a card waits.
         """
-        samples = self.samples
+        samples, device, xp = self.samples, self.device, self.device.xp
+        count = residuals.shape[0]
+        best = device.zeros(start.values.shape, np.float32)
         epoch = max(1.0, len(segments) * samples.segment / BATCH)
         interval = max(30, round(epoch / 2))
         # Steps are scaled to the noise of a batch, and decay must match that of the whole sample.
         descent = _Descent(self, start, _DECAY / math.sqrt(epoch), 2 * interval)
         # Decay prunes slowly, so the longer a fit has kept gaining, the longer it may pause.
         longest_pause = max(_PATIENCE, round(1 / (_STEP * descent.decay * interval)))
-        batches, held = samples.shuffled(segments, generator), samples.holding(STOP)
-        rows = samples.rows_of(held).ravel()
-        stopping = observed[:, rows] & (samples.role[rows] == STOP)
-        training = observed & (samples.role == TRAIN)
-        best = {name: np.zeros(values.shape, np.float32) for name, values in start.items()}
-        groups = samples.baseline[rows]
-        least = _variance(residuals[:, rows], stopping, groups)
-        active, stalled = np.arange(len(residuals)), np.zeros(len(residuals), int)
+        batches, training = samples.shuffled(segments, generator), observed & samples.training
+        wanted = samples.part(residuals, self._held)
+        stopping = samples.part(observed & samples.stopping, self._held)
+        least = self._squares(wanted, stopping)
+        active, stalled = np.arange(count), np.zeros(count, int)
         for check in range(1, _MOST_CHECKS + 1):
-            for batch in islice(batches, interval):
-                used = training.take(batch.rows, axis=1)[active]
-                descent.step(batch, residuals.take(batch.rows, axis=1)[active], used)
+            descent.run(np.array(list(islice(batches, interval))), residuals, training)
             yield
-            predicted = self._predict_cleaned(descent.averages, held, observed[active])[:, rows]
-            errors = residuals[np.ix_(active, rows)] - predicted
-            error = _variance(errors, stopping[active], groups)
+            averages = Packed(descent.means, start.shapes).layers(device)
+            error = self._squares(wanted - self._predict_held(averages, observed), stopping)
             progress = error < least[active] * (1 - TOLERANCE)
             stalled = np.where(progress, 0, stalled + (descent.steps > _WARM_UP * searching))
             patience = np.clip((check - stalled) // 2, _PATIENCE, longest_pause)
             setback = error > _SETBACK * least[active]
-            better = error < least[active]
-            least[active[better]] = error[better]
-            for name, values in descent.averages.items():
-                best[name][active[better]] = to_host(values)[better]
+            if (better := error < least[active]).any():
+                least[active[better]] = error[better]
+                best = with_rows(
+                    best, active[better], descent.means, np.flatnonzero(better), device
+                )
             slower = setback | (stalled == 2 * patience // 3) | (check == 3 * _MOST_CHECKS // 4)
             descent.rates[slower & (descent.rates > 0.1)] *= 0.5
-            going = stalled < patience
-            if not going.any():
+            going = np.flatnonzero(stalled < patience)
+            if not len(going):
                 break
-            descent.keep(np.flatnonzero(going))
-            active, stalled = active[going], stalled[going]
-        return best
+            if len(going) < len(active):
+                descent.keep(going)
+                active, stalled, chosen = active[going], stalled[going], device.put(going)
+                residuals, observed, training, wanted, stopping = (
+                    xp.take(each, chosen, axis=0)
+                    for each in (residuals, observed, training, wanted, stopping)
+                )
+        return Packed(best, start.shapes)
+
+
+def with_rows(old: Array, places: Indices, new: Array, rows: Indices, device: Device) -> Array:
+    """A copy of `old` with `new[rows]` at `places`, which the standard cannot assign to."""
+    sources = np.arange(old.shape[0])
+    sources[places] = old.shape[0] + rows
+    return device.xp.take(device.xp.concat([old, new]), device.put(sources), axis=0)
 
 
 class _Descent:
     """Adam with one step size a layer, which no rotation of the input changes, and weight decay.
 
-    The result is a running average of the parameters over the last `window` steps. All layers lie
-    end to end, as (targets, parameters), since a step would otherwise be mostly small calls.
+    The result is a running average of the parameters over the last `window` steps.
     """
 
-    def __init__(self, learner: Learner, start: Parameters, decay: float, window: int) -> None:
-        self.network, self.device = learner.network, learner.network.device
-        self.decay, self.window, self.steps = decay, window, 0
-        put, targets = self.device.put, len(start["units"])
-        self.hermite = put(monomials(start["outputs"].shape[1]), np.float32)
-        sizes = [each[0].size for each in start.values()]
-        self.places = {
-            name: (slice(last - each[0].size, last), (-1, *each.shape[1:]))
-            for (name, each), last in zip(start.items(), accumulate(sizes), strict=True)
-        }
-        self.membership = put(np.repeat(np.eye(len(sizes), dtype=np.float32), sizes, axis=1))
-        self.strides = put([_OUTPUT_STEP if n == "outputs" else _STEP for n in start], np.float32)
-        flat = np.hstack([each.reshape(targets, -1) for each in start.values()])
-        self.weights = self.means = put(flat, np.float32)
-        self.momenta = self.device.zeros(flat.shape, np.float32)
-        self.powers = self.device.zeros((targets, len(sizes)), np.float32)
+    def __init__(self, learner: Learner, start: Packed, decay: float, window: int) -> None:
+        self.network, self.samples, self.device = learner.network, learner.samples, learner.device
+        self.decay, self.window, self.steps, self.shapes = decay, window, 0, start.shapes
+        device, xp, (targets, size) = self.device, self.device.xp, start.values.shape
+        # Each parameter's layer is found on the device, as wide frames have millions.
+        edges = device.put(np.cumsum([0, *start.sizes])[:, None])
+        places = xp.cumulative_sum(device.zeros((size,), np.int64) + 1)
+        self.membership = xp.astype((places > edges[:-1, :]) & (places <= edges[1:, :]), xp.float32)
+        self.strides = np.array([_OUTPUT_STEP if n == "outputs" else _STEP for n in start.shapes])
+        self.weights, self.means = (xp.astype(start.values, xp.float32) for _ in range(2))
+        self.momenta = device.zeros((targets, size), np.float32)
+        self.powers = device.zeros((targets, len(start.sizes)), np.float32)
         self.nuisance = RunningNuisance(learner.nuisance, targets)
         self.rates = np.ones(targets, np.float32)
 
-    def _layers(self, flat: Array) -> Parameters:
-        reshape = self.device.xp.reshape
-        return {name: reshape(flat[:, at], shape) for name, (at, shape) in self.places.items()}
+    def run(self, batches: Indices, residuals: Array, training: Array) -> None:
+        """A step for each row of segments. What they need is gathered for several at once."""
+        samples, targets = self.samples, len(self.rates)
+        rows = batches.shape[1] * (samples.segment + samples.overhang)
+        columns = sum(samples.widths) + 4 * targets + self.nuisance.loadings.shape[2]
+        at_once = max(1, self.device.tile(GATHERED) // (rows * columns))
+        for first, last in spans(0, len(batches), at_once):
+            self._steps(batches[first:last], residuals, training)
 
-    @property
-    def averages(self) -> Parameters:
-        return self._layers(self.means)
+    def _steps(self, segments: Indices, residuals: Array, training: Array) -> None:
+        samples, device, xp = self.samples, self.device, self.device.xp
+        there, shape = samples.numbers(segments), (len(self.rates), len(segments), -1)
+        places = samples.places_of(there)
+        wanted = xp.reshape(xp.take(residuals, places, axis=1), shape)
+        used = xp.astype(xp.reshape(xp.take(training, places, axis=1), shape), xp.float32)
+        counts = xp.sum(used, axis=2, keepdims=True)
+        shown = counts > 0
+        shares = used / xp.where(shown, counts, 1.0)
+        # A target that a batch does not show stays where it is.
+        rates = xp.where(shown, device.put(self.rates[:, None, None]), 0.0)
+        numbers = self.steps + 1 + np.arange(len(segments))[:, None]
+        # Momenta and powers are sums, which these factors turn into means.
+        strides = 0.1 * self.strides * np.sqrt((1 - 0.98**numbers) / 0.02)
+        strides, kept = rates * device.put(strides, np.float32), 1 - _STEP * self.decay * rates
+        nuisance = self.nuisance.shares(there, used) if self.nuisance.needed else None
+        layers = Packed(self.weights, self.shapes).layers(device)
+        for step, batch in enumerate(samples.batches(segments, there)):
+            seen, share = self.network.forward(layers, batch), shares[:, step, :]
+            errors = seen.values - wanted[:, step, :]
+            if nuisance:
+                errors = self.nuisance.removed(errors, nuisance[step])
+            errors *= share
+            errors -= xp.sum(errors, axis=1, keepdims=True) * share
+            gradient = self.network.backward(layers, batch, seen, errors)
+            slopes = xp.concat([xp.reshape(gradient[n], (shape[0], -1)) for n in layers], axis=1)
+            self._move(slopes, strides[:, step, :], kept[:, step, :])
 
-    def step(self, batch: Batch, residuals: NDArray[np.float32], used: NDArray[np.bool_]) -> None:
-        xp, put = self.device.xp, self.device.put
-        layers, shown = self._layers(self.weights), used.astype(np.float32)
-        counts = shown.sum(axis=1, keepdims=True)
-        seen = self.network.forward(layers, batch, self.hermite)
-        errors, shares = seen.values - put(residuals), put(shown / np.maximum(counts, 1))
-        if self.nuisance.needed:
-            errors = put(self.nuisance.removed(to_host(errors), shown, batch))
-        errors = (errors - xp.vecdot(errors, shares)[:, None]) * shares
-        gradient = self.network.backward(layers, batch, self.hermite, seen, errors)
-        # A target that the batch does not show stays where it is.
-        rates = put(self.rates[:, None] * (counts > 0))
-        self._move([xp.reshape(gradient[name], (len(used), -1)) for name in layers], rates)
-
-    def _move(self, slopes: list[Array], rates: Array) -> None:
+    def _move(self, slopes: Array, strides: Array, kept: Array) -> None:
         xp = self.device.xp
-        power = xp.stack([xp.vecdot(each, each) for each in slopes], axis=1)
-        usual = self.powers / max(1 - 0.98**self.steps, 0.02)
+        power = (slopes * slopes) @ self.membership.T
+        most = self.powers * (_CLIP**2 * 0.02 / max(1 - 0.98**self.steps, 0.02))
         self.steps += 1
         # High powers of natural stimuli have heavy tails, and one batch must not undo the rest.
-        limited = xp.where(usual > 0, xp.minimum(power, _CLIP**2 * usual), power)
-        weight = (0.1 * xp.sqrt(limited / (power + 1e-30))) @ self.membership
-        self.momenta = 0.9 * self.momenta + weight * xp.concat(slopes, axis=1)
-        self.powers = 0.98 * self.powers + 0.02 * limited
-        stride = self.strides * rates / (xp.sqrt(self.powers / (1 - 0.98**self.steps)) + 1e-20)
-        kept = 1 - _STEP * self.decay * rates
-        self.weights = kept * self.weights - (stride @ self.membership) * self.momenta
-        share = max(1 / self.window, 3 / (self.steps + 3))
-        self.means = (1 - share) * self.means + share * self.weights
+        limited = xp.where(most > 0, xp.minimum(power, most), power)
+        slopes *= xp.sqrt(limited / (power + 1e-30)) @ self.membership
+        self.momenta *= 0.9
+        self.momenta += slopes
+        self.powers *= 0.98
+        self.powers += limited
+        self.weights *= kept
+        self.weights -= (strides / xp.sqrt(self.powers + 1e-36)) @ self.membership * self.momenta
+        self.means += max(1 / self.window, 3 / (self.steps + 3)) * (self.weights - self.means)
 
-    def keep(self, targets: NDArray[np.intp]) -> None:
+    def keep(self, targets: Indices) -> None:
         self.rates, chosen = self.rates[targets], self.device.put(targets)
-        self.nuisance.keep(targets)
+        self.nuisance.keep(chosen)
         self.weights, self.means, self.momenta, self.powers = (
             self.device.xp.take(each, chosen, axis=0)
             for each in (self.weights, self.means, self.momenta, self.powers)
         )
-
-
-def _variance(
-    values: NDArray[Any], used: NDArray[np.bool_], groups: NDArray[np.intp]
-) -> NDArray[np.float64]:
-    """Each target's, about its baselines, over the values that are `used`."""
-    cells = ((groups.max() + 1) * np.arange(len(values))[:, None] + groups)[used]
-    means = np.bincount(cells, values[used]) / np.maximum(np.bincount(cells), 1)
-    centred = np.zeros(values.shape)
-    centred[used] = values[used] - means[cells]
-    return np.asarray(np.sum(centred**2, axis=1) / np.maximum(used.sum(axis=1), 1))

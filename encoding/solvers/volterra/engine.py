@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from encoding.design.lazy import LazyDesign
 from encoding.design.plan import Plan, Step
 from encoding.design.task import Task
-from encoding.solvers.volterra.descent import Learner
+from encoding.solvers.volterra.descent import GATHERED, Learner
 from encoding.solvers.volterra.ensemble import Boosted, Ensemble
 from encoding.solvers.volterra.network import (
     VolterraNetwork,
@@ -21,7 +21,7 @@ from encoding.solvers.volterra.network import (
     sample_operations,
 )
 from encoding.solvers.volterra.nuisance import Nuisance, most_signals
-from encoding.solvers.volterra.rounds import Settings, Target, boost
+from encoding.solvers.volterra.rounds import Booster, Settings, Target
 from encoding.solvers.volterra.samples import BATCH, READ_ROWS, RowLayout, Samples, roles
 from encoding.solvers.volterra.whitening import (
     COMPONENTS,
@@ -32,15 +32,16 @@ from encoding.solvers.volterra.whitening import (
     whitened_width,
     whitening_bytes,
 )
-from streams.compute.devices import Device, to_host
+from streams.compute.devices import Array, to_host
 from streams.compute.progress import Progress
 from streams.compute.threads import core_count, steady_rounding, stop_if_abandoned
 from streams.matrices import Matrix
 from streams.sources import spans
 
-_BYTES_A_RESPONSE, _BYTES_A_ROW = 40, 32
-# Targets on one minibatch. More would overflow the processor's cache, but a GPU wants them.
-_HOST_GROUP, _DEVICE_GROUP = 4, 16
+_BYTES_A_RESPONSE, _BYTES_A_ROW = 56, 16
+_HOST_GROUP = 4  # targets on one minibatch: more would overflow the processor's cache
+# Of a card's room: for a group of targets, and for the whitened frames.
+_CARD_GROUP_SHARE, _CARD_FRAMES_SHARE = 0.25, 0.5
 _MOST_THREADS = 8  # beyond which they mostly wait for the interpreter
 # Of the budget that one group leaves: for the whitened frames, and for more groups at once.
 _FRAMES_SHARE, _THREADS_SHARE = 0.6, 0.3
@@ -57,18 +58,31 @@ class _Needs:
         lengths = [len(each.response) for each in task.inputs]
         self.layout = layout = RowLayout(task.bands, lengths, task.shape.samples)
         rows, signals = len(layout), most_signals(each.nuisance for each in task.inputs)
-        most = _HOST_GROUP if task.resources.device.is_host else _DEVICE_GROUP
-        self.together = min(targets, most, max(1, 2**23 // rows))
-        """Targets in a group. The budget has no say, so that it cannot change the arithmetic."""
-        self.group = rows * (self.together * _BYTES_A_RESPONSE + _BYTES_A_ROW)
-        """What a thread holds: its targets' series, and a batch on its way through the network."""
-        self.group += batch_bytes(layout, widths, settings.units, settings.order, self.together)
-        self.group += 8 * min(rows, READ_ROWS) * signals
-        self.least = self.group + rows * (_BYTES_A_ROW + 4 * signals)
-        self.least += sum(whitening_bytes(band.width, settings.components) for band in task.bands)
-        self.room = max(0, task.resources.budget - self.least)
-        cores = min(core_count(task.resources.device), _MOST_THREADS, -(-targets // self.together))
+        device, budget = task.resources.device, task.resources.budget
+
+        def group(count: int) -> int:
+            """What a thread holds: its targets' series, and a batch in the network."""
+            size = rows * (count * _BYTES_A_RESPONSE + _BYTES_A_ROW)
+            size += batch_bytes(layout, widths, settings.units, settings.order, count)
+            return size + 8 * min(rows, READ_ROWS) * signals + 4 * GATHERED
+
+        # The host's budget has no say, so that it cannot change the arithmetic.
+        most = min(_HOST_GROUP, max(1, 2**23 // rows)) if device.is_host else 1
+        while most < targets and group(2 * most) <= _CARD_GROUP_SHARE * device.room:
+            most *= 2
+        self.together = min(targets, most)
+        self.group = group(self.together if device.is_host else 1)
+        shared = rows * (_BYTES_A_ROW + 8 * signals)
+        shared += sum(whitening_bytes(band.width, settings.components) for band in task.bands)
+        self.least = self.group + shared
+        self.room = max(0, budget - self.least)
+        cores = min(core_count(device), _MOST_THREADS, -(-targets // self.together))
         self.threads = min(cores, 1 + int(_THREADS_SHARE * self.room) // self.group)
+        working, uncut = group(self.together) + shared, 4 * rows * task.shape.features
+        spare = max(0, min(_CARD_FRAMES_SHARE * device.room, 0.8 * device.room - working))
+        self.card_room = int(min(uncut, spare))
+        """For the whitened frames, which may turn out to keep their width."""
+        self.on_card = working + self.card_room
 
 
 def plan(task: Task, settings: Settings) -> Plan:
@@ -102,6 +116,7 @@ def plan(task: Task, settings: Settings) -> Plan:
         needs.least + (needs.threads - 1) * needs.group + held,
         method=f"polynomial kernel networks, up to order {settings.order}",
         disk=frames,
+        working=needs.on_card,
         spills=spills,
         seed=settings.seed,
         details={"blocks": f"{needs.together} of the targets at a time"},
@@ -118,13 +133,13 @@ def fit(design: LazyDesign, settings: Settings) -> Boosted:
     whitenings = [Whitening(*w) for w in work.map("Finding components", learn_whitenings, step)[0]]
     needs = _Needs(design.task, settings, [each.width for each in whitenings], len(design.level))
     # The plan counted on wide frames being cut.
-    replace(design.plan, memory=needs.least).within_budget()
+    replace(design.plan, memory=needs.least, working=needs.on_card).within_budget()
     if work.client is None:  # read from their files once
-        whitenings = [each.on(Device()) for each in whitenings]
+        whitenings = [each.on(design.resources.device) for each in whitenings]
     frames = whitened_frames(design, whitenings, needs.layout.heights)
     responses = [each.holding([], each.response.values) for each in design.recordings]
     slim = replace(design, recordings=responses, origins=None)
-    load = partial(_load, slim, role, frames, settings.units, needs.room)
+    load = partial(_load, slim, role, frames, settings, needs.room, needs.card_room)
     tally = _Tally(work.progress, settings.order)
     # This process's threads share one learner. A worker loads its own from the files.
     shared = (load, None) if work.client else (load(), tally.within)
@@ -142,12 +157,14 @@ def _load(
     design: LazyDesign,
     role: list[NDArray[np.int8]],
     frames: list[list[Matrix]],
-    units: int,
+    settings: Settings,
     room: int,
+    card_room: int,
 ) -> Learner:
-    samples = Samples(design, role, frames, _FRAMES_SHARE * room)
+    samples = Samples(design, role, frames, _FRAMES_SHARE * room, card_room)
     _keep_freed_memory(room // 4)
-    return Learner(VolterraNetwork(samples, units), samples, Nuisance(samples))
+    network = VolterraNetwork(samples, settings.units, settings.order)
+    return Learner(network, samples, Nuisance(samples))
 
 
 @steady_rounding()
@@ -159,21 +176,24 @@ def _boost_group(
     report: Callable[[int, int], None] | None,
 ) -> list[Ensemble]:
     learner = source if isinstance(source, Learner) else source()
-    samples, design, targets = learner.samples, learner.samples.design, []
+    design = learner.samples.design
     with _READING:
-        for values, observed in zip(*samples.responses(which), strict=True):
-            spread = float(values[observed].std()) or 1.0
-            response = (values / spread).astype(np.float32)
-            targets.append(Target(response, spread, observed, samples, learner.nuisance))
-    del values  # a view that keeps the whole group's float64
-    for _ in boost(learner, targets, settings):
+        booster = Booster(learner, *learner.samples.responses(which), settings)
+    targets = booster.targets
+    for _ in booster.boost():
         stop_if_abandoned()
         if report:
             report(which.start, len(targets[0].steps))
-    frames = [Frames.of(design, index) for index in range(len(design.bands))]
-    whitenings = [each.on(design.resources.device) for each in whitenings]
+    del booster
     pairs = zip(targets, design.level[which], strict=True)
-    return [_folded(*pair, learner.network, frames, whitenings) for pair in pairs]
+    ensembles = [_ensemble(*pair, learner.network) for pair in pairs]
+    for band, whitening in enumerate(whitenings):
+        whitened = [each.filters[band] for each in ensembles]
+        folded = _folded(np.vstack(whitened), Frames.of(design, band), whitening)
+        cuts = np.cumsum(list(map(len, whitened)))[:-1]
+        for each, filters in zip(ensembles, np.split(folded, cuts), strict=True):
+            each.filters[band] = filters
+    return ensembles
 
 
 class _Tally:
@@ -214,15 +234,20 @@ def _keep_freed_memory(most: int) -> None:
     np.empty(min(most, 31 * 2**20), np.uint8)
 
 
-def _folded(
-    target: Target,
-    level: float,
-    network: VolterraNetwork,
-    frames: list[Frames],
-    whitenings: list[Whitening],
-) -> Ensemble:
-    """A target's networks on the design's own columns, in the response's units."""
-    orders, device = len(target.steps), network.device
+def _folded(filters: NDArray[np.float32], frames: Frames, whitening: Whitening) -> Array:
+    """`filters` on a band's whitened frames, as filters on the design's own columns."""
+    design, device = frames.design, frames.design.resources.device
+    scale, whitening = design.scales[frames.index], whitening.on(device)
+    factors = np.where(np.isfinite(scale), scale, 0) / frames.scale
+    folded = np.empty((len(filters), len(scale)), design.dtype)
+    for first, last in spans(0, len(filters), frames.block):
+        folded[first:last] = to_host(whitening.fold(device.put(filters[first:last]))) * factors
+    return folded
+
+
+def _ensemble(target: Target, level: float, network: VolterraNetwork) -> Ensemble:
+    """A target's networks in the response's units, still on the whitened frames."""
+    orders = len(target.steps)
     steps = np.array([np.pad(each, (0, len(target.networks) - len(each))) for each in target.steps])
     used = np.flatnonzero(steps.any(axis=0))
     outputs = np.zeros((orders, len(used), orders, network.units))
@@ -231,13 +256,10 @@ def _folded(
         powers = target.spread * monomials(len(own)) @ own
         outputs[:, place, : len(own)] = steps[:, index, None, None] * powers
     parts = [network.unfactored(target.networks[index]) for index in used]
-    filters = []
-    for band, (source, whitening) in enumerate(zip(frames, whitenings, strict=True)):
-        whitened = np.vstack([np.zeros((0, whitening.width)), *(own[band] for own, _ in parts)])
-        folded = to_host(whitening.fold(device.put(whitened, np.float32)))
-        scale = source.design.scales[band]
-        factors = np.where(np.isfinite(scale), scale, 0) / source.scale
-        filters.append((folded * factors).astype(source.design.dtype))
+    filters: list[Matrix] = [
+        np.vstack([np.zeros((0, path.width), np.float32), *(own[band] for own, _ in parts)])
+        for band, path in enumerate(network.paths)
+    ]
     weights = np.array([own for _, own in parts]) if parts else np.zeros((0, network.units, 0))
     intercepts = level - target.spread * np.array(target.means)
     return Ensemble(filters, weights, outputs, intercepts, np.array(target.scores))

@@ -13,7 +13,7 @@ Every array has a leading axis of targets, and samples come last.
 
 import math
 from dataclasses import dataclass
-from itertools import islice
+from functools import lru_cache, partial
 
 import numpy as np
 from numpy.polynomial import hermite_e
@@ -21,7 +21,8 @@ from numpy.typing import NDArray
 
 from encoding.design.bands import Band
 from encoding.solvers.volterra.samples import Batch, RowLayout, Samples
-from streams.compute.devices import Array, Device, to_host
+from streams.compute.devices import Array, Device, add_up, to_host
+from streams.sources import spans
 
 Parameters = dict[str, Array]
 
@@ -62,6 +63,7 @@ class _Pass:
     narrow: Array
     powers: list[Array]
     outputs: Array
+    """(targets, 2 × powers, units): of the polynomials, and then of their derivatives."""
     values: Array
 
 
@@ -91,8 +93,13 @@ def sample_operations(bands: list[Band], widths: list[int], units: int, order: i
 class VolterraNetwork:
     """The shapes and the arithmetic. The parameters are passed in."""
 
-    def __init__(self, samples: Samples, units: int) -> None:
-        self.device: Device = samples.design.resources.device
+    def __init__(self, samples: Samples, units: int, order: int) -> None:
+        self.device: Device = samples.device
+        self._windows = lru_cache(maxsize=8)(partial(_windows, self.device))
+        self._hermite = {}
+        for k in range(1, order + 1):
+            both = np.vstack([monomials(k), np.arange(1, k + 1)[:, None] * monomials(k)])
+            self._hermite[k] = self.device.put(both, np.float32)
         self.units, self.narrow, self.overhang = units, max(1, units // 2), samples.overhang
         bands = samples.design.bands
         self.timeless = len(bands) == 1 and bands[0].basis is None and not self.overhang
@@ -105,6 +112,14 @@ class VolterraNetwork:
             self.paths.append(
                 _Path(band, width, filters, _multiplies_out(width, units), to_terms, to_lags)
             )
+
+    def widest(self, targets: int) -> int:
+        """Numbers for each sample, in the largest array on its way forward."""
+        lagged = [
+            path.band.n_lags * (path.width if path.multiplied_out else targets * self.narrow)
+            for path in self.paths
+        ]
+        return max(targets * self.units, *lagged, *(2 * path.width for path in self.paths))
 
     def random(self, generator: np.random.Generator, scale: float) -> Parameters:
         """One target's layers, without outputs. `scale` is about the spread of a unit's drive."""
@@ -121,7 +136,7 @@ class VolterraNetwork:
             for name, (shape, size) in shapes.items()
         }
 
-    def forward(self, layers: Parameters, batch: Batch, hermite: Array) -> _Pass:
+    def forward(self, layers: Parameters, batch: Batch) -> _Pass:
         xp, targets, lagged, parts = self.device.xp, layers["units"].shape[0], [], []
         for index, (path, frames) in enumerate(zip(self.paths, batch.frames, strict=True)):
             spatial = f"spatial {index}"
@@ -131,8 +146,8 @@ class VolterraNetwork:
             weights = path.to_lags @ layers[f"temporal {index}"]
             weights = xp.reshape(weights, (targets, self.narrow * path.band.n_lags, -1))
             if path.multiplied_out:
-                inputs = xp.take(frames, self.device.put(batch.windows(path.band.n_lags)), axis=0)
-                inputs = xp.reshape(inputs, (len(batch.rows), -1))
+                windows = self._windows(batch.size, batch.segments, path.band.n_lags)
+                inputs = xp.reshape(xp.take(frames, windows, axis=0), (batch.size, -1))
                 filters = weights @ layers[spatial] if path.filters else weights
                 parts.append(self._filtered(filters, inputs))
             else:
@@ -142,25 +157,25 @@ class VolterraNetwork:
                 )
                 parts.append(xp.reshape(weights, (targets, self.narrow, -1)) @ inputs)
             lagged.append((weights, inputs))
-        narrow = sum(parts[1:], parts[0])
-        powers, outputs = [layers["units"] @ narrow], hermite @ layers["outputs"]
+        narrow, order = add_up(parts), layers["outputs"].shape[1]
+        powers, outputs = [layers["units"] @ narrow], self._hermite[order] @ layers["outputs"]
         values = outputs[:, :1, :] @ powers[0]
-        for k in range(1, outputs.shape[1]):
+        for k in range(1, order):
             powers.append(powers[-1] * powers[0])
             values += outputs[:, k : k + 1, :] @ powers[k]
         return _Pass(lagged, narrow, powers, outputs, values[:, 0, :])
 
-    def backward(
-        self, layers: Parameters, batch: Batch, hermite: Array, seen: _Pass, errors: Array
-    ) -> Parameters:
+    def backward(self, layers: Parameters, batch: Batch, seen: _Pass, errors: Array) -> Parameters:
         """The gradient of Σ errors · f, for `errors` of (targets, samples)."""
         xp, (targets, count) = self.device.xp, errors.shape
-        errors = errors[:, None, :]
-        by_power = xp.concat([errors @ power.mT for power in seen.powers], axis=1)
-        slopes = seen.outputs[:, 0, :, None]
-        for k, power in enumerate(seen.powers[:-1], 1):
-            slopes = slopes + ((k + 1) * seen.outputs[:, k, :, None]) * power
-        slopes = slopes * errors
+        errors, order = errors[:, None, :], len(seen.powers)
+        by_power = xp.concat([power @ errors.mT for power in seen.powers], axis=2).mT
+        # By Horner's rule, in one array.
+        slopes = seen.outputs[:, -1, :, None] * (seen.powers[0] if order > 1 else errors)
+        for k in range(order - 2, -1, -1):
+            slopes += seen.outputs[:, order + k, :, None]
+            slopes *= seen.powers[0] if k else errors
+        hermite = self._hermite[order][:order, :]
         gradient = {"outputs": hermite.T @ by_power, "units": slopes @ seen.narrow.mT}
         at_narrow = layers["units"].mT @ slopes
         for index, (path, frames) in enumerate(zip(self.paths, batch.frames, strict=True)):
@@ -216,14 +231,24 @@ class VolterraNetwork:
         return filters, np.hstack(weights)
 
 
+def _windows(device: Device, samples: int, step: int, lags: int) -> Array:
+    """The frames of `Batch.lags`, sample by sample."""
+    places = device.xp.cumulative_sum(device.zeros((samples,), np.int64) + 1) - 1
+    return device.xp.reshape(places[:, None] + device.put(step * np.arange(lags)), (-1,))
+
+
 def _lag_correlations(samples: Samples, index: int) -> NDArray[np.float64]:
     """(lags, lags), averaged over a band's whitened features."""
-    lags = np.arange(samples.design.bands[index].n_lags)
+    lags, xp = np.arange(samples.design.bands[index].n_lags), samples.device.xp
+    if len(lags) == 1:
+        return np.eye(1)
     stride = max(1, len(samples.segments) // (8 * samples.per_batch))
-    sums = np.zeros(len(lags))
-    for batch in islice(samples.in_order(samples.segments[::stride]), 8):
-        frames = to_host(batch.frames[index])
-        sums += [np.vdot(frames[: len(batch.rows)], frames[lag]) for lag in batch.lags(len(lags))]
+    chosen, parts = samples.segments[::stride][: 8 * samples.per_batch], []
+    for first, last in spans(0, len(chosen), samples.per_batch):
+        (batch,) = samples.batches(chosen[None, first:last])
+        lagged = [xp.reshape(batch.frames[index][lag, :], (-1,)) for lag in batch.lags(len(lags))]
+        parts.append(xp.stack([lagged[0] @ each for each in lagged]))
+    sums = to_host(xp.stack(parts)).sum(axis=0, dtype=float)
     return sums[np.abs(lags[:, None] - lags)] if sums[0] > 0 else np.eye(len(lags))
 
 

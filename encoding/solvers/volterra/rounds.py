@@ -7,16 +7,18 @@ set bears it out. Later rounds take turns: one looks for new directions from a r
 next works in those of the first network. An order ends when both have failed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.volterra.descent import TOLERANCE, Learner
+from encoding.solvers.volterra.descent import TOLERANCE, Learner, Packed, with_rows
 from encoding.solvers.volterra.network import Parameters
-from encoding.solvers.volterra.nuisance import Nuisance
-from encoding.solvers.volterra.samples import STOP, TRAIN, Samples
+from encoding.solvers.volterra.nuisance import inner
+from encoding.solvers.volterra.samples import TRAIN
+from streams.compute.devices import HOST, Array, rows_of, to_host
+from streams.matrices import Flags, Indices
 
 # Standard errors by which a target's first network, and a later one, must match the stopping set.
 _FIRST_EVIDENCE, _EVIDENCE = 3.0, 2.0
@@ -37,129 +39,179 @@ class Settings:
 
 @dataclass(eq=False)
 class Target:
-    """One target's ensemble as it grows, with its response in units of `spread`."""
+    """One target's ensemble as it grows, on the host. It fits the response in units of `spread`."""
 
-    response: NDArray[np.float32]
     spread: float
-    observed: NDArray[np.bool_]
-    samples: Samples
-    nuisance: Nuisance
     networks: list[Parameters] = field(default_factory=list)
+    own: list[float] = field(default_factory=list)
+    """What each network of the present order is multiplied by."""
     steps: list[NDArray[np.float64]] = field(default_factory=list)
     """For each finished order, what each network so far is multiplied by."""
     means: list[float] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
     """R² on the stopping set."""
 
-    def __post_init__(self) -> None:
-        self.training = self.observed & (self.samples.role == TRAIN)
-        self.stopping = self.observed & (self.samples.role == STOP)
-        self.below, self.fit = np.zeros_like(self.response), np.zeros_like(self.response)
-        self.own: list[float] = []
-        self.exact, self.failures = False, 0
-        self.first: Parameters | None = None
-        self.total = self._error(self.fit)
 
-    def _cleaned(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
-        return self.nuisance.removed(values, self.observed)
+class Booster:
+    """Some `targets`, which share only their minibatches, and their series on the device."""
 
-    def _error(self, fit: NDArray[np.float32]) -> float:
-        errors = self._cleaned(self.response - fit)[self.stopping]
-        return _dot(errors, errors)
+    def __init__(self, learner: Learner, response: Array, observed: Array, settings: Settings):
+        self.learner, self.settings, self.device = learner, settings, learner.device
+        samples, xp, count = learner.samples, learner.device.xp, response.shape[0]
+        self.observed, self.stopping = observed, observed & samples.stopping
+        masks = observed, observed & samples.training, self.stopping
+        self.counts, trained, self.held, squares = self._totals(
+            *(xp.sum(xp.astype(each, xp.float32), axis=1, dtype=xp.float64) for each in masks),
+            xp.vecdot(response, response),
+        )
+        spreads = np.where(squares > 0, np.sqrt(squares / self.counts), 1)
+        self.targets = [Target(spread) for spread in spreads.tolist()]
+        self.response = xp.astype(response / self.device.put(spreads[:, None]), xp.float32)
+        self.below, self.fit = xp.zeros_like(self.response), xp.zeros_like(self.response)
+        left = self._held(self.response)
+        (self.total,) = self._totals(self._dot(left, left))
+        self.open = (trained > 0) & (self.total > 0)
+        """Whether there is anything left to fit."""
+        self.first: Array | None = None
+        """The first network of each target's latest order above 1, with outputs for every order."""
+        self.has_first = np.zeros(count, bool)
 
-    def residuals(self) -> NDArray[np.float32]:
-        """Scaled to unit variance, so that every round is the same problem to the learner."""
-        values = self._cleaned(self.response - self.fit)
-        spread = np.sqrt(_dot(values, values) / self.observed.sum())
-        return values / np.float32(spread or 1)
+    def _dot(self, a: Array, b: Array) -> Array:
+        return inner(a, b, self.device)
 
-    def add(
-        self,
-        network: Parameters,
-        values: NDArray[np.float32],
-        sample: NDArray[np.intp],
-        rate: float,
-    ) -> bool:
-        """Take a step along a network if the stopping set gains. Returns whether much did."""
-        residuals = self._cleaned(self.response - self.fit)
-        centred, sample = self._cleaned(values), sample[self.training[sample]]
-        power = _dot(centred[sample], centred[sample])
-        if not power > 0:
-            return False
-        step = rate * _dot(residuals[sample], centred[sample]) / power
-        held, offered = residuals[self.stopping], centred[self.stopping]
-        before, after = _dot(held, held), self._error(self.fit + np.float32(step) * values)
-        chance = np.sqrt(before * _dot(offered, offered) / max(len(held), 1))
-        needed = min(_EVIDENCE if self.networks else _FIRST_EVIDENCE, 0.8 * len(held) ** 0.5)
-        if not (after < before and abs(_dot(held, offered)) > needed * chance):
-            return False
-        self.fit += np.float32(step) * values
-        self.first = self.first if self.own else network
-        self.networks.append(network)
-        self.own.append(step)
-        self.exact = after < _EXACT * self.total
-        return after < before * (1 - TOLERANCE)
+    def _totals(self, *columns: Array) -> NDArray[np.float64]:
+        """On the host, for one wait."""
+        return to_host(self.device.xp.stack(columns))
 
-    def finish_order(self) -> None:
-        change = self._cleaned(self.fit - self.below)[self.stopping]
-        left = self._cleaned(self.response - self.below)[self.stopping]
-        share = 1.0 if self.own else 0.0
-        if self.own and self.below.any():
-            share = float(np.clip(_dot(left, change) / (_dot(change, change) or 1), 0, 1))
-        earlier = self.steps[-1] if self.steps else np.zeros(0)
-        self.steps.append(np.concatenate([(1 - share) * earlier, share * np.array(self.own)]))
-        self.below += np.float32(share) * (self.fit - self.below)
-        self.means.append(float(self.below[self.observed].mean(dtype=float)))
-        self.scores.append(1 - self._error(self.below) / self.total if self.total else np.nan)
-        self.fit, self.own, self.failures = np.zeros_like(self.fit), [], 0
+    def _column(self, values: Array) -> Array:
+        return self.device.put(values[:, None], np.float32)
 
+    def _held(self, values: Array) -> Array:
+        """Series cleaned, and zero outside the stopping set."""
+        cleaned = self.learner.nuisance.removed(values, self.observed)
+        return self.device.xp.where(self.stopping, cleaned, 0.0)
 
-def boost(learner: Learner, targets: list[Target], settings: Settings) -> Iterator[None]:
-    """Grow the targets' ensembles, which share only their minibatches. It pauses every so often."""
-    network, samples = learner.network, learner.samples
-    training = samples.holding(TRAIN)
-    count = max(1, round(settings.subsample * len(training)))
-    for order in range(1, settings.order + 1):
-        active = [each for each in targets if each.training.any() and each.total > 0]
-        for number in range(settings.max_rounds):
-            active = [t for t in active if not t.exact and t.failures < min(order, 2)]
-            if not active:
-                break
-            generator = np.random.default_rng([settings.seed, order, number])
-            sample = generator.permutation(training)[:count]
-            anew = number % 2 == 1
-            # Powers above 2 vanish at a small start, so a search for them needs a large one.
-            fresh = network.random(generator, 1.0 if anew and order > 2 else _SMALL_START)
-            starts = [_grown(None if anew else t.first, fresh, order, not t.own) for t in active]
-            fitted = yield from learner.fit(
-                {name: np.concatenate([each[name] for each in starts]) for name in starts[0]},
-                np.array([each.residuals() for each in active]),
-                np.array([each.observed for each in active]),
-                sample,
-                generator,
-                searching=order > 1 and (anew or number == 0),
-            )
-            rows = samples.rows_of(sample).ravel()
-            for index, values in enumerate(learner.predict(fitted, samples.segments)):
-                own = {name: each[index].copy() for name, each in fitted.items()}
-                gained = active[index].add(own, values, rows, settings.learning_rate)
-                active[index].failures = 0 if gained else active[index].failures + 1
-        for each in targets:
-            each.finish_order()
+    def boost(self) -> Iterator[None]:
+        """Grow the ensembles. It pauses every so often."""
+        for order in range(1, self.settings.order + 1):
+            failures = np.zeros(len(self.targets), int)
+            for number in range(self.settings.max_rounds):
+                active = np.flatnonzero(self.open & (failures < min(order, 2)))
+                if not len(active):
+                    break
+                gained = yield from self._round(active, order, number)
+                failures[active] = np.where(gained, 0, failures[active] + 1)
+            self._finish_order()
 
+    def _round(self, active: Indices, order: int, number: int) -> Generator[None, None, Flags]:
+        """Fit a network to each `active` target's residuals. Returns which gained much."""
+        learner, device, xp = self.learner, self.device, self.device.xp
+        samples, training = learner.samples, learner.samples.holding(TRAIN)
+        generator = np.random.default_rng([self.settings.seed, order, number])
+        count = max(1, round(self.settings.subsample * len(training)))
+        sample, anew = generator.permutation(training)[:count], number % 2 == 1
+        # Powers above 2 vanish at a small start, so a search for them needs a large one.
+        fresh = learner.network.random(generator, 1.0 if anew and order > 2 else _SMALL_START)
+        observed = rows_of(self.observed, active, device)
+        residuals = rows_of(self.response - self.fit, active, device)
+        residuals = learner.nuisance.removed(residuals, observed)
+        # At unit variance, every round is the same problem to the learner.
+        spreads = xp.sqrt(self._dot(residuals, residuals) / device.put(self.counts[active]))
+        spreads = xp.astype(xp.where(spreads > 0, spreads, 1.0), xp.float32)[:, None]
+        residuals /= spreads
+        start, searching = self._grown(active, fresh, order, anew), anew or number == 0
+        fitted = yield from learner.fit(
+            start, residuals, observed, sample, generator, searching and order > 1
+        )
+        residuals *= spreads
+        values = learner.predict(fitted.layers(device), samples.segments)
+        sampled = samples.where(
+            samples.training, device.put(np.isin(samples.segments, sample)[None])
+        )
+        steps, gained = self._search(active, residuals, values, observed, sampled)
+        if steps.any():
+            self._add(active, fitted, values, steps)
+        return gained
 
-def _grown(first: Parameters | None, fresh: Parameters, order: int, whole: bool) -> Parameters:
-    """A network with the directions of `first`, and room for new ones.
+    def _grown(self, active: Indices, fresh: Parameters, order: int, anew: bool) -> Packed:
+        """Networks with the directions of each target's first, and room for new ones.
 
-    One that is to fit the `whole` response, and not residuals, starts with its outputs too.
-    """
-    outputs = np.zeros((1, order, fresh["units"].shape[1]))
-    if first is None or len(first["outputs"]) == 1:
-        return fresh | {"outputs": outputs}
-    if whole:
-        outputs[0, : len(first["outputs"])] = first["outputs"]
-    return {name: first[name] + 0.2 * each for name, each in fresh.items()} | {"outputs": outputs}
+        One that is to fit the whole response, and not residuals, starts with its outputs too.
+        """
+        device, units = self.device, self.settings.units
+        start = Packed.of(fresh | {"outputs": np.zeros((1, order, units))}, HOST)
+        grows = self.has_first[active] & (not anew)
+        values = device.put(start.values, np.float32) * self._column(np.where(grows, 0.2, 1))
+        if self.first is not None and grows.any():
+            first = rows_of(self.first, active, device)[:, : values.shape[1]]
+            whole = grows & [not self.targets[each].own for each in active]
+            cut = values.shape[1] - order * units
+            values[:, :cut] += first[:, :cut] * self._column(grows)
+            values[:, cut:] += first[:, cut:] * self._column(whole)
+        return Packed(values, start.shapes)
 
+    def _search(
+        self, active: Indices, residuals: Array, values: Array, observed: Array, sampled: Array
+    ) -> tuple[NDArray[np.float64], Flags]:
+        """The step along each network, or zero unless the stopping set gains, and whether much."""
+        xp, stopping = self.device.xp, self.learner.samples.stopping
+        offered = self.learner.nuisance.removed(values, observed)
+        seen = xp.where(sampled, offered, 0.0)
+        power, steps = self._dot(seen, seen), self._dot(seen, residuals)
+        del seen
+        steps *= self.settings.learning_rate / xp.where(power > 0, power, xp.inf)
+        offered, held = xp.where(stopping, offered, 0.0), xp.where(stopping, residuals, 0.0)
+        sums = self._dot(held, held), self._dot(offered, offered), self._dot(held, offered)
+        held -= xp.astype(steps, xp.float32)[:, None] * offered
+        steps, before, size, match, after = self._totals(steps, *sums, self._dot(held, held))
+        chance = np.sqrt(before * size / np.maximum(self.held[active], 1))
+        evidence = [
+            _EVIDENCE if self.targets[each].networks else _FIRST_EVIDENCE for each in active
+        ]
+        needed = np.minimum(evidence, 0.8 * np.sqrt(self.held[active]))
+        taken = (after < before) & (np.abs(match) > needed * chance)
+        self.open[active] = ~(taken & (after < _EXACT * self.total[active]))
+        return np.where(taken, steps, 0), taken & (after < before * (1 - TOLERANCE))
 
-def _dot(a: NDArray[np.float32], b: NDArray[np.float32]) -> float:
-    return float(np.sum(a * b, dtype=np.float64))
+    def _add(self, active: Indices, fitted: Packed, values: Array, steps: Array) -> None:
+        device, taken = self.device, np.flatnonzero(steps)
+        moved = rows_of(self.fit, active, device) + self._column(steps) * values
+        self.fit = with_rows(self.fit, active[taken], moved, taken, device)
+        firsts = taken[[not self.targets[each].own for each in active[taken]]]
+        order, units = fitted.shapes["outputs"]
+        if order > 1 and len(firsts):
+            unused = device.zeros((len(active), (self.settings.order - order) * units), np.float32)
+            new = device.xp.concat([fitted.values, unused], axis=1)
+            old = device.zeros((len(self.targets), new.shape[1]), np.float32)
+            old = old if self.first is None else self.first
+            self.first = with_rows(old, active[firsts], new, firsts, device)
+            self.has_first[active[firsts]] = True
+        layers = Packed(to_host(fitted.values), fitted.shapes).layers(HOST)
+        for index in taken:
+            target = self.targets[active[index]]
+            target.networks.append({name: each[index].copy() for name, each in layers.items()})
+            target.own.append(float(steps[index]))
+
+    def _finish_order(self) -> None:
+        xp, change = self.device.xp, self.fit - self.below
+        left, offered = self._held(self.response - self.below), self._held(change)
+        match, size = self._totals(self._dot(left, offered), self._dot(offered, offered))
+        shares = np.clip(match / np.where(size > 0, size, 1), 0, 1)
+        for index, each in enumerate(self.targets):
+            if not (each.own and each.steps and each.steps[-1].any()):
+                shares[index] = bool(each.own)
+        column = self._column(shares)
+        self.below += column * change
+        left -= column * offered
+        sums = xp.sum(xp.where(self.observed, self.below, 0.0), axis=1, dtype=xp.float64)
+        sums, errors = self._totals(sums, self._dot(left, left))
+        scores = 1 - errors / np.where(self.total > 0, self.total, np.nan)
+        for each, share, mean, score in zip(
+            self.targets, shares, sums / self.counts, scores, strict=True
+        ):
+            earlier = each.steps[-1] if each.steps else np.zeros(0)
+            each.steps.append(np.concatenate([(1 - share) * earlier, share * np.array(each.own)]))
+            each.means.append(float(mean))
+            each.scores.append(float(score))
+            each.own = []
+        self.fit = xp.zeros_like(self.fit)

@@ -1,13 +1,15 @@
 """The whitened frames, written once and then read in random stretches for every minibatch.
 
-All runs lie end to end in rows. The sample in row i sees rows i to i + lags − 1 of each band, so a
+All runs lie end to end in rows. The sample at row i sees rows i to i + lags − 1 of each band, so a
 segment of consecutive samples is one read, and its lags are a convolution. A batch interleaves its
 segments, so that one lag of them all is a block of consecutive rows.
+
+A series, such as a response, has a value for each sample of each segment, and none for the rows
+that only lags reach. Series lie on the device, as (targets, samples).
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
@@ -16,10 +18,9 @@ from numpy.typing import NDArray
 from encoding.design.bands import Band
 from encoding.design.lazy import LazyDesign
 from encoding.holdout.folds import BLOCKS, gap_beside_blocks
-from streams.compute.devices import Array, Device
-from streams.errors import InputError
-from streams.matrices import Matrix, NpyFile, rows_a_block
-from streams.sources import spans
+from encoding.solvers.volterra.stores import FramesInMemory, FramesOnDisk
+from streams.compute.devices import HOST, Array, Device
+from streams.matrices import Indices, Matrix, NpyFile
 
 UNUSED, TRAIN, STOP = 0, 1, 2
 BATCH, READ_ROWS = 1024, 2**14
@@ -75,62 +76,18 @@ def _blocks(length: int, share: float, runs: int, reach: int) -> NDArray[np.int8
     return role
 
 
-class _InMemory:
-    def __init__(self, runs: Sequence[Matrix], firsts: list[int], device: Device) -> None:
-        self.values = device.zeros((sum(map(len, runs)), runs[0].shape[1]), np.float32)
-        self.device = device
-        for first, run in zip(firsts, runs, strict=True):
-            for start, stop in spans(0, len(run), rows_a_block(run)):
-                self.values[first + start : first + stop, :] = device.put(run[start:stop])
-
-    def read(self, rows: NDArray[np.intp]) -> Array:
-        return self.device.xp.take(self.values, self.device.put(rows.ravel()), axis=0)
-
-
-class _OnDisk:
-    """Plain reads, as the pages of a memory map would count against the budget."""
-
-    def __init__(self, runs: Sequence[Matrix], firsts: list[int], device: Device) -> None:
-        self.files = [run for run in runs if isinstance(run, NpyFile)]
-        self.width, self.firsts, self.device = runs[0].shape[1], firsts, device
-        self.headers = [np.load(each.path, mmap_mode="r").offset for each in self.files]
-
-    def read(self, rows: NDArray[np.intp]) -> Array:
-        values = np.empty((*rows.shape, self.width), np.float32)
-        segment = np.empty((len(rows), self.width), np.float32)
-        runs = np.searchsorted(self.firsts, rows[0], side="right") - 1
-        for run in set(runs.tolist()):
-            with self.files[run].path.open("rb", buffering=0) as file:
-                for place in np.flatnonzero(runs == run).tolist():
-                    row = int(rows[0, place]) - self.firsts[run]
-                    file.seek(self.headers[run] + 4 * row * self.width)
-                    if file.readinto(segment.data) != segment.nbytes:
-                        raise InputError(f"{file.name} was cut short while in use; fit again")
-                    values[:, place] = segment
-        return self.device.put(values.reshape(-1, self.width))
-
-
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """The first sample of every segment, then the second, and so on."""
+
     frames: list[Array]
     """For each band, ((segment + overhang) × segments, whitened features)."""
-    rows: NDArray[np.intp]
-    """The first sample of every segment, then the second, and so on."""
-    segments: NDArray[np.intp]
+    size: int
+    segments: int
 
     def lags(self, count: int) -> list[slice]:
         """The frames that the samples see at each of `count` lags, the last lag first."""
-        step = len(self.segments)
-        return [slice(lag * step, lag * step + len(self.rows)) for lag in range(count)]
-
-    def windows(self, count: int) -> NDArray[np.intp]:
-        """The same frames, sample by sample."""
-        return _windows(len(self.rows), len(self.segments), count)
-
-
-@lru_cache(maxsize=8)
-def _windows(samples: int, step: int, lags: int) -> NDArray[np.intp]:
-    return (np.arange(samples)[:, None] + step * np.arange(lags)).ravel()
+        return [slice(lag * self.segments, lag * self.segments + self.size) for lag in range(count)]
 
 
 class RowLayout:
@@ -143,17 +100,18 @@ class RowLayout:
         counts = [-(-length // self.segment) for length in lengths]
         self.heights = [count * self.segment + self.overhang for count in counts]
         *self.firsts, self.height = accumulate(self.heights, initial=0)
-        pairs = zip(self.firsts, counts, strict=True)
-        self.segments = np.concatenate([row + self.segment * np.arange(n) for row, n in pairs])
-        """The row at which each starts."""
+        self.runs = np.repeat(np.arange(len(counts)), counts)
+        """Each segment's."""
+        self.segments = np.arange(len(self.runs))
+        self.starts = self.segment * self.segments + self.overhang * self.runs
+        """The row at which each segment starts."""
+        self.places = [first - self.overhang * run for run, first in enumerate(self.firsts)]
+        """Where each run starts in a series."""
+        self.per_batch = max(1, BATCH // self.segment)
+        """Segments."""
 
     def __len__(self) -> int:
         return self.height
-
-    @property
-    def per_batch(self) -> int:
-        """Segments."""
-        return max(1, BATCH // self.segment)
 
     @property
     def largest_batch(self) -> int:
@@ -162,9 +120,10 @@ class RowLayout:
 
 
 class Samples(RowLayout):
-    """Each row's `role`, and the whitened `frames` of each band and run.
+    """Each sample's `role`, and the whitened `frames` of each band and run.
 
-    Frames that are in files stay there if they need more than `room` bytes.
+    The frames go to a card if they fit in `card_room` bytes. Otherwise each batch is sent to it,
+    and frames that are in files stay there if they need more than `room` bytes.
     """
 
     def __init__(
@@ -173,47 +132,90 @@ class Samples(RowLayout):
         role: list[NDArray[np.int8]],
         frames: Sequence[Sequence[Matrix]],
         room: float,
+        card_room: float = 0,
     ) -> None:
         super().__init__(design.bands, [len(each) for each in role], design.shape[0])
         self.design, self.widths = design, [runs[0].shape[1] for runs in frames]
-        self.role = np.zeros(len(self), np.int8)
-        for first, each in zip(self.firsts, role, strict=True):
-            self.role[first : first + len(each)] = each
-        self.baseline = np.repeat(design.groups, self.heights)
-        stay = isinstance(frames[0][0], NpyFile) and 4 * len(self) * sum(self.widths) > room
-        kind = _OnDisk if stay else _InMemory
-        self.stores = [kind(runs, self.firsts, design.resources.device) for runs in frames]
+        self.device = device = design.resources.device
+        self.role = self._series(role)
+        self.training, self.stopping = (device.put(self.role == each) for each in (TRAIN, STOP))
+        self.valid = device.put(self._series([cells >= 0 for cells in design.cells]))
+        size = 4 * len(self) * sum(self.widths)
+        self.home: Device = device if size <= card_room or device.is_host else HOST
+        """Where the frames are gathered."""
+        stay = isinstance(frames[0][0], NpyFile) and size > max(room, card_room)
+        self.stores = [
+            FramesOnDisk(runs, self.firsts)
+            if stay
+            else FramesInMemory(runs, self.firsts, self.home)
+            for runs in frames
+        ]
+        self._starts = self.home.put(self.starts)
+        self._reach = self.home.put(np.arange(self.segment + self.overhang)[:, None])
+        self._within = device.put(np.arange(self.segment)[:, None])
 
-    def responses(self, which: slice) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-        """Some targets' values and where they are observed, both (targets, rows)."""
-        shape = (which.stop - which.start, len(self))
-        values, observed = np.zeros(shape), np.zeros(shape, bool)
-        for run, start, stop in self.design.blocks(READ_ROWS):
-            rows = slice(self.firsts[run] + start, self.firsts[run] + stop)
-            values[:, rows] = self.design.targets(run, start, stop, np.float64, which).T
-            observed[:, rows] = self.design.observed(run, start, stop, which).T
-        return values, observed
+    def _series(self, runs: Sequence[Array]) -> Array:
+        series = np.zeros(len(self.segments) * self.segment, runs[0].dtype)
+        for first, each in zip(self.places, runs, strict=True):
+            series[first : first + len(each)] = each
+        return series
 
-    def rows_of(self, segments: NDArray[np.intp]) -> NDArray[np.intp]:
-        """(segments, samples)."""
-        return segments[:, None] + np.arange(self.segment)
+    def responses(self, which: slice) -> tuple[Array, Array]:
+        """Some targets' series in float64, and where they are observed."""
+        design, device, count = self.design, self.device, which.stop - which.start
+        values = device.zeros((count, len(self.role)), np.float64)
+        for run, start, stop in design.blocks(max(READ_ROWS, device.tile(0) // (2 * count))):
+            at = slice(self.places[run] + start, self.places[run] + stop)
+            values[:, at] = design.targets(run, start, stop, np.float64, which, device).T
+        present = device.put(design.present[:, which].T)
+        present = device.xp.take(present, self.numbers(self.runs), axis=1)
+        return values, self.where(self.valid, present)
 
-    def holding(self, role: int) -> NDArray[np.intp]:
+    def where(self, flags: Array, by_segment: Array) -> Array:
+        """A series of `flags`, but only in the segments that are flagged, (targets, segments)."""
+        xp = self.device.xp
+        both = xp.reshape(flags, (-1, self.segment)) & by_segment[:, :, None]
+        return xp.reshape(both, (by_segment.shape[0], -1))
+
+    def numbers(self, values: Indices) -> Array:
+        """Indices on the device. They cross the bus in as few bytes as will do."""
+        if self.device.is_host:
+            return values
+        narrow = np.int16 if len(self.segments) < 2**15 else np.int32
+        return self.device.put(values.astype(narrow), np.int64)
+
+    def part(self, series: Array, segments: Array) -> Array:
+        """Some `segments` of series, end to end."""
+        xp, count = self.device.xp, series.shape[0]
+        by_segment = xp.reshape(series, (count, -1, self.segment))
+        return xp.reshape(xp.take(by_segment, segments, axis=1), (count, -1))
+
+    def holding(self, role: int) -> Indices:
         """The segments with a sample in that role."""
-        return np.asarray(self.segments[(self.role[self.rows_of(self.segments)] == role).any(1)])
+        return np.flatnonzero((self.role.reshape(-1, self.segment) == role).any(axis=1))
 
-    def batch(self, segments: NDArray[np.intp]) -> Batch:
-        rows = np.arange(self.segment + self.overhang)[:, None] + segments
-        frames = [store.read(rows) for store in self.stores]
-        return Batch(frames, rows[: self.segment].ravel(), segments)
+    def batches(self, segments: Indices, there: Array | None = None) -> list[Batch]:
+        """One for each row of `segments`, read at once. `there` are their `numbers`, if at hand."""
+        xp, count = self.home.xp, segments.shape[1]
+        if self.home.is_host:
+            there = segments
+        elif there is None:
+            there = self.numbers(segments)
+        starts = xp.take(self._starts, xp.reshape(there, (-1,)), axis=0)
+        rows = xp.reshape(starts, (-1, 1, count)) + self._reach
+        frames = [self.device.put(store.read(rows)) for store in self.stores]
+        return [
+            Batch([each[index, ...] for each in frames], count * self.segment, count)
+            for index in range(len(segments))
+        ]
 
-    def in_order(self, segments: NDArray[np.intp]) -> Iterator[Batch]:
-        return (self.batch(segments[a:b]) for a, b in spans(0, len(segments), self.per_batch))
+    def places_of(self, segments: Array) -> Array:
+        """Where in a series the samples of `batches` are, batch after batch."""
+        return self.device.xp.reshape(self.segment * segments[:, None, :] + self._within, (-1,))
 
-    def shuffled(
-        self, segments: NDArray[np.intp], generator: np.random.Generator
-    ) -> Iterator[Batch]:
-        """Epoch after epoch, without end."""
+    def shuffled(self, segments: Indices, generator: np.random.Generator) -> Iterator[Indices]:
+        """Equal batches of segments, epoch after epoch. Each epoch omits the few left over."""
         count = max(1, round(len(segments) / self.per_batch))
+        size = len(segments) // count
         while True:
-            yield from map(self.batch, np.array_split(generator.permutation(segments), count))
+            yield from generator.permutation(segments)[: count * size].reshape(count, size)

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from encoding.design.lazy import LazyDesign
 from encoding.design.scaling import all_scaled, feature_statistics
-from streams.compute.devices import Array, Device, to_host
+from streams.compute.devices import Array, Device, add_up, to_host
 from streams.compute.memory import format_size
+from streams.compute.resident import Resident, fetch, keep
 from streams.compute.threads import side_by_side, steady_rounding
 from streams.errors import InputError
 from streams.matrices import LazyMatrix, Matrix
@@ -39,30 +40,40 @@ class Frames:
     @property
     def block(self) -> int:
         """Enough rows to repay reading the whitening basis."""
-        return min(4096, max(128, BLOCK_BYTES // (16 * len(self.scale))))
+        width = len(self.scale)
+        cached = min(4096, max(128, BLOCK_BYTES // (16 * width)))
+        return self.design.resources.device.tile(cached * width) // width
 
-    def read(self, run: int, start: int, stop: int) -> NDArray[np.float32]:
-        """Rows outside the run rest at the mean."""
+    def read(self, run: int, start: int, stop: int) -> Array:
+        """On the device. Rows outside the run rest at the mean."""
+        return self._scaled(self.design.recordings[run].features[self.index], start, stop)
+
+    def _scaled(self, matrix: Matrix, start: int, stop: int) -> Array:
         band = replace(self.design.bands[self.index], first=0, last=0)
-        matrix = self.design.recordings[run].features[self.index]
         centre, dtype = self.design.centres[self.index], self.design.dtype
-        frames = band.window(matrix, start, stop, centre, centre, dtype)
-        frames *= (1 / self.scale).astype(dtype)
-        return frames.astype(np.float32, copy=False)
+        device = self.design.resources.device
+        frames = band.window(matrix, start, stop, centre, centre, dtype, device=device)
+        frames *= device.put(1 / self.scale, dtype)
+        return device.xp.astype(frames, device.xp.float32, copy=False)
 
     def sample(self, count: int, half: int | None = None) -> Iterator[Array]:
         """About `count` frames from all over the runs, by blocks. The two halves share none."""
-        total = sum(each.length for each in self.design.recordings)
+        device = self.design.resources.device
+        matrices = [each.features[self.index] for each in self.design.recordings]
         places = _PLACES if half is None else 2 * _PLACES
-        stretches = list(self.design.blocks(-(-total // places)))
-        waiting: list[NDArray[np.float32]] = []
-        length = -(-count // _PLACES)
+        stretches = list(self.design.blocks(-(-sum(map(len, matrices)) // places)))
+        length, dtype = -(-count // _PLACES), np.result_type(*{each.dtype for each in matrices})
         chosen = stretches if half is None else stretches[half::2]
-        for number, (run, start, stop) in enumerate(chosen, 1):
-            waiting.append(self.read(run, start, min(stop, start + length)))
-            if len(waiting) * length >= self.block or number == len(chosen):
-                yield self.design.resources.device.put(np.concatenate(waiting))
-                waiting.clear()
+        for first, last in spans(0, len(chosen), -(-self.block // length)):
+            rows: list[tuple[int, int, int]] = []
+            for run, start, stop in chosen[first:last]:
+                joined = rows and (rows[-1][0], rows[-1][2]) == (run, start)
+                rows.append((run, rows.pop()[1] if joined else start, min(stop, start + length)))
+            block = device.xp.concat(
+                [fetch(matrices[run], device, slice(a, b), dtype=dtype) for run, a, b in rows]
+            )
+            block = self._scaled(Resident(block), 0, block.shape[0])  # the raw one is freed
+            yield block
 
 
 class Whitening(NamedTuple):
@@ -81,6 +92,8 @@ class Whitening(NamedTuple):
         return int(self.basis.shape[1 if self.rest else 0])
 
     def on(self, device: Device) -> "Whitening":
+        if not isinstance(self.basis, np.ndarray | LazyMatrix):
+            return self
         # Rounding depends on the order in memory, which a file does not keep.
         basis = np.asarray(self.basis, order="F" if len(self.basis) == self.basis.shape[1] else "C")
         return Whitening(device.put(basis), device.put(self.gains), self.rest)
@@ -104,17 +117,27 @@ class _Whitened(LazyMatrix):
         self.shape, self.dtype = (height, whitening.width), np.dtype(np.float32)
         self.latest: tuple[int, NDArray[np.float32]] | None = None
 
+    def _block(self, first: int) -> Array:
+        frames, design = self.frames, self.frames.design
+        last, lag = min(first + frames.block, len(self)), design.bands[frames.index].last
+        self.whitening = self.whitening.on(design.resources.device)
+        return self.whitening.apply(frames.read(0, first - lag, last - lag))
+
+    def kept(self) -> Matrix:
+        """All of them, on the card's shelf."""
+        device = self.frames.design.resources.device
+        values = device.empty(self.shape, self.dtype)
+        for first, last in spans(0, len(self), self.frames.block):
+            values[first:last, :] = self._block(first)
+        return keep(values, device)
+
     @steady_rounding()
     def read(self, start: int, stop: int, columns: slice) -> NDArray[np.float32]:
-        frames, design = self.frames, self.frames.design
-        device, lag = design.resources.device, design.bands[frames.index].last
-        whitening, values = self.whitening.on(device), np.empty((stop - start, self.shape[1]), "f4")
-        for first in range(start - start % frames.block, stop, frames.block):
-            last = min(first + frames.block, len(self))
+        block, values = self.frames.block, np.empty((stop - start, self.shape[1]), "f4")
+        for first in range(start - start % block, stop, block):
             if self.latest is None or self.latest[0] != first:
-                block = device.put(frames.read(0, first - lag, last - lag))
-                self.latest = first, to_host(whitening.apply(block))
-            low, high = max(first, start), min(last, stop)
+                self.latest = first, to_host(self._block(first))
+            low, high = max(first, start), min(first + block, stop)
             values[low - start : high - start] = self.latest[1][low - first : high - first]
         self.latest = self.latest if stop < len(self) else None
         return values[:, columns]
@@ -139,7 +162,11 @@ def whitened_frames(
         for run, height in enumerate(heights):
             own = replace(frames, design=design.only_run(run))
             lazy[f"whitened-{index}-{run}"] = _Whitened(own, whitening, height)
-    copies = design.work.copy("Whitening", lazy)
+    shelf = design.resources.device.shelf
+    if folder is None and shelf is not None and shelf.holds(size):
+        copies = design.work.run("Whitening", _Whitened.kept, [(each,) for each in lazy.values()])
+    else:
+        copies = design.work.copy("Whitening", lazy)
     return [copies[first:last] for first, last in spans(0, len(copies), len(heights))]
 
 
@@ -186,14 +213,15 @@ def learn_whitening(
     sketched = width > 2 * rank
     basis = _leading(frames, rank, count, generator) if sketched else None
     scatter: Any = 0.0
-    power, seen = 0.0, 0
+    powers, seen = [], 0
     # Variances are taken from other frames than chose the basis, which would overstate them.
     for block in frames.sample(count, 1) if sketched else frames.sample(4 * count):
         parts = block if basis is None else _product(block, basis.T)
         parts = device.xp.astype(parts, device.xp.float64)
-        scatter = scatter + to_host(parts.T @ parts)
-        power += float(np.sum(to_host(device.xp.vecdot(block, block)), dtype=float))
+        scatter = scatter + parts.T @ parts
+        powers.append(device.xp.sum(device.xp.vecdot(block, block), dtype=device.xp.float64))
         seen += block.shape[0]
+    scatter, power = to_host(scatter), float(to_host(add_up(powers)))
     variances, rotation = np.linalg.eigh(scatter / seen)
     variances, mean = np.maximum(variances, 0), power / seen / width or 1.0
     # The fewer the samples for each weight, the less a faint direction can be trusted.
@@ -241,7 +269,7 @@ def _orthonormal(rows: Array, device: Device) -> Array:
     def piece(first: int, last: int) -> Any:
         return xp.astype(rows[:, first:last], xp.float64)
 
-    gram = sum(to_host((part := piece(*span)) @ part.T) for span in pieces)
+    gram = to_host(add_up((part := piece(*span)) @ part.T for span in pieces))
     sizes, vectors = np.linalg.eigh(gram)
     kept = sizes > 1e-13 * sizes[-1]
     mix = device.put(vectors.T * (kept / np.sqrt(np.where(kept, sizes, 1)))[:, None])
