@@ -27,7 +27,7 @@ GATHERED = 2**17
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
+class Networks:
     """Networks with their layers end to end, as a step would otherwise be mostly small calls."""
 
     values: Array
@@ -35,7 +35,7 @@ class Packed:
     shapes: dict[str, tuple[int, ...]]
 
     @classmethod
-    def of(cls, layers: Parameters, device: Device) -> "Packed":
+    def of(cls, layers: Parameters, device: Device) -> "Networks":
         rows = [device.xp.reshape(each, (each.shape[0], -1)) for each in layers.values()]
         return cls(device.xp.concat(rows, axis=1), {n: v.shape[1:] for n, v in layers.items()})
 
@@ -88,13 +88,13 @@ class Learner:
 
     def fit(
         self,
-        start: Packed,
+        start: Networks,
         residuals: Array,
         observed: Array,
         segments: Indices,
         generator: np.random.Generator,
         searching: bool,
-    ) -> Generator[None, None, Packed]:
+    ) -> Generator[None, None, Networks]:
         """Each target's parameters from when its error on the stopping set was least.
 
         Training is on `segments`. `residuals` are series of about unit variance.
@@ -118,7 +118,7 @@ class Learner:
         for check in range(1, _MOST_CHECKS + 1):
             descent.run(np.array(list(islice(batches, interval))), residuals, training)
             yield
-            averages = Packed(descent.means, start.shapes).layers(device)
+            averages = Networks(descent.means, start.shapes).layers(device)
             error = self._squares(wanted - self._predict_held(averages, observed), stopping)
             progress = error < least[active] * (1 - TOLERANCE)
             stalled = np.where(progress, 0, stalled + (descent.steps > _WARM_UP * searching))
@@ -141,7 +141,7 @@ class Learner:
                     xp.take(each, chosen, axis=0)
                     for each in (residuals, observed, training, wanted, stopping)
                 )
-        return Packed(best, start.shapes)
+        return Networks(best, start.shapes)
 
 
 def with_rows(old: Array, places: Indices, new: Array, rows: Indices, device: Device) -> Array:
@@ -157,7 +157,7 @@ class _Descent:
     The result is a running average of the parameters over the last `window` steps.
     """
 
-    def __init__(self, learner: Learner, start: Packed, decay: float, window: int) -> None:
+    def __init__(self, learner: Learner, start: Networks, decay: float, window: int) -> None:
         self.network, self.samples, self.device = learner.network, learner.samples, learner.device
         self.decay, self.window, self.steps, self.shapes = decay, window, 0, start.shapes
         device, xp, (targets, size) = self.device, self.device.xp, start.values.shape
@@ -197,7 +197,7 @@ class _Descent:
         strides = 0.1 * self.strides * np.sqrt((1 - 0.98**numbers) / 0.02)
         strides, kept = rates * device.put(strides, np.float32), 1 - _STEP * self.decay * rates
         nuisance = self.nuisance.shares(there, used) if self.nuisance.needed else None
-        layers = Packed(self.weights, self.shapes).layers(device)
+        layers = Networks(self.weights, self.shapes).layers(device)
         for step, batch in enumerate(samples.batches(segments, there)):
             seen, share = self.network.forward(layers, batch), shares[:, step, :]
             errors = seen.values - wanted[:, step, :]

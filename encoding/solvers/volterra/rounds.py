@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.solvers.volterra.descent import TOLERANCE, Learner, Packed, with_rows
+from encoding.solvers.volterra.descent import TOLERANCE, Learner, Networks, with_rows
 from encoding.solvers.volterra.network import Parameters
 from encoding.solvers.volterra.nuisance import inner
 from encoding.solvers.volterra.samples import TRAIN
@@ -133,13 +133,13 @@ class Booster:
             self._add(active, fitted, values, steps)
         return gained
 
-    def _grown(self, active: Indices, fresh: Parameters, order: int, anew: bool) -> Packed:
+    def _grown(self, active: Indices, fresh: Parameters, order: int, anew: bool) -> Networks:
         """Networks with the directions of each target's first, and room for new ones.
 
         One that is to fit the whole response, and not residuals, starts with its outputs too.
         """
         device, units = self.device, self.settings.units
-        start = Packed.of(fresh | {"outputs": np.zeros((1, order, units))}, HOST)
+        start = Networks.of(fresh | {"outputs": np.zeros((1, order, units))}, HOST)
         grows = self.has_first[active] & (not anew)
         values = device.put(start.values, np.float32) * self._column(np.where(grows, 0.2, 1))
         if self.first is not None and grows.any():
@@ -148,7 +148,7 @@ class Booster:
             cut = values.shape[1] - order * units
             values[:, :cut] += first[:, :cut] * self._column(grows)
             values[:, cut:] += first[:, cut:] * self._column(whole)
-        return Packed(values, start.shapes)
+        return Networks(values, start.shapes)
 
     def _search(
         self, active: Indices, residuals: Array, values: Array, observed: Array, sampled: Array
@@ -173,7 +173,7 @@ class Booster:
         self.open[active] = ~(taken & (after < _EXACT * self.total[active]))
         return np.where(taken, steps, 0), taken & (after < before * (1 - TOLERANCE))
 
-    def _add(self, active: Indices, fitted: Packed, values: Array, steps: Array) -> None:
+    def _add(self, active: Indices, fitted: Networks, values: Array, steps: Array) -> None:
         device, taken = self.device, np.flatnonzero(steps)
         moved = rows_of(self.fit, active, device) + self._column(steps) * values
         self.fit = with_rows(self.fit, active[taken], moved, taken, device)
@@ -186,7 +186,7 @@ class Booster:
             old = old if self.first is None else self.first
             self.first = with_rows(old, active[firsts], new, firsts, device)
             self.has_first[active[firsts]] = True
-        layers = Packed(to_host(fitted.values), fitted.shapes).layers(HOST)
+        layers = Networks(to_host(fitted.values), fitted.shapes).layers(HOST)
         for index in taken:
             target = self.targets[active[index]]
             target.networks.append({name: each[index].copy() for name, each in layers.items()})
