@@ -169,6 +169,8 @@ class PredictorFit(Fit):
         width = sum(band.size if by_rows else band.width for band in self.bands)
         on_card = min(device.tile(0) // max(width, len(self.faults)), _MOST_ROWS)
         rows = max(min(4096, max(64, BLOCK_BYTES // (8 * width))), on_card)
+        if not device.is_host:  # a few float64 copies of the predictions must fit there
+            rows = min(rows, max(1, device.room // (64 * len(self.faults))))
         for first, last in spans(start, stop, rows):
             windows = self._windows(features, first, last, name, device)
             if self.regressor is None:

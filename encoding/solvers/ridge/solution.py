@@ -183,6 +183,8 @@ class Solution(PenalisedFit):
         width = max(width, dual * self.blocks[0].shape[1])
         step = max(512, BLOCK_BYTES // (width * dtype.itemsize))
         step = max(step, device.tile(0) // max(width, len(targets)))
+        if not device.is_host:  # a few copies of the predictions must fit there
+            step = min(step, max(1, device.room // (16 * dtype.itemsize * max(1, len(targets)))))
 
         def blocks() -> Iterator[tuple[Any, Array]]:
             return ((at, device.put(rows)) for at, rows in stored_rows(self.blocks, targets))
