@@ -46,6 +46,15 @@ def test_fit_info_score_and_update(lab, command):
     assert "holds a model" in printed
 
 
+def test_every_device_name_is_taken(lab, command):
+    command("fit", lab.study("device = 'torch:cpu'"))
+    command("score", lab.out, lab.study("device = 'cuda:99'"), "--device", "torch:cpu")
+    assert '"cuda:99" was asked for' in command(
+        "score", lab.out, lab.study(), "--device", "cuda:99", code=1
+    )
+    assert "Invalid value" in command("fit", lab.study(), "--device", "gpu", code=2)
+
+
 def test_training_runs_are_not_scored(lab, command):
     command("fit", lab.study())
     lab.model(1, 2).save(lab.folder / "bare.zarr")
