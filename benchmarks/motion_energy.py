@@ -69,7 +69,7 @@ class Peer:
 def fastest_peer(frames: Values, device: str, quick: bool) -> Peer:
     """The best back end, and then its best batch sizes."""
     backends = ["numpy", "torch"] if find_spec("torch") else ["numpy"]
-    if device == "cuda":
+    if "cuda" in device:
         backends = ["torch_cuda"]
 
     def seconds(peer: Peer) -> float:
@@ -121,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             target,
         )
 
-    from_frames(MotionEnergy(), frames, TARGETS[options.device])
+    from_frames(MotionEnergy(), frames, TARGETS["cuda" if "cuda" in options.device else "cpu"])
     from_frames(MotionEnergy.nishimoto(), drifting_scene(20, 64, 64) if quick else short)
     with tempfile.TemporaryDirectory() as folder:
         path = options.video or Path(folder) / "scene.mp4"

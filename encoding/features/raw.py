@@ -7,7 +7,9 @@ import numpy as np
 from encoding.features.base import FeatureSpace, Stimulus, flatten
 from encoding.features.checks import require_stream
 from streams.channels import Channels, Columns
-from streams.compute.devices import Device
+from streams.compute.devices import Device, resolve_device
+from streams.compute.sources import card_array
+from streams.sources import ArraySource
 from streams.storage.records import storable
 from streams.stream import Stream
 
@@ -27,6 +29,10 @@ class Raw(FeatureSpace):
         channels = _named_channels(stream)
         if stream.ndim == 2 and stream.dtype == dtype:
             return replace(stream, channels=channels, kind="signal")
+        if stream.dtype == dtype and (array := card_array(stream.source)) is not None:
+            flat = resolve_device("auto", array).xp.reshape(array, (len(stream), -1))
+            source = ArraySource(flat, stream.name)
+            return replace(stream, source=source, channels=channels, kind="signal")
         return stream.map_blocks(
             flatten, sample_shape=(stream.width,), dtype=dtype, channels=channels, recipe=self
         )

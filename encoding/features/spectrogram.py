@@ -168,7 +168,8 @@ class _Spectra(DeviceSource):
         """The sample of the sound at which each frame's window begins."""
         step = self.step
         # In whole numbers, so that a frame begins at the same sample in any chunk.
-        twice = (2 * np.arange(start, stop, dtype=object) + 1) * step.numerator // step.denominator
+        whole = np.int64 if max(2 * stop * step.numerator, step.denominator) < 2**63 else object
+        twice = (2 * np.arange(start, stop, dtype=whole) + 1) * step.numerator // step.denominator
         return (twice.astype(np.int64) - len(self.taper) + 1) // 2
 
     def _stored(self, frames: tuple[int, int]) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from scipy.signal import lfilter
 import calcarine as cal
 from encoding.design.resources import Resources
 from streams.compute.devices import Cuda, is_on_card, to_host
+from streams.compute.resident import resident_matrix
 
 
 class Asked(NamedTuple):
@@ -196,6 +197,20 @@ def test_data_larger_than_the_card_stream_through_it(job, install):
     assert size(inputs) > meter.memory
     assert_agree(job.values("cuda", job.run("cuda", *inputs), *inputs), expected)
     assert 0 < meter.peak[0] <= Cuda().within().room
+
+
+def test_raw_frames_are_flattened_on_their_card(meter):
+    frames = np.arange(60, dtype=np.float32).reshape(5, 4, 3)
+    features = cal.Raw()(cal.Stream.from_array(Cuda("cuda:1").put(frames), 1)[1:])
+    assert resident_matrix(features).array.device.id == 1 and features.start == 1
+    np.testing.assert_array_equal(features, frames[1:].reshape(4, 12))
+
+
+def test_frames_go_up_to_the_current_card_from_any_thread(meter):
+    (movie,), expected = on_the_processor(JOBS["motion"])
+    with metered_cupy.Device(1):
+        assert_agree(JOBS["motion"].run("cuda", movie), expected)
+    assert meter.peak[0] == 0
 
 
 def test_the_host_and_the_card_have_their_own_budgets(install):

@@ -126,6 +126,12 @@ def test_it_works_without_room_in_the_cache(networks, cache, monkeypatch, other_
     assert not list(cache.rglob("*.npy"))
 
 
+def test_a_card_that_torch_lacks_is_refused(networks):
+    space = cal.LanguageModel(networks["gpt2"][0])
+    with pytest.raises(cal.InputError, match="a network runs on torch"):
+        np.asarray(space.in_context(TEXT, device="cuda:99"))
+
+
 def test_components_are_those_of_the_training_words(networks):
     whole = cal.LanguageModel(networks["gpt2"][0])
     stories = [cal.EventTable(range(15), 1, words) for words in (TEXT[:15], TEXT[15:])]
