@@ -23,7 +23,7 @@ from encoding.solvers.driver import fit_task, regressor_of
 from streams.channels import Channels
 from streams.clock import Number
 from streams.compute.devices import Device, resolve_device
-from streams.compute.memory import check_room, memory_budget
+from streams.compute.memory import check_room, memory_budget, on_budget
 from streams.compute.progress import Progress
 from streams.errors import InputError
 from streams.run import Run, Stimuli
@@ -199,7 +199,7 @@ class Model:
         band, targets = used.band, self.design.channel_places(channels)
         size = len(targets) * band.n_lags * band.width * self.solution.dtype.itemsize
         check_room(size, memory_budget(memory, Device()), "`weights(channels=slice(0, 1000))`")
-        values = band.by_lag(self.solution.weights(index, targets, resolve_device(device)))
+        values = band.by_lag(self.solution.weights(index, targets, on_budget(device, memory)))
         return Weights(values, np.array(band.lags) / self.rate, used.columns)
 
     def update(

@@ -10,7 +10,7 @@ from encoding.holdout.record import without
 from encoding.holdout.showings import first_showings
 from encoding.scores import Paired
 from streams.cleaning import SHARED
-from streams.compute.devices import Device
+from streams.compute.devices import HOST, Device
 from streams.compute.memory import memory_budget
 from streams.matrices import Flags, Matrix
 from streams.run import Run
@@ -34,7 +34,7 @@ class Predicted:
     checked: bool = True
     baselines: bool = True
 
-    def paired(self, memory: str | float | None) -> Paired:
+    def paired(self, memory: str | float | None, device: Device = HOST) -> Paired:
         """The other samples' cleaned responses, beside the predictions."""
         kept, left_out = without(self.runs, self.seen, self.design.cleaning)
         runs = list(kept.values())
@@ -47,6 +47,7 @@ class Predicted:
             [run.labels.get("day") for run in runs],
             memory_budget(memory, Device()),
             partial(first_showings, runs, reach_of(self.design.bands)),
+            device,
         )
         paired.numbers, paired.n_left_out, paired.checked = list(kept), left_out, self.checked
         return paired

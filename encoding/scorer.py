@@ -15,7 +15,7 @@ from encoding.holdout.recordings import NOT_HELD_OUT, Stretch, refuse_seen
 from encoding.holdout.shown import marked
 from encoding.pairing import Predicted
 from encoding.prediction import Prediction
-from encoding.scores import Paired, Scores, score
+from encoding.scores import Paired, Scores, score, scoring_on
 from encoding.solvers.contract import Fit
 from streams.compute.devices import Device, resolve_device
 from streams.matrices import Flattened
@@ -79,13 +79,20 @@ class Scorer:
         return trained_on(runs, self.runs, reach_of(self.design.bands))
 
     def score_paired(
-        self, runs: Run | Sequence[Run], *, memory: str | float | None = None, **options: Any
+        self,
+        runs: Run | Sequence[Run],
+        *,
+        device: str | Device = "auto",
+        memory: str | float | None = None,
+        **options: Any,
     ) -> tuple[Scores, Paired]:
         """The scores, with the responses and the prediction that they came from."""
         split = len(self.design.spaces) > 1 and self.solution.splits_by_band
         parts = list(self.design.spaces) if split else []
-        paired = self.predicted(runs, parts=parts, **options).paired(memory)
-        return score(paired, self.design.channels, parts), paired
+        with scoring_on(device, memory) as chosen:
+            predicted = self.predicted(runs, parts=parts, device=chosen, **options)
+            paired = predicted.paired(memory, chosen)
+            return score(paired, self.design.channels, parts, chosen), paired
 
     @property
     def seen(self) -> tuple[Stretch, ...]:

@@ -1,6 +1,7 @@
 """Predictions set against held-out responses."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -15,6 +16,9 @@ from encoding.notebook import distributions_table
 from encoding.results import Maps, Quantities, Result, of_space, standard
 from streams.channels import Channels
 from streams.cleaning import SHARED, Cleaned, summarize
+from streams.compute.algebra import column_dots, zeroed
+from streams.compute.devices import HOST, Array, Device, rows_of, to_host
+from streams.compute.memory import on_budget
 from streams.compute.scratch import Scratch
 from streams.compute.work import Workspace
 from streams.matrices import Flattened, LazyMatrix, Matrix, rows_a_block
@@ -24,10 +28,35 @@ if TYPE_CHECKING:
     pass
 
 BLOCK_VALUES = 2**20
-_ROWS_AHEAD = 512
+_ON_CARD = 2**14, 2**25
+_ROWS_AHEAD, _FEWEST_ROWS = 512, 1024
 
 Span = tuple[int, int, int]
 """A run's number, and samples [first, last) of it."""
+
+
+def scoring_on(
+    device: str | Device, memory: str | float | None, given: Any = None
+) -> AbstractContextManager[Device]:
+    """The device under a user's `memory`. What goes up to a card stays there while it has room."""
+    chosen = on_budget(device, memory, given)
+    return chosen.keeping(chosen.room // 8)
+
+
+def block_values(device: Device) -> int:
+    """The numbers in a block. Two dozen blocks of float64 take a quarter of a card's room."""
+    return BLOCK_VALUES if device.is_host else int(np.clip(device.tile(0) // 2, *_ON_CARD))
+
+
+def most_columns(rows: int, device: Device) -> int:
+    """How many channels to take together, if each needs `rows` numbers at once."""
+    return max(1, int(block_values(device) // max(rows, _FEWEST_ROWS)))
+
+
+def by_channel(block: Array, device: Device) -> Array:
+    """(..., channels) as (channels, ...), with each channel's values together in memory."""
+    xp, shape = device.xp, (block.shape[-1], *block.shape[:-1])
+    return xp.reshape(xp.reshape(xp.moveaxis(block, -1, 0), (-1,)), shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +139,7 @@ class Paired:
         days: Sequence[Any],
         budget: int,
         find_origins: Callable[[], list[NDArray[np.intp]]] | None = None,
+        device: Device = HOST,
     ) -> None:
         self.inputs, self.width = list(inputs), inputs[0].response.shape[1]
         self.numbers = list(range(len(inputs)))
@@ -129,7 +159,7 @@ class Paired:
                         matrix = ReadAhead(matrix, budget)
                     (matrix,) = work.copy("Predicting", {f"{index}-{run}": matrix})
                 standardize = each.standardize and index == 0
-                summary = summarize(matrix, each.valid, each.nuisance, standardize)
+                summary = summarize(matrix, each.valid, each.nuisance, standardize, device=device)
                 self.series[-1].append(Cleaned(matrix, summary, each.nuisance, standardize))
         summaries = [each.summary for each in self.series[0]]
         self.counts = np.array([each.count * ~each.absent for each in summaries])
@@ -146,7 +176,7 @@ class Paired:
         """For each run, where among all samples each one's stimulus is first shown, if known."""
         return None if self._find_origins is None else self._find_origins()
 
-    def column_blocks(self, width: int = 1024) -> Iterator[slice]:
+    def column_blocks(self, width: int) -> Iterator[slice]:
         return (slice(*span) for span in spans(0, self.width, width))
 
     def baselines(self, series: int, columns: slice) -> NDArray[np.float64]:
@@ -168,16 +198,21 @@ class Paired:
         return np.asarray(np.sqrt(counts / np.where(power > 0, power, np.inf))[self.days])
 
     def blocks(
-        self, columns: slice, dtype: Any = np.float64, pieces: Sequence[Span] | None = None
-    ) -> Iterator[tuple[int, list[NDArray[Any]]]]:
+        self,
+        columns: slice,
+        dtype: Any = np.float64,
+        pieces: Sequence[Span] | None = None,
+        device: Device = HOST,
+        which: slice = slice(None),
+    ) -> Iterator[tuple[int, list[Array]]]:
         """A run's number, and consecutive valid samples of the response and of each prediction.
 
-        All are about their baselines, and zero in a channel that the run lacks. There is one block
-        for each of `pieces`, which by default cover the runs.
+        All are on `device`, about their baselines, and zero in a channel that the run lacks. There
+        is one block for each of `pieces`, which by default cover the runs. `which` picks series.
         """
-        baselines = [self.baselines(series, columns) for series in range(len(self.series))]
+        baselines = [self.baselines(series, columns) for series in range(len(self.series))[which]]
         if pieces is None:
-            step = max(1, BLOCK_VALUES // (columns.stop - columns.start))
+            step = max(1, block_values(device) // (columns.stop - columns.start))
             pieces = [
                 (run, *span)
                 for run, each in enumerate(self.inputs)
@@ -185,13 +220,14 @@ class Paired:
             ]
         for run, first, last in pieces:
             valid, absent = self.inputs[run].valid, self.counts[run, columns] == 0
-            rows = slice(None) if valid is None else valid[first:last]
+            rows = None if valid is None else np.flatnonzero(valid[first:last])
             blocks = []
-            for series, baseline in zip(self.series, baselines, strict=True):
-                block = series[run].read(first, last, columns, dtype)[rows]
-                block += (series[run].level(columns) - baseline[run]).astype(dtype)
-                block[:, absent] = 0
-                blocks.append(block)
+            for series, baseline in zip(self.series[which], baselines, strict=True):
+                block = series[run].read(first, last, columns, dtype, device)
+                block = block if rows is None else rows_of(block, rows, device)
+                if (level := series[run].level(columns) - baseline[run]).any():
+                    block += device.put(level, dtype)
+                blocks.append(zeroed(block, absent, device, axis=1))
             yield run, blocks
 
     def cut(self, run: int, parts: int) -> list[Span]:
@@ -203,21 +239,24 @@ class Paired:
         return [(run, *span) for span in pairwise([*starts.tolist(), len(each.response)])]
 
 
-def score(paired: Paired, channels: Channels, spaces: Sequence[str] = ()) -> Scores:
+def score(
+    paired: Paired, channels: Channels, spaces: Sequence[str] = (), device: Device = HOST
+) -> Scores:
     """Score the first prediction. Any others are its parts, one for each of `spaces`.
 
     For r each day's responses are brought to one variance, so that gain does not count as error.
     """
-    n_runs = len(paired.inputs)
-    yy, yp, pp, bias = np.zeros((4, n_runs, paired.width))
-    parts = np.zeros((len(spaces), paired.width))
-    for columns in paired.column_blocks():
-        for run, (measured, predicted, *pieces) in paired.blocks(columns):
-            yy[run, columns] += np.einsum("ij,ij->j", measured, measured)
-            yp[run, columns] += np.einsum("ij,ij->j", measured, predicted)
-            pp[run, columns] += np.einsum("ij,ij->j", predicted, predicted)
-            for part, piece in zip(parts, pieces, strict=True):
-                part[columns] += np.einsum("ij,ij->j", piece, 2 * measured - predicted)
+    by_run = np.zeros((4, len(paired.inputs), paired.width))
+    (yy, yp, pp, bias), parts = by_run, np.zeros((len(spaces), paired.width))
+    for columns in paired.column_blocks(most_columns(1, device)):
+        for run, (y, predicted, *pieces) in paired.blocks(columns, device=device):
+            pairs = [(y, y), (y, predicted), (predicted, predicted)]
+            if pieces:
+                against = 2 * y - predicted
+                pairs += [(piece, against) for piece in pieces]
+            sums = to_host(device.xp.stack([column_dots(*pair, device) for pair in pairs]))
+            by_run[:3, run, columns] += sums[:3]
+            parts[:, columns] += sums[3:]
         bias[:, columns] = paired.counts[:, columns] * paired.offsets(columns) ** 2
     total = np.where(paired.usable & (yy.sum(axis=0) > 0), yy.sum(axis=0), np.nan)
     gain = paired.gains(yy, slice(None))

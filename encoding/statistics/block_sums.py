@@ -10,6 +10,8 @@ from encoding.scores import Paired, Span
 from encoding.statistics.overlap import Overlap, overlap_sums, ratio
 from encoding.statistics.resampling import LONGEST_READ, Draws, Scored
 from streams.cleaning import SHARED
+from streams.compute.algebra import column_dots, column_sums
+from streams.compute.devices import Array, add_up, to_host
 from streams.matrices import Values
 from streams.sources import spans
 
@@ -30,6 +32,7 @@ class BlockSums:
         self, draws: Draws, models: Sequence[Paired], columns: slice, metric: str = "r"
     ) -> None:
         self.draws, self.models, self.columns = draws, models, columns
+        self.device, self._known = draws.held.device, dict[int, Array]()
         paired, first = models[0], draws.blocks[: draws.distinct]
         self.plain = int(paired.days.any())
         self.predicted = range(self.plain + 1, self.plain + 1 + len(models))
@@ -40,6 +43,7 @@ class BlockSums:
         self.lengths = np.sqrt(np.sum(powers, axis=1))
         if metric == "r2":  # to which a prediction's scale matters
             self.lengths[1:] = self.lengths[1:].max(axis=0)
+        self._scales = self.device.put(ratio(1, self.lengths))
         present = draws.layers.present(draws.blocks, columns)
         self.counts = present * np.array([[float(block.count)] for block in draws.blocks])
         self.samples = present[: len(first)] * np.array([[draws.layers.weight(b)] for b in first])
@@ -48,17 +52,21 @@ class BlockSums:
         usable = np.all([each.usable[columns] for each in models], axis=0)
         self.sums = dict(zip(self.pairs, np.hstack(parts) * usable, strict=True))
 
-    def _series(self, wanted: list[Span]) -> Iterator[list[Values]]:
-        read = (each.blocks(self.columns, pieces=wanted) for each in self.models)
+    def _series(self, wanted: list[Span]) -> Iterator[list[Array]]:
+        read = (  # the models share their response
+            each.blocks(self.columns, np.float64, wanted, self.device, slice(bool(index), None))
+            for index, each in enumerate(self.models)
+        )
         for (run, (y, predicted)), *others in zip(*read, strict=True):
-            weighted = [y * self.gains[run]] if self.plain else []
-            yield [*weighted, y, predicted, *(other for _, (_, other) in others)]
+            weighted = [y * self.device.put(self.gains[run])] if self.plain else []
+            yield [*weighted, y, predicted, *(other for _, (other,) in others)]
 
-    def _tested(self, series: list[Values]) -> list[Values]:
+    def _tested(self, series: list[Array]) -> list[Array]:
         """y, and ŷ or the difference of two, from series of unit length."""
+        xp = self.device.xp
         y, predicted, *other = (
-            np.multiply(each, ratio(1, length), out=np.empty(each.shape, np.float32))
-            for each, length in zip(series[self.plain :], self.lengths, strict=True)
+            xp.astype(each * self._scales[index, :], xp.float32)
+            for index, each in enumerate(series[self.plain :])
         )
         return [y, predicted - other[0] if other else predicted]
 
@@ -77,28 +85,31 @@ class BlockSums:
             ),
             strict=True,
         )
-        totals = np.zeros((self.predicted.stop, *self.counts.shape))
-        products = np.zeros((len(self.pairs), *self.counts.shape))
+        device, xp = self.device, self.device.xp
+        sums = device.zeros((self.predicted.stop + len(self.pairs), *self.counts.shape), np.float64)
+        present = device.put(self.counts > 0, np.float64)
         overlaps, loadings = dict[int, Any](), dict[int, Any]()
         recorded = self._series(layers.spans_for(pieces, LONGEST_READ))
         read, inflation = layers.rotated(recorded, pieces, columns, self._tested)
         for index, piece, series in zip(owners, pieces, read, strict=True):
-            totals[:, index] += [np.einsum("ij->j", each) for each in series]
-            products[:, index] += [
-                np.einsum("ij,ij->j", series[a], series[b]) for a, b in self.pairs
-            ]
+            totals = [column_sums(each, device) for each in series]
+            products = [column_dots(series[a], series[b], device) for a, b in self.pairs]
+            sums[:, index, :] += xp.stack(totals + products)
             tested = self._tested(series)
-            sums = overlap_sums(tested[0], tested[1])
-            sums[0] *= self.counts[index] > 0
-            overlaps[piece.layer] = overlaps.get(piece.layer, 0) + sums
+            overlap = overlap_sums(tested[0], tested[1], device)
+            overlap[0, ...] *= present[index, :]
+            overlaps[piece.layer] = overlaps.get(piece.layer, 0) + overlap
             if (nuisance := layers.nuisance(piece)) is not None:
-                basis = nuisance.T.astype(np.float32)
-                loadings[index] = loadings.get(index, 0) + np.array([basis @ e for e in tested])
-        removed = sum(np.sum(each**2, axis=1) for each in loadings.values())
+                basis = device.put(nuisance.T, np.float32)
+                loadings[index] = loadings.get(index, 0) + xp.stack([basis @ e for e in tested])
+        squares = [xp.sum(each**2, axis=1) for each in loadings.values()]
+        removed = to_host(add_up(squares)) if squares else 0
+        overlaps = {layer: to_host(each) for layer, each in overlaps.items()}
         leverage = ratio(removed, sum(each[1:3, 0] for each in overlaps.values()))
         inflation = inflation / np.prod(1 - leverage.clip(max=_MOST_LEVERAGE), 0) ** _SMOOTHNESS
         unseen = np.sum([Overlap.of(each).unseen() for each in overlaps.values()], axis=0)
-        return totals, products, unseen, inflation
+        found = to_host(sums)
+        return found[: self.predicted.stop], found[self.predicted.stop :], unseen, inflation
 
     def scored(self, metric: str) -> tuple[Scored, list[Values]]:
         """The one model's score or the two's difference, and each model's score."""
@@ -108,21 +119,30 @@ class BlockSums:
             y, predicted = self.lengths[:2]
             unseen = ratio(unseen * (2 * predicted * y) ** 2 + self._baseline_by_run(), y**4)
         values = scores[0] if len(scores) == 1 else scores[0] - scores[1]
-        return Scored(values, unseen, self.inflation, self.samples), [each[0] for each in scores]
+        whole = [np.array(to_host(each[0, :])) for each in scores]
+        return Scored(values, unseen, self.inflation, self.samples), whole
 
-    def _scores(self, metric: str, model: int) -> Values:
+    def _scores(self, metric: str, model: int) -> Array:
         """(draws, channels), NaN where a draw holds nothing of a channel."""
         y, p = self.plain if metric == "r2" else 0, self.predicted[model]
-        weights, sums = self.draws.weights, self.sums
-        yy = weights @ sums[y, y]
-        yy[yy <= 1e-12 * yy[0]] = np.nan
+        sums, yy = self.sums, self._squares(y, np.nan)
         if metric == "r2":
             explained = 2 * sums[y, p] - sums[p, p]
             explained[: self.draws.distinct] -= np.add(*self._baseline(model))
-            return np.asarray(weights @ explained / yy)
-        pp = weights @ sums[p, p]
-        pp[pp <= 1e-12 * pp[0]] = np.inf
-        return np.asarray(weights @ sums[y, p] / np.sqrt(yy * pp))
+            return self._drawn(explained) / yy
+        return self._drawn(sums[y, p]) / self.device.xp.sqrt(yy * self._squares(p, np.inf))
+
+    def _drawn(self, sums: Values) -> Array:
+        return self.draws.weights @ self.device.put(sums)
+
+    def _squares(self, series: int, instead: float) -> Array:
+        """Each draw's sum of squares, with `instead` for those that are only rounding."""
+        if series not in self._known:
+            squares = self._drawn(self.sums[series, series])
+            self._known[series] = self.device.xp.where(
+                squares <= 1e-12 * squares[0, :], instead, squares
+            )
+        return self._known[series]
 
     def _baseline(self, model: int) -> tuple[Values, Values]:
         """What the error of a predicted baseline adds to each block's: evenly, and by chance."""

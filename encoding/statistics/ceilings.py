@@ -15,13 +15,16 @@ from encoding.design.bands import reach_of
 from encoding.design.recipe import as_runs, channels_of
 from encoding.model import Model
 from encoding.results import Quantities, Result, standard
-from encoding.scores import BLOCK_VALUES, Paired
+from encoding.scores import Paired, block_values, by_channel, most_columns, scoring_on
 from encoding.statistics.held_out import Prediction, as_matrices, pair_held_out, pair_plainly
 from encoding.statistics.repeat_tables import RepeatTable, repeat_tables
 from encoding.statistics.resampling import left_out
 from streams.channels import Channels, Columns
 from streams.cleaning import Cleaning, kind_of
-from streams.compute.devices import Device
+from streams.compute.algebra import at_least
+from streams.compute.devices import Array, Device, rows_of, to_host
+from streams.compute.memory import on_budget
+from streams.compute.resident import fetch
 from streams.errors import InputError
 from streams.matrices import Matrix, Values
 from streams.run import Run
@@ -95,28 +98,30 @@ def noise_ceiling(
     if isinstance(repeats, Run) or (
         isinstance(repeats, Sequence) and all(isinstance(each, Run) for each in repeats)
     ):
-        return _of_runs(as_runs(repeats), model, cleaning, device, memory)
+        with scoring_on(device, memory) as chosen:
+            return _of_runs(as_runs(repeats), model, cleaning, chosen, memory)
     if isinstance(model, Model) or cleaning is not None:
         raise InputError(
             "a Model or a `cleaning` needs the repeats as Runs; an array goes with a prediction"
         )
-    array: Any = repeats if hasattr(repeats, "shape") else np.asarray(repeats)
+    array: Any = repeats if hasattr(repeats, "shape") else np.asarray(list(map(to_host, repeats)))
     if array.ndim != 3 or array.shape[0] < 2 or array.shape[1] < 3 or not array.shape[2]:
         raise InputError(
             "repeats must have shape (repeats, samples, channels), with at least 2 repeats of 3 "
-            f"samples, not {array.shape}"
+            f"samples, not {tuple(array.shape)}"
         )
-    prediction = None if model is None else as_matrices(model, [array.shape[1:]])[0]
+    prediction = None if model is None else as_matrices(model, [tuple(array.shape[1:])])[0]
     count, _, width = array.shape
+    chosen = on_budget(device, memory, array)  # all is read once, so nothing need stay on a card
     sums = [
-        _pooled(_array_blocks(array, prediction, slice(*span)))
-        for span in spans(0, width, _width(count))
+        _pooled(_array_blocks(array, prediction, slice(*span), chosen), chosen)
+        for span in spans(0, width, most_columns(4 * count**2, chosen))
     ]
     return _result(np.hstack(sums), Columns(width, {}), model is not None)
 
 
 def _of_runs(
-    runs: list[Run], model: Any, cleaning: Cleaning | None, device: str | Device, memory: Any
+    runs: list[Run], model: Any, cleaning: Cleaning | None, device: Device, memory: Any
 ) -> NoiseCeiling:
     tables = repeat_tables(runs, _delay(runs, model))
     if isinstance(model, Model):
@@ -129,14 +134,14 @@ def _of_runs(
         given = (
             [] if model is None else [as_matrices([model] * len(runs) if alike else model, shapes)]
         )
-        paired = pair_plainly(runs, given, cleaning, memory)
+        paired = pair_plainly(runs, given, cleaning, device, memory)
     # Trials in shuffled order must all be read at once, so fewer channels are taken at a time.
     scattered = max(1 if each.in_order else each.runs.size for each in tables)
-    width = min(_width(max(len(each.runs) for each in tables)), BLOCK_VALUES // (2 * scattered))
+    width = most_columns(2 * max(scattered, *(2 * len(each.runs) ** 2 for each in tables)), device)
     sums = np.hstack(
         [
-            np.sum([_pooled(_run_blocks(paired, table, columns)) for table in tables], axis=0)
-            for columns in paired.column_blocks(max(width, 1))
+            sum(_pooled(_run_blocks(paired, table, columns, device), device) for table in tables)
+            for columns in paired.column_blocks(width)
         ]
     )
     found = _result(sums, channels_of(runs[0].response), model is not None)
@@ -151,77 +156,99 @@ def _delay(runs: list[Run], model: Any) -> int:
     return round(_BOLD_DELAY * runs[0].response.rate) if kind_of(runs) == "bold" else 0
 
 
-def _width(repeats: int) -> int:
-    return int(np.clip(BLOCK_VALUES // (4 * repeats**2), 1, 1024))
+def _rows(length: int, repeats: int, columns: slice, device: Device) -> Iterator[tuple[int, int]]:
+    step = block_values(device) // (2 * repeats * (columns.stop - columns.start))
+    return spans(0, length, max(1, step))
 
 
-def _rows(length: int, repeats: int, columns: slice) -> Iterator[tuple[int, int]]:
-    return spans(0, length, max(1, BLOCK_VALUES // (2 * repeats * (columns.stop - columns.start))))
+def _array_blocks(
+    array: Any, prediction: Matrix | None, columns: slice, device: Device
+) -> Iterator[list[Array]]:
+    for first, last in _rows(array.shape[1], array.shape[0], columns, device):
+        block = array[:, first:last, columns]
+        if isinstance(block, np.ma.MaskedArray):
+            block = block.astype(np.float64).filled(np.nan)
+        blocks = [device.put(block, np.float64)]
+        if prediction is not None:
+            blocks.append(
+                fetch(prediction, device, slice(first, last), columns, np.float64)[None, ...]
+            )
+        yield blocks
 
 
-def _array_blocks(array: Any, prediction: Matrix | None, columns: slice) -> Iterator[list[Values]]:
-    for first, last in _rows(array.shape[1], len(array), columns):
-        block = np.ma.filled(np.ma.asarray(array[:, first:last, columns], np.float64), np.nan)
-        predicted = 0.0 if prediction is None else prediction[first:last, columns]
-        yield [block, predicted + np.zeros_like(block)]
-
-
-def _run_blocks(paired: Paired, table: RepeatTable, columns: slice) -> Iterator[list[Values]]:
+def _run_blocks(
+    paired: Paired, table: RepeatTable, columns: slice, device: Device
+) -> Iterator[list[Array]]:
     """Invalid samples are gaps, as are those that a repeat does not show."""
     places = {number: place for place, number in enumerate(paired.numbers)}
     baselines = [paired.baselines(series, columns) for series in range(len(paired.series))]
-    for first, last in _rows(table.runs.shape[1], len(table.runs), columns):
+    xp, gap = device.xp, device.put(np.full((1, columns.stop - columns.start), np.nan))
+    for first, last in _rows(table.runs.shape[1], len(table.runs), columns, device):
         runs, times = table.runs[:, first:last], table.times[:, first:last]
-        blocks = np.zeros((2, *runs.shape, columns.stop - columns.start))
-        blocks[0] = np.nan
+        # Each series is gathered run by run after the `gap`, and then laid out as the table is.
+        gathered, layout, count = [[gap] for _ in paired.series], np.zeros(runs.shape, int), 1
         for number in places.keys() & set(np.unique(runs).tolist()):
             run, here = places[number], runs == number
             if (valid := paired.inputs[run].valid) is not None:
                 here[here] = valid[times[here]]
-            rows = times[here]
-            for block, series, baseline in zip(blocks, paired.series, baselines, strict=False):
-                if len(rows):
-                    own = series[run]
-                    values = own.read(rows.min(), rows.max() + 1, columns, np.float64)
-                    level = own.level(columns) - baseline[run] + 0 * own.summary.variance[columns]
-                    block[here] = values[rows - rows.min()] + level
-        yield list(blocks)
+            if not here.any():
+                continue
+            rows, order = np.unique(times[here], return_inverse=True)
+            layout[here], count = count + order, count + len(rows)
+            for parts, series, baseline in zip(gathered, paired.series, baselines, strict=True):
+                own = series[run]
+                values = own.read(int(rows[0]), int(rows[-1]) + 1, columns, np.float64, device)
+                level = own.level(columns) - baseline[run] + 0 * own.summary.variance[columns]
+                parts.append(rows_of(values, rows - rows[0], device) + device.put(level))
+        wanted = device.put(layout.ravel())
+        blocks = (xp.take(xp.concat(parts), wanted, axis=0) for parts in gathered)
+        yield [xp.reshape(block, (*runs.shape, -1)) for block in blocks]
 
 
-def _pooled(blocks: Iterable[list[Values]]) -> Values:
-    """Sums that add over stimuli, (10, channels), from responses and predictions with gaps.
+def _pooled(blocks: Iterable[list[Array]], device: Device) -> Values:
+    """Sums that add over stimuli, (10, channels), from responses with gaps and any prediction.
 
-    Each block is (repeats, samples, channels). `_result` names the rows.
+    Each block is (repeats, samples, channels), though all repeats may share one prediction.
+    `_result` names the rows.
     """
+    xp = device.xp
     pairs: Any = 0.0
     singles: Any = 0.0
     shown: Any = 0.0
-    origins = None
+    origins: list[Array] = []
     for block in blocks:
-        y, predicted = (np.ascontiguousarray(each.transpose(2, 0, 1)) for each in block)
-        seen = np.isfinite(y)
-        if origins is None:
-            origins = np.full((2, *y.shape[:2], 1), np.nan)
-        for origin, values in zip(origins, (y, predicted), strict=True):
-            # Sums about a repeat's first value do not cancel, and are zero if it is constant.
-            found = np.take_along_axis(np.where(seen, values, np.nan), seen.argmax(2)[..., None], 2)
-            np.copyto(origin, found, where=np.isnan(origin))
-        y, predicted = np.where(seen, [y, predicted] - origins, 0)
-        mask, depth = seen.astype(np.float64), seen.sum(axis=1)
-        pairs += np.array([mask @ mask.mT, y @ mask.mT, y @ y.mT])
-        singles += np.array([np.vecdot(predicted, other) for other in (mask, y, predicted)])
-        shown += np.array([np.sum((depth > 0) / np.maximum(depth, 1), 1), np.sum(depth > 0, 1)])
-    count, total, products = pairs
-    freedom = np.maximum(count - 1, 0)
-    covariance = products - total * total.mT / np.maximum(count, 1)
-    own, own_freedom, own_total = (np.diagonal(m, 0, 1, 2) for m in (covariance, freedom, total))
-    apart = 1 - np.eye(count.shape[1])
-    scale = np.sqrt(own_freedom / np.where(own > 0, own, np.inf))
+        series = [by_channel(each, device) for each in block]
+        seen = xp.isfinite(series[0])
+        mask = xp.astype(seen, xp.float64)
+        # Sums about a repeat's first value do not cancel, and are zero if it is constant.
+        first = xp.argmax(xp.astype(seen, xp.int8), axis=2, keepdims=True)
+        begun = xp.take_along_axis(seen, first, axis=2)
+        firsts = (xp.take_along_axis(xp.broadcast_to(e, seen.shape), first, axis=2) for e in series)
+        found = [xp.where(begun, each, xp.nan) for each in firsts]
+        origins = [
+            xp.where(xp.isnan(old), new, old)
+            for old, new in zip(origins or found, found, strict=True)
+        ]
+        y, *predicted = (xp.where(seen, e - o, 0.0) for e, o in zip(series, origins, strict=True))
+        pairs = pairs + xp.stack([mask @ mask.mT, y @ mask.mT, y @ y.mT])
+        for each in predicted:
+            singles = singles + xp.stack([xp.vecdot(each, other) for other in (mask, y, each)])
+        depth = xp.sum(mask, axis=1)
+        showing = xp.astype(depth > 0, xp.float64)
+        shown = shown + xp.sum(xp.stack([showing / at_least(depth, 1, device), showing]), axis=2)
+    count, total, products = xp.unstack(pairs)
+    freedom = at_least(count - 1, 0, device)
+    covariance = products - total * total.mT / (freedom + 1)
+    own, own_freedom, own_total = map(xp.linalg.diagonal, (covariance, freedom, total))
+    apart = device.put(1 - np.eye(count.shape[1]))
+    scale = xp.sqrt(own_freedom / xp.where(own > 0, own, xp.inf))
     scales = scale[:, :, None] * scale[:, None, :] * apart
-    level = singles[0] / (own_freedom + 1)
-    by_pair = [covariance * apart, freedom * apart, covariance * scales, freedom * (scales > 0)]
-    by_repeat = [own, own_freedom, singles[1] - level * own_total, singles[2] - level * singles[0]]
-    return np.vstack([np.sum(by_pair, axis=(2, 3)), np.sum(by_repeat, axis=2), shown])
+    varying = xp.where(scales > 0, freedom, 0.0)
+    alone, with_y, squares = xp.unstack(singles) if predicted else [xp.zeros_like(own)] * 3
+    level = alone / (own_freedom + 1)
+    by_pair = xp.stack([covariance * apart, freedom * apart, covariance * scales, varying])
+    by_repeat = xp.stack([own, own_freedom, with_y - level * own_total, squares - level * alone])
+    return to_host(xp.concat([xp.sum(by_pair, axis=(2, 3)), xp.sum(by_repeat, axis=2), shown]))
 
 
 def _result(sums: Values, channels: Channels, with_model: bool) -> NoiseCeiling:

@@ -19,8 +19,9 @@ from encoding.statistics.validation import CrossValidation
 from streams.channels import Channels
 from streams.cleaning import Cleaning
 from streams.compute.devices import Device
+from streams.compute.resident import resident_matrix
 from streams.errors import InputError
-from streams.matrices import Matrix, as_matrix
+from streams.matrices import Matrix
 from streams.run import Run
 from streams.stream import Stream
 
@@ -41,6 +42,7 @@ class HeldOutPairs:
     paired: Paired
     channels: Channels
     rate: float
+    device: Device
     inflation: float = 1.0
     known: Scores | None = None
 
@@ -49,7 +51,7 @@ class HeldOutPairs:
         cls,
         predictor: Predictor,
         runs: Runs,
-        device: str | Device,
+        device: Device,
         memory: str | float | None,
         like: Predictor | None = None,
         metric: str = "r",
@@ -67,16 +69,16 @@ class HeldOutPairs:
             seen = [a | b for a, b in zip(own.seen, other.seen, strict=True)]
         else:
             seen = list(own.seen)
-        channels, rate = own.design.channels, float(own.design.rate)
+        setting = own.design.channels, float(own.design.rate), device
         if not isinstance(predictor, CrossValidation):
-            return cls(replace(own, seen=seen).paired(memory), channels, rate)
+            return cls(replace(own, seen=seen).paired(memory, device), *setting)
         if own is predictor.predicted and all(map(np.array_equal, seen, own.seen)):
-            return cls(predictor.paired, channels, rate, _CROSS_VALIDATED_VARIANCE, predictor)
-        paired = replace(own, seen=seen).paired(memory)
-        return cls(paired, channels, rate, _CROSS_VALIDATED_VARIANCE)
+            return cls(predictor.paired, *setting, _CROSS_VALIDATED_VARIANCE, predictor)
+        paired = replace(own, seen=seen).paired(memory, device)
+        return cls(paired, *setting, _CROSS_VALIDATED_VARIANCE)
 
     def scores(self) -> Scores:
-        return self.known or score(self.paired, self.channels)
+        return self.known or score(self.paired, self.channels, device=self.device)
 
     def samples(self, seconds: float) -> int:
         """The samples in a block."""
@@ -119,20 +121,21 @@ def held_out_from(model: Model, runs: list[Run], device: str | Device) -> Predic
 
 
 def pair_held_out(
-    model: Model, runs: list[Run], device: str | Device, memory: str | float | None
+    model: Model, runs: list[Run], device: Device, memory: str | float | None
 ) -> Paired:
     """Runs of which nothing is new to the model are missing; `numbers` lists the others."""
-    return held_out_from(model, runs, device).paired(memory)
+    return held_out_from(model, runs, device).paired(memory, device)
 
 
 def pair_plainly(
     runs: list[Run],
     predictions: list[list[Matrix]],
     cleaning: Cleaning | None,
+    device: Device,
     memory: str | float | None,
 ) -> Paired:
     """The runs' cleaned responses beside predictions that no Model made."""
-    return _plainly(runs, predictions, cleaning).paired(memory)
+    return _plainly(runs, predictions, cleaning).paired(memory, device)
 
 
 def _plainly(
@@ -155,7 +158,9 @@ def as_matrices(predictions: Any, shapes: Sequence[tuple[int, ...]]) -> list[Mat
             )
     if len(listed) != len(shapes):
         raise InputError(f"{len(shapes)} runs need one prediction each, not {len(listed)} in all")
-    matrices = [as_matrix(p if isinstance(p, Stream) else Stream.from_array(p, 1)) for p in listed]
+    matrices = [
+        resident_matrix(p if isinstance(p, Stream) else Stream.from_array(p, 1)) for p in listed
+    ]
     for run, (matrix, shape) in enumerate(zip(matrices, shapes, strict=True)):
         if matrix.shape != shape:
             raise InputError(

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 import numpy as np
 
 from encoding.results import STANDARD, Quantities, Result, of_space, standard, titled
-from encoding.scores import Paired
+from encoding.scores import Paired, scoring_on
 from encoding.statistics.block_sums import BlockSums
 from encoding.statistics.held_out import HeldOutPairs, Predictor, Runs, q_values
 from encoding.statistics.resampling import Draws, Estimate, Spread, left_out
 from encoding.statistics.validation import CrossValidation
 from streams.channels import Channels
-from streams.compute.devices import Device
+from streams.compute.algebra import at_least
+from streams.compute.devices import HOST, Array, Device
 from streams.compute.memory import memory_budget
 from streams.errors import InputError
 from streams.matrices import Values
@@ -106,16 +107,17 @@ def bootstrap(
     block : float
         In seconds. By default a tenth to a fifth of all the runs, and at most one run.
     """
-    held = HeldOutPairs.of(model, runs, device, memory)
-    draws = Draws(held, confidence, n_resamples, block, seed)
-    r, r2, unscaled = Spread(draws), Spread(draws), None
-    if isinstance(model, CrossValidation) and model.unscaled is not model.predicted:
-        unscaled = HeldOutPairs.of(model, runs, device, memory, metric="r2").paired
-    for columns in draws.column_blocks():
-        sums = BlockSums(draws, [held.paired], columns)
-        r.add(sums.scored("r")[0], _fisher)
-        sums = sums if unscaled is None else BlockSums(draws, [unscaled], columns)
-        r2.add(sums.scored("r2")[0], _log_unexplained)
+    with scoring_on(device, memory) as chosen:
+        held = HeldOutPairs.of(model, runs, chosen, memory)
+        draws = Draws(held, confidence, n_resamples, block, seed)
+        r, r2, unscaled = Spread(draws), Spread(draws), None
+        if isinstance(model, CrossValidation) and model.unscaled is not model.predicted:
+            unscaled = HeldOutPairs.of(model, runs, chosen, memory, metric="r2").paired
+        for columns in draws.column_blocks():
+            sums = BlockSums(draws, [held.paired], columns)
+            r.add(sums.scored("r")[0], _fisher)
+            sums = sums if unscaled is None else BlockSums(draws, [unscaled], columns)
+            r2.add(sums.scored("r2")[0], _log_unexplained)
     r_limits = np.tanh(_fisher(r.value) + np.outer([-1, 1], r.margin))
     r2_limits = -np.expm1(_log_unexplained(r2.value) + np.outer([1, -1], r2.margin))
     limits = (r.value, r_limits[0], r_limits[1], r2.value, r2_limits[0], r2_limits[1])
@@ -144,19 +146,20 @@ def compare(
     """
     if metric not in ("r", "r2"):
         raise InputError(f'metric must be "r" or "r2", not {metric!r}')
-    half = memory_budget(memory, Device()) // 2
-    first = HeldOutPairs.of(model_a, runs, device, f"{half / 1e3}kB", like=model_b, metric=metric)
-    second = HeldOutPairs.of(model_b, runs, device, f"{half / 1e3}kB", like=model_a, metric=metric)
-    _check_alike(first.paired, second.paired)
-    # One model's features may not show that a stimulus repeats; go by the one that finds more.
-    held = min(first, second, key=_distinct_stimuli)
-    held = replace(held, inflation=max(first.inflation, second.inflation))
-    draws = Draws(held, confidence, n_resamples, block, seed)
-    spread, (a, b) = Spread(draws), np.empty((2, first.paired.width))
-    for columns in draws.column_blocks():
-        sums = BlockSums(draws, [first.paired, second.paired], columns, metric)
-        difference, (a[columns], b[columns]) = sums.scored(metric)
-        spread.add(difference)
+    half = f"{memory_budget(memory, HOST) // 2 / 1e3}kB"
+    with scoring_on(device, memory) as chosen:
+        first = HeldOutPairs.of(model_a, runs, chosen, half, like=model_b, metric=metric)
+        second = HeldOutPairs.of(model_b, runs, chosen, half, like=model_a, metric=metric)
+        _check_alike(first.paired, second.paired)
+        # One model's features may not show that a stimulus repeats; go by the one that finds more.
+        held = min(first, second, key=_distinct_stimuli)
+        held = replace(held, inflation=max(first.inflation, second.inflation))
+        draws = Draws(held, confidence, n_resamples, block, seed)
+        spread, (a, b) = Spread(draws), np.empty((2, first.paired.width))
+        for columns in draws.column_blocks():
+            sums = BlockSums(draws, [first.paired, second.paired], columns, metric)
+            difference, (a[columns], b[columns]) = sums.scored(metric)
+            spread.add(difference)
     value, margin, p = spread.value, spread.margin, spread.p
     limits = (value, value - margin, value + margin, p, q_values(p))
     settings = metric, confidence, first.paired.n_left_out
@@ -174,10 +177,14 @@ def _check_alike(first: Paired, second: Paired) -> None:
     def variances(paired: Paired) -> Values:
         return np.array([[c.summary.variance, c.scale()] for c in paired.series[0]])
 
+    # Two devices may have found the means, each with its own rounding.
+    rounding = 1e-8 + 1e-5 * np.sqrt(np.nan_to_num(variances(first)[:, 0]).max(axis=0))
     if not (
         np.array_equal(first.counts, second.counts)
         and np.allclose(variances(first), variances(second), 1e-4, 0, equal_nan=True)
-        and np.allclose(first.baselines(0, slice(None)), second.baselines(0, slice(None)))
+        and np.allclose(
+            *(each.baselines(0, slice(None)) for each in (first, second)), atol=rounding
+        )
     ):
         raise InputError(
             "the two models are not scored on the same responses; give them the same runs, in the "
@@ -185,9 +192,10 @@ def _check_alike(first: Paired, second: Paired) -> None:
         )
 
 
-def _fisher(r: Values) -> Values:
-    return np.arctanh(np.clip(r, -1 + 1e-15, 1 - 1e-15))
+def _fisher(r: Array, device: Device = HOST) -> Array:
+    xp, most = device.xp, 1 - 1e-15
+    return xp.atanh(xp.minimum(at_least(r, -most, device), device.put(most, np.float64)))
 
 
-def _log_unexplained(r2: Values) -> Values:
-    return np.log(np.maximum(1 - r2, 1e-30))
+def _log_unexplained(r2: Array, device: Device = HOST) -> Array:
+    return device.xp.log(at_least(1 - r2, 1e-30, device))

@@ -8,9 +8,10 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.scores import BLOCK_VALUES, Paired, Span
+from encoding.scores import Paired, Span, most_columns
 from encoding.statistics.neighbours import Neighbours
 from encoding.statistics.rotation import Rotation
+from streams.compute.devices import Array, Device
 from streams.matrices import Values
 
 
@@ -34,8 +35,8 @@ class ShowingLayers:
     weights : The same, with a first showing counted once for each of its showings.
     """
 
-    def __init__(self, paired: Paired) -> None:
-        self.paired = paired
+    def __init__(self, paired: Paired, device: Device) -> None:
+        self.paired, self.device = paired, device
         self.counts = self.weights = np.array([[each.count for each in paired.inputs]])
         self.starts = np.cumsum([0, *self.counts[0]])
         self.rotation: Rotation | None = None
@@ -50,7 +51,7 @@ class ShowingLayers:
                 self.weights = np.add.reduceat(flags * rotation.weight, self.starts[:-1], axis=1)
                 times = [self._valid(run) for run in range(len(origins))]
                 runs = np.repeat(np.arange(len(times)), np.diff(self.starts))
-                self.neighbours = Neighbours(rotation, runs, np.concatenate(times))
+                self.neighbours = Neighbours(rotation, runs, np.concatenate(times), device)
                 self._repeating = np.zeros((len(times), len(times)), bool)
                 firsts = rotation.samples[rotation.heads].repeat(rotation.counts)
                 self._repeating[runs[firsts], runs[rotation.samples]] = True
@@ -59,7 +60,7 @@ class ShowingLayers:
         """How many channels to read together, for pieces of `rows` samples."""
         # A rotation needs all samples at once.
         held = rows if self.rotation is None else max(rows, self.starts[-1] // 2)
-        return int(np.clip(BLOCK_VALUES // held, 1, 1024))
+        return most_columns(held, self.device)
 
     def times(self, run: int, layer: int) -> NDArray[np.intp]:
         """Where in a run a layer's samples are."""
@@ -122,23 +123,26 @@ class ShowingLayers:
 
     def rotated(
         self,
-        blocks: Iterable[list[Values]],
+        blocks: Iterable[list[Array]],
         pieces: Sequence[LayerPiece],
         columns: slice,
-        tested: Callable[[list[Values]], Sequence[Values]] = tuple,
-    ) -> tuple[Iterator[list[Values]], Values | float]:
+        tested: Callable[[list[Array]], Sequence[Array]] = tuple,
+    ) -> tuple[Iterator[list[Array]], Values | float]:
         """Some series in each of `pieces`, from their (samples, channels) in `spans_for` those.
 
         Also how many times as much Σ y·ŷ varies as the pieces show. `tested` picks y and ŷ.
         """
         if self.rotation is None:
             return iter(blocks), 1.0
-        joined = [np.concatenate(series) for series in zip(*blocks, strict=True)]
+        device, xp, place = self.device, self.device.xp, self.rotation.place
+        joined = [xp.concat(series) for series in zip(*blocks, strict=True)]
         inflation = self.neighbours.inflation(*tested(joined)) if self.neighbours.matter else 1.0
         present = self.paired.counts[:, columns] > 0
-        present = present[:, :1] if present.all() else present
-        self.rotation.rotate(joined, np.repeat(present, np.diff(self.starts), axis=0))
-        return ([series[rows] for series in joined] for rows in map(self._rows, pieces)), inflation
+        by_run = device.put(present[:, :1] if present.all() else present, np.float64)
+        runs = np.repeat(np.arange(len(present)), np.diff(self.starts))
+        self.rotation.rotate(joined, xp.take(by_run, device.put(runs), axis=0), device)
+        wanted = (device.put(place[self._rows(piece)]) for piece in pieces)
+        return ([xp.take(series, rows, axis=0) for series in joined] for rows in wanted), inflation
 
     def _valid(self, run: int) -> NDArray[np.intp]:
         each = self.paired.inputs[run]

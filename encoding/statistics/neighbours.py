@@ -13,8 +13,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from encoding.scores import BLOCK_VALUES
+from encoding.scores import block_values
 from encoding.statistics.rotation import Rotation
+from streams.compute.devices import Array, Device, add_up, to_host
 from streams.matrices import Indices, Values
 from streams.sources import spans
 
@@ -28,7 +29,8 @@ class Neighbours:
     `times` are the samples' places in their `runs`. `matter` is whether any order was changed.
     """
 
-    def __init__(self, rotation: Rotation, runs: Indices, times: Indices) -> None:
+    def __init__(self, rotation: Rotation, runs: Indices, times: Indices, device: Device) -> None:
+        self.device = device
         self.rotation, self.starts = rotation, np.flatnonzero(np.diff(runs, prepend=-1, append=-1))
         stimulus, later = rotation.stimulus, rotation.later
         follows = (np.diff(stimulus) == 1) & (np.diff(runs) == 0) & later[:-1]
@@ -37,64 +39,87 @@ class Neighbours:
         shifts = step * np.arange(-_REACH, _REACH + 1)[:, None]
         rows = np.flatnonzero(stimulus % math.ceil(len(runs) / _MOST_SAMPLES) == 0)
         apart = len(times) + times.max() + _REACH * step + 1
-        self.near = _shifted(runs * apart + times, rows, shifts)
-        beside = np.append(stimulus, -1)[self.near[_REACH - 1 : _REACH + 2]]
-        self.groups = [
-            np.unique(each, axis=1, return_inverse=True)[1] for each in (beside[1:2], beside)
-        ]
-        """Each row's stimulus, and the same told apart by the stimuli on either side."""
-        self.pairs = [int(np.sum(np.bincount(each) ** 2)) for each in self.groups]
+        near = _shifted(runs * apart + times, rows, shifts)
+        beside = np.append(stimulus, -1)[near[[_REACH, _REACH - 1, _REACH + 1]]]
+        # A row's context is its stimulus, told apart by the stimuli on either side.
+        contexts = np.unique(beside, axis=1, return_inverse=True)[1]
+        sizes = [np.unique(each, return_counts=True)[1] for each in (beside[0], contexts)]
+        self.pairs = [int(np.sum(each**2)) for each in sizes]
         self.matter = self.pairs[0] > self.pairs[1]
+        self.edges = [device.put(np.append(0, np.cumsum(each))) for each in sizes]
+        """Where each stimulus begins in `near`, and each context."""
+        # Neighbours that do not exist are one more sample, of zero.
+        self.near = device.put(near[:, np.argsort(contexts, kind="stable")] % (len(runs) + 1))
         self.in_layers = []
         for layer in (np.flatnonzero(~later), np.flatnonzero(later)):
             places = runs[layer] * apart + np.arange(len(layer))
             near = _shifted(places, np.flatnonzero(np.isin(layer, rows)), shifts)
-            self.in_layers.append(np.append(layer, -1)[near])
+            self.in_layers.append(device.put(np.append(rotation.place[layer], len(runs))[near]))
 
-    def inflation(self, measured: Values, predicted: Values) -> Values:
+    def inflation(self, measured: Array, predicted: Array) -> Values:
         """For each channel of two series (samples, channels) that are not yet rotated."""
-        found, width = np.ones(measured.shape[1]), max(BLOCK_VALUES // self.near.size, 1)
-        rows, heads = self.rotation.samples, self.rotation.samples[self.rotation.heads]
+        device, xp, rotation = self.device, self.device.xp, self.rotation
+        heads = rotation.samples[rotation.heads].repeat(rotation.counts)
         # If all showings have one prediction, pooling is exact.
-        change = np.abs(predicted[rows] - predicted[heads.repeat(self.rotation.counts)]).max(axis=0)
-        needed = np.flatnonzero(change > 1e-4 * np.abs(predicted).max(axis=0))
+        change = xp.take(predicted, device.put(rotation.samples), axis=0)
+        change -= xp.take(predicted, device.put(heads), axis=0)
+        varies = xp.max(xp.abs(change), axis=0) > 1e-4 * xp.max(xp.abs(predicted), axis=0)
+        del change
+        found, needed = np.ones(measured.shape[1]), np.flatnonzero(to_host(varies))
+        width = max(block_values(device) // math.prod(self.near.shape), 1)
+        everywhere, ratios = xp.ones_like(measured[:, :1]), []
         for first, last in spans(0, len(needed), width):
-            columns = needed[first:last]
-            series = [self._centred(each[:, columns]) for each in (measured, predicted)]
+            columns = device.put(needed[first:last])
+            series = [self._centred(xp.take(e, columns, axis=1)) for e in (measured, predicted)]
             recorded = self._as_recorded(series)
-            self.rotation.rotate(series, np.ones((len(measured), 1), bool))
-            taken = sum(
-                _summed([_with_own(each[near]) for each in series], near.shape[1])
+            rotation.rotate(series, everywhere, device)
+            taken = add_up(
+                self._summed([self._with_own(self._at(near, e)) for e in series], near.shape[1])
                 for near in self.in_layers
             )
-            found[columns] = np.maximum(recorded / np.where(taken > 0, taken, np.inf), 1)
+            ratios.append(recorded / xp.where(taken > 0, taken, xp.inf))
+        if ratios:
+            found[needed] = np.maximum(to_host(xp.concat(ratios)), 1)
         return found
 
-    def _centred(self, values: Values) -> Values:
-        """About each run's mean, and with a last row of zeros for neighbours that do not exist."""
-        runs = [values[a:b] - values[a:b].mean(axis=0) for a, b in pairwise(self.starts)]
-        return np.concatenate([*runs, np.zeros_like(values[:1])])
+    def _centred(self, values: Array) -> Array:
+        """About each run's mean."""
+        xp = self.device.xp
+        runs = (values[a:b, :] for a, b in pairwise(self.starts.tolist()))
+        return xp.concat([run - xp.mean(run, axis=0) for run in runs])
 
-    def _as_recorded(self, series: list[Values]) -> Values:
+    def _at(self, near: Array, values: Array) -> Array:
+        """(channels, shifts, rows), from (samples, channels)."""
+        xp = self.device.xp
+        padded = xp.concat([values, xp.zeros_like(values[:1, :])]).T
+        return xp.reshape(xp.take(padded, xp.reshape(near, (-1,)), axis=1), (-1, *near.shape))
+
+    def _as_recorded(self, series: list[Array]) -> Array:
         """Pairs about one sample, about showings in one context, and about showings in two.
 
         In one context, all shifts lead to the same pairs, which must count once.
         """
-        from scipy.sparse import csr_array
-
-        count = self.near.shape[1]
-        adding = [csr_array((np.ones(count), (each, np.arange(count)))) for each in self.groups]
-        kinds = []
+        xp, count, kinds = self.device.xp, self.near.shape[1], []
         for values in series:
-            near = values[self.near]
-            sums = [np.array([each @ shifted for shifted in near]) for each in adding]
-            by_channel = [np.ascontiguousarray(each.transpose(2, 0, 1)) for each in sums]
-            stimuli, contexts = (each @ each.mT for each in by_channel)
-            own = _with_own(near)
-            apart = (stimuli - contexts).reshape(len(own), -1)
-            kinds.append([own, contexts[:, _REACH] - own, apart])
+            near = self._at(self.near, values)
+            running = xp.cumulative_sum(near, axis=2, dtype=xp.float64, include_initial=True)
+            ends = (xp.take(running, each, axis=2) for each in self.edges)
+            stimuli, contexts = (each[..., 1:] - each[..., :-1] for each in ends)
+            stimuli, contexts = stimuli @ stimuli.mT, contexts @ contexts.mT
+            own = self._with_own(near)
+            apart = xp.reshape(stimuli - contexts, (own.shape[0], -1))
+            kinds.append([own, contexts[:, _REACH, :] - own, apart])
         counts = count, self.pairs[1] - count, self.pairs[0] - self.pairs[1]
-        return np.asarray(sum(map(_summed, zip(*kinds, strict=True), counts)))
+        return add_up(map(self._summed, zip(*kinds, strict=True), counts))
+
+    def _with_own(self, near: Array) -> Array:
+        """(channels, shifts): the products of samples with their neighbours."""
+        products = self.device.xp.vecdot(near[:, _REACH : _REACH + 1, :], near)
+        return self.device.xp.astype(products, self.device.xp.float64)
+
+    def _summed(self, products: Sequence[Array], pairs: int) -> Array:
+        """Σ C_y · C_ŷ, from each series' sums of products over so many `pairs`."""
+        return self.device.xp.vecdot(*products) / max(pairs, 1)
 
 
 def _shifted(places: Indices, rows: Indices, shifts: Indices) -> Indices:
@@ -102,13 +127,3 @@ def _shifted(places: Indices, rows: Indices, shifts: Indices) -> Indices:
     wanted = places[rows] + shifts
     found = np.searchsorted(places, wanted).clip(max=len(places) - 1)
     return np.where(places[found] == wanted, found, -1)
-
-
-def _with_own(near: Values) -> Values:
-    """(channels, shifts): the products of samples with their neighbours."""
-    return np.asarray(np.einsum("tv,ltv->vl", near[_REACH], near))
-
-
-def _summed(products: Sequence[Values], pairs: int) -> Values:
-    """Σ C_y · C_ŷ, from each series' sums of products over so many `pairs`."""
-    return np.asarray(np.vecdot(*products) / max(pairs, 1))

@@ -15,13 +15,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import gammainc
 
+from streams.compute.algebra import column_dots
+from streams.compute.devices import Array, Device
 from streams.matrices import Values
 
 _SCALES = 4
 _FEWEST_SUMS = 8
+_POWERS = np.array([0, 2, 2, 2, 4, 3, 3, 4, 4, 8])
 # A departure of fewer standard errors than this is taken for luck, and larger ones are shrunk.
 _LUCK = 1.5
 # Variance counts as unseen only beyond this multiple of what the data show: the bootstrap still
@@ -31,32 +33,33 @@ _SEEN_ENOUGH = 1.5
 _MANY_MEETINGS = 1000
 
 
-def overlap_sums(measured: NDArray[Any], predicted: NDArray[Any], skew: bool = False) -> Values:
+def overlap_sums(measured: Array, predicted: Array, device: Device, skew: bool = False) -> Array:
     """n, Σ y², Σ ŷ², Σ yŷ and Σ y²ŷ² and, with `skew`, Σ y³, Σ ŷ³, Σ y⁴, Σ ŷ⁴ and Σ y⁴ŷ⁴.
 
     They are (10, scales, channels), from (samples, channels), and add over the pieces of a series.
     On the coarser scales, y is a sum of m samples over √m.
     """
-    sums = np.zeros((10, _SCALES, measured.shape[1]))
+    sums = device.zeros((10, _SCALES, measured.shape[1]), np.float64)
     y, p = measured, predicted
     for scale in range(_SCALES):
+        if measured.shape[0] // 4**scale < (_FEWEST_SUMS if skew else 1):
+            break
         if scale:
             y, p = (_in_pairs(_in_pairs(each)) for each in (y, p))
-        if len(y) < (_FEWEST_SUMS if skew else 1):
-            break
         z = y * p
         pairs = [(y, y), (p, p), (y, p), (z, z)]
         if skew:
             yy, pp, zz = y * y, p * p, z * z
             pairs += [(yy, y), (pp, p), (yy, yy), (pp, pp), (zz, zz)]
-        sums[0, scale] = len(y)
-        sums[1 : 1 + len(pairs), scale] = [np.einsum("ij,ij->j", *pair) for pair in pairs]
-        sums[:, scale] /= 2.0 ** (scale * np.array([0, 2, 2, 2, 4, 3, 3, 4, 4, 8]))[:, None]
+        sums[0, scale, :] = float(y.shape[0])
+        for row, pair in enumerate(pairs, 1):
+            sums[row, scale, :] = column_dots(*pair, device)
+    sums *= device.put(0.5 ** np.outer(_POWERS, np.arange(_SCALES))[:, :, None])
     return sums
 
 
-def _in_pairs(values: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(values[:-1:2] + values[1::2])
+def _in_pairs(values: Array) -> Array:
+    return values[:-1:2, :] + values[1::2, :]
 
 
 def ratio(above: Any, below: Any) -> Values:

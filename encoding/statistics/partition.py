@@ -15,7 +15,7 @@ from encoding.holdout.recordings import all_stretches, refuse_seen
 from encoding.holdout.shown import marked
 from encoding.results import Maps, Quantities, Result, of_space
 from encoding.scorer import Scorer
-from encoding.scores import Scores, score
+from encoding.scores import Scores, score, scoring_on
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
 from streams.channels import Channels
 from streams.compute.devices import Device
@@ -101,7 +101,7 @@ def partition_variance(
         for_refitting(encoder),
         *(marked(r, encoder.features) for r in (train, test)),
     )
-    names, chosen = tuple(encoder.features), device_of(encoder, device)
+    names, chosen = tuple(encoder.features), device_of(encoder, device, memory)
     subsets = [each for size in range(len(names)) for each in combinations(names, size + 1)]
     r2: dict[Subset, NDArray[np.float64]] = {}
     seen = None
@@ -113,8 +113,11 @@ def partition_variance(
             seen, r2[subset] = Scorer.of(model).trained_on(test), scores.r2
             encoder = _settled(encoder, model.design)
         else:
-            predicted = replace(Scorer.of(model).predicted(test, device=chosen), seen=seen)
-            r2[subset] = score(predicted.paired(memory), model.channels).r2
+            with scoring_on(chosen, memory) as scoring:
+                predicted = replace(Scorer.of(model).predicted(test, device=scoring), seen=seen)
+                paired = predicted.paired(memory, scoring)
+                r2[subset] = score(paired, model.channels, device=scoring).r2
+            del predicted, paired
         del model
         if progress:
             progress("Fitting subsets", done, len(subsets))

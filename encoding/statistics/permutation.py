@@ -10,20 +10,20 @@ the shuffles lack is added as Gaussian noise. A stimulus that is shown again is 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from encoding.results import Quantities, Result, standard
-from encoding.scores import BLOCK_VALUES, Paired, Span
+from encoding.scores import Paired, Span, block_values, by_channel, scoring_on
 from encoding.statistics.held_out import HeldOutPairs, Predictor, Runs, q_values
 from encoding.statistics.layers import LayerPiece, ShowingLayers
 from encoding.statistics.overlap import Overlap, overlap_sums
 from encoding.statistics.resampling import left_out
 from streams.channels import Channels
-from streams.compute.devices import Array, Device, resolve_device, to_host
+from streams.compute.devices import HOST, Array, Device, dtype_of, to_host
 from streams.compute.progress import Progress
 from streams.errors import check_count
 from streams.matrices import Values
@@ -32,13 +32,13 @@ from streams.sources import spans
 if TYPE_CHECKING:
     pass
 
-Series = NDArray[np.float32]
-"""(channels, samples)."""
+Series = Array
+"""(channels, samples), in float32."""
 
 # Blocks that change places with each other. The cost grows with the square of this.
 _BLOCKS = 16
 _LONGEST_PIECE = 2**16
-_MOST_NEIGHBOURS = 6
+_MOST_NEIGHBOURS = 6  # on either side; an even number
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,10 +98,20 @@ def permutation_test(
     """
     check_count("n_permutations", n_permutations, 1)
     check_count("seed", seed, 0)
-    chosen = resolve_device(device)
-    held = HeldOutPairs.of(model, runs, chosen, memory)
+    with scoring_on(device, memory) as chosen:
+        held = HeldOutPairs.of(model, runs, chosen, memory)
+        return _permuted(held, n_permutations, block, seed, progress)
+
+
+def _permuted(
+    held: HeldOutPairs,
+    n_permutations: int,
+    block: float | None,
+    seed: int,
+    progress: Progress | None,
+) -> Significance:
     paired, length = held.paired, None if block is None else held.samples(block)
-    layers = ShowingLayers(paired)
+    device, xp, layers = held.device, held.device.xp, ShowingLayers(paired, held.device)
     pieces = [
         piece
         for (layer, run), count in np.ndenumerate(layers.counts)
@@ -112,13 +122,13 @@ def permutation_test(
     longest = max(piece.last - piece.first for piece in pieces)
     p = np.zeros(paired.width)
     for columns in paired.column_blocks(layers.most_columns(max(longest, n_permutations // 2))):
-        null = _Null(n_permutations, columns.stop - columns.start, seed, chosen)
-        blocks = _normalised(paired, columns, layers.spans_for(pieces, _LONGEST_PIECE))
+        null = _Null(n_permutations, columns.stop - columns.start, seed, device)
+        blocks = _normalised(paired, columns, layers.spans_for(pieces, _LONGEST_PIECE), device)
         rotated, inflation = layers.rotated(blocks, pieces, columns)
         for cosines, series in zip(spectra, rotated, strict=True):
             if layers.rotation is not None:
-                series = [each - each.mean(axis=0) for each in series]
-            y, predicted = (np.ascontiguousarray(each.astype(np.float32).T) for each in series)
+                series = [each - xp.mean(each, axis=0) for each in series]
+            y, predicted = (by_channel(xp.astype(each, xp.float32), device) for each in series)
             null.add(y, predicted, cosines.chance_variance(y, predicted), length)
         p[columns] = null.p_values(held.inflation * inflation)
         if progress:
@@ -130,7 +140,9 @@ def permutation_test(
     return Significance(r, p, q_values(p), held.channels, *settings, paired.n_left_out)
 
 
-def _normalised(paired: Paired, columns: slice, pieces: list[Span]) -> Iterator[list[Values]]:
+def _normalised(
+    paired: Paired, columns: slice, pieces: list[Span], device: Device
+) -> Iterator[list[Array]]:
     """Each piece about its own mean, weighted by day as `r` is."""
     power = [
         np.array([c.summary.variance[columns] * c.scale(columns) ** 2 for c in series])
@@ -140,11 +152,28 @@ def _normalised(paired: Paired, columns: slice, pieces: list[Span]) -> Iterator[
     gains = paired.gains(measured * paired.counts[:, columns], columns)
     # Heavily penalised predictions would underflow when squared.
     scale = 1 / np.sqrt(np.where(predicted.any(axis=0), predicted.max(axis=0), np.inf))
-    for run, blocks in paired.blocks(columns, np.float64, pieces):
+    for run, blocks in paired.blocks(columns, np.float64, pieces, device):
         for block, factor in zip(blocks, (gains[run], scale), strict=True):
-            block -= block.mean(axis=0)
-            block *= factor
+            block -= device.xp.mean(block, axis=0)
+            block *= device.put(factor)
         yield blocks
+
+
+def _cosine_power(values: Series, device: Device) -> Series:
+    """The squares of the orthonormal cosine transform."""
+    if device.is_host:
+        from scipy.fft import dct
+
+        return np.asarray(dct(values, norm="ortho") ** 2)
+    # Makhoul's (1980) reordering makes it the real and imaginary parts of a Fourier transform.
+    xp, count = device.xp, values.shape[1]
+    order = np.concatenate([np.arange(0, count, 2), np.arange(1, count, 2)[::-1]])
+    turns = np.sqrt(2 / count) * np.exp(-0.5j * np.pi * np.arange(count // 2 + 1) / count)
+    turns[0] /= np.sqrt(2)
+    terms = xp.fft.rfft(xp.take(values, device.put(order), axis=1))
+    terms = terms * device.put(turns, np.complex64)
+    high = xp.flip(xp.imag(terms)[:, 1 : (count + 1) // 2], axis=1)
+    return xp.concat([xp.real(terms), high], axis=1) ** 2
 
 
 class _Cosines:
@@ -157,6 +186,7 @@ class _Cosines:
     def __init__(self, layers: ShowingLayers, piece: LayerPiece, few: bool) -> None:
         from scipy.fft import dct
 
+        self.device = layers.device
         free, nuisance = np.ones(piece.count), layers.nuisance(piece)
         if nuisance is not None:
             free -= np.sum(dct(nuisance, axis=0, norm="ortho") ** 2, axis=1)
@@ -165,24 +195,28 @@ class _Cosines:
         lowest = cosines[: 4 * _MOST_NEIGHBOURS, None]
         self.lowest = (np.abs(cosines - lowest) <= np.maximum(lowest // 4, few)).astype(np.float32)
         """The neighbours of the cosines that have fewer."""
-        self.free = np.maximum(self._nearby(np.maximum(free, 0)), 1e-6).astype(np.float32)
+        nearby = self._nearby(np.maximum(free, 0)[None], HOST)
+        self.free = np.maximum(nearby, 1e-6).astype(np.float32)
         """How many of each cosine's neighbours cleaning has left."""
 
-    def _nearby(self, values: NDArray[Any]) -> NDArray[Any]:
-        from scipy.ndimage import uniform_filter1d
+    def _nearby(self, values: Array, device: Device) -> Array:
+        """Along each row, the sum of each value's neighbours and itself."""
+        xp, (lowest, read), count = device.xp, self.lowest.shape, values.shape[1]
+        edge = device.zeros((values.shape[0], _MOST_NEIGHBOURS), dtype_of(values))
+        padded = xp.concat([edge, values, edge], axis=1)
+        fours = padded[:, :-1] + padded[:, 1:]
+        fours = fours[:, :-2] + fours[:, 2:]
+        sums = padded[:, 2 * _MOST_NEIGHBOURS :]
+        for first in range(0, 2 * _MOST_NEIGHBOURS, 4):
+            sums = sums + fours[:, first : first + count]
+        sums[:, :lowest] = values[:, :read] @ device.put(self.lowest.T, dtype_of(values))
+        return sums
 
-        most, (lowest, read) = 2 * _MOST_NEIGHBOURS + 1, self.lowest.shape
-        sums = uniform_filter1d(values, most, mode="constant") * most
-        sums[..., :lowest] = np.einsum("...f,gf->...g", values[..., :read], self.lowest)
-        return np.asarray(sums)
-
-    def chance_variance(self, measured: Series, predicted: Series) -> NDArray[np.float64]:
+    def chance_variance(self, measured: Series, predicted: Series) -> Array:
         """Var Σ y·ŷ = Σ S(f) Ŷ(f)², where S is the power spectrum of y."""
-        from scipy.fft import dct
-
-        spectrum = self._nearby(dct(measured, norm="ortho") ** 2) / self.free
-        variance = np.einsum("vf,vf->v", spectrum, dct(predicted, norm="ortho") ** 2)
-        return np.asarray(variance, np.float64)
+        device = self.device
+        spectrum = self._nearby(_cosine_power(measured, device), device) / device.put(self.free)
+        return device.xp.vecdot(spectrum, _cosine_power(predicted, device))
 
 
 class _Null:
@@ -194,17 +228,19 @@ class _Null:
     def __init__(self, count: int, width: int, seed: int, device: Device) -> None:
         self.count, self.device, self.generator = count, device, np.random.default_rng(seed)
         self.permuted: Array = device.zeros((count, width), np.float32)
-        self.observed, self.variance, self.permuted_variance = np.zeros((3, width))
+        self.observed, self.variance, self.permuted_variance = (
+            device.zeros((width,), np.float64) for _ in range(3)
+        )
         self.overlap = Overlap.of_nothing(width)
 
-    def add(
-        self, measured: Series, predicted: Series, variance: NDArray[np.float64], length: int | None
-    ) -> None:
-        samples = measured.shape[1]
+    def add(self, measured: Series, predicted: Series, variance: Array, length: int | None) -> None:
+        device, samples = self.device, measured.shape[1]
         length = length or math.ceil(samples / _BLOCKS)
-        self.observed += np.einsum("vt,vt->v", measured, predicted, dtype=np.float64)
+        self.observed += device.xp.sum(measured * predicted, axis=1, dtype=device.xp.float64)
         self.variance += variance
-        self.overlap += Overlap.of(overlap_sums(measured.T, predicted.T, skew=True))
+        self.overlap += Overlap.of(
+            to_host(overlap_sums(measured.T, predicted.T, device, skew=True))
+        )
         for first, last in spans(0, samples, _BLOCKS * length):
             if last - first > length:
                 self._shuffle(measured[:, first:last], predicted[:, first:last], length)
@@ -215,27 +251,29 @@ class _Null:
         blocks = math.ceil(samples / length)
 
         def stacked(values: Series) -> Array:
-            padded = np.pad(values, ((0, 0), (0, blocks * length - samples)))
-            stack = self.device.put(padded.reshape(width, blocks, length))
+            padded = self.device.zeros((width, blocks * length), np.float32)
+            padded[:, :samples] = values
+            stack = xp.reshape(padded, (width, blocks, length))
             return stack - xp.mean(stack, axis=1, keepdims=True)  # so that the null's mean is zero
 
         products = xp.reshape(stacked(measured) @ stacked(predicted).mT, (width, blocks**2))
         # Hoeffding's formula for the variance over all permutations.
-        self.permuted_variance += to_host(xp.vecdot(products, products)) / (blocks - 1)
+        self.permuted_variance += xp.vecdot(products, products) / (blocks - 1)
         orders = self.generator.permuted(np.tile(np.arange(blocks), (self.count, 1)), axis=1)
-        for first, last in spans(0, self.count, BLOCK_VALUES // _BLOCKS**2):
-            chosen = np.eye(blocks, dtype=np.float32)[orders[first:last]].reshape(last - first, -1)
-            self.permuted[first:last, :] += self.device.put(chosen) @ products.T
+        units = self.device.put(np.eye(blocks, dtype=np.float32))
+        for first, last in spans(0, self.count, block_values(self.device) // _BLOCKS**2):
+            chosen = xp.take(units, self.device.put(orders[first:last].ravel()), axis=0)
+            self.permuted[first:last, :] += xp.reshape(chosen, (last - first, -1)) @ products.T
 
     def p_values(self, inflation: Values | float) -> Values:
         """The share of permutations that reach the observed statistic, for each channel."""
         xp, put = self.device.xp, self.device.put
-        variance = self.variance * self.overlap.inflation()
-        lacking = np.sqrt(np.maximum(variance - self.permuted_variance, 0))
+        sums = to_host(xp.stack([self.observed, self.variance, self.permuted_variance]))
+        observed, variance = sums[0] / np.sqrt(inflation), sums[1] * self.overlap.inflation()
+        lacking = np.sqrt(np.maximum(variance - sums[2], 0))
         # Normal quantiles, not random draws: all channels would share one sample's error.
         noise = ndtri((np.arange(self.count)[:, None] + 0.5) / self.count)
         null = self.permuted + put(noise, np.float32) * put(lacking, np.float32)
-        observed = self.observed / np.sqrt(inflation)
         reached = to_host(xp.sum(xp.astype(null >= put(observed, np.float32), xp.int32), axis=0))
         # Shuffles of so few blocks miss rare coinciding peaks, so their chance is a floor on p.
         least = self.overlap.tail(observed, variance)

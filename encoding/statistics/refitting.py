@@ -10,7 +10,8 @@ import numpy as np
 from encoding.encoder import Encoder, setting_of
 from encoding.features.base import Stimulus, WrappedSpace
 from streams.clock import Clock
-from streams.compute.devices import Device, resolve_device
+from streams.compute.devices import Device
+from streams.compute.memory import on_budget
 from streams.compute.scratch import Scratch
 from streams.matrices import Flattened, write_npy
 from streams.sources import ArraySource, MappedSource
@@ -57,5 +58,5 @@ def for_refitting(encoder: Encoder) -> Encoder:
     return shared
 
 
-def device_of(encoder: Encoder, device: str | Device | None) -> Device:
-    return resolve_device(device or setting_of(encoder, "device") or "auto")
+def device_of(encoder: Encoder, device: str | Device | None, memory: str | float | None) -> Device:
+    return on_budget(device or setting_of(encoder, "device") or "auto", memory)

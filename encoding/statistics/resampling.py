@@ -7,17 +7,19 @@ and slow levels (see `levels`), whose variance is found by leaving out each in t
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
-from encoding.scores import Paired
+from encoding.scores import BLOCK_VALUES, Paired
 from encoding.statistics.held_out import HeldOutPairs
 from encoding.statistics.layers import LayerPiece, ShowingLayers
 from encoding.statistics.levels import Levels
+from streams.compute.algebra import zeroed
+from streams.compute.devices import HOST, Array, Device, to_host
 from streams.errors import InputError, check_count
 from streams.matrices import Values
 
@@ -74,7 +76,7 @@ class Draws:
         if not 0 < confidence < 1:
             raise InputError(f"confidence must lie between 0 and 1, as 0.95 does, not {confidence}")
         self.held, self.confidence, self.count = held, confidence, count
-        self.layers = ShowingLayers(held.paired)
+        self.layers = ShowingLayers(held.paired, held.device)
         by_layer = [self._cut(layer, block) for layer in range(len(self.layers.counts))]
         self.blocks, self.distinct = [each for own in by_layer for each in own], len(by_layer[0])
         if self.distinct < _FEWEST_BLOCKS:
@@ -87,11 +89,12 @@ class Draws:
         generator, size = np.random.default_rng(seed), len(self.blocks)
         # The other units repeat the contrasts, so they weigh nothing until one is taken away.
         slow = self.levels.units
-        self.weights = np.ones((1 + count + slow, size + slow))
-        self.weights[:, size + self.levels.contrasts :] = 0
-        self.weights[1 + count :, size:] -= np.eye(slow)
+        weights = np.ones((1 + count + slow, size + slow))
+        weights[:, size + self.levels.contrasts :] = 0
+        weights[1 + count :, size:] -= np.eye(slow)
         drawn = [_drawn(generator, len(own), count) for own in by_layer]
-        self.weights[1 : 1 + count, :size] = np.hstack(drawn)
+        weights[1 : 1 + count, :size] = np.hstack(drawn)
+        self.weights = held.device.put(weights)
 
     def _cut(self, layer: int, block: float | None) -> list[LayerPiece]:
         total, weights = self.layers.counts[layer].sum(), self.layers.weights[layer]
@@ -106,7 +109,9 @@ class Draws:
     def column_blocks(self) -> Iterator[slice]:
         longest = min(max(block.last - block.first for block in self.blocks), LONGEST_READ)
         rows = max(2 * max(self.weights.shape), longest)
-        return self.held.paired.column_blocks(self.layers.most_columns(rows))
+        # The blocks' sums are split into levels on the host, whatever a card has room for.
+        on_host = max(1, BLOCK_VALUES // (2 * self.weights.shape[1]))
+        return self.held.paired.column_blocks(min(self.layers.most_columns(rows), on_host))
 
 
 def _drawn(generator: np.random.Generator, size: int, count: int) -> Values:
@@ -119,7 +124,8 @@ def _drawn(generator: np.random.Generator, size: int, count: int) -> Values:
 class Scored:
     """A score in each draw, (draws, channels), and the variance of it that no draw can show."""
 
-    values: Values
+    values: Array
+    """On the device."""
     unseen: Values
     inflation: Values | float
     """How many times as much the score varies as the draws do."""
@@ -133,30 +139,37 @@ class Spread:
     def __init__(self, draws: Draws) -> None:
         self.draws = draws
         self.parts: list[Values] = []
-        self.total, self.samples = np.zeros(len(draws.weights)), np.zeros(draws.distinct)
+        self.total, self.samples = np.zeros(draws.weights.shape[0]), np.zeros(draws.distinct)
         self.unseen, self.inflation = 0.0, 0.0
 
-    def add(self, found: Scored, transform: Any = np.asarray) -> None:
+    def add(
+        self, found: Scored, transform: Callable[[Array, Device], Array] = lambda scores, _: scores
+    ) -> None:
         """`transform` gives the scale on which a channel's score is nearest to normal."""
-        value, samples, scored = found.values[0], found.samples, np.isfinite(found.values[0])
-        scores = np.where(np.isnan(found.values), value, found.values)
-        unseen = (
-            transform(value) - transform(value - np.copysign(np.sqrt(found.unseen), value))
-        ) ** 2
-        error, freedom = self._error(transform(scores), unseen, samples)
+        device, samples = self.draws.held.device, found.samples
+        xp, value = device.xp, np.array(to_host(found.values[0, :]))
+        scores, scored = found.values, np.isfinite(value)
+        scores = xp.where(xp.isnan(scores), scores[0, :], scores)
+        moved = value - np.copysign(np.sqrt(found.unseen), value)
+        unseen = (transform(value, HOST) - transform(moved, HOST)) ** 2
+        error, freedom = self._error(transform(scores, device), unseen, samples, device)
         self.parts.append(np.array([value, error * np.sqrt(found.inflation), freedom]))
         self.inflation += np.sum(found.inflation * scored)
-        self.total += scores @ scored if scored.all() else scores[:, scored].sum(axis=1)
+        self.total += to_host(xp.sum(zeroed(scores, ~scored, device, axis=1), axis=1))
         self.samples += samples @ scored
         self.unseen += found.unseen[scored].sum()
 
-    def _error(self, scores: Values, unseen: Any, samples: Values) -> tuple[Values, Values]:
+    def _error(
+        self, scores: Array, unseen: Any, samples: Values, device: Device = HOST
+    ) -> tuple[Values, Values]:
         """The standard error and its degrees of freedom. Unequal blocks count as fewer."""
         blocks = samples.sum(axis=0) ** 2 / np.maximum(np.sum(samples**2, axis=0), 1)
-        freedom = np.where(blocks > 1.5, blocks - 1, np.nan)
-        drawn, without = np.split(scores[1:], [self.draws.count])
-        variance = drawn.var(axis=0, ddof=1) * blocks / freedom * (1 - 1 / len(samples))
-        variance = self.draws.levels.variance(variance, without - scores[0])
+        freedom, last = np.where(blocks > 1.5, blocks - 1, np.nan), 1 + self.draws.count
+        drawn = to_host(device.xp.var(scores[1:last, ...], axis=0, correction=1))
+        variance = drawn * blocks / freedom * (1 - 1 / len(samples))
+        variance = self.draws.levels.variance(
+            variance, to_host(scores[last:, ...] - scores[0, ...])
+        )
         return np.sqrt((variance + unseen) * self.draws.held.inflation), freedom
 
     def _inferred(self, value: Values, error: Values, freedom: Values) -> tuple[Values, Values]:

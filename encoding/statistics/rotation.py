@@ -11,12 +11,13 @@ The first layer then holds all that is locked to the stimulus, and the second on
 between showings, such as noise and the effect of a covariate.
 """
 
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.matrices import Values
+from streams.compute.algebra import at_least
+from streams.compute.devices import Array, Device
 
 
 class Rotation:
@@ -34,21 +35,31 @@ class Rotation:
         self.later, self.weight = np.zeros(len(origins), bool), np.ones(len(origins), int)
         self.later[self.samples] = self.rank > 0
         self.weight[self.samples[self.heads]] = self.counts
+        # By rank, and then the commonest stimulus first: a rank's stimuli lead those of the last.
+        by_rank = self.samples[np.lexsort((-self.counts.repeat(self.counts), self.rank))]
+        self._order = np.concatenate([by_rank, np.flatnonzero(counts[self.stimulus] == 1)])
+        self._ends = np.cumsum(np.bincount(self.rank)).tolist()
+        self.place = np.argsort(self._order)
+        """The row of each sample in a series that has been rotated."""
 
-    def rotate(self, series: list[Values], present: NDArray[Any]) -> None:
-        """In place. A channel's showings are those where it is `present`; it is zero elsewhere."""
-        first = self.samples[self.heads]
-        seen = present[first].astype(float)
-        again = np.arange(len(first))
-        for rank in range(1, self.counts.max()):
-            again = again[self.counts[again] > rank]
-            rows = self.samples[self.heads[again] + rank]
-            before, here = seen[again], present[rows]
-            factor = here * np.sqrt(before / (before + 1))
+    def rotate(self, series: list[Array], present: Array, device: Device) -> None:
+        """Replace each of `series`, (samples, channels), by its rotation, with rows as in `place`.
+
+        A channel's showings are those where `present` is 1, not 0; it is zero elsewhere.
+        """
+        xp, order, stimuli = device.xp, device.put(self._order), len(self.counts)
+        for index in range(len(series)):
+            series[index] = xp.take(series[index], order, axis=0)
+        present = xp.take(present, order, axis=0)
+        for first, last in pairwise(self._ends):
+            before, here = present[: last - first, :], present[first:last, :]
+            factor, shown = here * xp.sqrt(before / (before + 1)), at_least(before, 1, device)
             for values in series:
-                total, new = values[first[again]], values[rows]
-                values[rows] = factor * (new - total / np.maximum(before, 1))
-                values[first[again]] = total + new
-            seen[again] += here
+                total, new = values[: last - first, :], values[first:last, :]
+                contrast = factor * (new - total / shown)
+                values[: last - first, :] += new
+                values[first:last, :] = contrast
+            present[: last - first, :] += here
+        roots = xp.sqrt(at_least(present[:stimuli, :], 1, device))
         for values in series:
-            values[first] /= np.sqrt(np.maximum(seen, 1))
+            values[:stimuli, :] /= roots

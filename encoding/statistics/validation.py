@@ -18,7 +18,7 @@ from encoding.holdout.splits import make_splits, training_runs
 from encoding.model import Model
 from encoding.pairing import Predicted
 from encoding.scorer import refuse_seen_stimuli
-from encoding.scores import Paired, ReadAhead, Scores, score
+from encoding.scores import Paired, ReadAhead, Scores, score, scoring_on
 from encoding.statistics.pooling import ChosenRows, Merged, OneScale, prediction_scale
 from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
 from streams.compute.devices import Device
@@ -95,14 +95,14 @@ def fit_folds(
     Unless `strict`, a sample goes with the stimulus at its middle lag, and all are scored as
     they were predicted.
     """
-    chosen = device_of(encoder, device)
+    chosen = device_of(encoder, device, memory)
     encoder, runs = for_refitting(encoder), marked(runs, encoder.features)
     design = encoder.design(runs, chosen)
     compute_cached(matrix for each in design.inputs(runs, chosen) for matrix in each.features)
     reach, lengths = reach_of(design.bands), [len(run.response) for run in runs]
     showings = showings_of(runs, reach) if design.tracks_repeats else no_repeats(lengths, reach)
     splits = make_splits(runs, showings, folds, by)
-    held = _HeldRows(runs, splits.by_run(splits.fold.copy()), chosen, memory)
+    held = _HeldRows(runs, splits.by_run(splits.fold.copy()), memory)
     probes = []
     for fold, name in enumerate(splits.names):
         if progress:
@@ -117,21 +117,21 @@ def fit_folds(
             own = reach_of(model.design.bands)  # a fold measures its own lags
             seeing = showings if own == reach else showings_of(runs, own)
             held.leave_out(splits.by_run(seeing.left_out(allowed, splits.fold == fold)))
-        held.predict(model, fold)
-        probes += [prediction_scale(model, runs, chosen)] if strict else []
+        with scoring_on(chosen, memory) as predicting:
+            held.predict(model, fold, predicting)
+            probes += [prediction_scale(model, runs, predicting)] if strict else []
         del model  # the next fit needs its memory
     if progress:
         progress("Cross-validating", len(splits.names), len(splits.names))
     predicted = held.merged(design, [None, *held.parts])
-    paired = predicted.paired(memory)
-    scores = score(paired, design.channels, held.parts)
+    scores, paired = _scored(predicted, held.parts, chosen, memory)
     del paired.series[2:]
     predicted = unscaled = replace(predicted, predictions=predicted.predictions[:1])
     if strict:
         del paired
         predicted = held.merged(design, [None], OneScale(*np.swapaxes(probes, 0, 1)))
-        paired = predicted.paired(memory)
-        scores = replace(scores, r=score(paired, design.channels).r)
+        scaled, paired = _scored(predicted, [], chosen, memory)
+        scores = replace(scores, r=scaled.r)
     return CrossValidation(
         **vars(scores),
         folds=splits.names,
@@ -143,13 +143,21 @@ def fit_folds(
     )
 
 
+def _scored(
+    predicted: Predicted, parts: list[str], device: Device, memory: str | float | None
+) -> tuple[Scores, Paired]:
+    with scoring_on(device, memory) as chosen:
+        paired = predicted.paired(memory, chosen)
+        return score(paired, predicted.design.channels, parts, chosen), paired
+
+
 class _HeldRows:
     """Each fold's predictions of its own samples, on disk. `folds` are by run and sample."""
 
     def __init__(
-        self, runs: list[Run], folds: list[NDArray[Any]], device: Device, memory: str | float | None
+        self, runs: list[Run], folds: list[NDArray[Any]], memory: str | float | None
     ) -> None:
-        self.runs, self.folds, self.device = runs, folds, device
+        self.runs, self.folds = runs, folds
         scratch, self.budget = Scratch(), memory_budget(memory, Device())
         self.work = Workspace(scratch.path, keeper=scratch)
         self.pieces: dict[tuple[str | None, int], dict[int, Matrix]] = defaultdict(dict)
@@ -159,13 +167,13 @@ class _HeldRows:
         for folds, flags in zip(self.folds, seen, strict=True):
             folds[flags] = -1
 
-    def predict(self, model: Model, fold: int) -> None:
+    def predict(self, model: Model, fold: int, device: Device) -> None:
         spaces = list(model.design.spaces)
         self.parts = spaces if model.solution.splits_by_band and len(spaces) > 1 else []
         for at, (run, folds) in enumerate(zip(self.runs, self.folds, strict=True)):
             rows = np.flatnonzero(folds == fold)
             for number, part in enumerate([None, *self.parts] if len(rows) else []):
-                whole = Flattened(model.predict(run, space=part, device=self.device))
+                whole = Flattened(model.predict(run, space=part, device=device))
                 wanted = {f"{fold}-{at}-{number}": ChosenRows(ReadAhead(whole, self.budget), rows)}
                 (self.pieces[part, at][fold],) = self.work.copy("Predicting", wanted)
 

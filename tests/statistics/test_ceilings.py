@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import zscore
 
 import calcarine as cal
-from encoding.statistics import ceilings
+from encoding import scores
 
 
 def repeats_of(sim, signal, count, noise=1.0):
@@ -16,7 +16,7 @@ def test_the_published_formulas_at_any_block_size(sim, monkeypatch):
     power = (y.sum(0).var(0, ddof=1) - y.var(1, ddof=1).sum(0)) / (n * (n - 1))
     ev = zscore(y, axis=1).mean(0).var(0)
     covariance = np.diag(np.cov(y.mean(0).T, predicted.T), 5)
-    monkeypatch.setattr(ceilings, "BLOCK_VALUES", 200)
+    monkeypatch.setattr(scores, "BLOCK_VALUES", 200)
     found = cal.noise_ceiling(y, predicted)
     np.testing.assert_allclose(found.signal_power, power)
     np.testing.assert_allclose(found.explainable_variance, ev - (1 - ev) / (n - 1))

@@ -6,6 +6,7 @@ from statistics_errors import designs, three_tests
 
 import calcarine as cal
 from encoding.statistics.held_out import HeldOutPairs
+from streams.compute.devices import HOST
 
 DESIGNS = {design.name: design for design in designs()}
 
@@ -92,7 +93,7 @@ def test_pooling_changes_no_score_with_gaps_days_and_absent_channels(sim):
         runs.append(sim.run(images[order], y, "counts", **options))
         predicted.append(images[order, :3] + sim.series(90, 3))
     found = cal.bootstrap(predicted, runs)
-    scores = HeldOutPairs.of(predicted, runs, "cpu", None).scores()
+    scores = HeldOutPairs.of(predicted, runs, HOST, None).scores()
     np.testing.assert_allclose([found.r, found.r2], [scores.r, scores.r2], atol=1e-9)
     assert found.r_low.min() > 0 and cal.permutation_test(predicted, runs).p.max() < 0.002
     assert found.table.equals(cal.bootstrap(predicted, runs, memory="1kB").table)
