@@ -8,7 +8,7 @@ import numpy as np
 
 from encoding.scores import Paired, Span
 from encoding.statistics.overlap import Overlap, overlap_sums, ratio
-from encoding.statistics.resampling import LONGEST_READ, Draws, Scored
+from encoding.statistics.resampling import LONGEST_READ, Draws, Scored, filled
 from streams.cleaning import SHARED
 from streams.compute.algebra import column_dots, column_sums
 from streams.compute.devices import Array, add_up, to_host
@@ -129,8 +129,13 @@ class BlockSums:
         if metric == "r2":
             explained = 2 * sums[y, p] - sums[p, p]
             explained[: self.draws.distinct] -= np.add(*self._baseline(model))
-            return self._drawn(explained) / yy
-        return self._drawn(sums[y, p]) / self.device.xp.sqrt(yy * self._squares(p, np.inf))
+            scores, below = self._drawn(explained), yy
+        else:
+            below = yy * self._squares(p, np.inf)
+            below **= 0.5
+            scores = self._drawn(sums[y, p])
+        scores /= below
+        return scores
 
     def _drawn(self, sums: Values) -> Array:
         return self.draws.weights @ self.device.put(sums)
@@ -139,8 +144,8 @@ class BlockSums:
         """Each draw's sum of squares, with `instead` for those that are only rounding."""
         if series not in self._known:
             squares = self._drawn(self.sums[series, series])
-            self._known[series] = self.device.xp.where(
-                squares <= 1e-12 * squares[0, :], instead, squares
+            self._known[series] = filled(
+                squares, squares <= 1e-12 * squares[0, :], instead, self.device
             )
         return self._known[series]
 

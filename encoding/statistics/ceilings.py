@@ -157,7 +157,7 @@ def _delay(runs: list[Run], model: Any) -> int:
 
 
 def _rows(length: int, repeats: int, columns: slice, device: Device) -> Iterator[tuple[int, int]]:
-    step = block_values(device) // (2 * repeats * (columns.stop - columns.start))
+    step = block_values(device) // (16 * repeats * (columns.stop - columns.start))
     return spans(0, length, max(1, step))
 
 
@@ -199,7 +199,8 @@ def _run_blocks(
                 own = series[run]
                 values = own.read(int(rows[0]), int(rows[-1]) + 1, columns, np.float64, device)
                 level = own.level(columns) - baseline[run] + 0 * own.summary.variance[columns]
-                parts.append(rows_of(values, rows - rows[0], device) + device.put(level))
+                parts.append(rows_of(values, rows - rows[0], device))
+                parts[-1] += device.put(level)
         wanted = device.put(layout.ravel())
         blocks = (xp.take(xp.concat(parts), wanted, axis=0) for parts in gathered)
         yield [xp.reshape(block, (*runs.shape, -1)) for block in blocks]

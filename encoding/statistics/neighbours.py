@@ -8,13 +8,14 @@ take them once they are rotated. The tests' variance is multiplied by the ratio.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from encoding.scores import block_values
+from encoding.scores import block_values, by_channel
 from encoding.statistics.rotation import Rotation
+from streams.compute.algebra import column_dots
 from streams.compute.devices import Array, Device, add_up, to_host
 from streams.matrices import Indices, Values
 from streams.sources import spans
@@ -46,7 +47,7 @@ class Neighbours:
         sizes = [np.unique(each, return_counts=True)[1] for each in (beside[0], contexts)]
         self.pairs = [int(np.sum(each**2)) for each in sizes]
         self.matter = self.pairs[0] > self.pairs[1]
-        self.edges = [device.put(np.append(0, np.cumsum(each))) for each in sizes]
+        self.edges = [np.append(0, np.cumsum(each)) for each in sizes]
         """Where each stimulus begins in `near`, and each context."""
         # Neighbours that do not exist are one more sample, of zero.
         self.near = device.put(near[:, np.argsort(contexts, kind="stable")] % (len(runs) + 1))
@@ -89,10 +90,27 @@ class Neighbours:
         return xp.concat([run - xp.mean(run, axis=0) for run in runs])
 
     def _at(self, near: Array, values: Array) -> Array:
-        """(channels, shifts, rows), from (samples, channels)."""
+        """(shifts, rows, channels), from (samples, channels)."""
         xp = self.device.xp
-        padded = xp.concat([values, xp.zeros_like(values[:1, :])]).T
-        return xp.reshape(xp.take(padded, xp.reshape(near, (-1,)), axis=1), (-1, *near.shape))
+        padded = xp.concat([values, xp.zeros_like(values[:1, :])])
+        return xp.reshape(xp.take(padded, xp.reshape(near, (-1,)), axis=0), (*near.shape, -1))
+
+    def _by_group(self, near: Array) -> Iterator[Array]:
+        """(channels, shifts, groups): the sums over each stimulus, and then over each context."""
+        device, xp, count = self.device, self.device.xp, near.shape[1]
+        if device.is_host:
+            from scipy.sparse import csr_array
+
+            for edges in self.edges:
+                adding = csr_array((np.ones(count), np.arange(count), edges))
+                yield by_channel(np.array([adding @ shifted for shifted in near]), device)
+            return
+        # The array standard has no sparse products, and a card is quick at running sums.
+        near = by_channel(near, device)
+        running = xp.cumulative_sum(near, axis=2, dtype=xp.float64, include_initial=True)
+        for edges in self.edges:
+            ends = xp.take(running, device.put(edges), axis=2)
+            yield ends[..., 1:] - ends[..., :-1]
 
     def _as_recorded(self, series: list[Array]) -> Array:
         """Pairs about one sample, about showings in one context, and about showings in two.
@@ -102,10 +120,7 @@ class Neighbours:
         xp, count, kinds = self.device.xp, self.near.shape[1], []
         for values in series:
             near = self._at(self.near, values)
-            running = xp.cumulative_sum(near, axis=2, dtype=xp.float64, include_initial=True)
-            ends = (xp.take(running, each, axis=2) for each in self.edges)
-            stimuli, contexts = (each[..., 1:] - each[..., :-1] for each in ends)
-            stimuli, contexts = stimuli @ stimuli.mT, contexts @ contexts.mT
+            stimuli, contexts = (each @ each.mT for each in self._by_group(near))
             own = self._with_own(near)
             apart = xp.reshape(stimuli - contexts, (own.shape[0], -1))
             kinds.append([own, contexts[:, _REACH, :] - own, apart])
@@ -114,8 +129,9 @@ class Neighbours:
 
     def _with_own(self, near: Array) -> Array:
         """(channels, shifts): the products of samples with their neighbours."""
-        products = self.device.xp.vecdot(near[:, _REACH : _REACH + 1, :], near)
-        return self.device.xp.astype(products, self.device.xp.float64)
+        xp = self.device.xp
+        shifted = xp.unstack(near)
+        return xp.stack([column_dots(shifted[_REACH], e, self.device) for e in shifted], axis=1)
 
     def _summed(self, products: Sequence[Array], pairs: int) -> Array:
         """Σ C_y · C_ŷ, from each series' sums of products over so many `pairs`."""

@@ -120,6 +120,13 @@ def _drawn(generator: np.random.Generator, size: int, count: int) -> Values:
     return generator.multinomial(drawn, np.full(size, 1 / size), count) * size / drawn
 
 
+def filled(values: Array, flags: Array, instead: Any, device: Device) -> Array:
+    """`values`, with `instead` where flagged. The processor looks first, as flags are rare."""
+    if device.is_host and not flags.any():
+        return values
+    return device.xp.where(flags, instead, values)
+
+
 @dataclass(frozen=True)
 class Scored:
     """A score in each draw, (draws, channels), and the variance of it that no draw can show."""
@@ -149,7 +156,7 @@ class Spread:
         device, samples = self.draws.held.device, found.samples
         xp, value = device.xp, np.array(to_host(found.values[0, :]))
         scores, scored = found.values, np.isfinite(value)
-        scores = xp.where(xp.isnan(scores), scores[0, :], scores)
+        scores = filled(scores, xp.isnan(scores), scores[0, :], device)
         moved = value - np.copysign(np.sqrt(found.unseen), value)
         unseen = (transform(value, HOST) - transform(moved, HOST)) ** 2
         error, freedom = self._error(transform(scores, device), unseen, samples, device)
