@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from decoding.likelihood.identification import Distractors, Identification, identify
-from decoding.likelihood.likelihood import Likelihood, exposure_of
+from decoding.likelihood.likelihood import Likelihood, exposure_of, kept_on_card
 from decoding.prior.library import Prior
 from decoding.reconstruction.choice import Method
 from decoding.reconstruction.result import Reconstruction, reconstruct
@@ -92,8 +92,9 @@ class Decoder(Likelihood):
         repeats : {"together", "apart"}
             "apart" also identifies stimuli that were trained on. By default the Encoder's.
         """
-        find = partial(identify, self, tolerance=tolerance, distractors=distractors)
-        return exposure_of(self).on_unseen(find, as_runs(runs), allow_fitted, repeats)
+        with kept_on_card(self) as decoder:
+            find = partial(identify, decoder, tolerance=tolerance, distractors=distractors)
+            return exposure_of(self).on_unseen(find, as_runs(runs), allow_fitted, repeats)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a folder for `load_decoder`, with the model but none of the training responses."""

@@ -33,8 +33,8 @@ from encoding.holdout.showings import first_showings
 from encoding.lags import Lags
 from streams.channels import Columns
 from streams.cleaning import Cleaning
-from streams.compute.devices import Device, resolve_device
-from streams.compute.memory import memory_budget
+from streams.compute.devices import HOST, Device, resolve_device
+from streams.compute.memory import memory_budget, on_budget
 from streams.errors import InputError, check_count
 from streams.events import EventTable
 from streams.matrices import LazyMatrix
@@ -93,7 +93,7 @@ class CategoryDecoder:
             check_count("n_channels", self.n_channels, 1)
 
     def fit(self, runs: Run | Sequence[Run], *, memory: str | float | None = None) -> Self:
-        runs, device = self._labelled(runs), resolve_device(self.device)
+        runs, device = self._labelled(runs), on_budget(self.device, memory)
         targets = Targets.learn(self.features, self.lags, runs, device)
         preparation = Preparation.learn(runs, self.cleaning, self.among)
         seen = [targets.seen(flags(run)) for run in runs]
@@ -119,7 +119,7 @@ class CategoryDecoder:
             folds,
             None,
             device,
-            memory_budget(memory, device),
+            memory_budget(memory, HOST),
             searched,
         )
         records = records_of_targets(scenes, seen, AT_ONCE, self.repeats)

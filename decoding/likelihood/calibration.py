@@ -95,7 +95,7 @@ def calibrate(
     best = _best(held, count)
     residuals = _residuals(held, best)
     valid = [errors[flags(run)] for errors, run in zip(residuals, runs, strict=True)]
-    matrix = whitener(np.concatenate(valid)).astype(np.float32)
+    matrix = whitener(np.concatenate(valid), device).astype(np.float32)
     counts, records = [each.count for each in inputs], records_of(runs, inputs)
     return Calibration(
         shortlist[best],
@@ -103,7 +103,7 @@ def calibrate(
         matrix,
         np.average(held.paired.baselines(0, slice(None)), axis=0, weights=counts)[best],
         all(each.group == SHARED for each in inputs),
-        autocorrelation([each @ matrix for each in residuals], _NOISE_LAGS),
+        autocorrelation(residuals, matrix, _NOISE_LAGS, device),
         all_stretches(runs),
         tuple(each.unnamed() for each in records if not any(map(each.is_of, model.runs))),
     )

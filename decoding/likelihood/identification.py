@@ -21,6 +21,7 @@ from encoding.holdout.shown import LazyShown
 from encoding.model import Model
 from encoding.results import Quantities, Quantity, Result
 from streams.compute.devices import Array, Device, to_host
+from streams.compute.memory import with_room
 from streams.errors import InputError
 from streams.events import EventTable
 from streams.matrices import Matrix
@@ -152,6 +153,8 @@ def identify(
     shown = Distinct(marks)
     # Every candidate loses the same baseline. Cleaning only the shown ones would favour them.
     baseline = predicted[valid].mean(axis=0) * (not decoder.calibration.shared)
+    device = with_room(device, 4 * predicted.nbytes)
+    xp, tile_values = device.xp, device.tile(_TILE_VALUES)
     candidates = device.put(predicted[shown.first] - baseline)
     pairs = list(zip(runs, samples, strict=True))
     responses = np.concatenate([decoder.whitened(r)[s.start : s.stop] for r, s in pairs])[valid]
@@ -161,20 +164,25 @@ def identify(
     instants, stimulus = np.flatnonzero(valid), shown.of_instant[valid]
     rank, n_right, choice = np.empty((3, len(instants)), np.int64)
     truth, top = np.empty((2, len(instants)), np.float32)
-    kept = []
-    for first, last in spans(0, len(instants), max(1, _TILE_VALUES // len(predicted))):
+    kept, observed = [], device.put(responses)
+    for first, last in spans(0, len(instants), max(1, tile_values // len(predicted))):
         rows = slice(first, last)
-        scores = to_host(_scores(device.put(responses[rows]), candidates, device))
-        right = _right(instants[rows], reach, run_of, shown)
-        truth[rows], n_right[rows] = np.where(right, scores, -np.inf).max(axis=1), right.sum(axis=1)
-        rank[rows] = 1 + np.count_nonzero((scores >= truth[rows, None]) & ~right, axis=1)
-        choice[rows], top[rows] = scores.argmax(axis=1), scores.max(axis=1)
-        kept.append(scores[: max(0, _KEPT_SAMPLES - first), stimulus[:_KEPT_SAMPLES]])
+        scores = _scores(observed[rows, :], candidates, device)
+        right, once = _right(instants[rows], reach, run_of, shown)
+        own = xp.take_along_axis(scores, device.put(right), axis=1)
+        reached = to_host(xp.count_nonzero(scores >= xp.max(own, axis=1, keepdims=True), axis=1))
+        own = to_host(own)
+        truth[rows], n_right[rows] = own.max(axis=1), once.sum(axis=1)
+        rank[rows] = 1 + reached - np.count_nonzero((own >= truth[rows, None]) & once, axis=1)
+        choice[rows], top[rows] = (to_host(f(scores, axis=1)) for f in (xp.argmax, xp.max))
+        if first < _KEPT_SAMPLES:
+            head = scores[: min(last, _KEPT_SAMPLES) - first, :]
+            kept.append(to_host(xp.take(head, device.put(stimulus[:_KEPT_SAMPLES]), axis=1)))
 
     added = excluded = 0
-    observed, needed = device.put(responses), device.put(truth[:, None])
+    needed = device.put(truth[:, None])
     for features, copied in _features_of(decoder, distractors, [i.shown for i in inputs]):
-        for tile, marks in _tiles(decoder, signatures, features, _TILE_VALUES // len(responses)):
+        for tile, marks in _tiles(decoder, signatures, features, tile_values // len(responses)):
             new, copied = ~shown.holds(marks) & ~copied[: len(tile)], copied[len(tile) :]
             added, excluded = added + int(new.sum()), excluded + int((~new).sum())
             if new.any():
@@ -214,13 +222,12 @@ def _scores(responses: Array, candidates: Array, device: Device) -> Array:
 
 def _right(
     instants: NDArray[np.intp], reach: int, run_of: NDArray[np.intp], shown: Distinct
-) -> NDArray[np.bool_]:
-    """(instants, distinct stimuli): those shown within `reach` samples, in the same run."""
+) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    """The stimuli shown within `reach` samples of each instant, in its run, and one flag each."""
     near = np.clip(instants[:, None] + np.arange(-reach, reach + 1), 0, len(run_of) - 1)
     near = np.where(run_of[near] == run_of[instants, None], near, instants[:, None])
-    right = np.zeros((len(instants), len(shown.first)), bool)
-    np.put_along_axis(right, shown.of_instant[near], True, axis=1)
-    return right
+    right = np.sort(shown.of_instant[near], axis=1)
+    return right, np.diff(right, axis=1, prepend=-1) > 0
 
 
 def _tiles(

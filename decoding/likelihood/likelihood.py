@@ -1,6 +1,8 @@
 """The Gaussian likelihood of a response under a stimulus, in whitened units."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from typing import Any, Self
 
@@ -16,12 +18,16 @@ from encoding.model import Model
 from encoding.scorer import Scorer, refuse_seen_stimuli
 from streams.clock import Clock, Number
 from streams.compute.devices import Device, resolve_device, to_host
+from streams.compute.memory import on_budget, with_room
 from streams.compute.progress import Progress
+from streams.compute.resident import fetch
 from streams.errors import InputError, check_count
 from streams.matrices import Matrix
 from streams.run import Run, Stimuli
+from streams.sources import spans
 
 MOST_CHANNELS = 10_000
+_WHITENED_VALUES = 2**22
 
 
 class Likelihood:
@@ -68,7 +74,7 @@ class Likelihood:
             self.n_channels,
             self._allowed,
             self.regressor,
-            self.device,
+            on_budget(self.device, memory),
             memory,
             progress,
         )
@@ -96,8 +102,14 @@ class Likelihood:
 
     def whiten(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """(..., chosen) values in cleaned response units, times the whitener."""
-        put = self.device.put
-        return to_host(put(values, np.float32) @ put(self.whitener))
+        matrix = self.calibration.whitener
+        device = with_room(self.device, 8 * len(matrix) ** 2)
+        values = to_host(values)
+        rows, whitening = values.reshape(-1, values.shape[-1]), fetch(matrix, device)
+        found = np.empty(rows.shape, np.float32)
+        for first, last in spans(0, len(rows), device.tile(_WHITENED_VALUES) // len(matrix)):
+            found[first:last] = to_host(device.put(rows[first:last], np.float32) @ whitening)
+        return found.reshape(values.shape)
 
     def whitened(self, response: Response) -> NDArray[np.float32]:
         """A response's chosen channels, cleaned as the model's were, centred and whitened.
@@ -153,6 +165,14 @@ class Likelihood:
         """
         weights = self.model.weights(space, channels=self.channels, device=self.device)
         return self.whiten(weights.values)
+
+
+@contextmanager
+def kept_on_card(likelihood: Likelihood) -> Iterator[Likelihood]:
+    """A copy whose whitener and weights go up to a card once. Half its room is the caller's."""
+    own = copy(likelihood)
+    with likelihood.device.keeping(likelihood.device.room // 2) as own.device:
+        yield own
 
 
 def clock_of(likelihood: Likelihood, stimulus: Stimuli, duration: Number | None = None) -> Clock:

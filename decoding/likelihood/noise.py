@@ -5,80 +5,143 @@ small ones too small. So each is replaced by the variance that held-out samples 
 direction. Shared sources keep their size, as in a low-rank model, and the rest shrink to a floor.
 """
 
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streams.compute.algebra import add_to_diagonals, column_sums, eigh
+from streams.compute.devices import HOST, Array, Device, add_up, to_host
+from streams.compute.memory import with_room
+from streams.compute.resident import fetch
+from streams.matrices import Values
+from streams.sources import spans
+
+Samples = Callable[[int, int], Iterator[Array]]
+"""Reads samples [first, last) in blocks, in float64."""
+
 _FOLDS = 3
 # No direction is trusted to be quieter than this share of a channel's own variance.
 _FLOOR = 1e-3
 _FEWEST_SAMPLES = 4 * _FOLDS
+_BLOCK_VALUES = 2**24
+# The matrices that are held while one is decomposed, with the decomposition's own.
+_MATRICES = 10
 
 
-def whitener(residuals: NDArray[Any]) -> NDArray[np.float64]:
+def whitener(residuals: NDArray[Any], device: Device = HOST) -> Values:
     """W, (channels, channels), such that noise @ W has unit covariance: W Wᵀ = Σ⁻¹.
 
     `residuals` are (samples, channels), about zero and in the order of time. Column j of W is
-    the whitened direction that lies nearest to channel j.
+    the whitened direction that lies nearest to channel j. Samples stream through a card, but one
+    that cannot hold the decompositions leaves them to the processor.
     """
-    spread = np.sqrt(np.mean(np.square(residuals), axis=0, dtype=np.float64))
+    count, width = residuals.shape
+    working = 8 * _MATRICES * width * min(count, 3 * width // 2)
+    with with_room(device, 2 * working + 16 * width**2).keeping(working + 16 * width**2) as kept:
+        return _whitener(residuals, kept)
+
+
+def _whitener(residuals: NDArray[Any], device: Device) -> Values:
+    xp, (count, width) = device.xp, residuals.shape
+    step = max(1, (_BLOCK_VALUES if device.is_host else device.tile(0)) // width)
+
+    def blocks(first: int, last: int) -> Iterator[Array]:
+        return (fetch(residuals, device, slice(*span)) for span in spans(first, last, step))
+
+    power = add_up(xp.sum(each * each, axis=0, dtype=xp.float64) for each in blocks(0, count))
+    spread = np.sqrt(to_host(power) / count)
     spread = np.maximum(spread, 1e-6 * spread.max() or 1.0)
-    if len(residuals) < _FEWEST_SAMPLES:
+    if count < _FEWEST_SAMPLES:
         return np.diag(1 / spread)
-    samples = residuals / spread
-    wide = len(samples) < samples.shape[1]
-    products = samples @ samples.T if wide else samples.T @ samples
-    sizes, directions = _principal(products)
-    directions = samples.T @ (directions / np.sqrt(sizes)) if wide else directions
-    gains = 1 / np.sqrt(_held_out_variances(samples, products))
+    units = device.put(spread)
+
+    def samples(first: int, last: int) -> Iterator[Array]:
+        return (each / units for each in blocks(first, last))
+
+    edges = np.cumsum([0, *map(len, np.array_split(np.arange(count), _FOLDS))]).tolist()
+    if count - count // _FOLDS < width:
+        whole = xp.concat(list(samples(0, count)))
+        products = whole @ whole.T
+        folds = [_by_samples(products, *fold, device) for fold in pairwise(edges)]
+        sizes, directions = _principal(products if count < width else whole.T @ whole, device)
+        if count < width:
+            directions = (directions / device.put(np.sqrt(sizes)[:, None])) @ whole
+    else:
+        products = add_up(each.T @ each for each in samples(0, count))
+        folds = [_by_channels(products, samples, *fold, device) for fold in pairwise(edges)]
+        sizes, directions = _principal(products, device)
+    gains = 1 / np.sqrt(_held_out_variances(folds, count, width))
     # Directions outside the samples' span share the smallest variance. So the matrix is the
     # largest gain times the identity, less a correction along the directions inside the span.
-    directions = directions * np.sqrt(gains[-1] - gains[: len(sizes)])
-    matrix = -(directions @ directions.T)
-    matrix[np.diag_indices_from(matrix)] += gains[-1]
-    return np.asarray(matrix / spread[:, None])
+    directions = directions * device.put(np.sqrt(gains[-1] - gains[: len(sizes), None]))
+    matrix = add_to_diagonals(directions.T @ directions, -float(gains[-1]), device)
+    matrix /= -units[:, None]
+    return to_host(matrix)
 
 
-def _principal(products: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The eigenvalues that are more than rounding, the largest first, and their vectors."""
-    sizes, vectors = np.linalg.eigh(products)
-    real = np.flatnonzero(sizes > 1e-9 * sizes[-1])[::-1]
-    return sizes[real], vectors[:, real]
+def _principal(products: Array, device: Device) -> tuple[Values, Array]:
+    """The eigenvalues that are more than rounding, the largest first, and their vectors as rows.
 
-
-def _held_out_variances(samples: NDArray[Any], products: NDArray[Any]) -> NDArray[np.float64]:
-    """Along the first, the second, … principal direction of the other samples.
-
-    `products` are those of all pairs of channels, or of samples if they are fewer.
+    `products` may be overwritten.
     """
+    sizes, vectors = eigh(products, device)
+    real = np.flatnonzero(sizes > 1e-9 * sizes[-1])[::-1]
+    return sizes[real], device.xp.take(vectors, device.put(real), axis=0)
+
+
+def _by_samples(products: Array, first: int, last: int, device: Device) -> tuple[Values, float]:
+    """The power of samples [first, last) along the others' principal directions, and in all.
+
+    `products` are those of all pairs of samples.
+    """
+    xp, rest = device.xp, device.put(np.r_[:first, last : products.shape[0]])
+    others = xp.take(products, rest, axis=1)
+    sizes, vectors = _principal(xp.take(others, rest, axis=0), device)
+    along = to_host(column_sums(others[first:last, :] @ vectors.T, device, squared=True))
+    return along / sizes, float(xp.linalg.trace(products[first:last, first:last]))
+
+
+def _by_channels(
+    products: Array, samples: Samples, first: int, last: int, device: Device
+) -> tuple[Values, float]:
+    """The same, from the `products` of all pairs of channels."""
+    held = add_up(each.T @ each for each in samples(first, last))
+    vectors = _principal(products - held, device)[1]
+    along = (column_sums(each @ vectors.T, device, squared=True) for each in samples(first, last))
+    return to_host(add_up(along)), float(device.xp.linalg.trace(held))
+
+
+def _held_out_variances(folds: list[tuple[Values, float]], count: int, width: int) -> Values:
+    """Along the first, the second, … principal direction of the other samples."""
     from scipy.optimize import isotonic_regression
 
-    count, width = samples.shape
     power = np.zeros(width)
-    if count - count // _FOLDS < width <= count:
-        products = samples @ samples.T
-    for rows in np.array_split(np.arange(count), _FOLDS):
-        held = samples[rows]
-        if count - count // _FOLDS < width:
-            others = np.delete(products, rows, axis=1)
-            sizes, vectors = _principal(np.delete(others, rows, axis=0))
-            along = np.sum((others[rows] @ vectors) ** 2, axis=0) / sizes
-        else:
-            along = np.sum((held @ _principal(products - held.T @ held)[1]) ** 2, axis=0)
+    for along, total in folds:
         power[: len(along)] += along
-        power[len(along) :] += (np.vdot(held, held) - along.sum()) / max(1, len(power) - len(along))
-    variances = isotonic_regression(power / len(samples), increasing=False).x
+        power[len(along) :] += (total - along.sum()) / max(1, width - len(along))
+    variances = isotonic_regression(power / count, increasing=False).x
     return np.asarray(np.maximum(variances, _FLOOR))
 
 
-def autocorrelation(runs: list[NDArray[Any]], lags: int) -> NDArray[np.float64]:
-    """At 0 to `lags` samples, pooled over channels and within runs. Invalid samples hold zero."""
-    sums = np.array(
-        [
-            sum(float(np.vdot(run[lag:], run[: len(run) - lag])) for run in runs if len(run) > lag)
-            for lag in range(lags + 1)
-        ],
-        np.float64,
-    )
+def autocorrelation(
+    runs: list[NDArray[np.float32]], matrix: NDArray[np.float32], lags: int, device: Device
+) -> Values:
+    """Of `run @ matrix` at 0 to `lags` samples, pooled over channels and within runs.
+
+    Invalid samples hold zero.
+    """
+    device = with_room(device, 2 * matrix.nbytes)
+    xp, whitening, width = device.xp, device.put(matrix), len(matrix)
+    step = max(16 * lags, (_BLOCK_VALUES if device.is_host else device.tile(0)) // width)
+    total = device.zeros((lags + 1,), np.float64)
+    for run in runs:
+        for first, last in spans(0, len(run), step):
+            flat = xp.reshape(device.put(run[first : last + lags]) @ whitening, (-1,))
+            for lag in range(min(lags + 1, len(run) - first)):
+                size = (min(last, len(run) - lag) - first) * width
+                total[lag] += xp.vecdot(flat[:size], flat[lag * width : lag * width + size])
+    sums = to_host(total)
     return np.asarray(sums / sums[0] if sums[0] > 0 else np.eye(1, lags + 1)[0])

@@ -17,7 +17,8 @@ from decoding.prior.library import Index
 from decoding.prior.shards import DAMAGED, Packed, Shard, read_npy
 from decoding.reconstruction.posterior import Dynamics
 from streams.compute.algebra import eigh
-from streams.compute.devices import Device, to_host
+from streams.compute.devices import to_host
+from streams.compute.memory import with_room
 from streams.compute.progress import Progress
 from streams.matrices import write_npy
 from streams.sources import spans
@@ -151,10 +152,13 @@ class Projection:
         z = np.vstack([project(block) for block in blocks])
         mean = z.mean(axis=0)
         z -= mean
-        variances, directions = eigh(z.T @ z / len(z), Device())
-        rotation = np.ascontiguousarray(directions.T, np.float32)
+        device = with_room(self.decoder.device, 2 * z.nbytes + 24 * z.shape[1] ** 2)
+        placed = device.put(z)
+        variances, directions = eigh(placed.T @ placed / len(z), device)
+        rotation = np.ascontiguousarray(to_host(directions).T, np.float32)
         variances = np.maximum(variances, 1e-7 * variances[-1] + 1e-12)
-        z = z @ rotation / np.sqrt(1 + variances, dtype=np.float32)  # axes weigh about alike
+        z = to_host(placed @ directions.T)
+        z = z / np.sqrt(1 + variances, dtype=np.float32)  # axes weigh about alike
         pairs = np.flatnonzero((np.diff(clips) == 1) & (np.diff(index.item[clips]) == 0))
         alike = np.vdot(z[pairs], z[pairs + 1]) / max(1e-30, np.vdot(z[pairs], z[pairs]))
         persistence = np.clip([alike, self.decoder.autocorrelation[1]], 0, _MOST_PERSISTENT)

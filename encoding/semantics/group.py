@@ -1,7 +1,7 @@
 """The subjects of a space, with the channels that each gives, and the test on them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import combinations
 from typing import Any, Self
@@ -20,7 +20,7 @@ from encoding.semantics.significance import ComponentTest, bootstrap_components
 from encoding.semantics.subjects import Subject, Tunings
 from encoding.semantics.training import TrainingData, nothing_kept
 from streams.compute.devices import Device
-from streams.compute.memory import OutOfMemoryError, format_size
+from streams.compute.memory import OutOfMemoryError, format_size, with_room
 from streams.errors import InputError
 from streams.matrices import Indices, Values
 
@@ -31,6 +31,7 @@ _FEWEST_CHANNELS = 8
 _REFITTED_CHANNELS = 4096
 _NUISANCES, _CHANNELS_A_NUISANCE = 10, 20
 _HELD_BYTES = 2**29
+_ROWS_AT_ONCE = 1024
 
 
 def by_subject(models: Models) -> dict[str, Model]:
@@ -68,6 +69,9 @@ class SubjectGroup:
     ) -> Self:
         resources = Resources.of(device, memory)
         _check_size(len(features), len(subjects) + 3, resources.budget)
+        resources = replace(
+            resources, device=with_room(resources.device, _on_card(subjects, features))
+        )
         if len(subjects) > 1 and not isinstance(runs, Mapping | None):
             raise InputError("for a group, `runs` must map each subject's name to its runs")
         for one, other in combinations(subjects, 2):
@@ -188,6 +192,13 @@ def _for_each(subjects: Sequence[Subject], setting: Any, name: str) -> list[Any]
     if unknown := [key for key in given if key not in names]:
         raise InputError(f"{name} are given for {unknown}, but the subjects are {names}")
     return [given.get(each) for each in names]
+
+
+def _on_card(subjects: Sequence[Subject], features: SharedFeatures) -> int:
+    """The bytes for a few covariances of the features, and a few blocks of the design."""
+    widest = max(len(features), *(each.space.band.width for each in subjects))
+    columns = max(sum(band.size for band in each.solution.bands) for each in subjects)
+    return 16 * (widest**2 + _ROWS_AT_ONCE * columns)
 
 
 def _check_size(features: int, matrices: int, budget: int) -> None:

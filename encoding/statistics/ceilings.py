@@ -18,10 +18,9 @@ from encoding.results import Quantities, Result, standard
 from encoding.scores import Paired, block_values, by_channel, most_columns, scoring_on
 from encoding.statistics.held_out import Prediction, as_matrices, pair_held_out, pair_plainly
 from encoding.statistics.repeat_tables import RepeatTable, repeat_tables
-from encoding.statistics.resampling import left_out
+from encoding.statistics.resampling import filled, left_out
 from streams.channels import Channels, Columns
 from streams.cleaning import Cleaning, kind_of
-from streams.compute.algebra import at_least
 from streams.compute.devices import Array, Device, rows_of, to_host
 from streams.compute.memory import on_budget
 from streams.compute.resident import fetch
@@ -157,7 +156,7 @@ def _delay(runs: list[Run], model: Any) -> int:
 
 
 def _rows(length: int, repeats: int, columns: slice, device: Device) -> Iterator[tuple[int, int]]:
-    step = block_values(device) // (16 * repeats * (columns.stop - columns.start))
+    step = block_values(device) // (4 * repeats * (columns.stop - columns.start))
     return spans(0, length, max(1, step))
 
 
@@ -220,7 +219,7 @@ def _pooled(blocks: Iterable[list[Array]], device: Device) -> Values:
     for block in blocks:
         series = [by_channel(each, device) for each in block]
         seen = xp.isfinite(series[0])
-        mask = xp.astype(seen, xp.float64)
+        mask, gaps = xp.astype(seen, xp.float64), ~seen
         # Sums about a repeat's first value do not cancel, and are zero if it is constant.
         first = xp.argmax(xp.astype(seen, xp.int8), axis=2, keepdims=True)
         begun = xp.take_along_axis(seen, first, axis=2)
@@ -230,15 +229,17 @@ def _pooled(blocks: Iterable[list[Array]], device: Device) -> Values:
             xp.where(xp.isnan(old), new, old)
             for old, new in zip(origins or found, found, strict=True)
         ]
-        y, *predicted = (xp.where(seen, e - o, 0.0) for e, o in zip(series, origins, strict=True))
+        y, *predicted = (
+            filled(e - o, gaps, 0.0, device) for e, o in zip(series, origins, strict=True)
+        )
         pairs = pairs + xp.stack([mask @ mask.mT, y @ mask.mT, y @ y.mT])
         for each in predicted:
             singles = singles + xp.stack([xp.vecdot(each, other) for other in (mask, y, each)])
         depth = xp.sum(mask, axis=1)
         showing = xp.astype(depth > 0, xp.float64)
-        shown = shown + xp.sum(xp.stack([showing / at_least(depth, 1, device), showing]), axis=2)
+        shown = shown + xp.sum(xp.stack([showing / xp.clip(depth, min=1.0), showing]), axis=2)
     count, total, products = xp.unstack(pairs)
-    freedom = at_least(count - 1, 0, device)
+    freedom = xp.clip(count - 1, min=0.0)
     covariance = products - total * total.mT / (freedom + 1)
     own, own_freedom, own_total = map(xp.linalg.diagonal, (covariance, freedom, total))
     apart = device.put(1 - np.eye(count.shape[1]))

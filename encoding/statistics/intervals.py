@@ -12,7 +12,6 @@ from encoding.statistics.held_out import HeldOutPairs, Predictor, Runs, q_values
 from encoding.statistics.resampling import Draws, Estimate, Spread, left_out
 from encoding.statistics.validation import CrossValidation
 from streams.channels import Channels
-from streams.compute.algebra import at_least
 from streams.compute.devices import HOST, Array, Device
 from streams.compute.memory import memory_budget
 from streams.errors import InputError
@@ -194,8 +193,8 @@ def _check_alike(first: Paired, second: Paired) -> None:
 
 def _fisher(r: Array, device: Device = HOST) -> Array:
     xp, most = device.xp, 1 - 1e-15
-    return xp.atanh(xp.minimum(at_least(r, -most, device), device.put(most, np.float64)))
+    return xp.atanh(xp.clip(r, -most, most))
 
 
 def _log_unexplained(r2: Array, device: Device = HOST) -> Array:
-    return device.xp.log(at_least(1 - r2, 1e-30, device))
+    return device.xp.log(device.xp.clip(1 - r2, min=1e-30))

@@ -16,7 +16,6 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.compute.algebra import at_least
 from streams.compute.devices import Array, Device
 
 
@@ -53,13 +52,13 @@ class Rotation:
         present = xp.take(present, order, axis=0)
         for first, last in pairwise(self._ends):
             before, here = present[: last - first, :], present[first:last, :]
-            factor, shown = here * xp.sqrt(before / (before + 1)), at_least(before, 1, device)
+            factor, shown = here * xp.sqrt(before / (before + 1)), xp.clip(before, min=1.0)
             for values in series:
                 total, new = values[: last - first, :], values[first:last, :]
                 contrast = factor * (new - total / shown)
                 values[: last - first, :] += new
                 values[first:last, :] = contrast
             present[: last - first, :] += here
-        roots = xp.sqrt(at_least(present[:stimuli, :], 1, device))
+        roots = xp.sqrt(xp.clip(present[:stimuli, :], min=1.0))
         for values in series:
             values[:stimuli, :] /= roots

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.compute.devices import Array, Device, dtype_of, to_host
+from streams.compute.devices import Array, Device, to_host
 from streams.errors import InputError
 
 _MOST_STEPS = 1000
@@ -35,11 +35,6 @@ def column_dots(left: Array, right: Array, device: Device) -> Array:
     if device.is_host:
         return np.asarray(np.einsum("ij,ij->j", left, right), np.float64)
     return column_sums(left * right, device)
-
-
-def at_least(values: Array, floor: float, device: Device) -> Array:
-    """`values`, raised to `floor`. The standard's `clip` would make a card wait."""
-    return device.xp.maximum(values, device.put(floor, dtype_of(values)))
 
 
 def crossed(left: Array, right: Array, step: int, device: Device) -> Array:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from streams.compute.devices import Device, resolve_device
+from streams.compute.devices import HOST, Device, resolve_device
 from streams.compute.work import current_worker
 from streams.errors import InputError
 
@@ -58,6 +58,11 @@ def on_budget(device: str | Device, memory: str | float | None, given: Any = Non
     if memory is None or chosen.room <= parse_size(memory):
         return chosen
     return replace(chosen, room=parse_size(memory))
+
+
+def with_room(device: Device, size: int) -> Device:
+    """`device` if it has room for `size` bytes at once, and otherwise the processor."""
+    return device if device.is_host or size <= device.room else HOST
 
 
 def check_room(size: int, budget: int, instead: str) -> None:

@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 
 import calcarine as cal
-from encoding import scores
 from encoding.statistics.permutation import _cosine_power
 from streams.compute.devices import HOST, to_host
 
 
 def plain(sim):
-    """Two days of fMRI with censored samples, and channels that are absent, constant or unfitted."""
+    """Two days of fMRI, with censored samples, and absent, constant and unfitted channels."""
     runs, first, second = [], [], []
     for index, length in enumerate([97, 120, 64]):
         signal = sim.series(length, 40, 0.5)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-import array_api_compat
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, MultiOutputMixin
@@ -14,8 +13,8 @@ from decoding.categories.hierarchical.fit import fit_hierarchy
 from encoding.features.categories.taxonomy import Taxonomy
 from encoding.holdout.folds import contiguous_blocks, dealt_groups
 from encoding.solvers.arrays import band_matrices, checked_array
-from streams.compute.devices import Device, resolve_device, to_host
-from streams.compute.memory import memory_budget
+from streams.compute.devices import HOST, Device, like, to_host
+from streams.compute.memory import memory_budget, on_budget
 from streams.errors import InputError
 from streams.matrices import Matrix
 
@@ -64,32 +63,34 @@ class HierarchicalDecoder(MultiOutputMixin, BaseEstimator):  # type: ignore[misc
         taxonomy, alphas = self._taxonomy(labels.shape[1]), _checked_alphas(self.alphas)
         if groups is None:
             folds = contiguous_blocks(len(labels))
-        elif np.shape(groups)[:1] == (len(labels),):
-            folds = dealt_groups(to_host(groups))
+        elif (groups := to_host(groups)).shape[:1] == (len(labels),):
+            folds = dealt_groups(groups)
         else:
-            raise InputError(f"X has {len(labels)} samples, but `groups` is {np.shape(groups)}")
-        device = resolve_device(self.device)
+            raise InputError(f"X has {len(labels)} samples, but `groups` is {groups.shape}")
+        device, budget = on_budget(self.device, self.memory, X), memory_budget(self.memory, HOST)
         self.fit_ = found = fit_hierarchy(
-            responses, labels, taxonomy, folds, alphas, device, memory_budget(self.memory, device)
+            responses, labels, taxonomy, folds, alphas, device, budget
         )
         self.coef_, self.intercept_ = found.weights, found.intercepts - found.weights @ found.mean
         self.alpha_, self.unfitted_ = found.alphas, found.unfitted
         return self
 
     def predict_proba(self, X: Any) -> Any:
-        """(samples, categories)."""
-        check_is_fitted(self)
-        device = resolve_device(self.device)
-        found = self.fit_.probabilities(self.fit_.logits(self._responses(X, reset=False), device))
-        return device.put(found) if array_api_compat.is_cupy_array(X) else found
+        """(samples, categories). A CuPy array or a tensor gives one of its own kind."""
+        return like(X, self._probabilities(X))
 
     def predict(self, X: Any) -> Any:
         """1 where a category is more likely present than not, and otherwise 0."""
-        return (self.predict_proba(X) > 0.5).astype(int)
+        return like(X, (self._probabilities(X) > 0.5).astype(int))
+
+    def _probabilities(self, X: Any) -> NDArray[np.float64]:
+        check_is_fitted(self)
+        device = on_budget(self.device, self.memory, X)
+        return self.fit_.probabilities(self.fit_.logits(self._responses(X, reset=False), device))
 
     def auc(self, X: Any, y: Any) -> NDArray[np.float64]:
         """The area under each category's ROC curve. NaN if it is never, or always, present."""
-        probabilities = to_host(self.predict_proba(X))
+        probabilities = self._probabilities(X)
         labels = self.fit_.taxonomy.complete(_checked_labels(y, len(probabilities)))
         return area_under_curve(probabilities, labels)
 
@@ -121,7 +122,7 @@ class HierarchicalDecoder(MultiOutputMixin, BaseEstimator):  # type: ignore[misc
 def _checked_alphas(alphas: ArrayLike | None) -> NDArray[np.float64] | None:
     if alphas is None:
         return None
-    values = np.atleast_1d(np.asarray(alphas, np.float64))
+    values = np.atleast_1d(np.asarray(to_host(alphas), np.float64))
     if values.ndim > 1 or not len(values) or not (np.isfinite(values) & (values > 0)).all():
         raise InputError(f"`alphas` must list penalties above zero, not {alphas!r}")
     return values

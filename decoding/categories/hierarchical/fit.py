@@ -22,8 +22,11 @@ from decoding.categories.hierarchical.spaces import (
 )
 from encoding.features.categories.taxonomy import Taxonomy
 from encoding.holdout.folds import BLOCKS, Folds
+from streams.cleaning import centred
+from streams.compute.algebra import zeroed
 from streams.compute.devices import Array, Device, to_host
-from streams.compute.memory import OutOfMemoryError, format_size
+from streams.compute.memory import OutOfMemoryError, format_size, with_room
+from streams.compute.resident import fetch
 from streams.errors import InputError
 from streams.matrices import Matrix
 from streams.sources import spans
@@ -55,18 +58,22 @@ class HierarchicalFit:
     def logits(self, responses: Matrix, device: Device) -> NDArray[np.float64]:
         """(samples, categories), of the conditional probabilities."""
         weights = np.asarray(self.weights)
+        device = with_room(device, 2 * weights.nbytes)
         unused, placed = ~weights.any(axis=0), device.put(weights)
         logits = np.empty((len(responses), len(weights)))
-        for first, last in spans(0, len(responses), max(1, 2**22 // len(self.mean))):
-            block = (responses[first:last] - self.mean).astype(np.float32)
-            block[:, unused] = 0
-            if len(places := np.argwhere(~np.isfinite(block))):
-                sample, column = places[0]
+        for first, last in spans(
+            0, len(responses), max(1, device.tile(2**22) // max(weights.shape))
+        ):
+            block = fetch(responses, device, slice(first, last))
+            block = centred(block, self.mean, np.float32, device=device)
+            block = zeroed(block, unused, device, axis=1)
+            if not device.xp.all(device.xp.isfinite(block)):
+                sample, column = np.argwhere(~np.isfinite(to_host(block)))[0]
                 raise InputError(
                     f"column {column} of the responses is NaN or inf in sample {first + sample}; "
                     "leave that sample out"
                 )
-            logits[first:last] = to_host(device.put(block) @ placed.T)
+            logits[first:last] = to_host(block @ placed.T)
         return logits + self.intercepts
 
     def probabilities(self, logits: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -93,14 +100,31 @@ def fit_hierarchy(
     """Choose each category's penalty among `alphas`, or by default along a path.
 
     `searched` stands in for the `responses` in that choice, where their columns were picked with
-    the help of the held-out samples.
+    the help of the held-out samples. `budget` is the host's; a card has its own `room`.
     """
+    device = with_room(device, 8 * _one_category(responses))
+    with device.keeping(device.room // 2) as kept:
+        samples = ScaledResponses(responses, kept, budget)
+        trial = samples if searched is None else ScaledResponses(searched, kept, budget)
+        return _fit(samples, trial, labels, taxonomy, folds, alphas, budget)
+
+
+def _one_category(responses: Matrix) -> int:
+    """The bytes that its regressions take."""
+    return 4 * _WORKING_ARRAYS * BLOCKS * max(responses.shape)
+
+
+def _fit(
+    samples: ScaledResponses,
+    searched: ScaledResponses,
+    labels: NDArray[np.bool_],
+    taxonomy: Taxonomy,
+    folds: Folds,
+    alphas: NDArray[np.float64] | None,
+    budget: int,
+) -> HierarchicalFit:
     signs, unfitted = conditional_signs(labels, taxonomy)
-    samples = ScaledResponses(responses, device, budget)
-    unit = samples.scale**2
-    solver = _Solver(
-        samples if searched is None else ScaledResponses(searched, device, budget), signs, budget
-    )
+    unit, solver = samples.scale**2, _Solver(searched, signs, budget)
     todo = [column for column in range(len(taxonomy)) if column not in unfitted]
     chosen = np.full(len(taxonomy), np.nan)
     grid = PENALTIES if alphas is None else np.unique(alphas)[::-1] / unit
@@ -111,7 +135,7 @@ def fit_hierarchy(
             signs[columns][:, rows], seen, grid, space, alphas is None
         )
     chosen[todo] = choose_penalties(losses[todo], signs[todo], grid)
-    if searched is not None:
+    if searched is not samples:
         solver = _Solver(samples, signs, budget)
     for columns, rows, space in solver.batches(todo, 1):
         solver.fit(columns, rows, space, chosen)
@@ -147,6 +171,8 @@ class _Solver:
         categories, count, width = len(signs), samples.count, samples.width
         self.room = budget - categories * (4 * width + 7 * count) - 12 * samples.block_values
         self._require(0)
+        if (shelf := samples.device.shelf) is not None:  # the spaces and the regressions lie there
+            self.room = samples.device.room - shelf.used - 12 * samples.block_values
         self.weights = np.zeros((categories, width), np.float32)
         self.intercepts = np.zeros(categories)
         self.duals: dict[int, NDArray[np.float32]] = {}
@@ -154,7 +180,7 @@ class _Solver:
 
     def _require(self, size: int) -> None:
         if size > self.room:
-            one_category = 4 * _WORKING_ARRAYS * BLOCKS * max(self.samples.matrix.shape)
+            one_category = _one_category(self.samples.matrix)
             enough = format_size(2 * (self.budget - self.room + max(size, one_category)))
             raise OutOfMemoryError(
                 f"{len(self.signs):,} categories of {self.samples.count:,} samples by "
@@ -214,9 +240,11 @@ class _Solver:
         self.kernel, samples = None, self.samples
         if self.duals:
             columns = list(self.duals)
-            duals = samples.device.put(np.stack([self.duals.pop(at) for at in columns]))
-            for part, block in samples.by_columns(np.arange(samples.count)):
-                self.weights[columns, part] = to_host(duals @ block)
+            for first, last in spans(0, len(columns), max(1, self.room // (8 * samples.count))):
+                some = columns[first:last]
+                duals = samples.device.put(np.stack([self.duals.pop(at) for at in some]))
+                for part, block in samples.by_columns(np.arange(samples.count)):
+                    self.weights[some, part] = to_host(duals @ block)
         self.weights[:, samples.unused] = 0
         self.weights /= samples.scale
         return self.weights

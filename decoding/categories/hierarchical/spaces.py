@@ -5,14 +5,16 @@ Many regressions share each product with the data, so arrays here are (regressio
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.cleaning import summarize
-from streams.compute.algebra import eigh
-from streams.compute.devices import Array, Device, add_up, to_host
+from streams.cleaning import centred, summarize
+from streams.compute.algebra import eigh, zeroed
+from streams.compute.devices import Array, Device, add_up, rows_of, to_host
+from streams.compute.resident import fetch
 from streams.errors import InputError, first_true
 from streams.matrices import Matrix
 from streams.sources import spans
@@ -31,8 +33,8 @@ class ScaledResponses:
     def __init__(self, matrix: Matrix, device: Device, budget: int) -> None:
         self.matrix, self.device = matrix, device
         self.count, self.width = len(matrix), int(matrix.shape[1])
-        self.block_values = min(_BLOCK_BYTES, budget // 16) // 4
-        summary = summarize(matrix, None)
+        self.block_values = min(_BLOCK_BYTES, min(budget, device.room or budget) // 16) // 4
+        summary = summarize(matrix, None, device=device)
         self.unused = ~(summary.variance > 0)
         if (column := first_true(np.isnan(summary.variance) & ~summary.absent)) is not None:
             values = matrix[:, column : column + 1][:, 0]
@@ -48,18 +50,17 @@ class ScaledResponses:
 
     def read(self, rows: Rows, columns: slice = slice(None)) -> Array:
         """Rising `rows`, in float32 on the device."""
-        mean = self.mean[columns]
-        values = np.empty((len(rows), len(mean)), np.float32)
-        height = max(1, min(self.block_values // 4, 2**20) // len(mean))
-        for chunk in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(rows // height)) + 1):
-            first, last = rows[chunk[0]], rows[chunk[-1]] + 1
-            block = self.matrix[first:last, columns]
-            block = block if len(chunk) == last - first else block[rows[chunk] - first]
-            # The offset goes in the data's own precision, before rounding to float32.
-            level = mean.astype(np.result_type(block.dtype, np.float32))
-            np.multiply(block - level, 1 / self.scale, out=values[chunk[0] : chunk[-1] + 1])
-        values[:, self.unused[columns]] = 0
-        return self.device.put(values)
+        mean, device = self.mean[columns], self.device
+        values = device.empty((len(rows), len(mean)), np.float32)
+        height = max(1, min(self.block_values // 4, device.tile(2**20)) // len(mean))
+        edges = np.flatnonzero(np.diff(rows // height, prepend=-1, append=-1)).tolist()
+        for low, high in pairwise(edges):
+            first, last = int(rows[low]), int(rows[high - 1]) + 1
+            block = fetch(self.matrix, device, slice(first, last), columns)
+            block = rows_of(block, rows[low:high] - first, device)
+            part = centred(block, mean, np.float32, values[low:high, :], device)
+            part *= 1 / self.scale
+        return zeroed(values, self.unused[columns], device, axis=1)
 
     def by_rows(self, rows: Rows) -> Iterator[tuple[slice, Array]]:
         for first, last in spans(0, len(rows), max(1, self.block_values // self.width)):

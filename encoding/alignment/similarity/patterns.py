@@ -1,22 +1,26 @@
 """Patterns of activity, one row a sample, read by blocks from wherever they are."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.compute.devices import Array, Device, to_host
-from streams.compute.memory import format_size
+from streams.compute.algebra import zeroed
+from streams.compute.devices import HOST, Array, Device, is_on_card, rows_of, to_host
+from streams.compute.memory import format_size, on_budget, with_room
+from streams.compute.resident import Resident, fetch, resident_matrix
 from streams.errors import InputError
-from streams.matrices import Flattened, Values
+from streams.matrices import Matrix, Values
 from streams.sources import BLOCK_BYTES, DerivedSource, SlicedSource, Source, spans
 from streams.stream import Stream
 
 _CACHED_VALUES = 2**16
-_TILE_SIDE = 1024
+_TILE_SIDE, _LONGEST_SIDE = 1024, 4096
 # Holding more than this saves few reads, and the products then take nearly all the time.
 _MOST_HELD = 10**9
 
@@ -60,12 +64,15 @@ class Patterns:
         The samples to keep, in rising order; None keeps all.
     prepare
         Applied to each few rows, in float64, as they are read.
+    device
+        Where they are prepared, and left.
     """
 
-    parts: Sequence[Stream]
+    parts: Sequence[Matrix]
     name: str
     chosen: NDArray[np.intp] | None = None
-    prepare: Callable[[Values], Values] | None = None
+    prepare: Callable[[Array], Array] | None = None
+    device: Device = HOST
 
     @classmethod
     def of(cls, values: Any, name: str) -> "Patterns":
@@ -76,7 +83,7 @@ class Patterns:
             raise InputError(
                 f"{name} must be an array with one row a sample, not a {type(values).__name__}"
             )
-        values = detached(values)
+        values = values if is_on_card(values) else detached(values)
         listed = isinstance(values, list | tuple) and len(values) > 0
         if listed and all(isinstance(each, Stream) for each in values):
             parts = list(values)
@@ -95,48 +102,70 @@ class Patterns:
             _require_held_out(part.source)
         if len(widths := sorted({part.width for part in parts})) > 1:
             raise InputError(f"the streams of {name} differ in their number of columns: {widths}")
-        return cls(parts, name)
+        return cls(list(map(resident_matrix, parts)), name)
 
     def __len__(self) -> int:
         return sum(map(len, self.parts)) if self.chosen is None else len(self.chosen)
 
     @property
     def width(self) -> int:
-        return self.parts[0].width
+        return self.parts[0].shape[1]
 
     def select(self, rows: NDArray[np.intp]) -> "Patterns":
         """Some of the samples, in rising order."""
         return replace(self, chosen=rows if self.chosen is None else self.chosen[rows])
 
-    def pieces(self, start: int, stop: int, step: int) -> Iterator[tuple[int, Values]]:
+    def pieces(self, start: int, stop: int, step: int) -> Iterator[tuple[int, Array]]:
         """Samples [start, stop) in small float64 pieces, each with the number of its first row.
 
         At most `step` samples are read at a time.
         """
-        done, small = start, max(1, _CACHED_VALUES // self.width)
-        for block in self._blocks(start, stop, step):
-            for first, last in spans(0, len(block), small):
-                yield done + first, block[first:last].astype(np.float64)
-            done += len(block)
+        xp, done = self.device.xp, start
+        small = max(1, self.device.tile(_CACHED_VALUES) // self.width)
+        for block in self._blocks(start, stop, step if self.device.is_host else min(step, small)):
+            for first, last in spans(0, block.shape[0], small):
+                yield done + first, xp.astype(block[first:last, :], xp.float64)
+            done += block.shape[0]
 
-    def read(self, start: int, stop: int, dtype: Any) -> NDArray[Any]:
+    def read(self, start: int, stop: int, dtype: Any) -> Array:
         """Samples [start, stop), prepared."""
-        values = np.empty((stop - start, self.width), dtype)
+        device = self.device
+        values = device.empty((stop - start, self.width), dtype)
         for first, piece in self.pieces(start, stop, stop - start):
-            prepared = self.prepare(piece) if self.prepare else piece
-            values[first - start : first - start + len(piece)] = prepared
+            prepared, at = self.prepare(piece) if self.prepare else piece, first - start
+            values[at : at + piece.shape[0], :] = (
+                prepared if device.is_host else device.put(prepared, dtype)
+            )
         return values
 
-    def _blocks(self, start: int, stop: int, step: int) -> Iterator[NDArray[Any]]:
+    def _blocks(self, start: int, stop: int, step: int) -> Iterator[Array]:
         rows = np.arange(start, stop) if self.chosen is None else self.chosen[start:stop]
         for part in self.parts:
             at, end = np.searchsorted(rows, (0, len(part)))
             while at < end:
                 until = min(end, np.searchsorted(rows, rows[at] + step))
                 wanted, at = rows[at:until], until
-                block = Flattened(part)[int(wanted[0]) : int(wanted[-1]) + 1]
-                yield block if len(block) == len(wanted) else block[wanted - wanted[0]]
+                block = fetch(part, self.device, slice(int(wanted[0]), int(wanted[-1]) + 1))
+                yield rows_of(block, wanted - wanted[0], self.device)
             rows = rows - len(part)
+
+
+def comparing_on(
+    device: str | Device, memory: str | float | None, sides: Sequence[Patterns]
+) -> AbstractContextManager[Device]:
+    """The device for some patterns. They go up to a card once, if a quarter of it holds them."""
+    parts = (part for side in sides for part in side.parts)
+    given = next((part.array for part in parts if isinstance(part, Resident)), None)
+    width, count = sum(side.width for side in sides), len(sides[0])
+    chosen = with_room(on_budget(device, memory, given), 256 * (max(width, _CACHED_VALUES) + count))
+    return chosen.keeping(chosen.room // 2)
+
+
+def spare_room(device: Device, otherwise: int) -> int:
+    """The bytes of a card that its shelf and its tiles leave. The processor has `otherwise`."""
+    if device.is_host:
+        return otherwise
+    return device.room - device.room // 8 - (device.shelf.used if device.shelf else 0)
 
 
 def _require_held_out(source: Source) -> None:
@@ -156,38 +185,41 @@ def _require_held_out(source: Source) -> None:
 class Survey:
     """What one pass over patterns finds. Columns that are NaN throughout are not `present`."""
 
-    mean: Values
+    mean: Array
     reach: float
     """The largest distance of any value from its column's mean."""
     present: NDArray[np.bool_]
+    device: Device
 
-    def centred(self, piece: Values) -> Values:
+    def centred(self, piece: Array) -> Array:
         """A piece about the mean, within ±1 so that float32 neither overflows nor vanishes."""
         piece -= self.mean
         piece *= 1 / self.reach
-        piece[:, ~self.present] = 0
-        return piece
+        return zeroed(piece, ~self.present, self.device, axis=1)
 
 
 def survey(patterns: Patterns, budget: int) -> Survey:
     """Find the means, and refuse patterns that have holes or that never change."""
     step = max(1, min(4 * BLOCK_BYTES, budget // 4) // (8 * patterns.width + 16))
-    origin = patterns.read(0, 1, np.float64)[0]
-    present = ~np.isnan(origin)
-    total, low, high = np.zeros((3, patterns.width))
+    device, xp = patterns.device, patterns.device.xp
+    origin = patterns.read(0, 1, np.float64)[0, :]
+    known = ~xp.isnan(origin)
+    present, total, low, high = to_host(known), *(xp.zeros_like(origin) for _ in range(3))
     for span in spans(0, len(patterns), step):
         for first, piece in patterns.pieces(*span, step):
-            if (holes := np.isfinite(piece) != present).any():
-                raise _hole(patterns, first, holes, present)
+            if xp.any(holes := xp.isfinite(piece) != known):
+                raise _hole(patterns, first, to_host(holes), present)
             piece -= origin  # so that a constant column's mean is exact
-            total += piece.sum(axis=0)
-            np.minimum(low, piece.min(axis=0), out=low)
-            np.maximum(high, piece.max(axis=0), out=high)
+            total += xp.sum(piece, axis=0)
+            low, high = (
+                xp.minimum(low, xp.min(piece, axis=0)),
+                xp.maximum(high, xp.max(piece, axis=0)),
+            )
     mean = total / len(patterns)
-    reach = float(np.maximum(high - mean, mean - low)[present].max(initial=0))
+    reach = float(to_host(xp.maximum(high - mean, mean - low))[present].max(initial=0))
     if not reach:
         raise InputError(f"{patterns.name} is the same for every sample, so it resembles nothing")
-    return Survey(origin + mean, reach, present)
+    return Survey(origin + mean, reach, present, device)
 
 
 def _hole(
@@ -210,13 +242,14 @@ def too_small(budget: int, needed: int) -> InputError:
 
 
 def gram_tiles(
-    sides: Sequence[Patterns], device: Device, budget: int, dtype: Any, reserved: int = 0
+    sides: Sequence[Patterns], budget: int, dtype: Any, reserved: int = 0
 ) -> Iterator[tuple[slice, slice, list[Array]]]:
-    """The tiles on and above the diagonal of each side's Gram matrix, in float64 on `device`.
+    """The tiles on and above the diagonal of each side's Gram matrix, in float64 on their device.
 
-    As many blocks of samples as `budget` allows are held while the later ones are read past them.
-    `reserved` bytes of it are the caller's.
+    As many blocks of samples as there is room for are held while the later ones are read past
+    them. `budget` is the host's, and `reserved` bytes of it are the caller's.
     """
+    device = sides[0].device
     xp, count = device.xp, len(sides[0])
     width = sum(side.width for side in sides)
     row_bytes: int = width * np.dtype(dtype).itemsize
@@ -226,17 +259,20 @@ def gram_tiles(
         # Bytes for the blocks being read (as stored, and converted), and for tiles of products.
         return rows * (2 * row_bytes + 8 * width) + 64 * rows**2
 
-    step = min(count, _TILE_SIDE)
-    while step > 1 and working(step) > free // 2:
+    step = min(count, math.isqrt(device.tile(_TILE_SIDE**2)), _LONGEST_SIDE)
+    room = spare_room(device, free)
+    while step > 1 and working(step) > min(free, room) // 2:
         step = (step + 1) // 2
     if working(step) > free // 2:
         raise too_small(budget, budget - free + 2 * working(step))
-    capacity = max(1, min(free - working(step), _MOST_HELD) // (step * row_bytes))
+    capacity = max(
+        1, min(room - working(step), _MOST_HELD if device.is_host else room) // (step * row_bytes)
+    )
     blocks = [slice(*span) for span in spans(0, count, step)]
     for first, last in spans(0, len(blocks), capacity):
         held: list[tuple[slice, list[Array]]] = []
         for at, columns in enumerate(blocks[first:], first):
-            right = [device.put(side.read(columns.start, columns.stop, dtype)) for side in sides]
+            right = [side.read(columns.start, columns.stop, dtype) for side in sides]
             if at < last:
                 held.append((columns, right))
             for rows, left in held:

@@ -10,9 +10,16 @@ from scipy import stats
 from scipy.spatial.distance import squareform
 
 from encoding.alignment.similarity.cka.measure import check_samples
-from encoding.alignment.similarity.patterns import Patterns, as_numbers, gram_tiles, survey
-from streams.compute.devices import Device, resolve_device, to_host
-from streams.compute.memory import memory_budget
+from encoding.alignment.similarity.patterns import (
+    Patterns,
+    as_numbers,
+    comparing_on,
+    gram_tiles,
+    survey,
+)
+from streams.compute.algebra import zeroed
+from streams.compute.devices import HOST, Array, Device, to_host
+from streams.compute.memory import memory_budget, with_room
 from streams.errors import InputError
 from streams.matrices import Values
 
@@ -20,10 +27,10 @@ Metric = Literal["correlation", "cosine", "euclidean"]
 Correlation = Literal["spearman", "pearson", "kendall"]
 
 
-def squared_distances(patterns: Patterns, device: Device, budget: int) -> Values:
+def squared_distances(patterns: Patterns, budget: int) -> Values:
     """‖x − x′‖² of the prepared samples, for the pairs above the diagonal, row by row."""
     count = len(patterns)
-    tiles = gram_tiles([patterns], device, budget, np.float64, reserved=14 * count**2)
+    tiles = gram_tiles([patterns], budget, np.float64, reserved=14 * count**2)
     gram = None
     for rows, columns, (tile,) in tiles:
         gram = np.zeros((count, count)) if gram is None else gram  # once it is known to fit
@@ -42,18 +49,23 @@ def _dissimilarities(
 ) -> Values:
     if metric not in get_args(Metric):
         raise InputError(f"metric must be one of {get_args(Metric)}, not {metric!r}")
-    place = resolve_device(device)
-    budget = memory_budget(memory, place)
-    found = survey(patterns, budget)
+    with comparing_on(device, memory, [patterns]) as place:
+        return _distances(replace(patterns, device=place), metric, memory_budget(memory, HOST))
 
-    def unit_length(piece: Values) -> Values:
-        piece[:, ~found.present] = 0
+
+def _distances(patterns: Patterns, metric: Metric, budget: int) -> Values:
+    device, xp, found = patterns.device, patterns.device.xp, survey(patterns, budget)
+    absent, first = ~found.present, int(found.present.argmax())
+
+    def unit_length(piece: Array) -> Array:
         if metric == "correlation":
-            piece -= piece[:, [found.present.argmax()]]  # so that a flat pattern is exactly 0
-            piece[:, ~found.present] = 0
-            piece -= piece.sum(axis=1, keepdims=True) / found.present.sum() * found.present
-        lengths = np.linalg.norm(piece, axis=1, keepdims=True)
-        if not lengths.all():
+            # So that a flat pattern is exactly 0.
+            piece -= xp.astype(piece[:, first : first + 1], xp.float64, copy=True)
+            piece = zeroed(piece, absent, device, axis=1)
+            piece -= xp.sum(piece, axis=1, keepdims=True) / int(found.present.sum())
+        piece = zeroed(piece, absent, device, axis=1)
+        lengths = xp.sqrt(xp.vecdot(piece, piece))[:, None]
+        if not xp.all(lengths > 0):
             raise InputError(
                 f"a sample of {patterns.name} is flat across its columns, and so has no {metric} "
                 'distance; drop it, or pass metric="euclidean"'
@@ -62,7 +74,7 @@ def _dissimilarities(
         return piece
 
     prepare = found.centred if metric == "euclidean" else unit_length
-    squares = squared_distances(replace(patterns, prepare=prepare), place, budget)
+    squares = squared_distances(replace(patterns, prepare=prepare), budget)
     # Between unit vectors, the squared distance is twice one less the cosine.
     return found.reach * np.sqrt(squares) if metric == "euclidean" else squares / 2
 
@@ -113,7 +125,9 @@ def rsa(
         if _is_rdm(y):
             raise InputError("Y is a matrix of dissimilarities; pass it as dissimilarities=")
         dissimilarities = _dissimilarities(y, metric, device, memory)
-    return compare_rdms(_dissimilarities(x, metric, device, memory), dissimilarities, method)
+    own = _dissimilarities(x, metric, device, memory)
+    with comparing_on(device, memory, [x]) as place:
+        return _agreement(own, dissimilarities, method, place)
 
 
 def compare_rdms(first: ArrayLike, second: ArrayLike, method: Correlation = "spearman") -> float:
@@ -123,6 +137,10 @@ def compare_rdms(first: ArrayLike, second: ArrayLike, method: Correlation = "spe
     diagonal, and pairs that are NaN in either, are left out.
     """
     _check_method(method)
+    return _agreement(first, second, method, HOST)
+
+
+def _agreement(first: ArrayLike, second: ArrayLike, method: Correlation, device: Device) -> float:
     a, b = _pairs(first), _pairs(second)
     if len(a) != len(b):
         raise InputError(
@@ -135,9 +153,23 @@ def compare_rdms(first: ArrayLike, second: ArrayLike, method: Correlation = "spe
         raise InputError("RSA needs three known pairs or more, whose dissimilarities differ")
     if method == "kendall":
         return float(stats.kendalltau(a, b).statistic)
-    if method == "spearman":
-        a, b = stats.rankdata(a), stats.rankdata(b)
-    return float(np.corrcoef(a, b)[0, 1])
+    device = with_room(device, 8 * a.nbytes)
+    xp, series = device.xp, []
+    for values in map(device.put, (a, b)):
+        values = _ranks(values, device) if method == "spearman" else values
+        values = values - xp.mean(values)
+        series.append(values / xp.sqrt(xp.vecdot(values, values)))
+    return float(np.clip(float(xp.vecdot(*series)), -1, 1))
+
+
+def _ranks(values: Array, device: Device) -> Array:
+    """Up to a scale and a shift. Ties share the mean of their ranks."""
+    if device.is_host:
+        return np.asarray(stats.rankdata(values))
+    xp = device.xp
+    ordered = xp.sort(values, stable=False)
+    below, through = (xp.searchsorted(ordered, values, side=side) for side in ("left", "right"))
+    return xp.astype(below + through, xp.float64)
 
 
 def _check_method(method: Correlation) -> None:

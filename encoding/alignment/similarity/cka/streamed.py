@@ -13,12 +13,18 @@ from encoding.alignment.similarity.cka.measure import (
     hsic_terms,
     without_diagonal,
 )
-from encoding.alignment.similarity.patterns import Patterns, gram_tiles, survey, too_small
+from encoding.alignment.similarity.patterns import (
+    Patterns,
+    comparing_on,
+    gram_tiles,
+    spare_room,
+    survey,
+    too_small,
+)
 from encoding.alignment.similarity.rsa import squared_distances
-from streams.compute.devices import Array, Device, resolve_device, to_host
+from streams.compute.devices import HOST, Array, Device, to_host
 from streams.compute.memory import memory_budget
 from streams.errors import InputError
-from streams.matrices import Values
 from streams.sources import BLOCK_BYTES, spans
 
 Kernel = Callable[[Array, slice, slice], Array]
@@ -53,7 +59,8 @@ def cka(
         "rbf" is exp(−‖x − x′‖² / 2σ²), where σ is `bandwidth` times the median distance between
         distinct samples. Past 1,000 samples, the median is that of a fixed random 1,000.
     device, memory
-        Where the products run, and the most to use. They change the result only by rounding.
+        Where it runs, such as "cpu" or "cuda:1", and the most to use on the host and on a card.
+        They change the result only by rounding.
 
     Examples
     --------
@@ -65,20 +72,26 @@ def cka(
         raise InputError(f'kernel must be "linear" or "rbf", not {kernel!r}')
     if not 0 < bandwidth < np.inf:
         raise InputError(f"bandwidth must be a share of the median distance, not {bandwidth!r}")
-    place = resolve_device(device)
-    budget = memory_budget(memory, place)
     sides = [Patterns.of(X, "X"), Patterns.of(Y, "Y")]
     check_samples(len(sides[0]), len(sides[1]), debiased)
     _check_runs(*sides)
+    with comparing_on(device, memory, sides) as place:
+        sides = [replace(side, device=place) for side in sides]
+        return _cka(sides, debiased, kernel, bandwidth, memory_budget(memory, HOST))
+
+
+def _cka(
+    sides: list[Patterns], debiased: bool, kernel: str, bandwidth: float, budget: int
+) -> float:
     sides = [replace(side, prepare=survey(side, budget).centred) for side in sides]
     count, width = len(sides[0]), sum(side.width for side in sides)
     by_features = kernel == "linear" and width < count
-    kernels = [_rbf(side, bandwidth, place, budget) for side in sides] if kernel == "rbf" else []
+    kernels = [_rbf(side, bandwidth, budget) for side in sides] if kernel == "rbf" else []
 
     def summed(dtype: Any) -> GramSums:
         if by_features:
-            return _by_features(sides, debiased, place, budget, dtype)
-        return _by_samples(sides, kernels, debiased, place, budget, dtype)
+            return _by_features(sides, debiased, budget, dtype)
+        return _by_samples(sides, kernels, debiased, budget, dtype)
 
     large = count * width * min(count, width if by_features else count) > _MOST_FLOAT64_PRODUCTS
     sums = summed(np.float32 if large else np.float64)
@@ -112,32 +125,31 @@ def _cancellation(sums: GramSums, debiased: bool, by_features: bool) -> float:
 
 
 def _by_samples(
-    sides: Sequence[Patterns],
-    kernels: Sequence[Kernel],
-    debiased: bool,
-    device: Device,
-    budget: int,
-    dtype: Any,
+    sides: Sequence[Patterns], kernels: Sequence[Kernel], debiased: bool, budget: int, dtype: Any
 ) -> GramSums:
     """From tiles of K and L, in n² (p + q) / 2 products."""
-    xp, products, row_sums = device.xp, np.zeros(3), np.zeros((2, len(sides[0])))
-    for rows, columns, tiles in gram_tiles(sides, device, budget, dtype, 3 * row_sums.nbytes):
+    device, count = sides[0].device, len(sides[0])
+    xp, products, sums = (
+        device.xp,
+        device.zeros((3,), np.float64),
+        device.zeros((2, count), np.float64),
+    )
+    for rows, columns, tiles in gram_tiles(sides, budget, dtype, 48 * count):
         if kernels:
             tiles = [each(tile, rows, columns) for each, tile in zip(kernels, tiles, strict=True)]
         mirrored = rows != columns
         K, L = tiles if mirrored or not debiased else map(without_diagonal, tiles)
-        products += [(1 + mirrored) * float(xp.sum(a * b)) for a, b in ((K, L), (K, K), (L, L))]
-        for total, tile in zip(row_sums, (K, L), strict=True):
-            total[rows] += to_host(xp.sum(tile, axis=1))
+        products += (1 + mirrored) * xp.stack([xp.sum(a * b) for a, b in ((K, L), (K, K), (L, L))])
+        for side, tile in enumerate((K, L)):
+            sums[side, rows] += xp.sum(tile, axis=1)
             if mirrored:
-                total[columns] += to_host(xp.sum(tile, axis=0))
-    return GramSums(products[0], products[1], products[2], row_sums[0], row_sums[1])
+                sums[side, columns] += xp.sum(tile, axis=0)
+    return GramSums(*to_host(products), *to_host(sums))
 
 
-def _by_features(
-    sides: Sequence[Patterns], debiased: bool, device: Device, budget: int, dtype: Any
-) -> GramSums:
+def _by_features(sides: Sequence[Patterns], debiased: bool, budget: int, dtype: Any) -> GramSums:
     """From <K, L> = ‖XᵀY‖², in n (p + q)² / 2 products."""
+    device = sides[0].device
     xp, count, split = device.xp, len(sides[0]), sides[0].width
     width = split + sides[1].width
     reserved = 32 * count + 2**21
@@ -145,17 +157,18 @@ def _by_features(
     if free < 64 * width:
         raise too_small(budget, reserved + 64 * width)
     # Half is for a block of samples and its copies, half for some rows of [X Y]ᵀ[X Y] and theirs.
-    step = min(free // (64 * width), max(2048, BLOCK_BYTES // (8 * width)))
+    room = spare_room(device, budget) - reserved
+    step = min(min(free, room) // (64 * width), max(2048, BLOCK_BYTES // (8 * width)))
     blocks = list(spans(0, count, step))
-    lengths, squares = np.zeros((2, count)), np.zeros((2, 2))
-    for low, high in spans(0, width, free // (48 * width)):
+    lengths, squares = device.zeros((2, count), np.float64), np.zeros((2, 2))
+    for low, high in spans(0, width, room // (48 * width)):
         total = device.zeros((high - low, width - low), np.float64)
         for first, last in blocks:
-            block = np.hstack([side.read(first, last, dtype) for side in sides])
-            if low == 0:
-                for length, part in zip(lengths, np.hsplit(block, [split]), strict=True):
-                    length[first:last] = np.vecdot(part, part)
-            rest = device.put(block[:, low:])
+            parts = [side.read(first, last, dtype) for side in sides]
+            for side, part in enumerate(parts if low == 0 else []):
+                lengths[side, first:last] = xp.vecdot(part, part)
+            rest = xp.concat(parts, axis=1)[:, low:]
+            del parts
             total += xp.astype(rest[:, : high - low].T @ rest, xp.float64, copy=False)
         # Entries to the right of the panel stand for their mirror images too.
         columns = np.arange(low, width)
@@ -166,24 +179,27 @@ def _by_features(
     if not debiased:
         return GramSums(xy, xx, yy, np.zeros(count), np.zeros(count))
     # Rows of a centred Gram matrix sum to zero, and so to minus the diagonal without it.
-    x, y = np.negative(lengths, out=lengths)
+    lengths *= -1
+    x, y = to_host(lengths)
     return GramSums(xy - x @ y, xx - x @ x, yy - y @ y, x, y)
 
 
-def _rbf(side: Patterns, bandwidth: float, device: Device, budget: int) -> Kernel:
-    xp, count = device.xp, len(side)
+def _rbf(side: Patterns, bandwidth: float, budget: int) -> Kernel:
+    xp, count = side.device.xp, len(side)
     chosen = np.random.default_rng(0).choice(count, min(count, _BANDWIDTH_SAMPLES), replace=False)
-    distances = squared_distances(side.select(np.sort(chosen)), device, budget)
+    distances = squared_distances(side.select(np.sort(chosen)), budget)
     distances = distances[distances > 1e-12 * distances.max()]  # repeats differ by rounding
     if not len(distances):
         raise InputError(f"nearly all samples of {side.name} are alike; use the linear kernel")
     gamma = 0.5 / bandwidth**2 / float(np.median(distances, overwrite_input=True))
-    step = max(1, min(BLOCK_BYTES, budget // 4) // (16 * side.width))
+    step = max(
+        1, min(BLOCK_BYTES, min(budget, spare_room(side.device, budget)) // 4) // (16 * side.width)
+    )
     blocks = (side.read(*span, np.float64) for span in spans(0, count, step))
-    lengths: Values = np.concatenate([np.vecdot(block, block) for block in blocks])
+    lengths = xp.concat([xp.vecdot(block, block) for block in blocks])
 
     def kernel(tile: Array, rows: slice, columns: slice) -> Array:
-        squares = device.put(lengths[rows, None]) + device.put(lengths[None, columns]) - 2 * tile
+        squares = lengths[rows, None] + lengths[None, columns] - 2 * tile
         # CKA ignores a constant, and without its 1 a wide kernel keeps its digits.
         return xp.expm1(-gamma * xp.clip(squares, 0.0, None))
 
