@@ -166,7 +166,7 @@ def _array_blocks(
     for first, last in _rows(array.shape[1], array.shape[0], columns, device):
         block = array[:, first:last, columns]
         if isinstance(block, np.ma.MaskedArray):
-            block = block.astype(np.float64).filled(np.nan)
+            block = np.ma.filled(block.astype(np.float64), np.nan)
         blocks = [device.put(block, np.float64)]
         if prediction is not None:
             blocks.append(

@@ -178,12 +178,11 @@ def _check_alike(first: Paired, second: Paired) -> None:
 
     # Two devices may have found the means, each with its own rounding.
     rounding = 1e-8 + 1e-5 * np.sqrt(np.nan_to_num(variances(first)[:, 0]).max(axis=0))
+    own, other = (each.baselines(0, slice(None)) for each in (first, second))
     if not (
         np.array_equal(first.counts, second.counts)
         and np.allclose(variances(first), variances(second), 1e-4, 0, equal_nan=True)
-        and np.allclose(
-            *(each.baselines(0, slice(None)) for each in (first, second)), atol=rounding
-        )
+        and np.allclose(own, other, atol=rounding)
     ):
         raise InputError(
             "the two models are not scored on the same responses; give them the same runs, in the "

@@ -59,7 +59,7 @@ class HierarchicalFit:
         """(samples, categories), of the conditional probabilities."""
         weights = np.asarray(self.weights)
         device = with_room(device, 2 * weights.nbytes)
-        unused, placed = ~weights.any(axis=0), device.put(weights)
+        unused, placed = np.asarray(~weights.any(axis=0)), device.put(weights)
         logits = np.empty((len(responses), len(weights)))
         for first, last in spans(
             0, len(responses), max(1, device.tile(2**22) // max(weights.shape))
