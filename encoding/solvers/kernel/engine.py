@@ -124,13 +124,17 @@ class Search:
             penalties = replace(self.penalties, solver="auto" if screens else "exact")
             plan = make_plan(inner, penalties, 1, resources)
             return replace(plan, remedy="or approximate the kernel with `n_centers`")
-        # The centres and their Cholesky factor, the shuffle, and the tiles being worked on.
-        held = size * (16 * width + 8 * size) + 24 * count
-        inner = replace(inner, held=held + 8 * min(4 * TILE, count * max(size, width)))
+        # The centres and their Cholesky factor are held wherever the work is. The shuffle is the
+        # host's alone, and a card has room set aside for the tiles being worked on.
+        inner = replace(inner, held=size * (16 * width + 8 * size))
+        on_host = 24 * count + 8 * min(4 * TILE, count * max(size, width))
+        rest = replace(resources, budget=resources.budget - on_host)
         if method == "iterative":
-            return _iterative_plan(task, inner, shape)
-        plan = make_plan(inner, self.penalties, 1, resources, summed=True)
-        return replace(plan, remedy=f'{_FEWER_CENTRES} or solver="iterative"')
+            plan = _iterative_plan(replace(task, resources=rest), inner, shape)
+        else:
+            plan = make_plan(inner, self.penalties, 1, rest, summed=True)
+            plan = replace(plan, remedy=f'{_FEWER_CENTRES} or solver="iterative"')
+        return replace(plan, memory=plan.memory + on_host, budget=resources.budget)
 
 
 def _sweeps(shape: Shape, size: int) -> float:
@@ -145,16 +149,17 @@ def _iterative_plan(task: Task, shape: Shape, outer: Shape) -> RidgePlan:
     rows = min(n, tile_height(device, max(m, outer.columns), 128))
     each_target = nystrom_iterative.PENALTIES_AT_ONCE * (16 * m + 4 * rows) * dtype.itemsize
     fixed = shape.held + max(24, 5 * dtype.itemsize) * m**2 + v * m * dtype.itemsize
-    # Half of a card is left to the inputs and the tiles.
-    room = resources.budget if device.is_host else device.room // 2
     widest = _USUAL_BLOCK if device.is_host or resources.client else _CARD_BLOCK
-    block = max(1, min(v, widest, (room - fixed) // each_target))
-    peak = fixed + block * each_target
+    # A card leaves more than half of what is spare to the inputs and the tiles.
+    spare = resources.budget - fixed if device.is_host else (device.room - fixed) // 3
+    block = max(1, min(v, widest, spare // each_target))
+    memory = working = fixed + block * each_target
+    if not device.is_host:  # it inverts the centres' factor as a full matrix
+        memory, working = fixed, max(working, shape.held + 40 * m**2)
     steps = [Step("Sketching", _SKETCH * m**3), Step("Fitting", _sweeps(outer, m))]
     sizes = {"shape": shape, "dtype": dtype, "screened": False, "block": block, "rows": rows}
-    memory = peak if device.is_host else fixed
     return RidgePlan.of(
-        task, "iterative", steps, memory, working=peak, remedy=_FEWER_CENTRES, **sizes
+        task, "iterative", steps, memory, working=working, remedy=_FEWER_CENTRES, **sizes
     )
 
 

@@ -1,6 +1,6 @@
 """Kernels between samples, and the fits that are sums of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import starmap
 from typing import Any
@@ -22,6 +22,9 @@ from streams.storage.records import storable
 
 TILE = 2**21
 """Entries of a kernel that are made at a time: few enough to stay in the processor's cache."""
+# Inner products are most of a kernel's cost from this many columns on, and float32 holds them well
+# enough while γ‖x‖² stays below _SHORT.
+_WIDE, _SHORT = 256, 10
 
 
 def tile_height(device: Device, width: int, least: int) -> int:
@@ -64,25 +67,63 @@ class Kernel:
             parts.append(device.xp.full_like(parts[1], -self.gamma))
         return KernelColumns(self, device.put(device.xp.concat(parts), dtype), device)
 
-    def among(self, rows: Array, device: Device) -> Array:
-        """The kernel matrix, in float64, of `rows` that lie on the `device`."""
-        count = rows.shape[0]
-        matrix, step = (
-            device.empty((count, count), np.float64),
-            tile_height(device, max(rows.shape), 256),
-        )
-        for low, high in spans(0, count, step):
-            columns = self.against(rows[low:high, :], device, np.float64)
-            for first, last in spans(0, high, step):
+    def of_argument(self, argument: Array, device: Device) -> Array:
+        """The kernel, from what `affine` describes. May overwrite `argument`."""
+        if self.name in ("rbf", "tanh"):
+            function = device.xp.exp if self.name == "rbf" else device.xp.tanh
+            return function(argument, out=argument) if device.is_host else function(argument)
+        # Repeated products are many times quicker than a general power.
+        power = argument if self.degree == 1 else argument * argument
+        for _ in range(self.degree - 2):
+            power *= argument
+        return power
+
+    def among(self, rows: Array, device: Device, single: bool = False) -> Array:
+        """The kernel matrix, in float64, of `rows` that lie on the `device`.
+
+        If it will be solved in `single` precision, the inner products of wide rows are made in it.
+        """
+        count, width = rows.shape
+        matrix = device.empty((count, count), np.float64)
+        step = tile_height(device, max(count, width), 256)
+        single &= width >= _WIDE and not self.origin.any()
+        biases = self._biases(rows, device) if single else None
+        for own in starmap(slice, spans(0, count, step)):
+            made = self._against_own(rows, own, biases, device)
+            for other in starmap(slice, spans(0, own.stop, step)):
                 with np.errstate(over="ignore"):
-                    tile = columns(rows[first:last, :])
-                matrix[first:last, low:high], matrix[low:high, first:last] = tile, tile.T
+                    tile = made(other)
+                matrix[other, own], matrix[own, other] = tile, tile.T
         if not float(device.xp.max(device.xp.linalg.diagonal(matrix))) < 1e150:
             raise InputError(
                 f"the {self.name} kernel overflows at gamma={self.gamma:g}; lower it, or leave it "
                 "out so that it follows the data"
             )
         return matrix
+
+    def _biases(self, rows: Array, device: Device) -> Array | None:
+        """What each of two rows adds to the argument. None if float32 would lose their product."""
+        lengths = device.put(device.xp.vecdot(rows, rows), np.float64)
+        if self.name != "linear" and not self.gamma * float(device.xp.max(lengths)) < _SHORT:
+            return None
+        return -self.gamma * lengths if self.name == "rbf" else 0 * lengths + self.coef0 / 2
+
+    def _against_own(
+        self, rows: Array, own: slice, biases: Array | None, device: Device
+    ) -> Callable[[slice], Array]:
+        """What gives the kernel between any of the `rows` and those at `own`."""
+        if biases is None:
+            columns = self.against(rows[own, :], device, np.float64)
+            return lambda other: columns(rows[other, :])
+        weights = rows[own, :] * (self.gamma * (2 if self.name == "rbf" else 1))
+
+        def made(other: slice) -> Array:
+            # The rest is in float64, or a nearly constant kernel would lose what varies.
+            argument = device.put(rows[other, :] @ weights.T, np.float64)
+            argument += biases[other, None] + biases[own]
+            return self.of_argument(argument, device)
+
+        return made
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,15 +141,7 @@ class KernelColumns:
         parts = [rows, xp.ones_like(rows[:, :1])]
         if name == "rbf":
             parts.append(xp.vecdot(rows, rows)[:, None])
-        argument = xp.concat(parts, axis=1) @ self.weights
-        if name in ("rbf", "tanh"):
-            function = xp.exp if name == "rbf" else xp.tanh
-            return function(argument, out=argument) if self.device.is_host else function(argument)
-        # Repeated products are many times quicker than a general power.
-        power = argument if self.kernel.degree == 1 else argument * argument
-        for _ in range(self.kernel.degree - 2):
-            power *= argument
-        return power
+        return self.kernel.of_argument(xp.concat(parts, axis=1) @ self.weights, self.device)
 
 
 @storable("kernel fit")

@@ -19,7 +19,7 @@ from encoding.solvers.ridge.search import Choice
 from encoding.solvers.ridge.solver import Prepared
 from encoding.solvers.ridge.spectrum import distinct_penalties, generalised_loss, penalty_grid
 from streams.compute.algebra import conjugate_gradients, resolved_spectrum, zeroed
-from streams.compute.devices import Array, add_up, rows_of, to_host
+from streams.compute.devices import Array, add_up, rows_of, to_host, with_rows
 from streams.compute.resident import fetch, keep
 from streams.compute.work import Workspace
 from streams.matrices import Flags, Indices, Matrix
@@ -209,9 +209,9 @@ class _Targets:
             looks = device.is_host or rows.shape[0] > _FREE_ROWS
             if not looks or (going := to_host(xp.any(rows != 0, axis=1))).all():
                 return times_gram(rows) + penalty * rows
-            image = times_gram(rows_of(rows, np.flatnonzero(going), device))
-            image = xp.concat([xp.zeros_like(rows[:1, :]), image])
-            return xp.take(image, device.put(np.cumsum(going) * going), axis=0) + penalty * rows
+            at = np.flatnonzero(going)
+            image = times_gram(rows_of(rows, at, device))
+            return with_rows(xp.zeros_like(rows), at, image, device) + penalty * rows
 
         def precondition(rows: Array) -> Array:
             return (rows @ self.axes.T * shrinkage) @ self.axes
@@ -246,9 +246,8 @@ def _search(
         losses[which, penalty] = block.errors(found, rows, test)
         scored |= wanted
         best = losses.argmin(axis=1)
-        won, source = np.flatnonzero(penalty == best[which]), np.arange(len(guess))
-        source[which[won]] = len(guess) + won
-        weights = xp.take(xp.concat([weights, found]), device.put(source), axis=0)
+        won = np.flatnonzero(penalty == best[which])
+        weights = with_rows(weights, which[won], rows_of(found, won, device), device)
         wanted = ((np.abs(penalties - best[:, None]) <= 1) | planned) & ~scored
     squares = block.squares(test)
     return best, 1 - losses.min(axis=1) / np.where(squares > 0, squares, np.nan), weights

@@ -36,7 +36,7 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    """The samples of a tile. Short runs share one."""
+    """The samples of a tile. On a card, short runs share one."""
 
     stretches: list[Stretch]
 
@@ -50,13 +50,14 @@ class Span:
 
 
 def _cut(problem: Problem, height: int) -> list[Span]:
+    shared = 0 if problem.device.is_host else height  # the cache prefers a short tile
     found: list[Span] = []
     done = 0
     for run in problem.runs:
         for start, stop in spans(0, problem.recordings[run].length, height):
             count = stop - start
             top = found[-1].height if found else height
-            if top + count > height:
+            if top + count > shared:
                 found.append(Span([]))
                 top = 0
             places = slice(done, done + count), slice(top, top + count)
