@@ -3,6 +3,8 @@
 import sys
 import tracemalloc
 import warnings
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -87,6 +89,18 @@ def nystrom(report: Report, options: Any) -> None:
         report.row("  our R² less its", f"{gain:+.5f}", "no lower", gain > -SAME_R2)
 
 
+def millions(report: Report, options: Any) -> None:
+    """Run on a card, or with --only."""
+    n, m = (12_000, 200) if options.quick else (10_000_000, options.centres)
+    X, Y = simulate(n + 20_000, 32, options.targets, options.seed)
+    model = cal.KernelRidgeCV("rbf", n_centers=m, device=options.device)
+    for count in (n // 50, n):
+        seconds, _ = timed(partial(model.fit, X[:count], Y[:count]))
+        accuracy = synthetic.r2(Y[n:], model.predict(X[n:])).mean()
+        shape = f"Nyström ({model.solver_}), {count:,} x 32, {m:,} centres"
+        report.row(shape, f"{seconds:.1f} s, R² {accuracy:.4f}")
+
+
 def exact(report: Report, options: Any) -> None:
     from himalaya.backend import set_backend
     from himalaya.kernel_ridge import KernelRidgeCV
@@ -100,33 +114,42 @@ def exact(report: Report, options: Any) -> None:
     model = cal.KernelRidgeCV("rbf", alphas=alphas, device=options.device)
     seconds, _ = timed(lambda: model.fit(X, Y, groups=runs), repeats=2)
     accuracy = synthetic.r2(Y_new, model.predict(X_new)).mean()
-    report.row("calcarine", f"{seconds:.1f} s, R² {accuracy:.4f}")
+    report.row("calcarine", f"{seconds:.2f} s, R² {accuracy:.4f}")
 
-    backend = set_backend("torch" if options.device == "cpu" else "torch_cuda")
     folds = [(np.flatnonzero(runs != run), np.flatnonzero(runs == run)) for run in np.unique(runs)]
-    peer = KernelRidgeCV(alphas, "rbf", {"gamma": model.gamma_}, fit_intercept=True, cv=folds)
-    try:
-        total, _ = timed(lambda: peer.fit(X, Y))
-        theirs = synthetic.r2(Y_new, backend.to_numpy(peer.predict(X_new))).mean()
-    finally:
-        set_backend("numpy")
-    report.row("himalaya on torch", f"{total:.1f} s, R² {theirs:.4f}")
-    report.row("  speed-up", f"{total / seconds:.1f}x", "6x", total >= 6 * seconds)
+    on_card = options.device != "cpu"
+
+    def with_backend(name: str) -> tuple[float, float, str]:
+        backend = set_backend(name)
+        peer = KernelRidgeCV(alphas, "rbf", {"gamma": model.gamma_}, fit_intercept=True, cv=folds)
+        try:
+            # A card compiles on its first fit, and has finished only when a result is fetched.
+            total, _ = timed(lambda: backend.to_numpy(peer.fit(X, Y).best_alphas_), 1 + on_card)
+            return total, synthetic.r2(Y_new, backend.to_numpy(peer.predict(X_new))).mean(), name
+        finally:
+            set_backend("numpy")
+
+    backends = {"torch_cuda": "torch", "cupy": "cupy"} if on_card else {"torch": "torch"}
+    total, theirs, name = min(with_backend(b) for b, needs in backends.items() if find_spec(needs))
+    goal = 10 if on_card else 6
+    report.row(f"himalaya on {name}", f"{total:.2f} s, R² {theirs:.4f}")
+    report.row("  speed-up", f"{total / seconds:.1f}x", f"{goal}x", total >= goal * seconds)
     gain = accuracy - theirs
     report.row("  our R² less its", f"{gain:+.5f}", "no lower", gain > -SAME_R2)
 
 
 def main(argv: list[str] | None = None) -> int:
     arguments = parser(__doc__)
-    arguments.add_argument("--only", choices=["nystrom", "bounded", "exact"])
+    arguments.add_argument("--only", choices=["nystrom", "bounded", "exact", "millions"])
     arguments.add_argument("--centres", type=int, default=3_000)
     arguments.add_argument("--targets", type=int, default=4, help="of the Nyström fit")
     arguments.add_argument("--runs", type=int, default=12, help="of the exact fit")
     arguments.add_argument("--seed", type=int, default=0)
     options = arguments.parse_args(argv)
     report = Report("Kernel ridge, on simulated data; R² is on held-out samples", options.quick)
-    for part in (nystrom, bounded, exact):
-        if options.only in (None, part.__name__):
+    for part in (nystrom, bounded, exact, millions):
+        usual = part is not millions or options.device != "cpu" or options.quick
+        if options.only == part.__name__ or (options.only is None and usual):
             part(report, options)
     return report.status
 

@@ -171,12 +171,14 @@ class PredictorFit(Fit):
         rows = max(min(4096, max(64, BLOCK_BYTES // (8 * width))), on_card)
         if not device.is_host:  # a few float64 copies of the predictions must fit there
             rows = min(rows, max(1, device.room // (64 * len(self.faults))))
-        for first, last in spans(start, stop, rows):
-            windows = self._windows(features, first, last, name, device)
-            if self.regressor is None:
-                continue
-            values = to_host(self.regressor.predict_windows(self.bands, windows, device))
-            predicted[first - start : last - start, fitted] = values.reshape(last - first, -1)
+        with device.keeping(device.room // 2) as shelved:  # what a predictor fetches goes up once
+            for first, last in spans(start, stop, rows):
+                windows = self._windows(features, first, last, name, device)
+                if self.regressor is None:
+                    continue
+                values = self.regressor.predict_windows(self.bands, windows, shelved)
+                values = to_host(values if device.is_host else device.put(values, self.dtype))
+                predicted[first - start : last - start, fitted] = values.reshape(last - first, -1)
         return predicted[:, columns]
 
     def _windows(

@@ -1,6 +1,8 @@
 import tracemalloc
+from dataclasses import replace
 
 import dask.array as da
+import metered_cupy
 import numpy as np
 import pytest
 import reference
@@ -12,6 +14,9 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import calcarine as cal
 from encoding.solvers.kernel import engine as kernel_engine
 from encoding.solvers.kernel.estimator import KernelRidgeCV
+from encoding.solvers.kernel.function import Kernel
+from encoding.solvers.kernel.nystrom.direct import factor_centres
+from streams.compute.devices import HOST, Cuda, to_host
 
 ALPHAS = np.logspace(-2, 3, 6)
 KERNELS = {
@@ -302,6 +307,82 @@ def test_on_another_device(kernel, solver, other_device, as_if_large):
     here = clone(model).set_params(device="cpu").fit(X, Y, groups=groups)
     there = model.set_params(device=other_device).fit(X, Y, groups=groups)
     np.testing.assert_allclose(there.predict(X_new), here.predict(X_new), atol=1e-2)
+
+
+@each_solver
+@pytest.mark.parametrize("drift", [None, 200.0])
+def test_lagged_runs_with_gaps_on_another_device(solver, drift, other_device):
+    runs, regressor = simulated_runs(), KernelRidgeCV(alphas=[0.1, 3.0], **SOLVERS[solver])
+    encoder = cal.Encoder(cal.Raw(), cal.Lags(0, 1), regressor, cleaning=cal.Cleaning(drift))
+    here, there = (
+        encoder.fit(runs[:-1], device=device).predict(runs[-1], device=device)
+        for device in ("cpu", other_device)
+    )
+    np.testing.assert_allclose(there, here, atol=1e-4)
+
+
+@pytest.mark.parametrize("copies", [0, 1, 7])
+@pytest.mark.parametrize("jitter", [0, 1e-7])
+def test_another_device_drops_redundant_centres_too(copies, jitter, other_device):
+    kernel, centres = Kernel("rbf", 1, 0.3, 0.0, np.zeros(5)), problem(30)[0]
+    centres = np.concatenate([centres[:copies] + jitter, centres])
+    kept, whitening, delicate = factor_centres(kernel, other_device.put(centres), other_device)
+    assert len(kept) == 30 and not delicate
+    whitened = whitening.T @ pairwise_kernels(kept, metric="rbf", gamma=0.3) @ whitening
+    np.testing.assert_allclose(whitened, np.eye(30), atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("linear", {}),
+        ("polynomial", {"degree": 3, "gamma": 3e-3, "coef0": 0.7}),
+        ("rbf", {"gamma": 3e-3}),
+        ("rbf", {"gamma": 1e-9}),
+        ("rbf", {"gamma": 5.0}),
+    ],
+)
+def test_wide_rows_in_float32_keep_what_varies_in_the_kernel(name, settings, other_device):
+    rows = np.random.default_rng(0).standard_normal((40, 300)).astype(np.float32)
+    rows[1] = rows[0] + 0.01
+    kernel = replace(Kernel(name, 1, 1.0, 0.0, np.zeros(300)), **settings)
+    expected = pairwise_kernels(rows.astype(np.float64), metric=name, **settings)
+    for device in (HOST, other_device):
+        found = to_host(kernel.among(device.put(rows), device, single=True))
+        np.testing.assert_allclose(found, expected, rtol=0, atol=5e-6 * np.ptp(expected))
+
+
+def test_a_nearly_constant_kernel_keeps_its_intercept_in_float32(as_if_large):
+    X, Y, groups, X_new, _ = problem(dtype=np.float32, width=300)
+    Y += X[:, :1]
+    model = KernelRidgeCV(gamma=1e-8, alphas=[1e-6])
+    expected = clone(model).fit(X.astype(np.float64), Y, groups=groups).predict(X_new)
+    assert model.fit(X, Y, groups=groups).solution_.regressor.blocks[0].dtype == np.float32
+    np.testing.assert_allclose(model.predict(X_new), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("memory", [80e9, 60e6])
+def test_sweeps_upload_the_samples_once_whether_or_not_a_card_holds_the_tiles(memory):
+    X, Y, groups, X_new, _ = problem(50_000, targets=3, dtype=np.float32, width=12)
+    model = KernelRidgeCV(n_centers=300, solver="iterative")  # K_nm is 60 MB
+    expected = clone(model).set_params(device="cpu").fit(X, Y, groups=groups).predict(X_new)
+    with metered_cupy.installed(memory=memory) as meter:
+        model.set_params(device="cuda").fit(X, Y, groups=groups)
+        assert meter.counts["uploaded"] < 1.5 * (X.nbytes + Y.nbytes)
+        assert meter.counts["waits"] < 60 and meter.live[0] == 0
+        assert meter.peak[0] <= Cuda().within().room
+        np.testing.assert_allclose(model.predict(X_new), expected, atol=0.01)
+
+
+def test_a_card_gets_the_coefficients_once_for_many_blocks_of_predictions():
+    X, Y, *_ = problem(300, targets=600)
+    model, X_new = KernelRidgeCV(alphas=[1.0], device="cpu").fit(X, Y), np.tile(X, (20, 1))
+    expected = model.predict(X_new)
+    with metered_cupy.installed(memory=60e6) as meter:
+        np.testing.assert_allclose(model.set_params(device="cuda").predict(X_new), expected)
+        assert meter.counts["waits"] > 5 and meter.counts["uploaded"] < 1.5 * (
+            X_new.nbytes + Y.nbytes
+        )
 
 
 @pytest.mark.parametrize(

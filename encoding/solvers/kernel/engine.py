@@ -154,7 +154,9 @@ def _iterative_plan(task: Task, shape: Shape, outer: Shape) -> RidgePlan:
     spare = resources.budget - fixed if device.is_host else (device.room - fixed) // 3
     block = max(1, min(v, widest, spare // each_target))
     memory = working = fixed + block * each_target
-    if not device.is_host:  # it inverts the centres' factor as a full matrix
+    if not device.is_host:
+        # A small card's tiles outgrow the room set aside. The centres' factor is inverted whole.
+        working += 2 * dtype.itemsize * max(0, rows * m - device.tile(0))
         memory, working = fixed, max(working, shape.held + 40 * m**2)
     steps = [Step("Sketching", _SKETCH * m**3), Step("Fitting", _sweeps(outer, m))]
     sizes = {"shape": shape, "dtype": dtype, "screened": False, "block": block, "rows": rows}

@@ -137,8 +137,11 @@ class Tiles:
 
     def _has_room(self, span: Span) -> bool:
         """Whether its tile can be kept, for which the room is then taken."""
-        size = span.height * len(self.basis.centres) * self.dtype.itemsize
-        if has_room := self.shelf.holds(size):
+        row = len(self.basis.centres) * self.dtype.itemsize
+        size, spare = span.height * row, 0
+        if self.shelf is self.device.shelf:  # the sketch, which comes later, is read more often
+            spare = len(self.basis.centres) * row
+        if has_room := self.shelf.holds(size + spare):
             self.shelf.add(span, size, None)
         return has_room
 
