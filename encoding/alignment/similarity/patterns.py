@@ -121,7 +121,7 @@ class Patterns:
         At most `step` samples are read at a time.
         """
         xp, done = self.device.xp, start
-        small = max(1, self.device.tile(_CACHED_VALUES) // self.width)
+        small = max(1, self.device.tile(_CACHED_VALUES * self.device.is_host) // self.width)
         for block in self._blocks(start, stop, step if self.device.is_host else min(step, small)):
             for first, last in spans(0, block.shape[0], small):
                 yield done + first, xp.astype(block[first:last, :], xp.float64)
@@ -157,7 +157,7 @@ def comparing_on(
     parts = (part for side in sides for part in side.parts)
     given = next((part.array for part in parts if isinstance(part, Resident)), None)
     width, count = sum(side.width for side in sides), len(sides[0])
-    chosen = with_room(on_budget(device, memory, given), 256 * (max(width, _CACHED_VALUES) + count))
+    chosen = with_room(on_budget(device, memory, given), 256 * (width + count))
     return chosen.keeping(chosen.room // 2)
 
 

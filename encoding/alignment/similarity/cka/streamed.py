@@ -157,7 +157,7 @@ def _by_features(sides: Sequence[Patterns], debiased: bool, budget: int, dtype: 
     if free < 64 * width:
         raise too_small(budget, reserved + 64 * width)
     # Half is for a block of samples and its copies, half for some rows of [X Y]ᵀ[X Y] and theirs.
-    room = spare_room(device, budget) - reserved
+    room = spare_room(device, budget - 2**21) - 32 * count
     step = min(min(free, room) // (64 * width), max(2048, BLOCK_BYTES // (8 * width)))
     blocks = list(spans(0, count, step))
     lengths, squares = device.zeros((2, count), np.float64), np.zeros((2, 2))
