@@ -19,8 +19,9 @@ from decoding.likelihood.likelihood import clock_of
 from decoding.responses import Response, as_frames, as_run, fitted, flags
 from decoding.saving import save_decoder
 from streams.cleaning import nuisance_of
-from streams.compute.algebra import conjugate_gradients
+from streams.compute.algebra import add_to_diagonals, conjugate_gradients
 from streams.compute.devices import Array, Device, add_up, to_host
+from streams.compute.memory import with_room
 from streams.errors import InputError, check_count
 from streams.matrices import Matrix, row_blocks
 from streams.run import Run
@@ -158,18 +159,20 @@ class _System:
     def __init__(
         self, gains: NDArray[Any], persistence: NDArray[Any], run: Run, decoder: Decoder
     ) -> None:
-        device = self.device = decoder.device
+        (count, components, directions), length = gains.shape, len(run.response)
+        size = 160 * length * (components + directions) + 32 * (_BANDS * components**2 + gains.size)
+        device = self.device = with_room(decoder.device, size)
         valid, nuisance = flags(run), nuisance_of(decoder.model.design.cleaning, run)
         if nuisance is None:
             own_baseline = not decoder.calibration.shared
             nuisance = own_baseline * valid[:, None] / np.sqrt(valid.sum())
-        self.length, self.n_lags = len(valid), len(gains)
+        self.length, self.n_lags = length, count
         self.gains = [device.put(gain, np.float64) for gain in gains[::-1]]
         self.valid, self.nuisance = device.put(valid[:, None], np.float64), device.put(nuisance)
         self.persistence = device.put(persistence[None, :])
         noise = np.clip(decoder.autocorrelation[1], 0, _MOST_PERSISTENCE) * (self.n_lags > 1)
         self.noise_persistence = device.put([[noise]], np.float64)
-        self.inverses = device.put(_spectral_inverses(gains, persistence, noise, self.length))
+        self.inverses = _spectral_inverses(gains, persistence, noise, length, device)
 
     def _precondition(self, latent: Array) -> Array:
         """The solution if the run were endless, where each frequency is a system of its own."""
@@ -212,17 +215,19 @@ class _System:
 
 
 def _spectral_inverses(
-    gains: NDArray[Any], persistence: NDArray[Any], noise: float, length: int
-) -> NDArray[np.complex128]:
+    gains: NDArray[Any], persistence: NDArray[Any], noise: float, length: int, device: Device
+) -> Array:
     """(Hᵀ N H + Q)⁻¹ in each of a few bands of frequency: (bands, components, components)."""
     count = 1 if len(gains) == 1 else min(_BANDS, length // 2 + 1)
-    inverses = []
+    xp, inverses = device.xp, []
+    flat = device.put(gains[::-1].reshape(len(gains), -1), np.complex128)
     for turn in np.exp(1j * np.pi * (np.arange(count) + 0.5) / count):
-        through = np.tensordot(turn ** np.arange(len(gains)), gains[::-1], axes=1)
-        block = through @ through.conj().T * abs(1 - noise * turn) ** 2 / (1 - noise**2)
-        block += np.diag(np.abs(1 - persistence * turn) ** 2 / (1 - persistence**2))
-        inverses.append(np.linalg.inv(block))
-    return np.array(inverses)
+        through = xp.reshape(device.put(turn ** np.arange(len(gains))) @ flat, gains.shape[1:])
+        block = through @ xp.conj(through).T * float(abs(1 - noise * turn) ** 2 / (1 - noise**2))
+        prior = np.abs(1 - persistence * turn) ** 2 / (1 - persistence**2)
+        block = add_to_diagonals(block, device.put(prior, np.complex128), device)
+        inverses.append(device.inverses(block[None, ...]))
+    return xp.concat(inverses)
 
 
 def _precision(series: Array, persistence: Array, device: Device) -> Array:

@@ -12,7 +12,7 @@ from encoding.defaults.cleaning import default_cleaning
 from encoding.design.recipe import Design, channels_of
 from streams.channels import Channels
 from streams.cleaning import SHARED, Cleaned, Cleaning, baseline_group, nuisance_of, summarize
-from streams.compute.devices import Device
+from streams.compute.devices import Device, to_host
 from streams.errors import InputError
 from streams.matrices import as_matrix
 from streams.run import Run
@@ -68,7 +68,7 @@ def flags(run: Run) -> NDArray[np.bool_]:
 def channel_flags(among: Any, count: int) -> NDArray[np.bool_]:
     """A user's choice of channels, by indices or flags. None means all."""
     allowed = np.full(count, among is None)
-    picked = among if isinstance(among, slice) else np.asarray(() if among is None else among)
+    picked = among if isinstance(among, slice) else to_host(() if among is None else among)
     if isinstance(picked, np.ndarray):
         # A region that was read from a file has its flags as the numbers 0 and 1.
         if count > 2 and picked.shape == (count,) and np.isin(picked, (0, 1)).all():

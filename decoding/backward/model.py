@@ -36,7 +36,7 @@ from encoding.scores import Paired, Scores, score
 from encoding.solvers.contract import PenalisedFit
 from streams.cleaning import SHARED, Cleaning
 from streams.compute.devices import Device, resolve_device
-from streams.compute.memory import memory_budget
+from streams.compute.memory import memory_budget, on_budget
 from streams.matrices import Flags
 from streams.run import Run
 from streams.storage.files import PathLike
@@ -120,6 +120,9 @@ class BackwardModel:
         level = shown.mean(axis=0, dtype=np.float64)
         return np.asarray(clean(shown, whole, preparation.cleaning, None, scale=False) + level)
 
+    def _within(self, memory: str | float | None) -> Self:
+        return replace(self, device=on_budget(self.device, memory))
+
     def _learn(self, runs: list[Run]) -> "_Data":
         targets = Targets.learn(self.features, self.lags, runs, resolve_device(self.device))
         return self._read(runs, self._prepare(runs), targets)
@@ -144,7 +147,7 @@ class BackwardModel:
 
     def fit(self, runs: Run | Sequence[Run], *, memory: str | float | None = None) -> Self:
         runs = marked(as_runs(runs), AT_ONCE)
-        data = self._learn(runs)
+        data = self._within(memory)._learn(runs)
         state = data.fit(data.seen, self._showings(data), Resources.of(self.device, memory))
         records = records_of_targets(runs, data.seen, AT_ONCE, self.repeats)
         self.state = replace(state, seen=all_stretches(runs), runs=records)
@@ -188,7 +191,7 @@ class BackwardModel:
         """
         runs, resources = marked(as_runs(runs), AT_ONCE), Resources.of(self.device, memory)
         refuse_overlap(runs)
-        data = self._learn(runs)
+        data = (bounded := self._within(memory))._learn(runs)
         data.targets.refuse_seen(runs)
         showings, span = self._showings(data), data.targets.last - data.targets.first
         splits, seen = (
@@ -199,7 +202,7 @@ class BackwardModel:
         for fold, name in enumerate(splits.names):
             allowed = splits.by_run(training := splits.training_apart(fold))
             seen |= showings.left_out(training, splits.fold == fold)
-            own = self._relearn(data, training_runs(runs, allowed, name))
+            own = bounded._relearn(data, training_runs(runs, allowed, name))
             rows = [a & b for a, b in zip(allowed, own.seen, strict=True)]
             state = own.fit(rows, showings, resources)
             places, columns = data.targets.in_common(own.targets)

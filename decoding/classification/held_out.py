@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from decoding.classification.discriminant import checked_classes, fit_discriminant
 from encoding.holdout.folds import deal, within_classes
 from encoding.results import Quantities, Quantity, Result, titled
+from streams.compute.devices import to_host
 from streams.ephys.trials import Trials, as_labels
 from streams.errors import InputError, check_count, first_true
 
@@ -197,7 +198,7 @@ def decode_over_time(
 
 def _numbers(responses: ArrayLike, ndim: int, shape: str) -> NDArray[np.float64]:
     """Finite values. Channels with none at all are left out."""
-    values = np.asarray(responses, np.float64)
+    values = np.asarray(to_host(responses), np.float64)
     if values.ndim != ndim or not values.size:
         raise InputError(f"the responses must be {shape}, not {values.shape}")
     absent = ~np.isfinite(values).reshape(-1, values.shape[-1]).any(axis=0)
@@ -219,21 +220,21 @@ def _labelled(
 ) -> tuple[NDArray[Any], NDArray[np.intp], NDArray[np.intp]]:
     """The distinct labels, each sample's class, and its fold. `order` is that of recording."""
     for name, given in (("labels", labels), ("groups", labels if groups is None else groups)):
-        values = np.asarray(given)
+        values = to_host(given)
         if values.shape != (count,):
             raise InputError(f"there are {count} samples, but `{name}` has shape {values.shape}")
         if (at := first_true(values != values)) is not None:
             raise InputError(f"`{name}` is NaN for sample {at}; leave that sample out")
     if folds is not None:
         check_count("folds", folds, 2)
-    names, classes = checked_classes(as_labels(np.asarray(labels)))
+    names, classes = checked_classes(as_labels(to_host(labels)))
     if groups is None:
         order = np.arange(count) if order is None else order
         _refuse_single_blocks(names, classes[order])
         fold = np.empty(count, np.intp)
         fold[order] = within_classes(classes[order], folds or _FOLDS)
     else:
-        kinds, which = np.unique(np.asarray(groups), return_inverse=True)
+        kinds, which = np.unique(to_host(groups), return_inverse=True)
         fold = folds_of_groups(len(kinds), folds)[which]
     for index, name in enumerate(names):
         if len(np.unique(fold[classes == index])) < 2:

@@ -16,7 +16,7 @@ from encoding.lags import Delays
 from streams.channels import Channels, Columns
 from streams.cleaning import Cleaning, baseline_group, nuisance_of
 from streams.clock import Clock
-from streams.compute.devices import Device
+from streams.compute.devices import Device, is_device_array, to_host
 from streams.compute.resident import resident_matrix
 from streams.errors import InputError
 from streams.matrices import Matrix
@@ -150,6 +150,7 @@ class Design:
 
     def channel_places(self, channels: Any) -> NDArray[np.intp]:
         """The positions of channels given by name, by position, by a slice or by flags."""
+        channels = to_host(channels) if is_device_array(channels) else channels
         if isinstance(channels, list | tuple) and len({isinstance(c, str) for c in channels}) != 1:
             return np.array([self.channel_places(each)[0] for each in channels], np.intp)
         if np.asarray(channels).dtype.kind != "U":

@@ -12,7 +12,7 @@ from encoding.design.scaling import feature_statistics
 from encoding.lags import Lags
 from encoding.model import Model
 from encoding.solvers.contract import PenalisedFit
-from streams.compute.devices import Device
+from streams.compute.devices import Device, is_device_array, to_host
 from streams.errors import InputError
 from streams.matrices import Indices, LazyMatrix, Matrix, Values
 from streams.sources import BLOCK_BYTES, spans
@@ -107,6 +107,7 @@ class Subject:
     def among(self, channels: Any) -> Indices:
         """The fitted channels that a mask, indices or a slice picks, in order."""
         count = len(self.model.channels)
+        channels = to_host(channels) if is_device_array(channels) else channels
         try:
             picked = np.unique(np.arange(count)[channels])
         except IndexError as error:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from encoding.model import Model
 from encoding.results import Maps, Quantities, Quantity, Result
 from streams.channels import Channels
+from streams.compute.devices import to_host
 from streams.errors import InputError
 from streams.sources import BLOCK_BYTES, spans
 
@@ -78,12 +79,12 @@ def receptive_fields(
         described.get(key, described.get(in_pixels)) if value is None else value
         for key, in_pixels, value in (("x", "column", x), ("y", "row", y))
     ]
-    if any(value is None or np.size(value) != used.band.width for value in given):
+    if any(value is None or to_host(value).size != used.band.width for value in given):
         raise InputError(
             f"pass `x` and `y`, a position for each of the {used.band.width} features of "
             f"{used.band.name!r}"
         )
-    positions = np.column_stack([np.ravel(np.asarray(value, float)) for value in given])
+    positions = np.column_stack([to_host(value).astype(float).ravel() for value in given])
     extent = np.ptp(positions, axis=0).max()
     if not np.isfinite(positions).all() or extent == 0:
         raise InputError(f"the features of {used.band.name!r} need finite positions that differ")

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from metered import metered
 from scipy import stats
 from scipy.spatial.distance import pdist, squareform
 
@@ -141,3 +142,26 @@ def test_matrices_in_the_wrong_role_are_refused_and_masks_are_kept():
         cal.rsa(X, dissimilarities=np.corrcoef(X))
     masked = np.ma.masked_equal(np.where(matrix > 1.1, -99, matrix), -99)
     assert cal.rsa(X, dissimilarities=masked) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("method", ["spearman", "pearson"])
+def test_rsa_with_ties_on_another_device(method, other_device):
+    rng = np.random.default_rng(0)
+    X, grades = rng.normal(size=(30, 8)), rng.integers(4, size=435)
+    found = cal.rsa(X, dissimilarities=grades, method=method, device=other_device)
+    expected = getattr(stats, f"{method}r")(pdist(X, "correlation"), grades)[0]
+    assert found == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("shape", [(400, 500), (3000, 40)])
+def test_patterns_go_up_once_or_stream_through_a_small_card(monkeypatch, shape):
+    X = np.random.default_rng(0).normal(size=shape)
+    Y = X[:, :20] ** 3
+    card, counts = metered(monkeypatch)
+    assert cal.cka(X, Y, device=card) == pytest.approx(expected := cal.cka(X, Y, device="cpu"))
+    assert 1 <= counts["uploaded"] / (X.size + Y.size) < 1.1
+    card, counts = metered(monkeypatch, 1_200_000)
+    assert cal.cka(X, Y, device=card) == pytest.approx(expected)
+    assert counts["products"] and counts["largest"] < 300_000
+    # The matrix of pairs is the host's, and larger than this card.
+    np.testing.assert_allclose(cal.rdm(X[:400], device=card), cal.rdm(X[:400]), atol=1e-12)

@@ -4,13 +4,14 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+from metered import metered
 from PIL import Image
 from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
 
 import calcarine as cal
 from decoding.likelihood import identification
-from decoding.likelihood.noise import whitener
+from decoding.likelihood.noise import autocorrelation, whitener
 
 SHARED = cal.Cleaning(None, "shared", False)
 
@@ -364,3 +365,41 @@ def test_training_runs_are_not_identified(tmp_path):
             decoder.identify([brain.run(), run])
     assert decoder.identify(runs[0], allow_fitted=True).accuracy > 0.5
     assert decoder.identify(brain.run()).accuracy > 0.5
+
+
+@pytest.mark.parametrize("count", [8, 40, 70, 300])
+def test_the_noise_covariance_on_another_device(other_device, count):
+    rng = np.random.default_rng(0)
+    noise = rng.normal(size=(count, 60)) + rng.normal(size=(count, 3)) @ rng.normal(size=(3, 60))
+    noise = noise.astype(np.float32)
+    np.testing.assert_allclose(whitener(noise, other_device), whitener(noise), atol=1e-6)
+
+
+def test_autocorrelation_across_the_edges_of_blocks(other_device, monkeypatch):
+    monkeypatch.setattr(type(other_device), "tile", lambda *_: 1)
+    rng = np.random.default_rng(0)
+    runs = [rng.normal(size=(n, 5)).cumsum(axis=0).astype(np.float32) for n in (98, 2)]
+    matrix = rng.normal(size=(5, 5)).astype(np.float32)
+    white = [run @ matrix for run in runs]
+    sums = [sum(np.sum(w[lag:] * w[: max(len(w) - lag, 0)]) for w in white) for lag in range(4)]
+    found = autocorrelation(runs, matrix, 3, other_device)
+    np.testing.assert_allclose(found, np.divide(sums, sums[0]), rtol=1e-5)
+
+
+def test_noise_is_estimated_on_the_card_and_long_runs_stream_through_it(monkeypatch):
+    noise = np.random.default_rng(0).normal(size=(6000, 20)).astype(np.float32)
+    for free, decomposed, passes in ((10**9, 4, 1), (300_000, 4, 4), (10_000, 0, 0)):
+        card, counts = metered(monkeypatch, free)
+        np.testing.assert_allclose(whitener(noise, card.within()), whitener(noise), atol=1e-6)
+        assert counts["decomposed"] == decomposed and counts["largest"] < free / 4
+        assert round(counts["uploaded"] / noise.size) == passes
+
+
+def test_a_decoder_gives_its_noise_and_its_candidates_to_its_card(monkeypatch):
+    card, counts = metered(monkeypatch)
+    brain = Brain()
+    decoder = brain.decoder(KNeighborsRegressor(), device=card)  # whose refits use no card
+    assert counts["decomposed"] == 4
+    counts.clear()
+    decoder.identify(brain.run(length=200))
+    assert counts["products"] >= 198**2 * len(decoder.channels)

@@ -3,6 +3,7 @@ import tracemalloc
 import dask.array as da
 import numpy as np
 import pytest
+from metered import metered
 from scipy.special import expit
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
@@ -163,3 +164,19 @@ def test_the_memory_that_an_error_asks_for_is_enough():
         cal.HierarchicalDecoder(memory="1kB").fit(X, X[:, 0] > 0)
     decoder = cal.HierarchicalDecoder(memory=str(caught.value).split("'")[1])
     assert decoder.fit(X, X[:, 0] > 0).score(X, X[:, 0] > 0) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("free", "passes"), [(10**9, (1, 1.5)), (10**6, (2, 500)), (10**4, (0, 0))]
+)
+def test_a_card_holds_the_responses_or_streams_them_and_never_limits_the_host(
+    monkeypatch, free, passes
+):
+    X, Y = simulate(150, 180)
+    card, counts = metered(monkeypatch, free)
+    found, expected = (
+        cal.HierarchicalDecoder(PARENTS, alphas=[30], device=each).fit(X, Y)
+        for each in (card, "cpu")
+    )
+    assert passes[0] <= counts["uploaded"] / X.size <= passes[1]
+    np.testing.assert_allclose(found.coef_, expected.coef_, atol=1e-3)

@@ -1,12 +1,16 @@
 """Each statistic is the same on any device, and is computed there."""
 
 from dataclasses import fields
+from functools import partial
 
 import numpy as np
 import pytest
+from metered import metered
+from scipy.stats import zscore
 
 import calcarine as cal
 from encoding.statistics.permutation import _cosine_power
+from streams import cleaning
 from streams.compute.devices import HOST, to_host
 
 
@@ -91,3 +95,86 @@ def test_the_cosine_transform_by_fourier_s(sim, other_device, count):
     values = sim.series(3, count).astype(np.float32)
     found = to_host(_cosine_power(other_device.put(values), other_device))
     np.testing.assert_allclose(found, _cosine_power(values, HOST), atol=1e-5)
+
+
+def large(sim, width=500):
+    signal, stimulus = sim.series(400, width), sim.series(400, 2)
+    runs = [sim.run(stimulus, signal + sim.series(400, width)) for _ in range(2)]
+    return runs, [signal] * 2, [signal + sim.series(400, width) for _ in runs]
+
+
+CEILINGS = {
+    "ceiling of runs": lambda runs, a, b, **options: cal.noise_ceiling(runs, b, **options),
+    "ceiling of an array": lambda runs, a, b, **options: cal.noise_ceiling(
+        np.array([run.response for run in runs]), **options
+    ),
+}
+# The series that go up, and the least products for each response: of draws, or of pairs of repeats.
+WORK = {
+    "permutation": (2, 300),
+    "bootstrap": (1.5, 100),
+    "compare r": (3.5, 100),
+    "compare r2": (3.5, 50),
+    "ceiling of runs": (2, 6),
+    "ceiling of an array": (1, 6),
+}
+
+
+@pytest.mark.parametrize("name", WORK)
+def test_the_work_is_the_card_s_and_data_go_up_once(sim, monkeypatch, name):
+    (card, counts), size = metered(monkeypatch), 800 * 500
+    (CALLS | CEILINGS)[name](*large(sim), device=card)
+    series, products = WORK[name]
+    assert counts["products"] >= products * size
+    assert series <= counts["uploaded"] / size < series + 1.5
+
+
+@pytest.mark.parametrize("limit", ["card", "memory"])
+@pytest.mark.parametrize("name", WORK)
+def test_data_larger_than_the_room_stream_through_it(sim, monkeypatch, name, limit):
+    monkeypatch.setattr(cleaning, "_CACHED_BYTES", 2**16)  # the least that is summarised at once
+    given, call = large(sim, 200), (CALLS | CEILINGS)[name]
+    card, counts = metered(monkeypatch, 1_500_000 if limit == "card" else 2**33)
+    found = call(*given, device=card, memory="1.2MB" if limit == "memory" else None)
+    assert counts["products"] and counts["largest"] < 300_000  # a run is 640,000
+    assert_same(found, call(*given, device="cpu"))
+
+
+def test_scores_of_a_model_and_of_its_folds(sim, other_device):
+    runs = [
+        cal.Run(
+            {"a": run.stimulus, "b": sim.run(sim.series(120, 2), run.response.read()).stimulus},
+            run.response,
+            labels=run.labels,
+        )
+        for run in sim.planted(5)
+    ]
+    encoder = cal.Encoder({"a": cal.Raw(), "b": cal.Raw()}, cal.Lags(0, 0), cal.RidgeCV([1.0]))
+    model = encoder.fit(runs[:2], device="cpu")
+    calls = [
+        partial(model.score, runs[2:]),
+        partial(cal.cross_validate, encoder, runs),
+        partial(cal.partition_variance, encoder, runs[:2], runs[2:]),
+    ]
+    for call in calls:
+        found, expected = call(device=other_device).table, call(device="cpu").table
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+    folds = cal.cross_validate(encoder, runs, device="cpu")
+    for test in (cal.permutation_test, cal.bootstrap):
+        assert_same(test(folds, device=other_device), test(folds, device="cpu"))
+
+
+def test_scoring_sums_on_the_card(sim, monkeypatch):
+    runs, (card, counts) = sim.planted(4), metered(monkeypatch)
+    cal.Encoder(cal.Raw()).fit(runs[:2], device="cpu").score(runs[2:], device=card)
+    assert counts["summed"] >= 7 * 240 * 6  # two sums of each series, and three of their products
+
+
+def test_folds_scored_on_two_devices_can_be_compared(sim, other_device):
+    runs = [
+        sim.run(run.stimulus.read(), zscore(run.response.read()).astype(np.float32))
+        for run in sim.planted(3)
+    ]
+    encoder = cal.Encoder(cal.Raw(), cal.Lags(0, 0), cleaning=cal.Cleaning(None, "run", False))
+    here, there = (cal.cross_validate(encoder, runs, device=d) for d in ("cpu", other_device))
+    assert np.abs(cal.compare(here, there).difference).max() < 1e-4

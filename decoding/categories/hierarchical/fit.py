@@ -218,7 +218,9 @@ class _Solver:
             space, held = self._space(rows)
             each = 4 * _WORKING_ARRAYS * folds * max(space.count, space.size)
             self._require(held + each)
-            most = min((self.room - held) // each, max(1, _MOST_REGRESSIONS // folds))
+            most = (self.room - held) // each
+            if space.device.is_host:  # more would gain nothing, where a card gains by each
+                most = min(most, max(1, _MOST_REGRESSIONS // folds))
             for part in np.array_split(members, -(-len(members) // most)):
                 yield part, rows, space
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.compute.algebra import zeroed
-from streams.compute.devices import HOST, Array, Device, is_on_card, rows_of, to_host
+from streams.compute.devices import HOST, Array, Device, is_device_array, rows_of, to_host
 from streams.compute.memory import format_size, on_budget, with_room
 from streams.compute.resident import Resident, fetch, resident_matrix
 from streams.errors import InputError
@@ -39,14 +39,14 @@ def as_numbers(values: Any, name: str) -> Values:
     """An array, tensor, table or nested list in memory, with NaN for what is masked or missing."""
     try:
         if isinstance(values, list | tuple):
-            values = [detached(each) for each in values]
+            values = [to_host(each) if is_device_array(each) else each for each in values]
         elif isinstance(values, np.ma.MaskedArray):
             values = np.where(values.mask, np.nan, values.data)
         elif hasattr(values, "iloc"):
             values = values.to_numpy(np.float64, na_value=np.nan)
         elif hasattr(values, "toarray"):
             values = values.toarray()
-        return np.asarray(to_host(detached(values)), np.float64)
+        return np.asarray(to_host(values), np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(
             f"{name} must hold only numbers, in rows of one length ({error}); take out any "
@@ -83,7 +83,6 @@ class Patterns:
             raise InputError(
                 f"{name} must be an array with one row a sample, not a {type(values).__name__}"
             )
-        values = values if is_on_card(values) else detached(values)
         listed = isinstance(values, list | tuple) and len(values) > 0
         if listed and all(isinstance(each, Stream) for each in values):
             parts = list(values)

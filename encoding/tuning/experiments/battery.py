@@ -28,7 +28,7 @@ from encoding.tuning.experiments.form import (
 from encoding.tuning.experiments.rig import Rig, pictured_spaces
 from encoding.tuning.probes.screen import ProbeScreen
 from encoding.tuning.probes.stimuli import texture
-from streams.compute.devices import Device, resolve_device
+from streams.compute.devices import Device, is_device_array, resolve_device, to_host
 from streams.errors import InputError, check_count, listed
 from streams.run import Run, Stimuli
 
@@ -137,6 +137,7 @@ def probe(  # type: ignore[misc]
     screen = ProbeScreen.of(next(iter(pictured_spaces(model).values())), contrast, background)
     names = list(map(str, model.channels.describe().get("name", range(len(model.channels)))))
     single, chosen = isinstance(channels, str | int | np.integer), resolve_device(device)
+    channels = to_host(channels) if is_device_array(channels) else channels
     # Names may come as a table's column, whose values NumPy sees as objects.
     places = model.design.channel_places(np.asarray(channels, object).tolist()).tolist()
     if unfitted := [at for at in places if at in model.unfitted]:

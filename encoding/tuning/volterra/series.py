@@ -17,6 +17,7 @@ from encoding.solvers.factored import FactoredWeights, Floats
 from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.tuning.volterra.decomposition import decompose
 from encoding.tuning.volterra.figure import draw_components
+from streams.compute.devices import to_host
 from streams.errors import InputError, check_count
 
 if TYPE_CHECKING:
@@ -185,7 +186,7 @@ def volterra(
         pairs = zip(solution.bands, solution.centres, strict=True)
         about = np.concatenate([np.tile(mean, band.n_lags) for band, mean in pairs]).reshape(whole)
     try:
-        point = np.broadcast_to(np.asarray(about, np.float64), whole)
+        point = np.broadcast_to(np.asarray(to_host(about), np.float64), whole)
     except ValueError:
         raise InputError(f"`about` must be a number or fit the input's shape, {whole}") from None
     return Volterra(network, point, shapes, lags)
