@@ -40,12 +40,12 @@ def scoring_on(
 ) -> AbstractContextManager[Device]:
     """The device under a user's `memory`. What goes up to a card stays there while it has room."""
     chosen = on_budget(device, memory, given)
-    return chosen.keeping(chosen.room // 8)
+    return chosen.keeping(3 * chosen.room // 8)
 
 
 def block_values(device: Device) -> int:
-    """The numbers in a block. Two dozen blocks of float64 take a quarter of a card's room."""
-    return BLOCK_VALUES if device.is_host else int(np.clip(device.tile(0) // 2, *_ON_CARD))
+    """The numbers in a block. Sixteen blocks of float64 take at most half of a card's room."""
+    return BLOCK_VALUES if device.is_host else int(np.clip(3 * device.tile(0) // 2, *_ON_CARD))
 
 
 def most_columns(rows: int, device: Device) -> int:

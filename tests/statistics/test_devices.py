@@ -133,10 +133,11 @@ def test_the_work_is_the_card_s_and_data_go_up_once(sim, monkeypatch, name):
 @pytest.mark.parametrize("name", WORK)
 def test_data_larger_than_the_room_stream_through_it(sim, monkeypatch, name, limit):
     monkeypatch.setattr(cleaning, "_CACHED_BYTES", 2**16)  # the least that is summarised at once
-    given, call = large(sim, 200), (CALLS | CEILINGS)[name]
-    card, counts = metered(monkeypatch, 1_500_000 if limit == "card" else 2**33)
-    found = call(*given, device=card, memory="1.2MB" if limit == "memory" else None)
-    assert counts["products"] and counts["largest"] < 300_000  # a run is 640,000
+    given, call = large(sim, 400), (CALLS | CEILINGS)[name]
+    card, counts = metered(monkeypatch, 3_000_000 if limit == "card" else 2**33)
+    found = call(*given, device=card, memory="2.4MB" if limit == "memory" else None)
+    # One run takes 1.28 MB, and the weights of the draws 0.5 MB whatever the channels.
+    assert counts["products"] and counts["largest"] < 600_000
     assert_same(found, call(*given, device="cpu"))
 
 
