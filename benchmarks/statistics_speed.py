@@ -128,7 +128,7 @@ def fitted_null_rates(report: Report, width: int, device: str) -> None:
         )
 
 
-def coverage(report: Report, width: int) -> None:
+def coverage(report: Report, width: int, device: str) -> None:
     print("95% intervals that hold the true r, and R²; p < 0.05 between two equal models")
     cases = [
         ("trials, 1 x 100", [100], WHITE),
@@ -142,10 +142,10 @@ def coverage(report: Report, width: int) -> None:
         runs = as_runs(
             [x + y + 2**0.5 * e for x, y, e in zip(a, b, noise, strict=True)], "mean", rng
         )
-        found = cal.bootstrap(a, runs)
+        found = cal.bootstrap(a, runs, device=device)
         r = np.mean((found.r_low < 0.5) & (found.r_high > 0.5))
         r2 = np.mean((found.r2_low < 0.25) & (found.r2_high > 0.25))
-        rate = np.mean(cal.compare(a, b, runs).p < 0.05)
+        rate = np.mean(cal.compare(a, b, runs, device=device).p < 0.05)
         met = min(r, r2) >= 0.92 and rate <= 0.06
         report.row(name, f"{r:.1%}, {r2:.1%}; {rate:.1%}", "at least 92%; at most 6%", met)
 
@@ -185,7 +185,7 @@ def main(argv: list[str] | None = None) -> int:
         width = 20 if quick else 5000
         null_rates(report, 4 * width, options.device)
         fitted_null_rates(report, width, options.device)
-        coverage(report, 2 * width)
+        coverage(report, 2 * width, options.device)
     if options.only != "calibration":
         speed(report, 50 if quick else 6555, 200 if quick else options.voxels, options.device)
     return report.status

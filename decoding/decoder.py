@@ -31,6 +31,8 @@ class Decoder(Likelihood):
         The channels to choose from, such as a region's. By default all.
     regressor : scikit-learn regressor
         What is refitted to measure the noise. By default one like the model's.
+    device : str
+        Where it refits, estimates the noise and scores candidates, such as "cpu" or "cuda:1".
 
     Attributes
     ----------

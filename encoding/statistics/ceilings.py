@@ -88,7 +88,7 @@ def noise_ceiling(
     ----------
     repeats : runs, or an array (repeats, samples, channels)
         Runs may repeat each other whole, or show their trials or clips in any order. An array may
-        have gaps of NaN.
+        be CuPy's or a tensor, and may have gaps of NaN.
     model : Model, or a prediction (samples, channels)
         A Model needs runs, which it must not have been fitted on.
     cleaning : Cleaning

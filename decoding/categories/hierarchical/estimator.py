@@ -33,6 +33,8 @@ class HierarchicalDecoder(MultiOutputMixin, BaseEstimator):  # type: ignore[misc
     alphas : sequence of float
         The penalties among which each category chooses, by its log loss on held-out samples. By
         default they follow the responses' scale. A single one is used without a search.
+    device, memory
+        Where it runs, such as "cpu" or "cuda:1", and the most to use on the host and on a card.
 
     Attributes
     ----------
