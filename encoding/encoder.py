@@ -19,6 +19,7 @@ from encoding.solvers.driver import as_regressor, fit_task, plan_task
 from streams.cleaning import Cleaning, kind_of, usual_cleaning
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
+from streams.compute.spool import spooled, spooling
 from streams.errors import InputError
 from streams.run import Run
 from streams.storage.files import PathLike
@@ -123,9 +124,10 @@ class Encoder:
         """
         runs = as_runs(runs)
         resources = self._resources(device, memory, checkpoint, progress)
-        task, design = self._task(runs, resources)
-        announce(design)
-        return Model(design, fit_task(self._contracted, task), records_of(runs, task.inputs))
+        with spooling(resources.budget, checkpoint):
+            task, design = self._task(runs, resources)
+            announce(design)
+            return Model(design, fit_task(self._contracted, task), records_of(runs, task.inputs))
 
     def _task(self, runs: list[Run], resources: Resources) -> tuple[Task, Design]:
         self._contracted.check_settings(sum(len(run.response) for run in runs))
@@ -133,6 +135,7 @@ class Encoder:
         inputs = design.inputs(runs, resources.device)
         return Task(inputs, design.bands, resources, updatable=True), design
 
+    @spooled
     def plan(
         self,
         runs: Run | Sequence[Run],
@@ -149,6 +152,7 @@ class Encoder:
         memory = setting_of(self, "memory") if memory is None else memory
         return Resources.of(device, memory, checkpoint, progress)
 
+    @spooled
     def design(self, runs: list[Run], device: Device) -> Design:
         """What the training `runs` lead to: learnt feature spaces, their lags, and the cleaning."""
         told = lags_of_kind(runs) if self.lags is None else self.lags

@@ -25,12 +25,13 @@ from streams.clock import Number
 from streams.compute.devices import Device, resolve_device
 from streams.compute.memory import check_room, memory_budget, on_budget
 from streams.compute.progress import Progress
+from streams.compute.spool import spooled
 from streams.errors import InputError
 from streams.run import Run, Stimuli
 from streams.storage.archive import save_archive
 from streams.storage.files import PathLike
 from streams.storage.records import storable
-from streams.stream import Stream
+from streams.stream import Stream, streams_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -144,7 +145,7 @@ class Model:
         Given a Run, it is on that run's clock. Events are followed until their last lag has
         passed, or for `duration` seconds. With `space`, it is what that feature space adds.
         """
-        chosen = resolve_device(device)
+        chosen, stimulus = resolve_device(device), streams_of(stimulus)
         if isinstance(stimulus, Run):
             self.design.check_rate(str(stimulus), stimulus.response)
             clock = stimulus.response.clock
@@ -161,6 +162,7 @@ class Model:
         source = Prediction(self.solution, features, only, chosen, name)
         return Stream(source, clock.rate, clock.start, self.channels)
 
+    @spooled
     def score(
         self,
         runs: Run | Sequence[Run],
@@ -202,6 +204,7 @@ class Model:
         values = band.by_lag(self.solution.weights(index, targets, on_budget(device, memory)))
         return Weights(values, np.array(band.lags) / self.rate, used.columns)
 
+    @spooled
     def update(
         self,
         runs: Run | Sequence[Run],

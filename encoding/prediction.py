@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 
 from encoding.solvers.contract import Fit
 from streams.compute.devices import Device
-from streams.matrices import Matrix
-from streams.sources import Source
+from streams.matrices import LazyMatrix, Matrix
+from streams.sources import Origins, Source
 
 
 class Prediction(Source):
@@ -28,6 +28,12 @@ class Prediction(Source):
     @property
     def block(self) -> int:
         return max(super().block, 256)  # each block reads all the weights
+
+    def origins(self, start: int, stop: int) -> Origins:
+        for band, features in zip(self.solution.bands, self.features, strict=True):
+            first, last = max(0, start - band.last), min(len(features), stop - band.first)
+            if isinstance(features, LazyMatrix) and first < last:
+                yield from features.origins(first, last)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         return self.read_columns(start, stop, slice(None))

@@ -8,8 +8,18 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from streams.compute.spool import brief_spool, in_one_pass
 from streams.errors import InputError
-from streams.sources import BLOCK_BYTES, ArraySource, MappedSource, gather, spans
+from streams.sources import (
+    BLOCK_BYTES,
+    ArraySource,
+    MappedSource,
+    Origins,
+    Picks,
+    gather,
+    picked,
+    spans,
+)
 from streams.stream import Stream
 
 Values = NDArray[np.float64]
@@ -23,9 +33,18 @@ class LazyMatrix:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     seeks_columns: bool = True
+    spooled: bool = False
 
     def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
         raise NotImplementedError
+
+    def pick(self, rows: Indices, columns: Picks = slice(None), gap: int = 0) -> NDArray[Any]:
+        """As `Source.pick`."""
+        return picked(self.read, rows, columns, rows_a_block(self), gap)
+
+    def origins(self, start: int, stop: int) -> Origins:
+        """As `Source.origins`, for a matrix that reads a source."""
+        return iter(())
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -51,7 +70,7 @@ class Flattened(LazyMatrix):
     def __init__(self, stream: Stream) -> None:
         self.source = stream.source
         self.shape, self.dtype = (len(stream), stream.width), stream.dtype
-        self.seeks_columns = self.source.seeks_columns
+        self.seeks_columns, self.spooled = self.source.seeks_columns, self.source.spooled
 
     def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
         return gather(
@@ -60,6 +79,12 @@ class Flattened(LazyMatrix):
             stop,
             stop - start if self.seeks_columns else self.source.block,
         )
+
+    def pick(self, rows: Indices, columns: Picks = slice(None), gap: int = 0) -> NDArray[Any]:
+        return self.source.pick(rows, columns, gap)
+
+    def origins(self, start: int, stop: int) -> Origins:
+        return self.source.origins(start, stop)
 
 
 class NpyFile(LazyMatrix):
@@ -112,13 +137,15 @@ def rows_a_block(matrix: Matrix, size: int = BLOCK_BYTES) -> int:
 
 
 def row_blocks(matrix: Matrix) -> Iterator[NDArray[Any]]:
-    return (matrix[first:last] for first, last in spans(0, len(matrix), rows_a_block(matrix)))
+    steps = spans(0, len(matrix), rows_a_block(matrix))
+    return in_one_pass(matrix[first:last] for first, last in steps)
 
 
 def copy_to_memory(matrix: Matrix) -> NDArray[Any]:
     values = np.empty(matrix.shape, matrix.dtype)
-    for first, last in spans(0, len(matrix), rows_a_block(matrix)):
-        values[first:last] = matrix[first:last]
+    with brief_spool().opened():
+        for first, last in spans(0, len(matrix), rows_a_block(matrix)):
+            values[first:last] = matrix[first:last]
     return values
 
 

@@ -11,7 +11,7 @@ from streams.clock import Clock
 from streams.errors import InputError
 from streams.events import EventTable
 from streams.sources import SlicedSource
-from streams.stream import Stream
+from streams.stream import Stream, streams_of
 
 Stimulus = Stream | EventTable
 Stimuli = Stimulus | Mapping[str, Stimulus]
@@ -26,6 +26,7 @@ class Run:
     stimulus : Stream, EventTable, or a mapping of them
         At any rate. In a mapping, each feature space gets the stimulus that has its name.
     response : Stream
+        An xarray object with a time coordinate is taken as a Stream, here and as a stimulus.
     labels : mapping
         Such as `{"day": 3}`.
     valid : array of bool, one a response sample
@@ -52,6 +53,7 @@ class Run:
         identity: Any = None,
         trim: bool = False,
     ) -> None:
+        stimulus, response = streams_of(stimulus), streams_of(response)
         stimuli = list(stimulus.values()) if isinstance(stimulus, Mapping) else [stimulus]
         for given in (*stimuli, response):
             if not isinstance(given, Stream if given is response else Stream | EventTable):

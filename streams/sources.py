@@ -10,10 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.compute.devices import dtype_of, to_host
+from streams.compute.spool import brief_spool, in_one_pass
 from streams.compute.threads import stop_if_abandoned
 from streams.storage.fingerprints import fingerprint, fingerprint_blocks
 
 BLOCK_BYTES = 32 * 2**20
+
+Picks = slice | NDArray[np.intp]
+"""Ascending columns of flattened samples."""
+Origins = Iterator[tuple["Source", int, int]]
+"""Sources that are computed from no other, each with samples [first, last) of it."""
+
+# The margin that a source is taken to need if it does not say.
+_LIKELY_MARGIN = 256
 
 
 def spans(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
@@ -37,6 +46,10 @@ class Source(ABC):
     """Whether `read_columns` is cheaper than reading whole samples."""
     computed: bool = False
     """Whether reading may call a user's function or a network, which two threads must not share."""
+    spooled: bool = False
+    """Whether a job keeps all that it reads of it, and so needs no other copy."""
+    seeks_rows: bool = False
+    """Whether one sample can be read as cheaply as any of a block."""
 
     @abstractmethod
     def read(self, start: int, stop: int) -> NDArray[Any]:
@@ -46,6 +59,24 @@ class Source(ABC):
         """Some columns of the flattened samples."""
         return self.read(start, stop).reshape(stop - start, -1)[:, columns]
 
+    def pick(
+        self, rows: NDArray[np.intp], columns: Picks = slice(None), gap: int = 0
+    ) -> NDArray[Any]:
+        """Ascending `rows` of the flattened samples, in some `columns`.
+
+        Up to `gap` samples between two rows may be read for nothing, if that spares a seek.
+        """
+        return picked(self.read_columns, rows, columns, self.block, gap * (not self.seeks_rows))
+
+    def origins(self, start: int, stop: int) -> Origins:
+        """About what reading these samples reads. It guides a cluster, and changes no result."""
+        yield self, start, stop
+
+    @property
+    def in_files(self) -> bool:
+        """Whether its fingerprint is of files, which are quicker to hash than to decode."""
+        return type(self).fingerprint is not Source.fingerprint
+
     @property
     def block(self) -> int:
         """How many samples are best read at a time."""
@@ -54,16 +85,17 @@ class Source(ABC):
     def fingerprint(self) -> str | None:
         """A hash of the content, or None where it cannot be known without computing it."""
         blocks = (self.read(*span) for span in spans(0, self.shape[0], self.block))
-        return fingerprint(self.shape, fingerprint_blocks(blocks))
+        return fingerprint(self.shape, fingerprint_blocks(in_one_pass(blocks)))
 
 
 class ArraySource(Source):
-    """Anything that can be sliced: a NumPy, Zarr, HDF5, Dask or CuPy array, or a tensor."""
+    """Anything that can be sliced: a NumPy, Zarr, HDF5 or CuPy array, or a tensor."""
 
     def __init__(self, array: Any, name: str = "array") -> None:
         self.array, self.name = array, name
         self.shape, self.dtype = tuple(array.shape), dtype_of(array)
         self.seeks_columns = len(self.shape) == 2 and self._stored_chunk()[1] < self.shape[1]
+        self.seeks_rows = self._stored_chunk()[0] == 1
 
     def _stored_chunk(self) -> tuple[int, ...]:
         chunk = getattr(self.array, "chunksize", None) or getattr(self.array, "chunks", None)
@@ -78,23 +110,13 @@ class ArraySource(Source):
         return self._values((slice(start, stop),))
 
     def read_columns(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
-        if len(self.shape) != 2:
+        if len(self.shape) < 2:
             return super().read_columns(start, stop, columns)
-        return self._values((slice(start, stop), columns))
+        across, within = along_second_axis(self.shape, columns)
+        return self._values((slice(start, stop), across)).reshape(stop - start, -1)[:, within]
 
-    @property
-    def picks_columns(self) -> bool:
-        """Whether `read_picked` may be used: a Dask array skips chunks that it does not need."""
-        return self.seeks_columns and hasattr(self.array, "dask")
-
-    def read_picked(self, start: int, stop: int, columns: NDArray[np.intp]) -> NDArray[Any]:
-        """Some scattered columns."""
-        return self._values((slice(start, stop), columns))
-
-    def _values(self, index: tuple[Any, ...]) -> NDArray[Any]:
-        part = self.array[index]
-        # The reader computes its own block: sent to a cluster, it would pass through the client.
-        return to_host(part.compute(scheduler="threads") if hasattr(part, "dask") else part)
+    def _values(self, index: tuple[slice, ...]) -> NDArray[Any]:
+        return to_host(self.array[index])
 
 
 class MappedSource(ArraySource):
@@ -143,6 +165,17 @@ class DerivedSource(Source):
         self.parent, self.recipe, self.name = parent, recipe, parent.name
         self.shape, self.dtype = shape, np.dtype(dtype)
 
+    @property
+    def in_files(self) -> bool:
+        return self.parent.in_files
+
+    def origins(self, start: int, stop: int) -> Origins:
+        length = self.parent.shape[0]
+        first, last = (edge * length // self.shape[0] for edge in (start, stop))
+        margin = _LIKELY_MARGIN * math.ceil(length / self.shape[0])
+        margin = min(margin, self.parent.block)
+        return self.parent.origins(max(0, first - margin), min(length, last + margin))
+
     def fingerprint(self) -> str | None:
         origin = None if self.recipe is None else self.parent.fingerprint()
         return origin and fingerprint(origin, self.recipe, self.shape)
@@ -154,7 +187,7 @@ class SlicedSource(DerivedSource):
     def __init__(self, parent: Source, first: int, length: int) -> None:
         super().__init__(parent, (length, *parent.shape[1:]), parent.dtype, ("slice", first))
         self.first, self.seeks_columns = first, parent.seeks_columns
-        self.computed = parent.computed
+        self.computed, self.spooled = parent.computed, parent.spooled
 
     @property
     def block(self) -> int:
@@ -165,6 +198,14 @@ class SlicedSource(DerivedSource):
 
     def read_columns(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
         return self.parent.read_columns(self.first + start, self.first + stop, columns)
+
+    def pick(
+        self, rows: NDArray[np.intp], columns: Picks = slice(None), gap: int = 0
+    ) -> NDArray[Any]:
+        return self.parent.pick(self.first + rows, columns, gap)
+
+    def origins(self, start: int, stop: int) -> Origins:
+        return self.parent.origins(self.first + start, self.first + stop)
 
 
 class FilteredSource(DerivedSource):
@@ -193,8 +234,14 @@ class FilteredSource(DerivedSource):
     def read(self, start: int, stop: int) -> NDArray[Any]:
         return gather(self._compute, start, stop, self.block)
 
+    def origins(self, start: int, stop: int) -> Origins:
+        return self.parent.origins(*self._with_margin(start, stop))
+
+    def _with_margin(self, start: int, stop: int) -> tuple[int, int]:
+        return max(0, start - self.margin[0]), min(self.shape[0], stop + self.margin[1])
+
     def _compute(self, start: int, stop: int) -> NDArray[Any]:
-        first, last = max(0, start - self.margin[0]), min(self.shape[0], stop + self.margin[1])
+        first, last = self._with_margin(start, stop)
         values = self.function(self.parent.read(first, last))
         return np.asarray(values[start - first : stop - first], self.dtype)
 
@@ -203,11 +250,45 @@ def gather(
     read: Callable[[int, int], NDArray[Any]], start: int, stop: int, block: int
 ) -> NDArray[Any]:
     """`read(start, stop)`, asked for at most `block` samples at a time."""
-    head = read(start, min(stop, start + block))
     if stop - start <= block:
-        return head
-    values = np.empty((stop - start, *head.shape[1:]), head.dtype)
-    values[:block] = head
-    for first, last in spans(start + block, stop, block):
-        values[first - start : last - start] = read(first, last)
+        return read(start, stop)
+    with brief_spool().opened():
+        head = read(start, start + block)
+        values = np.empty((stop - start, *head.shape[1:]), head.dtype)
+        values[:block] = head
+        del head
+        for first, last in spans(start + block, stop, block):
+            values[first - start : last - start] = read(first, last)
     return values
+
+
+def picked(
+    read: Callable[[int, int, slice], NDArray[Any]],
+    rows: NDArray[np.intp],
+    columns: Picks,
+    block: int,
+    gap: int,
+) -> NDArray[Any]:
+    """`Source.pick`, by reads of at most `block` samples."""
+    borders = (np.diff(rows // block) > 0) | (np.diff(rows) > 1 + gap)
+    parts = []
+    with brief_spool().opened():
+        for group in np.split(rows, np.flatnonzero(borders) + 1):
+            stop_if_abandoned()
+            values = read(int(group[0]), int(group[-1]) + 1, slice(None))
+            values = values if len(values) == len(group) else values[group - group[0]]
+            parts.append(values[:, columns])
+    return np.concatenate(parts)
+
+
+def along_second_axis(shape: tuple[int, ...], columns: slice) -> tuple[slice, slice]:
+    """The part of the second axis that holds some flat `columns`, and where they are in it."""
+    inner, wanted = math.prod(shape[2:]), range(math.prod(shape[1:]))[columns]
+    if wanted.step < 0 or not wanted:
+        return slice(None), columns
+    first, last = wanted[0] // inner, wanted[-1] // inner + 1
+    if inner == 1:
+        return slice(first, last, wanted.step), slice(None)
+    return slice(first, last), slice(
+        wanted[0] - first * inner, wanted[-1] + 1 - first * inner, wanted.step
+    )

@@ -1,7 +1,7 @@
 """Stream: a lazy, chunked array with time first, on an exact clock."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -10,8 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.channels import Channels, Columns
+from streams.chunked.graphs import DaskSource, is_dask
+from streams.chunked.labelled import is_xarray, unlabelled
+from streams.chunked.lazy import as_dask
+from streams.chunked.source import in_its_chunks
 from streams.clock import Clock, Number, exact, exact_rate
 from streams.compute.devices import is_on_card, to_host
+from streams.compute.spool import in_one_pass
 from streams.errors import InputError
 from streams.sources import (
     ArraySource,
@@ -73,9 +78,9 @@ class Stream:
     def from_array(
         cls,
         array: Any,
-        rate: Number | str,
+        rate: Number | str | None = None,
         *,
-        start: Number = 0,
+        start: Number | None = None,
         channels: Channels | Sequence[str] | None = None,
         kind: Kind | None = None,
         chunk: int | None = None,
@@ -83,12 +88,20 @@ class Stream:
     ) -> "Stream":
         """Wrap a NumPy, memory-mapped, Zarr, HDF5, Dask or CuPy array, or a tensor, with no copy.
 
-        Time comes first.
+        Time comes first, and `start` is 0 unless given. An xarray DataArray or Dataset needs no
+        `rate`: its "time" coordinate gives that and the start, and its other coordinates describe
+        the channels.
 
         `kind` says what a response is: "bold" for fMRI, "counts" for spikes, or "trials" for one
         row a trial. Without it, a fit measures the lags and the cleaning that it is not given.
         """
         source: Source
+        if is_xarray(array):
+            array, rate, first, described, called = unlabelled(array, rate)
+            start, name = first if start is None else start, name or called
+            channels = described if channels is None else channels
+        elif rate is None:
+            raise TypeError("from_array needs the array's `rate`, in samples a second")
         if hasattr(array, "columns") and hasattr(array, "to_numpy"):  # a table
             channels = [str(column) for column in array.columns] if channels is None else channels
             values = array.to_numpy()
@@ -97,16 +110,17 @@ class Stream:
             array = np.where(array.mask, np.float32(np.nan), array.data)
         if MappedSource.accepts(array):
             source = MappedSource(array, name or str(array.filename))
+        elif is_dask(array):
+            source = DaskSource(array, name or "array")
         else:
             lazy = getattr(array, "chunks", None) is not None or hasattr(array, "read_direct")
             if not (lazy or is_on_card(array)):
                 array = to_host(array)
-            source = ArraySource(array, name or "array")
+            source = in_its_chunks(ArraySource(array, name or "array"), array)
         if channels is not None and not isinstance(channels, Channels):
             channels = Columns.of(name=list(channels))
-        return cls(
-            source, exact_rate(rate), exact(start, "start"), channels, kind or "signal", chunk
-        )
+        first = exact(0 if start is None else start, "start")
+        return cls(source, exact_rate(rate), first, channels, kind or "signal", chunk)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -150,16 +164,7 @@ class Stream:
     @property
     def data(self) -> "dask.array.Array":
         """The values as a Dask array, chunked in time. Each task reads its own samples."""
-        import dask.array as da
-
-        lengths = tuple(last - first for first, last in spans(0, len(self), self.block))
-        array: da.Array = da.map_blocks(
-            _ChunkReader(self),
-            chunks=(lengths, *((size,) for size in self.shape[1:])),
-            meta=np.empty((0,) * self.ndim, self.dtype),
-            dtype=self.dtype,
-        )
-        return array
+        return as_dask(self.source, self.chunk)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -203,7 +208,7 @@ class Stream:
 
     def blocks(self) -> Iterator[NDArray[Any]]:
         """The chunks, in order."""
-        return (self.read(*span) for span in spans(0, len(self), self.block))
+        return in_one_pass(self.read(*span) for span in spans(0, len(self), self.block))
 
     def rechunk(self, samples: int) -> "Stream":
         return replace(self, chunk=samples)
@@ -236,16 +241,11 @@ class Stream:
         return content and fingerprint(content, self.rate, self.start)
 
 
-class _ChunkReader:
-    """A Dask task body with a name of its own, so that Dask does not hash the data."""
-
-    def __init__(self, stream: Stream) -> None:
-        import uuid
-
-        self.stream, self.token = stream, uuid.uuid4().hex
-
-    def __dask_tokenize__(self) -> str:
-        return self.token
-
-    def __call__(self, block_info: Any = None) -> NDArray[Any]:
-        return self.stream.read(*block_info[None]["array-location"][0])
+def streams_of(given: Any) -> Any:
+    """`given`, with each xarray object in it as a Stream. It may be a mapping of stimuli."""
+    if is_xarray(given):
+        return Stream.from_array(given)
+    if isinstance(given, Mapping) and any(map(is_xarray, given.values())):
+        made = {id(each): streams_of(each) for each in given.values()}
+        return {name: made[id(each)] for name, each in given.items()}
+    return given

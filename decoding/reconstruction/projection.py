@@ -18,12 +18,11 @@ from decoding.prior.shards import DAMAGED, Packed, Shard, read_npy
 from decoding.reconstruction.posterior import Dynamics
 from streams.compute.algebra import eigh
 from streams.compute.devices import to_host
-from streams.compute.memory import with_room
+from streams.compute.memory import cache_limit, with_room
 from streams.compute.progress import Progress
 from streams.matrices import write_npy
 from streams.sources import spans
 from streams.storage.archive import load_archive, save_archive
-from streams.storage.cache import cache_limit
 from streams.storage.files import atomic
 from streams.storage.fingerprints import fingerprint
 from streams.storage.records import storable

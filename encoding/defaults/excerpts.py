@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from encoding.design.recording import Inputs
-from streams.matrices import Indices, LazyMatrix, Matrix, Values, rows_a_block
-from streams.sources import ArraySource, MappedSource
+from streams.matrices import Indices, Matrix, Values, rows_a_block
 
 _TELLING_VALUES, _TELLING_ROWS, _TELLING_COLUMNS = 2**12, 64, 32
+# Samples between two rows that are quicker to read than to skip.
+_LONGEST_GAP, _GAP_BYTES = 512, 2**20
 
 
 def valid_rows(run: Inputs) -> Indices:
@@ -24,29 +25,11 @@ def read_excerpt(matrix: Matrix, rows: Indices, most_columns: int) -> Values:
     columns: Any = slice(None)
     if width > most_columns:  # at random, as even steps can keep to one edge of a volume
         columns = np.sort(np.random.default_rng(0).choice(width, most_columns, replace=False))
-    step = rows_a_block(matrix)
     if isinstance(matrix, np.ndarray):
         whole = isinstance(columns, slice)
         return np.asarray(matrix[rows] if whole else matrix[np.ix_(rows, columns)], np.float64)
-    source = getattr(matrix, "source", None)
-    if isinstance(source, ArraySource) and source.picks_columns and width > most_columns:
-        matrix, columns = _ScatteredColumns(source, columns), slice(None)
-        step = rows_a_block(matrix)
-    borders = np.diff(rows // step) > 0
-    if isinstance(source, MappedSource):  # seeking is free
-        borders |= np.diff(rows) > 1
-    groups = np.split(rows, np.flatnonzero(borders) + 1)
-    parts = [matrix[g[0] : g[-1] + 1][:, columns][g - g[0]] for g in groups]
-    return np.concatenate(parts, dtype=np.float64)
-
-
-class _ScatteredColumns(LazyMatrix):
-    def __init__(self, source: ArraySource, columns: Indices) -> None:
-        self.source, self.columns = source, columns
-        self.shape, self.dtype = (source.shape[0], len(columns)), source.dtype
-
-    def read(self, start: int, stop: int, columns: slice) -> Any:
-        return self.source.read_picked(start, stop, self.columns[columns])
+    gap = min(_LONGEST_GAP, rows_a_block(matrix, _GAP_BYTES))
+    return np.asarray(matrix.pick(rows, columns, gap), np.float64)
 
 
 def in_own_order(runs: Sequence[Inputs]) -> list[Inputs]:

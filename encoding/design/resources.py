@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from streams.compute.cluster import current_client
 from streams.compute.devices import HOST, Device
 from streams.compute.memory import memory_budget, on_budget
 from streams.compute.progress import Progress
-from streams.compute.work import current_client
 from streams.storage.files import PathLike
 
 

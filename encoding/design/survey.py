@@ -1,5 +1,6 @@
 """The first pass over a fit's runs, whatever regressor follows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,9 +13,10 @@ from encoding.design.recording import Inputs, Recording, survey
 from encoding.holdout.shown import LazyShown, Shown
 from streams.cleaning import Cleaned
 from streams.compute.devices import HOST, Device
+from streams.compute.spool import SPOOL
 from streams.compute.work import Workspace
 from streams.errors import InputError
-from streams.matrices import Flattened, Matrix
+from streams.matrices import Flattened, LazyMatrix, Matrix
 
 FAULTS = ("", "constant", "not finite", "absent from every run")
 """Why a target was not fitted, by its code."""
@@ -22,7 +24,23 @@ FAULTS = ("", "constant", "not finite", "absent from every run")
 
 def with_copies(work: Workspace, inputs: Sequence[Inputs], plan: Plan) -> list[Inputs]:
     """The runs, with private copies of what the fit keeps, or is slow to read again."""
-    slow = plan.rereads
+    worth_it, spool = plan.rereads, SPOOL.get()
+    if spool is not None:
+        spool.confine((plan.budget - plan.memory) // 4)
+
+    def is_slow(matrix: Matrix) -> bool:
+        if not isinstance(matrix, LazyMatrix):
+            return False
+        if not (matrix.spooled and spool):
+            return not matrix.seeks_columns
+        # A second copy on disk would be no quicker than the spool's.
+        return work.folder is None or not spool.has_disk_for(size)
+
+    size = sum(
+        matrix.dtype.itemsize * math.prod(matrix.shape)
+        for each in inputs
+        for matrix in (*each.features, each.response)
+    )
 
     def copied(
         stage: str, matrices: dict[str, Matrix], always: bool, at_once: int
@@ -30,14 +48,13 @@ def with_copies(work: Workspace, inputs: Sequence[Inputs], plan: Plan) -> list[I
         wanted = {
             name: matrix
             for name, matrix in matrices.items()
-            if always or (slow and not getattr(matrix, "seeks_columns", True))
+            if always or (worth_it and is_slow(matrix))
         }
         return matrices | dict(zip(wanted, work.copy(stage, wanted, at_once), strict=True))
 
     x = {f"x{r}-{b}": m for r, each in enumerate(inputs) for b, m in enumerate(each.features)}
-    x = copied(
-        "Computing features", x, "features" in plan.keeps, 1
-    )  # each spreads over the cores by itself
+    # One at a time, as each spreads over the cores by itself.
+    x = copied("Computing features", x, "features" in plan.keeps, 1)
     y = {f"y{r}": each.response for r, each in enumerate(inputs)}
     computed = any(isinstance(each, Flattened) and each.source.computed for each in y.values())
     y = copied("Reading responses", y, "responses" in plan.keeps, 1 if computed else plan.readers)

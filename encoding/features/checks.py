@@ -9,7 +9,7 @@ import numpy as np
 from encoding.features.base import FeatureSpace
 from streams.errors import InputError
 from streams.events import EventTable
-from streams.stream import Stream
+from streams.stream import Stream, streams_of
 
 
 def require_events(stimulus: Any, need: str, *, or_raw: bool = True) -> EventTable:
@@ -23,8 +23,8 @@ def require_events(stimulus: Any, need: str, *, or_raw: bool = True) -> EventTab
 
 def require_stream(stimulus: Any, space: FeatureSpace) -> Stream:
     """`stimulus`, if it is samples on a clock."""
-    if isinstance(stimulus, Stream):
-        return stimulus
+    if isinstance(stream := streams_of(stimulus), Stream):
+        return stream
     who = type(space).__name__
     if isinstance(stimulus, EventTable):
         raise InputError(

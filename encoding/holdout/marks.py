@@ -15,7 +15,7 @@ from streams.clock import Clock
 from streams.events import EventTable
 from streams.matrices import Flattened, Matrix, as_matrix, row_blocks, rows_a_block
 from streams.run import Identity, Stimulus
-from streams.sources import DerivedSource, Source, spans
+from streams.sources import DerivedSource, spans
 from streams.storage.cache import CachedFeatures
 from streams.storage.fingerprints import fingerprint_blocks
 from streams.storage.records import storable
@@ -111,11 +111,8 @@ def _is_sound(stream: Stream) -> bool:
 
 def _kept(source: DerivedSource) -> Matrix:
     """Cached on disk if it comes from files, which take longer to decode than to hash."""
-    root: Source = source
-    while isinstance(root, DerivedSource):
-        root = root.parent
-    stream, in_files = Stream(source, Fraction(1)), type(root).fingerprint is not Source.fingerprint
-    return CachedFeatures(stream) if in_files else Flattened(stream)
+    stream = Stream(source, Fraction(1))
+    return CachedFeatures(stream) if source.in_files else Flattened(stream)
 
 
 def of_rows(

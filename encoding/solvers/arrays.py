@@ -36,6 +36,7 @@ class _Columns(LazyMatrix):
     def __init__(self, matrix: LazyMatrix, columns: range) -> None:
         self.matrix, self.columns, self.seeks_columns = matrix, columns, matrix.seeks_columns
         self.shape, self.dtype = (len(matrix), len(columns)), matrix.dtype
+        self.spooled = matrix.spooled
 
     def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
         chosen = self.columns[columns]

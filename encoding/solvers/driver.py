@@ -20,6 +20,7 @@ from encoding.solvers.contract import Fit, PenalisedFit, Regressor
 from encoding.solvers.predictor import PredictorFit
 from encoding.solvers.ridge.engine import Ridge
 from streams.compute.scratch import Scratch
+from streams.compute.spool import spooling
 from streams.compute.work import Workspace
 from streams.matrices import Flattened, Matrix, row_blocks
 from streams.storage.fingerprints import code_fingerprint, fingerprint, fingerprint_blocks
@@ -59,11 +60,12 @@ def plan_task(regressor: Regressor, task: Task) -> Plan:
 
 def fit_task(regressor: Regressor, task: Task) -> Fit:
     """Fit in float32 where the plan allows it, and again in float64 if that proves too coarse."""
-    try:
-        return _fit(regressor, task)
-    except TooCoarseError:
-        pass  # its traceback holds the first attempt's arrays
-    return _fit(regressor, replace(task, precise=True))
+    with spooling(task.resources.budget, task.resources.checkpoint):
+        try:
+            return _fit(regressor, task)
+        except TooCoarseError:
+            pass  # its traceback holds the first attempt's arrays
+        return _fit(regressor, replace(task, precise=True))
 
 
 def fit_penalised(task: Task, alphas: Any = None) -> PenalisedFit:

@@ -1,6 +1,7 @@
 """What our regressors have in common, as scikit-learn estimators."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -17,8 +18,11 @@ from encoding.holdout.folds import one_group_out
 from encoding.solvers.arrays import band_matrices, checked_array
 from encoding.solvers.contract import Regressor
 from encoding.solvers.driver import fit_task
+from streams.chunked.graphs import is_dask
+from streams.chunked.lazy import map_rows
 from streams.compute.devices import Device, dtype_of, is_device_array, like, to_host
 from streams.compute.memory import on_budget
+from streams.compute.spool import brief_spool
 from streams.errors import InputError
 
 
@@ -72,13 +76,16 @@ class Estimator(Regressor, MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         return values[0] if self._single else values
 
     def _predict_with(self, solution: Any, X: Any, only: list[int] | None = None) -> Any:
-        values, device = self._features(X, reset=False), on_budget(self.device, self.memory, X)
-        features = band_matrices(values, self._widths(values.shape[1]))
-        predicted = solution.predict(features, 0, values.shape[0], device, only=only, name="Input")
-        predicted = self._shaped(predicted.astype(self._dtype, copy=False).T).T
-        return like(X, predicted)
+        values = self._features(X, reset=False)
+        settings = (self._widths(values.shape[1]), only, self._dtype, self.device, self.memory)
+        if is_dask(values):
+            predict = partial(_predicted, solution, *settings)
+            predicted = map_rows(predict, values, len(solution.faults), self._dtype)
+            return self._shaped(predicted.T).T
+        return like(X, self._shaped(_predicted(solution, *settings, values).T).T)
 
     def predict(self, X: Any) -> Any:
+        """(samples, targets). For a Dask array it is one too, and nothing is computed yet."""
         check_is_fitted(self)
         return self._predict_with(self.solution_, X)
 
@@ -102,3 +109,18 @@ class Estimator(Regressor, MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         if not scored.any():
             return np.nan
         return float(r2_score(measured[:, scored], predicted[:, scored], sample_weight=weights))
+
+
+def _predicted(
+    solution: Any,
+    widths: Sequence[int],
+    only: list[int] | None,
+    dtype: Any,
+    device: str | Device,
+    memory: str | float | None,
+    X: Any,
+) -> Any:
+    features, chosen = band_matrices(X, widths), on_budget(device, memory, X)
+    with brief_spool().opened():
+        predicted = solution.predict(features, 0, X.shape[0], chosen, only=only, name="Input")
+    return predicted.astype(dtype, copy=False)

@@ -1,13 +1,14 @@
 """Memory budgets."""
 
 import functools
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from streams.compute.cluster import current_worker
 from streams.compute.devices import HOST, Device, resolve_device
-from streams.compute.work import current_worker
 from streams.errors import InputError
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -30,6 +31,12 @@ def parse_size(size: str | float) -> int:
     if not unit and count < _SMALLEST:
         raise InputError(f'memory={size!r} means {count} bytes; give a unit, as in "{number}GB"')
     return count
+
+
+def cache_limit(unless_set: float = 20e9) -> float:
+    """`CALCARINE_CACHE_LIMIT`, in bytes."""
+    limit = os.environ.get("CALCARINE_CACHE_LIMIT")
+    return unless_set if limit is None else parse_size(limit)
 
 
 def format_size(count: float) -> str:

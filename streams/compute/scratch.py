@@ -14,14 +14,14 @@ _ABANDONED_SECONDS = 14 * 24 * 3600
 
 
 class Scratch:
-    """A folder in the cache, removed when nothing uses it any more.
+    """A folder in the cache, or under another `root`, removed when nothing uses it any more.
 
     A folder with a `key` is a checkpoint: until `finish` is called it outlives the process, and
     the next job with that key takes it over. A job that finds it in use gets a folder of its own.
     """
 
-    def __init__(self, key: str | None = None) -> None:
-        root = cache_folder() / "work"
+    def __init__(self, key: str | None = None, root: Path | None = None) -> None:
+        root = (root or cache_folder()) / "work"
         with explaining_full_disk(root):
             root.mkdir(parents=True, exist_ok=True, mode=0o700)
             _remove_abandoned(root)

@@ -16,6 +16,7 @@ from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 from streams.compute.devices import HOST, Device
+from streams.compute.spool import SPOOL, Spool
 
 T = TypeVar("T")
 Job = Callable[[], None]
@@ -42,7 +43,8 @@ def stop_if_abandoned() -> None:
         raise CancelledError
 
 
-def _begin_thread(abandoned: threading.Event) -> None:
+def _begin_thread(abandoned: threading.Event, spool: Spool | None) -> None:
+    SPOOL.set(spool)
     _OWN_COUNT.set(1)
     _ABANDONED.set(abandoned)
 
@@ -61,7 +63,8 @@ def _pool(device: Device, most: int | None = None) -> Iterator[ThreadPoolExecuto
             stack.enter_context(_blas().limit(limits=cores // threads))
             stack.callback(_OWN_COUNT.reset, _OWN_COUNT.set(cores))
         abandoned = threading.Event()
-        pool = ThreadPoolExecutor(threads, initializer=_begin_thread, initargs=(abandoned,))
+        begin = functools.partial(_begin_thread, abandoned, SPOOL.get())
+        pool = ThreadPoolExecutor(threads, initializer=begin)
         stack.callback(pool.shutdown, cancel_futures=True)
         stack.callback(abandoned.set)
         yield pool

@@ -8,9 +8,9 @@ other files, not data.
 import io
 import json
 import pickle
-import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,10 +19,14 @@ from urllib.parse import quote
 
 import numpy as np
 
+from streams.chunked.graphs import DaskSource, spool_on_cluster
+from streams.chunked.source import ChunkedSource
 from streams.compute.progress import Progress
+from streams.compute.spool import SPOOL, Spool
 from streams.compute.threads import side_by_side
 from streams.errors import InputError
 from streams.matrices import LazyMatrix, NpyFile, copy_to_memory, write_npy
+from streams.sources import SlicedSource, Source
 from streams.storage.files import atomic
 from streams.storage.records import decode, encode
 from streams.storage.staging import clear_abandoned
@@ -31,24 +35,7 @@ T = TypeVar("T")
 Steps = Mapping[str, tuple[Any, ...]]
 """The arguments of each step, under a name that says which step of the job it is."""
 
-
-def _ask_distributed(question: str) -> Any:
-    # Nothing can be in scope unless the user has imported it, and the import is slow.
-    distributed = sys.modules.get("distributed")
-    try:
-        return distributed and getattr(distributed, question)()
-    except ValueError:
-        return None
-
-
-def current_worker() -> Any:
-    """The Dask worker that this code runs on, if any."""
-    return _ask_distributed("get_worker")
-
-
-def current_client() -> Any:
-    """The dask.distributed Client in scope, if there is one and this is not one of its workers."""
-    return _ask_distributed("default_client") if current_worker() is None else None
+_APART: ContextVar[list[DaskSource]] = ContextVar("sources sent apart")
 
 
 @dataclass(frozen=True)
@@ -101,7 +88,7 @@ class Workspace:
             return side_by_side(jobs, at_once, lambda count: report(stage, done + count, total))
         from distributed import as_completed
 
-        futures = [self.client.submit(_Step(function, each), pure=False) for each in steps]
+        futures = [self.client.submit(call, pure=False) for call in self._calls(function, steps)]
         try:
             for count, future in enumerate(as_completed(futures), done + 1):
                 if future.status == "error":
@@ -116,6 +103,20 @@ class Workspace:
         function = copy_to_memory if self.folder is None else _copy
         steps = {name: (matrix,) for name, matrix in matrices.items()}
         return self.map(stage, function, steps, at_once)
+
+    def _calls(self, function: Callable[..., Any], steps: list[tuple[Any, ...]]) -> list["_Step"]:
+        """The steps for workers, which have first computed the Dask arrays that those read."""
+        calls, spool = [_Step(function, each) for each in steps], SPOOL.get()
+        wanted: dict[DaskSource, list[tuple[int, int]]] = {}
+        for source, span in (each for call in calls for each in call.reads):
+            wanted.setdefault(source, []).append(span)
+        spooled: set[DaskSource] = set()
+        if spool and any(call.chunked for call in calls) and spool.share(self.client):
+            spooled = spool_on_cluster(spool, self.client, wanted)
+        for call in calls:
+            call.sources = [s.without_graph() if s in spooled else s for s, _ in call.reads]
+            call.spool, call.reads = spool if call.chunked else None, []
+        return calls
 
     def _next_name(self, function: Callable[..., Any], step: str) -> str:
         name = quote(f"{_name_of(function).strip('_')}-{step}", safe="")
@@ -139,24 +140,55 @@ class Workspace:
 
 
 class _Step:
-    """A call for a worker, in which stored results travel as paths."""
+    """A call for a worker, in which stored results travel as paths, and Dask arrays apart.
+
+    Attributes
+    ----------
+    reads : Each Dask array in it, with the samples that it has of that.
+    sources : What stands for each of those on the worker.
+    chunked : Whether it holds any source that goes through a spool.
+    """
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         import cloudpickle
 
-        class ByPath(cloudpickle.Pickler):  # type: ignore[misc]
+        reads: list[tuple[DaskSource, tuple[int, int]]] = []
+        self.reads, self.sources, self.chunked = reads, list[DaskSource](), False
+        self.spool: Spool | None = None
+
+        def by_reference(value: Any) -> Any:
+            if isinstance(value, NpyFile):
+                return value.as_path()
+            root, first = value, 0
+            while isinstance(root, SlicedSource):
+                first, root = first + root.first, root.parent
+            self.chunked |= isinstance(root, ChunkedSource)
+            if not isinstance(root, DaskSource):
+                return None
+            reads.append((root, (first, first + value.shape[0])))
+            return _sent_apart, (len(reads) - 1, first, value.shape[0])
+
+        class ByReference(cloudpickle.Pickler):  # type: ignore[misc]
             def reducer_override(self, value: Any) -> Any:
-                if isinstance(value, NpyFile):
-                    return value.as_path()
-                return super().reducer_override(value)
+                return by_reference(value) or super().reducer_override(value)
 
         buffer = io.BytesIO()
-        ByPath(buffer).dump((function, arguments))
+        ByReference(buffer).dump((function, arguments))
         self.call, self.__name__ = buffer.getvalue(), _name_of(function)
 
     def __call__(self) -> Any:
+        return copy_context().run(self._run)
+
+    def _run(self) -> Any:
+        _APART.set(self.sources)
+        SPOOL.set(self.spool)
         function, arguments = pickle.loads(self.call)
         return function(*arguments)
+
+
+def _sent_apart(number: int, first: int, length: int) -> Source:
+    source = _APART.get()[number]
+    return source if length == source.shape[0] else SlicedSource(source, first, length)
 
 
 def _name_of(function: Callable[..., Any]) -> str:

@@ -15,8 +15,9 @@ from streams.ephys.bins import Bins
 from streams.ephys.counts import UnitTimes, count
 from streams.errors import InputError, first_true
 from streams.events import EventTable
+from streams.frames import Listeners
 from streams.run import Run
-from streams.sources import DerivedSource, Source, spans
+from streams.sources import DerivedSource, Origins, Source, spans
 from streams.stream import Stream
 
 # A window that reaches further from its onset than this, in seconds, was typed in milliseconds.
@@ -199,11 +200,14 @@ class _Picked(DerivedSource):
     """Rows of another source, in any order and as often as they are wanted."""
 
     def __init__(self, parent: Source, rows: NDArray[Any]) -> None:
-        self.rows = rows.astype(np.int64)
+        self.rows, self.listeners = rows.astype(np.int64), Listeners()
         super().__init__(parent, (len(rows), *parent.shape[1:]), parent.dtype, ("rows", self.rows))
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         rows, places = np.unique(self.rows[start:stop], return_inverse=True)
-        stretches = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
-        parts = [self.parent.read(int(each[0]), int(each[-1]) + 1) for each in stretches]
-        return np.concatenate(parts)[places]
+        values = self.parent.pick(rows)[places].reshape(-1, *self.shape[1:])
+        self.listeners.tell(start, values)
+        return values
+
+    def origins(self, start: int, stop: int) -> Origins:
+        return iter(())  # they lie all over the parent

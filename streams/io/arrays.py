@@ -5,19 +5,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streams.channels import Columns
+from streams.chunked.source import in_its_chunks
 from streams.clock import Number, exact, exact_rate
 from streams.errors import InputError, first_true, listed
 from streams.io.binary import mapped_block, parsing
 from streams.io.containers import Container, open_container
 from streams.io.tables.table import Table, is_table, read_table
 from streams.matrices import transposed
-from streams.sources import MappedSource, Source
+from streams.sources import MappedSource, Source, along_second_axis
 from streams.storage.files import PathLike, existing
 from streams.storage.fingerprints import fingerprint, fingerprint_file
 from streams.stream import Kind, Stream
@@ -63,7 +65,8 @@ def read_array(
         with parsing(found):
             container = open_container(found)
             source = _Stored(container, _choose(container, key), time_axis)
-    return Stream(source, hertz, exact(start, "start"), channels, kind or "signal")
+    chunked = in_its_chunks(source, source.layout, source.axes)
+    return Stream(chunked, hertz, exact(start, "start"), channels, kind or "signal")
 
 
 def _choose(container: Container, key: str | None) -> str:
@@ -136,7 +139,11 @@ class _Stored(Source):
         self._loaded, self._lock = loaded, threading.Lock()
         with self._open() as array:
             stored, self.dtype = tuple(array.shape), np.dtype(array.dtype).newbyteorder("=")
-            chunk = getattr(array, "chunks", None) or (1,) * len(stored)
+            self.layout = SimpleNamespace(
+                chunks=getattr(array, "chunks", None),
+                compression=getattr(array, "compression", True),
+            )
+        chunk = self.layout.chunks or (1,) * len(stored)
         if not -len(stored) <= time_axis < len(stored):
             raise InputError(f"{self.name} has {len(stored)} axes, so no time_axis={time_axis}")
         shown = list(range(len(stored)))[:: -1 if container.is_reversed() else 1]
@@ -144,6 +151,7 @@ class _Stored(Source):
         self.shape = tuple(stored[axis] for axis in self.axes)
         self.stored_block = chunk[self.axes[0]]
         self.seeks_columns = len(stored) == 2 and chunk[self.axes[1]] < self.shape[1]
+        self.seeks_rows = self.whole
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_loaded": None, "_lock": None}
@@ -172,9 +180,11 @@ class _Stored(Source):
         return self._values(slice(start, stop), slice(None))
 
     def read_columns(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
-        if len(self.shape) != 2 or columns.step not in (None, 1):
+        plain = len(self.shape) == 2 or (len(self.shape) > 2 and self.layout.chunks)
+        if not plain or columns.step not in (None, 1):
             return super().read_columns(start, stop, columns)
-        return self._values(slice(start, stop), columns)
+        across, within = along_second_axis(self.shape, columns)
+        return self._values(slice(start, stop), across).reshape(stop - start, -1)[:, within]
 
     def _values(self, rows: slice, columns: slice) -> NDArray[Any]:
         with self._open() as array:
@@ -186,11 +196,14 @@ class _Stored(Source):
                 values = _arranged(np.asarray(array[index]), self.axes)
             return np.ascontiguousarray(values, self.dtype)
 
+    @property
+    def in_files(self) -> bool:
+        return not (self.container.path.is_dir() or isinstance(self.container, _TableFile))
+
     def fingerprint(self) -> str | None:
-        path = self.container.path
-        if path.is_dir() or isinstance(self.container, _TableFile):
+        if not self.in_files:
             return super().fingerprint()
-        return fingerprint("array", fingerprint_file(path), self.key, self.axes)
+        return fingerprint("array", fingerprint_file(self.container.path), self.key, self.axes)
 
 
 def _arranged(stored: NDArray[Any], axes: list[int]) -> NDArray[Any]:

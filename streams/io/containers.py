@@ -1,6 +1,5 @@
 """Files that hold arrays. Each is opened for one read and closed again."""
 
-import struct
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import numpy as np
 
 from streams.errors import InputError
 from streams.io.binary import damaged, parsing
+from streams.io.zips import member_start
 
 _MATLAB_NUMBERS = {"double", "single", "logical"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -71,11 +71,9 @@ class Npz(Container):
                 packed.seek(0)
                 yield np.lib.format.read_array(packed, allow_pickle=False)
             return
-        # An uncompressed member follows 30 bytes that end with the lengths of its name and notes.
         with self.path.open("rb") as file:
-            file.seek(member.header_offset + 26)
-            skipped = sum(struct.unpack("<HH", file.read(4)))
-        yield _mapped_npy(self.path, member.header_offset + 30 + skipped)
+            start = member_start(file, member.header_offset)
+        yield _mapped_npy(self.path, start)
 
 
 class Hdf5(Container):

@@ -14,6 +14,7 @@ from streams.clock import Number, exact, exact_rate
 from streams.errors import InputError
 from streams.frames import Listeners
 from streams.io.binary import parsing
+from streams.io.zips import ZipMembers
 from streams.ordering import by_name
 from streams.sources import Source
 from streams.storage.files import PathLike, existing
@@ -88,6 +89,8 @@ def _in_order(path: Path, names: list[str]) -> list[str]:
 
 
 class Images(Source):
+    seeks_rows = True
+
     def __init__(
         self,
         name: str,
@@ -99,6 +102,8 @@ class Images(Source):
         self.name, self.archive, self.files = name, archive, files
         self.size, self.background, self.dtype = size, background, np.dtype(np.uint8)
         self.listeners = Listeners()
+        with parsing(archive):
+            self.members = ZipMembers(archive, files) if archive else None
         (first,) = (self._pixels(*opened) for opened in self._opened(0, 1))
         self.shape = (len(files), *first.shape)
         if size is None:
@@ -125,15 +130,15 @@ class Images(Source):
     def _opened(self, start: int, stop: int) -> Iterator[tuple[str, Any]]:
         """Each image's name in messages, and the image with only its header read."""
         names = self.files[start:stop]
-        if self.archive is None:
+        if self.members is None:
             for name in names:
                 with Path(name).open("rb") as file:
                     yield name, _open_image(name, file)
             return
-        with parsing(self.archive), zipfile.ZipFile(self.archive) as archive:
-            for name in names:
+        with parsing(self.archive), self.members.open() as archive:
+            for number, name in enumerate(names, start):
                 label = f"{self.archive}/{name}"
-                yield label, _open_image(label, io.BytesIO(archive.read(name)))
+                yield label, _open_image(label, io.BytesIO(self.members.read(archive, number)))
 
     def _pixels(self, label: str, image: Any) -> NDArray[np.uint8]:
         from PIL import Image, ImageOps

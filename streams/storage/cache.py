@@ -13,18 +13,14 @@ from zipfile import BadZipFile
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.compute.memory import format_size, parse_size
-from streams.matrices import Flattened, Matrix, NpyFile, write_npy
+from streams.compute.memory import cache_limit, format_size
+from streams.compute.spool import SPOOL
+from streams.matrices import Flattened, LazyMatrix, Matrix, NpyFile, write_npy
 from streams.storage.files import atomic, cache_folder, explaining_full_disk, no_room
 from streams.storage.fingerprints import code_fingerprint, fingerprint
 from streams.stream import Stream
 
 T = TypeVar("T")
-
-
-def cache_limit() -> float:
-    """`CALCARINE_CACHE_LIMIT`, in bytes."""
-    return parse_size(os.environ.get("CALCARINE_CACHE_LIMIT", "20GB"))
 
 
 class DiskCache:
@@ -93,6 +89,8 @@ class CachedFeatures(Flattened):
         self.stream, self.cache = stream, DiskCache("features")
         self.size = int(np.prod(self.shape)) * self.dtype.itemsize
 
+    pick = LazyMatrix.pick
+
     @cached_property
     def path(self) -> Path | None:
         content = self.source.fingerprint() if self.size <= self.cache.limit else None
@@ -101,10 +99,14 @@ class CachedFeatures(Flattened):
 
     def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
         keyed_before = "path" in vars(self)
-        if self.path is None:
+        # A task that reads a part must neither compute the whole, nor read it all for its key.
+        part = (spool := SPOOL.get()) is not None and spool.partial
+        if (part and not self.source.in_files) or self.path is None:
             return super().read(start, stop, columns)
         if (values := self.cache.read(self.path, read_rows, start, stop, columns)) is not None:
             return values
+        if part:
+            return super().read(start, stop, columns)
         if keyed_before:  # the stimulus or a function's settings may have changed since
             del self.path
             return self.read(start, stop, columns)

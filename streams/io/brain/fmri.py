@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.channels import Channels
+from streams.chunked.source import ChunkedSource
 from streams.clock import Number, exact
 from streams.errors import InputError
 from streams.geometry import Vertices
@@ -65,7 +66,10 @@ def read_fmri(
         if len(scans) == 2
         else scans[0].channels(masks[0])
     )
-    source, first = _Masked(scans, masks), exact(start, "start")
+    source: Source = _Masked(scans, masks)
+    if any(scan.compressed for scan in scans):
+        source = ChunkedSource(source, [1], spooled=False)
+    first = exact(start, "start")
     return Stream(source, 1 / steps[0], first, channels, "trials" if trials else "bold")
 
 

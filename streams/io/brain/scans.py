@@ -42,6 +42,8 @@ class Scan(ABC):
     """Whether it costs less to read fewer channels."""
     read_whole: bool = False
     """Whether it costs no less to read fewer volumes."""
+    compressed: bool = False
+    """Whether its volumes must be inflated in order."""
 
     @abstractmethod
     def channels(self, mask: NDArray[np.bool_]) -> Channels:

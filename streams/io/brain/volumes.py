@@ -22,6 +22,7 @@ _MGH_DATA = 284
 class _Volumes(Scan):
     def __init__(self, content: FileBytes, header: Any, offset: int, shape: tuple[int, ...]):
         self.content, self.path, self.offset = content, content.path, offset
+        self.compressed = content.compressed
         if min(shape, default=0) < 1:
             raise damaged(self.path, f"its header gives the shape {shape}")
         if sum(size > 1 for size in shape[3:]) > 1:

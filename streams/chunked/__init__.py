@@ -1,0 +1,1 @@
+"""Arrays that come in chunks: Dask, Zarr, HDF5 and xarray."""
