@@ -5,7 +5,7 @@ small ones too small. So each is replaced by the variance that held-out samples 
 direction. Shared sources keep their size, as in a low-rank model, and the rest shrink to a floor.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -18,9 +18,6 @@ from streams.compute.memory import with_room
 from streams.compute.resident import fetch
 from streams.matrices import Values
 from streams.sources import spans
-
-Samples = Callable[[int, int], Iterator[Array]]
-"""Reads samples [first, last) in blocks, in float64."""
 
 _FOLDS = 3
 # No direction is trusted to be quieter than this share of a channel's own variance.
@@ -61,7 +58,7 @@ def _whitener(residuals: NDArray[Any], device: Device) -> Values:
     def samples(first: int, last: int) -> Iterator[Array]:
         return (each / units for each in blocks(first, last))
 
-    edges = np.cumsum([0, *map(len, np.array_split(np.arange(count), _FOLDS))]).tolist()
+    edges = [fold * (count // _FOLDS) + min(fold, count % _FOLDS) for fold in range(_FOLDS + 1)]
     if count - count // _FOLDS < width:
         whole = xp.concat(list(samples(0, count)))
         products = whole @ whole.T
@@ -70,8 +67,9 @@ def _whitener(residuals: NDArray[Any], device: Device) -> Values:
         if count < width:
             directions = (directions / device.put(np.sqrt(sizes)[:, None])) @ whole
     else:
-        products = add_up(each.T @ each for each in samples(0, count))
-        folds = [_by_channels(products, samples, *fold, device) for fold in pairwise(edges)]
+        by_fold = [add_up(each.T @ each for each in samples(*fold)) for fold in pairwise(edges)]
+        products = add_up(by_fold)
+        folds = [_by_channels(products, by_fold.pop(0), device) for _ in range(_FOLDS)]
         sizes, directions = _principal(products, device)
     gains = 1 / np.sqrt(_held_out_variances(folds, count, width))
     # Directions outside the samples' span share the smallest variance. So the matrix is the
@@ -104,14 +102,11 @@ def _by_samples(products: Array, first: int, last: int, device: Device) -> tuple
     return along / sizes, float(xp.linalg.trace(products[first:last, first:last]))
 
 
-def _by_channels(
-    products: Array, samples: Samples, first: int, last: int, device: Device
-) -> tuple[Values, float]:
-    """The same, from the `products` of all pairs of channels."""
-    held = add_up(each.T @ each for each in samples(first, last))
+def _by_channels(products: Array, held: Array, device: Device) -> tuple[Values, float]:
+    """The same, from the products of all pairs of channels: in all samples, and in those `held`."""
     vectors = _principal(products - held, device)[1]
-    along = (column_sums(each @ vectors.T, device, squared=True) for each in samples(first, last))
-    return to_host(add_up(along)), float(device.xp.linalg.trace(held))
+    along = device.xp.vecdot(vectors @ held, vectors)
+    return to_host(along), float(device.xp.linalg.trace(held))
 
 
 def _held_out_variances(folds: list[tuple[Values, float]], count: int, width: int) -> Values:

@@ -388,7 +388,7 @@ def test_autocorrelation_across_the_edges_of_blocks(other_device, monkeypatch):
 
 def test_noise_is_estimated_on_the_card_and_long_runs_stream_through_it(monkeypatch):
     noise = np.random.default_rng(0).normal(size=(6000, 20)).astype(np.float32)
-    for free, decomposed, passes in ((10**9, 4, 1), (300_000, 4, 4), (10_000, 0, 0)):
+    for free, decomposed, passes in ((10**9, 4, 1), (300_000, 4, 2), (10_000, 0, 0)):
         card, counts = metered(monkeypatch, free)
         np.testing.assert_allclose(whitener(noise, card.within()), whitener(noise), atol=1e-6)
         assert counts["decomposed"] == decomposed and counts["largest"] < free / 4
