@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -190,6 +191,48 @@ def workers(report: Report, folder: Path, device: str) -> None:
     report.row("  with one killed half way", f"differs by {error:.0e}", "same result", error < 1e-3)
 
 
+def dask_input(report: Report, folder: Path, device: str) -> None:
+    """A stimulus that Dask computes, against the same from memory-mapped files."""
+    import dask.array as da
+
+    days, chunks, rows, width = 3, 8, 500 if report.quick else 50_000, 96
+    computed: list[int] = []
+
+    def chunk(day: int, block_id: Any = None) -> Any:
+        computed.append(day)
+        return np.random.default_rng([day, block_id[0]]).standard_normal((rows, width), np.float32)
+
+    layout = {"chunks": ((rows,) * chunks, (width,)), "meta": np.empty((0, 0), np.float32)}
+    arrays = [da.map_blocks(chunk, day, **layout) for day in range(days)]
+    responses = []
+    for day, array in enumerate(arrays):
+        np.save(folder / f"{day}.npy", x := array.compute())
+        noise = np.random.default_rng(day).standard_normal((len(x), 4), np.float32)
+        responses.append(cal.Stream.from_array(x[:, :4] + noise, 100))
+    mapped = [np.load(folder / f"{day}.npy", mmap_mode="r") for day in range(days)]
+    one_pass, _ = timed(lambda: [array[:, 0].sum().compute() for array in arrays], 3)
+
+    def fitted(stimuli: list[Any], memory: str) -> Any:
+        computed.clear()
+        streams = [cal.Stream.from_array(each, 100) for each in stimuli]
+        runs = list(map(cal.Run, streams, responses))
+        model = cal.Encoder(cal.Raw(), cal.Lags(0, 0.03)).fit(runs, memory=memory, device=device)
+        return model.weights().values
+
+    for memory in ("100MB", "300MB", "4GB"):
+        files, expected = timed(partial(fitted, mapped, memory), 3)
+        seconds, weights = timed(partial(fitted, arrays, memory), 3)
+        passes = len(computed) / (days * chunks)
+        ratio = seconds / (files + passes * one_pass)
+        figure = (
+            f"{seconds:.2f} s, with {passes:.1f} computations a chunk: {ratio:.2f}x that from "
+            f"files ({files:.2f} s) plus those passes ({one_pass:.2f} s each)"
+        )
+        met = passes <= 2 and ratio <= 1.3 and np.allclose(weights, expected, atol=1e-4)
+        name = f"{days * chunks * rows:,} x ({width} x 4) x 4 from Dask, under {memory}"
+        report.row(name, figure, "2 computations, 1.3x", met)
+
+
 def kills(report: Report, folder: Path, device: str) -> None:
     """Each of twenty fits through the command line is killed once, and then run again."""
     study = Study(folder / "killed", 6, 1000 if report.quick else 100_000, 32, 16, 50).write()
@@ -241,6 +284,7 @@ CASES = {
     "wide": wide,
     "both": both,
     "adding": adding,
+    "dask": dask_input,
     "workers": workers,
     "kills": kills,
 }

@@ -1,6 +1,8 @@
 """The `calcarine` command. Each sub-command imports what it needs, so that --help is quick."""
 
 import gc
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -59,6 +61,9 @@ for _module in (
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Windows writes to a pipe or a file in a code page that lacks most of Unicode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="calcarine")
     finally:

@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from streams.errors import InputError
-from streams.storage.files import explaining_full_disk
-from streams.storage.staging import clear_abandoned
+from streams.storage.files import contents, explaining_full_disk
+from streams.storage.staging import clear_abandoned, discard_lock
 
 
 class BusyError(InputError):
@@ -30,7 +30,7 @@ class Output:
 
     @property
     def taken(self) -> bool:
-        return self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir()))
+        return self.folder.exists() and (not self.folder.is_dir() or bool(contents(self.folder)))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -49,9 +49,7 @@ class Output:
             yield
         finally:
             self._tidy()
-            with suppress(OSError):
-                file.unlink()
-            lock.release()
+            discard_lock(lock)
             with suppress(OSError):
                 self.checkpoint.rmdir()  # only if there are no steps to carry on from
 

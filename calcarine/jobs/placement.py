@@ -13,6 +13,7 @@ from calcarine.study.file import Study
 from calcarine.study.kinds import SettingError, arguments
 from streams.channels import Channels
 from streams.errors import InputError
+from streams.storage.files import path_from
 
 _SIGNS_OF_A_SURFACE = ("surfaces", "surf", "*flat*.gii", "*inflated*.gii", "*pial*.gii")
 
@@ -47,8 +48,8 @@ def placement(study: Study, output: Path) -> dict[str, Any] | None:
     here = table.surface != "fsaverage5" and any(any(folder.glob(s)) for s in _SIGNS_OF_A_SURFACE)
     return {
         "name": None if here else table.surface,
-        "folder": os.path.relpath(folder.resolve(), output) if here else None,
-        "flat": [os.path.relpath(study.resolve(path).resolve(), output) for path in table.flat],
+        "folder": path_from(output, folder.resolve()) if here else None,
+        "flat": [path_from(output, study.resolve(path).resolve()) for path in table.flat],
         "coordinates": table.coordinates,
         "transform": table.transform,
     }

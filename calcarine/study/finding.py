@@ -1,6 +1,5 @@
 """Finding a study's runs among its files."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from streams.errors import InputError
 from streams.io.bids import runs as bids
 from streams.io.bids.files import BidsRun, Label, NoRunsError, find_bids, label_of
 from streams.io.identities import read_identity
+from streams.storage.files import path_from
 from streams.subjects import RELABEL, first_clash, names_subjects, subject_of
 
 
@@ -215,9 +215,9 @@ class _Finder:
             labels = {key: label_of(value) for key, value in given.items() if value is not None}
             run = self.run({"run": number} | labels, table, f"runs[{number}].")
             if "run" not in labels:  # its place in the list can change, so it goes by its file
-                file = Path(os.path.relpath(run.response.files[-1], self.study.path.parent))
+                file = path_from(self.study.path.parent, run.response.files[-1])
                 key = run.response.options.get("key")
-                run = replace(run, name=file.as_posix() + (f" [{key}]" if key else ""))
+                run = replace(run, name=file + (f" [{key}]" if key else ""))
             yield run
         if self.settings.runs:
             return

@@ -19,6 +19,7 @@ from streams.io.bids import runs as bids
 from streams.io.bids.files import Label
 from streams.io.brain.repetition import applicable_sidecars
 from streams.run import Run, Stimulus
+from streams.storage.files import is_litter
 from streams.stream import Stream
 
 
@@ -57,7 +58,9 @@ class RunFiles:
         sidecars = [each for path in self.response.paths for each in applicable_sidecars(path)]
         paths = dict.fromkeys([*self.files, *masks, *sidecars])
         within = (sorted(path.rglob("*")) if path.is_dir() else [path] for path in paths)
-        return [file for files in within for file in files if file.is_file()]
+        return [
+            file for files in within for file in files if file.is_file() and not is_litter(file)
+        ]
 
     @property
     def complete(self) -> bool:

@@ -5,16 +5,15 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from encoding.encoder import Encoder, setting_of
 from encoding.features.base import Stimulus, WrappedSpace
 from streams.clock import Clock
 from streams.compute.devices import Device
 from streams.compute.memory import on_budget
 from streams.compute.scratch import Scratch
+from streams.io.arrays import read_array
 from streams.matrices import Flattened, write_npy
-from streams.sources import ArraySource, MappedSource
+from streams.sources import ArraySource
 from streams.stream import Stream
 
 
@@ -36,7 +35,9 @@ class _Remembered(WrappedSpace):
             if not isinstance(stream.source, ArraySource):
                 path = self.scratch.path / f"{id(self)}-{len(self.known)}.npy"
                 write_npy(path, Flattened(stream))
-                stored = MappedSource(np.load(path, mmap_mode="r"), stream.name)
+                # Not a map, which stays open: macOS lets a process open only 256 files.
+                stored = read_array(path, stream.rate).source
+                stored.name = stream.name
                 stream = replace(stream, source=stored)
             self.known[key] = stream
         return self.known[key]

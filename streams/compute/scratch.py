@@ -4,11 +4,12 @@ import shutil
 import time
 import uuid
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from streams.storage.files import cache_folder, explaining_full_disk
-from streams.storage.staging import try_lock
+from streams.storage.staging import discard_lock, try_lock
 
 _ABANDONED_SECONDS = 14 * 24 * 3600
 
@@ -45,13 +46,15 @@ def _try_lock(folder: Path) -> Any:
 
 
 def _release(folder: Path, lock: Any, resumable: list[bool]) -> None:
-    if not resumable[0]:
-        # The rename makes it vanish at once, so that a kill cannot leave half a checkpoint.
-        doomed = folder.with_name(f"private-{uuid.uuid4().hex}")
-        if folder.exists():
-            shutil.rmtree(folder.rename(doomed), ignore_errors=True)
-        Path(lock.lock_file).unlink(missing_ok=True)
-    lock.release()
+    if resumable[0]:
+        lock.release()
+        return
+    # The rename makes it vanish at once, so that a kill cannot leave half a checkpoint. Windows
+    # refuses it while a file is open, and a later job then removes the folder.
+    with suppress(OSError):
+        doomed = folder.rename(folder.with_name(f"private-{uuid.uuid4().hex}"))
+        shutil.rmtree(doomed, ignore_errors=True)
+    discard_lock(lock)
 
 
 def _remove_abandoned(root: Path) -> None:
@@ -62,5 +65,5 @@ def _remove_abandoned(root: Path) -> None:
             stale = folder.is_dir() and (old or folder.name.startswith("private-"))
             if stale and (lock := _try_lock(folder)):
                 _release(folder, lock, [False])
-        except FileNotFoundError:
-            continue  # another job removed it first
+        except (FileNotFoundError, PermissionError):
+            continue  # another job is removing it

@@ -217,10 +217,12 @@ class Spool:
             with draft.open("wb") as file:
                 np.ascontiguousarray(values).tofile(file)
             return draft.replace(folder / box.file_name)
-        except OSError:  # as under a quota, which the free space does not show
-            self.disk = self.disk[0], math.inf
+        except OSError:
             with suppress(OSError):
                 draft.unlink()
+            if (folder / box.file_name).exists():  # Windows replaces no file that is being read
+                return folder / box.file_name
+            self.disk = self.disk[0], math.inf  # as under a quota, which free space does not show
             return None
 
     @contextmanager

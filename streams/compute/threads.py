@@ -6,6 +6,7 @@ products. So whole jobs go to threads instead, each with BLAS on one core.
 
 import functools
 import operator
+import os
 import sys
 import threading
 from collections import deque
@@ -15,6 +16,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
+from streams.compute.cluster import current_worker
 from streams.compute.devices import HOST, Device
 from streams.compute.spool import SPOOL, Spool
 
@@ -34,7 +36,18 @@ def core_count(device: Device = HOST) -> int:
     if not device.is_host:
         return 1
     counts = (library.num_threads for library in _blas().lib_controllers)
-    return _OWN_COUNT.get() or int(max(counts, default=1))
+    return _OWN_COUNT.get() or int(max(counts, default=0)) or _cores_without_blas()
+
+
+def _cores_without_blas() -> int:
+    """For a BLAS that cannot be asked, such as Apple's Accelerate."""
+    for name in ("VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS"):
+        if (count := os.environ.get(name, "").partition(",")[0].strip()).isdigit() and int(count):
+            return int(count)
+    if current_worker() is not None:
+        return 1
+    usable = getattr(os, "sched_getaffinity", None)
+    return len(usable(0)) if usable else os.cpu_count() or 1
 
 
 def stop_if_abandoned() -> None:

@@ -120,8 +120,8 @@ class Workspace:
 
     def _next_name(self, function: Callable[..., Any], step: str) -> str:
         name = quote(f"{_name_of(function).strip('_')}-{step}", safe="")
-        self._mapped[name] += 1
-        return name if self._mapped[name] == 1 else f"{name}+{self._mapped[name]}"
+        self._mapped[folded := name.casefold()] += 1  # as macOS and Windows compare names
+        return name if self._mapped[folded] == 1 else f"{name}+{self._mapped[folded]}"
 
     def _load(self, place: Path) -> Any:
         def get_array(name: str) -> Any:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from streams.errors import InputError
 from streams.matrices import LazyMatrix, rows_a_block
 from streams.sources import spans
-from streams.storage.files import PathLike, atomic, existing, refuse_existing
+from streams.storage.files import PathLike, atomic, contents, existing, refuse_existing
 from streams.storage.fingerprints import fingerprint_blocks
 from streams.storage.records import decode, encode
 
@@ -31,7 +31,7 @@ def save_archive(
     import zarr
 
     target = refuse_existing(path, overwrite)
-    if target.is_dir() and any(target.iterdir()) and _attributes(target).get("format") != kind:
+    if target.is_dir() and contents(target) and _attributes(target).get("format") != kind:
         raise InputError(f"{path} is a folder, but not a {kind}, so it is not overwritten")
     with atomic(target, overwrite=overwrite) as draft:
         group = zarr.open_group(draft, mode="w")

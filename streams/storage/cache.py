@@ -57,13 +57,22 @@ class DiskCache:
         with explaining_full_disk(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         self._prune(self.limit - size)
+        try:
+            self._write(path, what, size, writer, value)
+        except PermissionError:
+            if not path.exists():  # otherwise another process has made it, and has it open
+                raise
+        return True
+
+    def _write(
+        self, path: Path, what: str, size: int, writer: Callable[..., Any], value: Any
+    ) -> None:
         with atomic(path, overwrite=True, durable=self.durable) as draft:
             total, _, free = shutil.disk_usage(self.folder)
             if total and size > free:  # now, and not after hours of computing
                 needed = f"{what} take {format_size(size)}"
                 raise no_room(path, f"{needed}, and {format_size(free)} are free")
             writer(draft, value)
-        return True
 
     def _prune(self, room: float) -> None:
         files = []
@@ -74,7 +83,8 @@ class DiskCache:
         for _, size, path in sorted(files, reverse=True):
             room -= size
             if room < 0:
-                path.unlink(missing_ok=True)
+                with suppress(FileNotFoundError, PermissionError):  # Windows keeps one in use
+                    path.unlink()
 
 
 def read_rows(path: Path, start: int, stop: int, columns: slice = slice(None)) -> NDArray[Any]:

@@ -4,7 +4,7 @@ import errno
 import os
 import unicodedata
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from streams.storage.staging import PREVIOUS, clear_abandoned, staging_folder
@@ -29,6 +29,23 @@ def as_on_disk(path: Path) -> Path:
     parent = as_on_disk(path.parent)
     forms = [parent / name for name in spellings(path.name)]
     return next(filter(os.path.lexists, forms), forms[0])
+
+
+def is_litter(path: Path) -> bool:
+    """Whether macOS or Windows put it there, as on merely showing its folder."""
+    return path.name.startswith("._") or path.name in (".DS_Store", "Thumbs.db", "desktop.ini")
+
+
+def contents(folder: Path) -> list[Path]:
+    """What a folder holds, litter aside."""
+    return [path for path in folder.iterdir() if not is_litter(path)]
+
+
+def path_from(folder: Path, path: Path) -> str:
+    """The way from `folder` to `path`, with slashes. One on another drive stays absolute."""
+    with suppress(ValueError):
+        path = Path(os.path.relpath(path, folder))
+    return path.as_posix()
 
 
 def existing(path: PathLike, what: str) -> Path:
@@ -71,7 +88,7 @@ def atomic(
                 with written.open("rb+" if os.name == "nt" else "rb") as file:
                     os.fsync(file.fileno())
         refuse_existing(path, overwrite)
-        if draft.is_file() and target.is_dir() and any(target.iterdir()):
+        if draft.is_file() and target.is_dir() and contents(target):
             raise FileExistsError(f"{path} is a folder, which a file never replaces; name a file")
         if draft.exists() and target.exists() and (target.is_dir() or draft.is_dir()):
             target.rename(staging / f"{PREVIOUS}{target.name}")  # a rename cannot replace a folder

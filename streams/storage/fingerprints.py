@@ -55,10 +55,17 @@ def file_stamp(path: Path) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
+def _changed_ns(path: Path) -> int:
+    """When a file last changed. On Windows, ctime is when it was made."""
+    status = path.stat()
+    postdated = status.st_mtime_ns > time.time_ns() + _SETTLED_SECONDS * 1e9
+    return status.st_ctime_ns if postdated else max(status.st_ctime_ns, status.st_mtime_ns)
+
+
 def outwait_tick(paths: Iterable[Path]) -> None:
     """Return once any further change to these files would change their stamps."""
     ready = 0.0
-    for changed in (path.stat().st_ctime_ns for path in paths):
+    for changed in (_changed_ns(path) for path in paths):
         # A file system that keeps fractions of a second has a much faster clock.
         tick = _FINE_TICK_SECONDS if changed % 10**9 else _SETTLED_SECONDS
         ready = max(ready, min(changed / 1e9, time.time()) + tick)
@@ -70,7 +77,7 @@ def fingerprint_file(path: Path) -> str:
     stamp = file_stamp(path)
     digest, settled = _HASHES.get(stamp, ("", False))
     if not settled:
-        settled = time.time() - path.stat().st_ctime >= _SETTLED_SECONDS
+        settled = time.time() - _changed_ns(path) / 1e9 >= _SETTLED_SECONDS
         digest = _hash_file(path)
         if len(_HASHES) >= _MOST_HASHES:
             _HASHES.clear()

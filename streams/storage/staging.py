@@ -36,6 +36,19 @@ def try_lock(file: Path) -> Any:
     return lock
 
 
+def discard_lock(lock: Any) -> None:
+    """Let go of a lock, and remove its file."""
+    file = Path(lock.lock_file)
+    try:
+        file.unlink(missing_ok=True)  # while it is held, so that nobody else takes this file
+    except OSError:
+        # Windows removes no open file, so there it is just as safe to let go first.
+        lock.release()
+        with suppress(OSError):
+            file.unlink()
+    lock.release()
+
+
 @contextmanager
 def staging_folder(parent: Path) -> Iterator[Path]:
     """Yield a new folder in `parent`, and remove it afterwards."""

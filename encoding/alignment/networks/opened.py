@@ -17,7 +17,7 @@ from encoding.alignment.networks.saving import load_network, network_hash, origi
 from encoding.alignment.networks.seen import SeenImages, alignment_of
 from streams.errors import InputError
 from streams.frames import Size
-from streams.storage.fingerprints import code_fingerprint, fingerprint
+from streams.storage.fingerprints import code_fingerprint, file_stamp, fingerprint
 from streams.stream import Stream
 
 _PREPARING = threading.RLock()
@@ -121,9 +121,9 @@ def open_named(name: str) -> OpenedNetwork:
     """A network by its name or folder, opened again only if its files have changed."""
     path = Path(name)
     files = sorted(path.iterdir()) if path.is_dir() else [path]
-    statuses = [file.stat() for file in files if file.is_file()]
+    stamps = tuple(file_stamp(file) for file in files if file.is_file())
     with _PREPARING:
-        return _open_named(name, tuple((s.st_ino, s.st_size, s.st_ctime_ns) for s in statuses))
+        return _open_named(name, stamps)
 
 
 @functools.lru_cache(maxsize=4)

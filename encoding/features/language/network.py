@@ -18,7 +18,7 @@ from encoding.alignment.networks.hub.loading import (
 )
 from streams.compute.devices import Device
 from streams.errors import InputError, import_extra
-from streams.storage.fingerprints import fingerprint, fingerprint_file
+from streams.storage.fingerprints import file_stamp, fingerprint, fingerprint_file
 
 _PURPOSE = "LanguageModel"
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
@@ -32,7 +32,7 @@ _OPENING = threading.Lock()
 def open_network(name: str, revision: str | None) -> "LanguageNetwork":
     """The model, loaded once. One in a folder is loaded again if the folder changes."""
     files = sorted(Path(name).iterdir()) if Path(name).is_dir() else []
-    stamps = tuple((file.name, file.stat().st_size, file.stat().st_ctime_ns) for file in files)
+    stamps = tuple(map(file_stamp, files))
     with _OPENING:
         for network in _OPEN:
             if network.asked[:2] == (name, stamps) and revision in network.asked[2:]:

@@ -98,7 +98,7 @@ def _choose_channels(
 def _open(path: Path) -> Any:
     rawio = import_extra("neo.rawio", "ephys", "Reading raw voltage")
     folder = path if path.is_dir() else path.parent
-    headers = [path] if path.is_file() else sorted(folder.glob("*.rh[ds]"))
+    headers = [path] if path.is_file() else sorted(folder.glob("[!.]*.rh[ds]"))
     if len(headers) > 1:
         raise InputError(f"{path} holds {len(headers)} Intan files; read them one at a time")
     if headers and headers[0].suffix in (".rhd", ".rhs"):

@@ -162,7 +162,7 @@ def _events(raw: Path, own: dict[str, str], stem: str) -> Path:
     # Some versions of fMRIPrep write run-01 as run-1.
     mine = {key: label_of(value) for key, value in own.items()}
     for depth in range(len(parts), -1, -1):
-        tables = {p: _entities(p)[0] for p in raw.joinpath(*parts[:depth]).glob("*_events.tsv")}
+        tables = {p: _entities(p)[0] for p in raw.joinpath(*parts[:depth]).glob("[!.]*_events.tsv")}
         apply = {
             path: len(found)
             for path, found in sorted(tables.items())
