@@ -127,7 +127,8 @@ def as_matrix(stream: Stream) -> Matrix:
     """A stream as (samples, channels): its own array where that is in memory."""
     source = stream.source
     if type(source) is ArraySource and type(source.array) is np.ndarray and stream.ndim <= 2:
-        return source.array.reshape(len(stream), -1)
+        # A card knows what it holds by identity, so a matrix is not wrapped in a new view.
+        return source.array if stream.ndim == 2 else source.array.reshape(len(stream), -1)
     return Flattened(stream)
 
 

@@ -100,7 +100,7 @@ def test_the_cosine_transform_by_fourier_s(sim, other_device, count):
 def large(sim, width=500):
     signal, stimulus = sim.series(400, width), sim.series(400, 2)
     runs = [sim.run(stimulus, signal + sim.series(400, width)) for _ in range(2)]
-    return runs, [signal] * 2, [signal + sim.series(400, width) for _ in runs]
+    return runs, [signal, signal.copy()], [signal + sim.series(400, width) for _ in runs]
 
 
 CEILINGS = {
@@ -112,9 +112,9 @@ CEILINGS = {
 # The series that go up, and the least products for each response: of draws, or of pairs of repeats.
 WORK = {
     "permutation": (2, 300),
-    "bootstrap": (1.5, 100),
-    "compare r": (3.5, 100),
-    "compare r2": (3.5, 50),
+    "bootstrap": (2, 100),
+    "compare r": (3, 100),
+    "compare r2": (3, 50),
     "ceiling of runs": (2, 6),
     "ceiling of an array": (1, 6),
 }
@@ -126,7 +126,7 @@ def test_the_work_is_the_card_s_and_data_go_up_once(sim, monkeypatch, name):
     (CALLS | CEILINGS)[name](*large(sim), device=card)
     series, products = WORK[name]
     assert counts["products"] >= products * size
-    assert series <= counts["uploaded"] / size < series + 1.5
+    assert series <= counts["uploaded"] / size < series + 0.9
 
 
 @pytest.mark.parametrize("limit", ["card", "memory"])
