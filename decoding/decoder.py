@@ -12,6 +12,7 @@ from decoding.responses import Response
 from decoding.saving import save_decoder
 from encoding.design.recipe import as_runs
 from streams.compute.progress import Progress
+from streams.compute.spool import spooled
 from streams.frames import Size
 from streams.run import Run, Stimuli
 from streams.storage.files import PathLike
@@ -69,6 +70,7 @@ class Decoder(Likelihood):
         """
         return reconstruct(self, response, prior, method, top, shown, exclude_shown, size, progress)
 
+    @spooled
     def identify(
         self,
         runs: Run | Sequence[Run],

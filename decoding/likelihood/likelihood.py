@@ -21,6 +21,7 @@ from streams.compute.devices import Device, resolve_device, to_host
 from streams.compute.memory import on_budget, with_room
 from streams.compute.progress import Progress
 from streams.compute.resident import fetch
+from streams.compute.spool import spooled
 from streams.errors import InputError, check_count
 from streams.matrices import Matrix
 from streams.run import Run, Stimuli
@@ -59,6 +60,7 @@ class Likelihood:
         chosen = "not fitted" if self._calibration is None else f"{len(self.channels):,} channels"
         return f"Decoder({self.model!r}, {chosen})"
 
+    @spooled
     def fit(
         self,
         runs: Run | Sequence[Run],

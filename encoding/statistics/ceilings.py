@@ -24,6 +24,7 @@ from streams.cleaning import Cleaning, kind_of
 from streams.compute.devices import Array, Device, rows_of, to_host
 from streams.compute.memory import on_budget
 from streams.compute.resident import fetch
+from streams.compute.spool import spooled
 from streams.errors import InputError
 from streams.matrices import Matrix, Values
 from streams.run import Run
@@ -74,6 +75,7 @@ class NoiseCeiling(Result):
         return f"NoiseCeiling({''.join(medians)}{sizes})"
 
 
+@spooled
 def noise_ceiling(
     repeats: Sequence[Run] | NDArray[Any],
     model: Model | Prediction | None = None,

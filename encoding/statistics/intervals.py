@@ -14,6 +14,7 @@ from encoding.statistics.validation import CrossValidation
 from streams.channels import Channels
 from streams.compute.devices import HOST, Array, Device
 from streams.compute.memory import memory_budget
+from streams.compute.spool import spooled
 from streams.errors import InputError
 from streams.matrices import Values
 
@@ -87,6 +88,7 @@ class Comparison(Result):
         )
 
 
+@spooled
 def bootstrap(
     model: Predictor,
     runs: Runs = None,
@@ -125,6 +127,7 @@ def bootstrap(
     )
 
 
+@spooled
 def compare(
     model_a: Predictor,
     model_b: Predictor,

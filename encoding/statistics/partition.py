@@ -20,6 +20,7 @@ from encoding.statistics.refitting import checked_encoder, device_of, for_refitt
 from streams.channels import Channels
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
+from streams.compute.spool import spooled
 from streams.errors import InputError
 from streams.run import Run
 
@@ -79,6 +80,7 @@ class Partition(Result):
         return f"Partition(mean R²: {means})"
 
 
+@spooled
 def partition_variance(
     encoder: Encoder,
     train: Run | Sequence[Run],

@@ -25,6 +25,7 @@ from encoding.statistics.resampling import left_out
 from streams.channels import Channels
 from streams.compute.devices import HOST, Array, Device, dtype_of, to_host
 from streams.compute.progress import Progress
+from streams.compute.spool import spooled
 from streams.errors import check_count
 from streams.matrices import Values
 from streams.sources import spans
@@ -74,6 +75,7 @@ class Significance(Result):
         )
 
 
+@spooled
 def permutation_test(
     model: Predictor,
     runs: Runs = None,

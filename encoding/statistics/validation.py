@@ -25,6 +25,7 @@ from streams.compute.devices import Device
 from streams.compute.memory import memory_budget
 from streams.compute.progress import Progress
 from streams.compute.scratch import Scratch
+from streams.compute.spool import spooled
 from streams.compute.work import Workspace
 from streams.matrices import Flags, Flattened, Matrix
 from streams.run import Run
@@ -52,6 +53,7 @@ class CrossValidation(Scores):
     rate: float
 
 
+@spooled
 def cross_validate(
     encoder: Encoder,
     runs: Run | Sequence[Run],
