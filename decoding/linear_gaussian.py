@@ -22,6 +22,7 @@ from streams.cleaning import nuisance_of
 from streams.compute.algebra import add_to_diagonals, conjugate_gradients
 from streams.compute.devices import Array, Device, add_up, to_host
 from streams.compute.memory import with_room
+from streams.compute.spool import spooled
 from streams.errors import InputError, check_count
 from streams.matrices import Matrix, row_blocks
 from streams.run import Run
@@ -94,6 +95,7 @@ class LinearGaussian:
         self.lags = range(min(b.first for b in bands), max(b.last for b in bands) + 1)
         self.priors: list[GaussianPrior] | None = None
 
+    @spooled
     def fit(self, stimuli: Distractors) -> Self:
         """Learn the prior from stimuli like those to come: Streams, or the training Runs."""
         decoder, design = self.decoder, self.decoder.model.design

@@ -23,10 +23,12 @@ from encoding.scorer import Scorer
 from encoding.scores import Scores
 from encoding.statistics.validation import CrossValidation
 from streams.compute.devices import Device
+from streams.compute.spool import spooled
 from streams.errors import InputError
 from streams.storage.files import PathLike, refuse_existing
 
 
+@spooled
 def report(
     model: Model,
     held_out: Any = None,

@@ -37,6 +37,7 @@ from encoding.solvers.contract import PenalisedFit
 from streams.cleaning import SHARED, Cleaning
 from streams.compute.devices import Device, resolve_device
 from streams.compute.memory import memory_budget, on_budget
+from streams.compute.spool import spooled
 from streams.matrices import Flags
 from streams.run import Run
 from streams.storage.files import PathLike
@@ -145,6 +146,7 @@ class BackwardModel:
             return showings_of(data.runs, AT_ONCE)
         return no_repeats([len(run.response) for run in data.runs], AT_ONCE)
 
+    @spooled
     def fit(self, runs: Run | Sequence[Run], *, memory: str | float | None = None) -> Self:
         runs = marked(as_runs(runs), AT_ONCE)
         data = self._within(memory)._learn(runs)
@@ -164,6 +166,7 @@ class BackwardModel:
         values = state.decode(self._responses(state.preparation, run), resolve_device(self.device))
         return as_frames(values, state.targets.columns, run.response)
 
+    @spooled
     def score(
         self, runs: Run | Sequence[Run], *, allow_fitted: bool = False, repeats: str | None = None
     ) -> Decoded:
@@ -177,6 +180,7 @@ class BackwardModel:
         scores = data.score([state.decode(each, device) for each in data.responses], seen)
         return replace(scores, repeats_checked=state.runs is not None)
 
+    @spooled
     def cross_validate(
         self,
         runs: Run | Sequence[Run],

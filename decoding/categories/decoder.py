@@ -35,6 +35,7 @@ from streams.channels import Columns
 from streams.cleaning import Cleaning
 from streams.compute.devices import HOST, Device, resolve_device
 from streams.compute.memory import memory_budget, on_budget
+from streams.compute.spool import spooled
 from streams.errors import InputError, check_count
 from streams.events import EventTable
 from streams.matrices import LazyMatrix
@@ -92,6 +93,7 @@ class CategoryDecoder:
         if self.n_channels is not None:
             check_count("n_channels", self.n_channels, 1)
 
+    @spooled
     def fit(self, runs: Run | Sequence[Run], *, memory: str | float | None = None) -> Self:
         runs, device = self._labelled(runs), on_budget(self.device, memory)
         targets = Targets.learn(self.features, self.lags, runs, device)
@@ -169,6 +171,7 @@ class CategoryDecoder:
             values, like.rate, start=like.start, channels=columns, name=str(run)
         )
 
+    @spooled
     def score(
         self,
         runs: Run | Sequence[Run],
@@ -219,6 +222,7 @@ class CategoryDecoder:
         save_decoder(path, self, overwrite)
 
 
+@spooled
 def decode_categories(
     training: Run | Sequence[Run],
     testing: Run | Sequence[Run],

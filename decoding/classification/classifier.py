@@ -28,6 +28,7 @@ from streams.channels import Columns
 from streams.cleaning import Cleaning, kind_of
 from streams.clock import Clock, exact
 from streams.compute.devices import Device
+from streams.compute.spool import spooled
 from streams.errors import InputError, check_count
 from streams.events import EventTable
 from streams.run import Run
@@ -134,6 +135,7 @@ class Classifier:
             raise InputError(f"no event is followed by a sample {delay:g} s later; check `delay`")
         return list(np.concatenate(values, axis=1)), np.concatenate(labels), run_of, used
 
+    @spooled
     def fit(self, runs: Run | Sequence[Run]) -> Self:
         runs = as_runs(runs)
         preparations, (delay, note) = self._preparations(runs), self._delay(runs)
@@ -184,6 +186,7 @@ class Classifier:
         """The likeliest class for each sample."""
         return np.asarray(self.classes[np.asarray(self.predict_proba(response)).argmax(axis=1)])
 
+    @spooled
     def score(self, runs: Run | Sequence[Run], *, allow_fitted: bool = False) -> Classification:
         """How well the labelled samples of held-out `runs` are classified.
 
@@ -199,6 +202,7 @@ class Classifier:
         probabilities = state.discriminant.probabilities(values)
         return Classification(state.classes, truth, run_of, probabilities)
 
+    @spooled
     def cross_validate(self, runs: Sequence[Run], *, folds: int | None = None) -> Classification:
         """Classify each run by a fit on the others, or on the others' `folds`."""
         runs = as_runs(runs)

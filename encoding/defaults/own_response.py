@@ -70,7 +70,7 @@ def _earliest_lag(name: str, space: Space, run: Run, compare: bool, device: Devi
     if copied and features.width < stimulus.width and _is_simulated(features, run):
         return None
     early += max(shown.reach, _Origin.of(features).reach)
-    return 1 + math.ceil(early * response.rate - 1e-6)
+    return 1 + math.ceil(float(early * response.rate) - 1e-6)
 
 
 @dataclass(frozen=True)

@@ -272,6 +272,9 @@ def spooling(memory: str | float | None = None, checkpoint: Any = None) -> Itera
     finally:
         if spool.scratch is not None:
             spool.scratch.abandon()
+            if named:
+                with suppress(OSError):
+                    spool.scratch.path.parent.rmdir()
 
 
 def spooled(job: Callable[P, T]) -> Callable[P, T]:
@@ -279,7 +282,9 @@ def spooled(job: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(job)
     def run(*arguments: P.args, **options: P.kwargs) -> T:
-        memory: Any = options.get("memory")
+        # An estimator has its `memory` as a setting.
+        own = getattr(arguments[0], "memory", None) if arguments else None
+        memory: Any = options.get("memory") or (own if isinstance(own, str | int | float) else None)
         with spooling(memory, options.get("checkpoint")):
             return job(*arguments, **options)
 

@@ -127,6 +127,34 @@ def test_an_estimator_computes_each_chunk_once_and_predicts_lazily(arrays, count
     assert counted.most() == 1
 
 
+JOBS = {
+    "cross-validation": lambda model, runs: cal.cross_validate(cal.Encoder(cal.Raw(), LAGS), runs),
+    "permutations": lambda model, runs: cal.permutation_test(model, runs[1:]),
+    "comparison": lambda model, runs: cal.compare(model, model, runs[1:]),
+    "decoder": lambda model, runs: cal.Decoder(model).fit(runs[:1]),
+    "backward": lambda model, runs: cal.BackwardModel(cal.Raw(), LAGS).fit(runs),
+    "similarity": lambda model, runs: cal.cka(runs[0].stimulus, runs[0].response),
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_statistics_and_decoders_compute_each_chunk_once(arrays, counted, job):
+    model = cal.Encoder(cal.Raw(), LAGS).fit(runs_of(arrays[:1]))
+    JOBS[job](model, runs_of(arrays, lambda a: counted.array(a, (700, 4))))
+    assert counted.most() == 1
+
+
+def test_a_movie_is_computed_once_for_its_key_its_features_and_its_repeats(counted):
+    rng, space = np.random.default_rng(0), cal.MotionEnergy(spatial_frequencies=[0, 2])
+    frames = rng.integers(256, size=(900, 16, 16), dtype=np.uint8)
+    movie = cal.Stream.from_array(counted.array(frames, (200, 8, -1)), 15)
+    model = cal.Encoder(space).fit(cal.Run(movie, cal.Stream.from_array(rng.random((60, 2)), 1)))
+    assert counted.most() == 1
+    lazy, expected = model.predict(movie).data, model.predict(cal.Stream.from_array(frames, 15))
+    np.testing.assert_allclose(lazy.compute(), expected, atol=1e-5)
+    assert counted.most() == 1
+
+
 def test_a_plan_computes_few_of_many_chunks_in_few_graphs(counted, monkeypatch):
     import dask.local
     import dask.threaded

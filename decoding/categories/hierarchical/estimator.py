@@ -15,6 +15,7 @@ from encoding.holdout.folds import contiguous_blocks, dealt_groups
 from encoding.solvers.arrays import band_matrices, checked_array
 from streams.compute.devices import HOST, Device, like, to_host
 from streams.compute.memory import memory_budget, on_budget
+from streams.compute.spool import spooled
 from streams.errors import InputError
 from streams.matrices import Matrix
 
@@ -54,6 +55,7 @@ class HierarchicalDecoder(MultiOutputMixin, BaseEstimator):  # type: ignore[misc
     ) -> None:
         self.parents, self.alphas, self.device, self.memory = parents, alphas, device, memory
 
+    @spooled
     def fit(self, X: Any, y: Any, *, groups: Any = None) -> Self:
         """Fit (samples, columns) responses to (samples, categories) labels of 0 and 1.
 

@@ -20,6 +20,7 @@ from encoding.alignment.similarity.patterns import (
 from streams.compute.algebra import zeroed
 from streams.compute.devices import HOST, Array, Device, to_host
 from streams.compute.memory import memory_budget, with_room
+from streams.compute.spool import spooled
 from streams.errors import InputError
 from streams.matrices import Values
 
@@ -79,6 +80,7 @@ def _distances(patterns: Patterns, metric: Metric, budget: int) -> Values:
     return found.reach * np.sqrt(squares) if metric == "euclidean" else squares / 2
 
 
+@spooled
 def rdm(
     X: Any,
     metric: Metric = "correlation",
@@ -94,6 +96,7 @@ def rdm(
     return matrix
 
 
+@spooled
 def rsa(
     X: Any,
     Y: Any = None,

@@ -24,6 +24,7 @@ from encoding.alignment.similarity.patterns import (
 from encoding.alignment.similarity.rsa import squared_distances
 from streams.compute.devices import HOST, Array, Device, to_host
 from streams.compute.memory import memory_budget
+from streams.compute.spool import spooled
 from streams.errors import InputError
 from streams.sources import BLOCK_BYTES, spans
 
@@ -35,6 +36,7 @@ _MOST_CANCELLATION = 1e3
 _BANDWIDTH_SAMPLES = 1000
 
 
+@spooled
 def cka(
     X: Any,
     Y: Any,
