@@ -19,7 +19,9 @@ T = TypeVar("T")
 def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("--quick", action="store_true", help="small sizes, and no targets")
-    arguments.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    arguments.add_argument(
+        "--device", default="cpu", help='"cpu", "cuda", "cuda:1" or "torch:cuda"'
+    )
     return arguments
 
 

@@ -25,8 +25,8 @@ SIZES = [
 def himalaya_back_ends(device: str) -> list[str]:
     from importlib.util import find_spec
 
-    needs = {"torch_cuda": "torch", "cupy": "cupy"} if device == "cuda" else {"torch": "torch"}
-    needs |= {"numpy": "numpy"} if device == "cpu" else {}
+    on_host = {"torch": "torch", "numpy": "numpy"}
+    needs = {"torch_cuda": "torch", "cupy": "cupy"} if "cuda" in device else on_host
     return [name for name, module in needs.items() if find_spec(module)]
 
 
@@ -65,7 +65,7 @@ def wide(report: Report, device: str, own_grid: bool = False, voxels: int = 20_0
         model = cal.RidgeCV(None if own_grid else WIDE_ALPHAS, device=device)
         return model.fit(X[:n], Y[:n], groups=groups).predict(X[n:]), model.alpha_
 
-    seconds, (predicted, alpha) = timed(ours, repeats=2 if device == "cuda" else 1)
+    seconds, (predicted, alpha) = timed(ours, repeats=2 if "cuda" in device else 1)
     alphas = default_grid(X[:n]) if own_grid else WIDE_ALPHAS
 
     def theirs(count: int) -> tuple[Any, Any]:
@@ -157,7 +157,7 @@ def banded(report: Report, device: str) -> None:
         return model.fit(X[:n], Y[:n], groups=groups).predict(X[n:])
 
     seconds, predicted = timed(
-        lambda: ours(cal.BandedRidgeCV(widths, device=device)), 2 if device == "cuda" else 1
+        lambda: ours(cal.BandedRidgeCV(widths, device=device)), 2 if "cuda" in device else 1
     )
 
     def theirs(count: int) -> Any:

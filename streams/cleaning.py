@@ -166,8 +166,8 @@ def summarize(
     xp, width = device.xp, matrix.shape[1]
     basis = None if nuisance is None else np.asarray(nuisance)
     dtype = np.result_type(matrix.dtype, np.float32 if basis is None else np.float64)
-    loaded = device.zeros((0 if basis is None else basis.shape[1], width), np.float64)
-    sums, absent = device.zeros((3, width), np.float64), np.ones(width, bool)
+    # One array, for one download: finite values seen, the origin, Σy, Σy², and the loadings.
+    sums = device.zeros((4 + (0 if basis is None else basis.shape[1]), width), np.float64)
     count, origin, profile = 0, None, None
     step = max(16, min(4096, rows_a_block(matrix, _CACHED_BYTES)))
     with np.errstate(invalid="ignore", over="ignore"):
@@ -177,32 +177,35 @@ def summarize(
                 continue
             block = rows_of(fetch(matrix, device, slice(first, last)), rows, device)
             block = block if device.is_host else device.put(block, dtype)
-            head = block[: min(64, len(rows)), :]
-            for part in (head, block):
-                if absent.any():
-                    absent &= ~to_host(xp.any(xp.isfinite(part), axis=0))
+            if not device.is_host:  # a card counts sooner than it says whether it need count
+                sums[0, :] += column_sums(device.put(xp.isfinite(block), np.float32), device)
+            elif not sums[0].all():
+                sums[0] += np.isfinite(block).any(axis=0)
             if origin is None:  # subtracting a typical value avoids cancellation in the sums
+                head = block[: min(64, len(rows)), :]
                 origin = device.put(xp.mean(xp.astype(head, xp.float64), axis=0), dtype)
-                sums[0, :] += origin
+                sums[1, :] += origin
             block = block - origin
             count += len(rows)
             if profiled:
                 own = Profile.of(block, origin, step, device)
                 profile = own if profile is None else profile + own
-            sums[1, :] += column_sums(block, device)
-            sums[2, :] += column_sums(block, device, squared=True)
-            if basis is not None:
-                loaded += device.put(basis[first + rows]).T @ block
-        typical, total, squares = to_host(sums)
+            sums[2, :] += column_sums(block, device)
+            sums[3, :] += column_sums(block, device, squared=True)
+            if nuisance is not None:
+                signals = rows_of(fetch(nuisance, device, slice(first, last)), rows, device)
+                sums[4:, :] += signals.T @ block
+        found = to_host(sums)
+        seen, typical, total, squares = found[:4]
         shift, loadings = total / count, None
         explained = total * shift
         if basis is not None:
-            loadings = to_host(loaded)
+            loadings = found[4:]
             explained = np.einsum("ij,ij->j", loadings, loadings)
             loadings -= np.outer(basis.sum(axis=0), shift)
         variance = np.where(squares - explained <= 1e-11 * squares, 0, squares - explained) / count
         variance[~np.isfinite(squares)] = np.nan
-        absent |= standardize & (squares == 0) & (typical == 0)
+        absent = (seen == 0) | (standardize & (squares == 0) & (typical == 0))
         return Summary(count, typical + shift, variance, absent, loadings, profile)
 
 

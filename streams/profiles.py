@@ -41,8 +41,9 @@ class Profile:
                 xp.astype(end(end(blocks, axis=1), axis=0), xp.float64) for end in (xp.min, xp.max)
             ]
             sums = [column_sums(away, device, squared) for squared in (True, False)]
-            parts.append(cls(*to_host(xp.stack([*(end + origin for end in ends), *sums]))))
-        return sum(parts[1:], parts[0])
+            parts += [*(end + origin for end in ends), *sums]
+        profiles = [cls(*part) for part in to_host(xp.stack(parts)).reshape(-1, 4, width)]
+        return sum(profiles[1:], profiles[0])
 
     def __add__(self, other: "Profile") -> "Profile":
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)

@@ -21,6 +21,12 @@ def test_every_job_of_the_gpu_benchmark_agrees_with_the_cpu(other_device, capsys
     assert len(errors) == len(gpu.jobs(10)) and max(errors) < 0.02
 
 
+def test_the_gpu_benchmark_times_its_peers(capsys):
+    assert gpu.main(["--quick", "--device", "torch:cpu", "--only", "wide", "exact", "motion"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("himalaya") == 2 and "pymoten" in printed
+
+
 @pytest.mark.parametrize("module", [lags, ridge])
 def test_docstring_examples(module):
     failed, tried = doctest.testmod(module)

@@ -11,6 +11,7 @@ from encoding.design.bands import Band, design_rows
 from encoding.holdout.shown import LazyShown, Shown
 from streams.cleaning import Cleaned, Summary, summarize
 from streams.compute.devices import HOST, Array, Device
+from streams.compute.resident import fetch
 from streams.errors import InputError, first_true
 from streams.matrices import Matrix
 from streams.storage.records import storable
@@ -102,9 +103,11 @@ class Recording:
         if self.response.nuisance is None:
             return design_rows(bands, self.windows(bands, start, stop, device, dtype), device)
         rows = design_rows(bands, self.windows(bands, 0, self.length, device, dtype), device)
-        basis = np.asarray(self.response.nuisance)
-        varying = device.put(basis[start:stop] - basis.sum(axis=0) / self.count, dtype)
-        return rows[start:stop, :] - varying @ (device.put(basis, dtype).T @ rows)
+        basis = fetch(self.response.nuisance, device)
+        varying = basis[start:stop, :] - device.xp.sum(basis, axis=0) / self.count
+        return rows[start:stop, :] - device.put(varying, dtype) @ (
+            device.put(basis, dtype).T @ rows
+        )
 
 
 def survey(

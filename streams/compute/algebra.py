@@ -75,6 +75,11 @@ def zeroed(block: Array, flags: NDArray[np.bool_], device: Device, axis: int = 0
 
 def eigh(matrix: Array, device: Device) -> tuple[NDArray[np.float64], Array]:
     """Ascending eigenvalues, on the host, and eigenvectors as rows. May overwrite `matrix`."""
+    values, vectors = _eigh(matrix, device)
+    return to_host(values).astype(np.float64), vectors
+
+
+def _eigh(matrix: Array, device: Device) -> tuple[Array, Array]:
     if device.is_host and (matrix.dtype == np.float32 or len(matrix) > 2048):
         import scipy.linalg
 
@@ -85,7 +90,7 @@ def eigh(matrix: Array, device: Device) -> tuple[NDArray[np.float64], Array]:
     else:
         with device.checked():
             values, vectors = device.xp.linalg.eigh(matrix)
-    return to_host(values).astype(np.float64), vectors.T
+    return values, vectors.T
 
 
 def resolved_spectrum(
@@ -99,8 +104,8 @@ def resolved_spectrum(
     xp = device.xp
     diagonal = xp.abs(xp.linalg.diagonal(gram))
     solved_in = xp.finfo(gram.dtype).eps
-    values, vectors = eigh(gram, device)
-    involved = to_host((vectors * vectors) @ diagonal).astype(np.float64)
+    values, vectors = _eigh(gram, device)
+    values, involved = to_host(xp.stack([values, (vectors * vectors) @ diagonal])).astype(float)
     floor = np.sqrt(len(values)) * np.finfo(summed_in).eps * 2 * involved
     return np.where(values > floor + 4 * float(solved_in) * abs(values[-1]), values, 0), vectors
 

@@ -159,7 +159,8 @@ def project(problem: Problem, matrix: Array, baselines: bool = True) -> Array:
     bases = [(slice(None), _baselines(problem).T)] if baselines else []
     for each, first, last in zip(problem.present, edges, edges[1:], strict=False):
         if each.response.nuisance is not None:
-            bases.append((slice(first, last), np.asarray(each.response.nuisance)[each.flags()]))
+            signals, valid = fetch(each.response.nuisance, device), np.flatnonzero(each.flags())
+            bases.append((slice(first, last), rows_of(signals, valid, device)))
     for samples, basis in bases:
         basis = device.put(basis, problem.dtype)
         step = max(_TILE, device.tile(0) // basis.shape[0])
@@ -243,7 +244,7 @@ def _well_penalised(problem: Problem, found: Products, weighting: Values) -> boo
         return float(device.xp.sqrt(device.xp.sum(device.xp.vecdot(matrix, matrix))))
 
     if found.gram is None:
-        largest = weighting @ [norm(fetch(kernel, device)) for kernel in found.kernels]
+        largest = float(weighting @ [norm(fetch(kernel, device)) for kernel in found.kernels])
     else:
         factors = device.put(problem.column_factors(weighting), problem.dtype)
         largest = norm(fetch(found.gram, device) * factors * factors[:, None])

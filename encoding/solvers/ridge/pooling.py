@@ -1,6 +1,5 @@
 """Combining the moments of cells, about the baselines that a fold's training cells give."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -126,7 +125,10 @@ class PooledTargets:
         if most:
             cross += self.total
         for index in np.flatnonzero(cells != most):
-            cross = (operator.isub if most else operator.iadd)(cross, self.products[index])
+            if most:
+                cross -= self.products[index]
+            else:
+                cross += self.products[index]
         return device.put(cross, pooled.problem.dtype)
 
     def sum_of_squares(self, cells: Flags, fitted: Flags) -> Values:
