@@ -4,6 +4,7 @@ import math
 from collections.abc import Generator
 from dataclasses import dataclass
 from itertools import accumulate, islice
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,8 @@ _STEP, _OUTPUT_STEP, _DECAY = 0.3, 0.1, 0.053
 _CLIP = 2.0  # times the usual size of a gradient
 _PATIENCE, _MOST_CHECKS = 4, 60
 _SETBACK = 1.005  # an error this far above the least means that the steps are too long
-_WARM_UP = 300  # steps: in many dimensions, the error stays level until a direction is found
+_NO_POWER = 1e-27
+_WARM_UP = 300  # batches: in many dimensions, the error stays level until a direction is found
 GATHERED = 2**17
 """Numbers that the processor gathers at once, for as many steps as they last."""
 
@@ -60,6 +62,9 @@ class Learner:
         self.device, self.held = samples.device, samples.holding(STOP)
         """The stopping set's segments."""
         self._held, self._baselines = samples.numbers(self.held), Baselines(samples, self.held)
+        small = len(self.held) * samples.segment * network.widest(1) <= self.device.tile(0)
+        self._held_batch = samples.batches(self.held[None])[0] if small else None
+        """A card keeps the stopping set's frames at hand, if they are few."""
 
     def predict(self, layers: Parameters, segments: Indices) -> Array:
         """Series that hold those `segments`."""
@@ -67,7 +72,8 @@ class Learner:
         fitting = self.device.tile(0) // (samples.segment * self.network.widest(targets))
         parts = []
         for first, last in spans(0, len(segments), max(samples.per_batch, fitting)):
-            (batch,) = samples.batches(segments[None, first:last])
+            batch = self._held_batch if segments is self.held and fitting >= len(segments) else None
+            batch = batch or samples.batches(segments[None, first:last])[0]
             values = self.network.forward(layers, batch).values
             parts.append(
                 xp.reshape(xp.reshape(values, (targets, -1, last - first)).mT, (targets, -1))
@@ -81,9 +87,9 @@ class Learner:
         whole = self.predict(layers, self.samples.segments)
         return self.samples.part(self.nuisance.without_signals(whole, observed), self._held)
 
-    def _squares(self, errors: Array, stopping: Array) -> Array:
+    def _squares(self, errors: Array, stopping: Array, shares: Array) -> Array:
         """On the host, each target's sum of them over the stopping set, about its baselines."""
-        errors = self._baselines.removed(errors, stopping)
+        errors = self._baselines.removed(errors, stopping, shares)
         return np.array(to_host(inner(errors, errors, self.device)))
 
     def fit(
@@ -104,24 +110,29 @@ class Learner:
         samples, device, xp = self.samples, self.device, self.device.xp
         count = residuals.shape[0]
         best = device.zeros(start.values.shape, np.float32)
-        epoch = max(1.0, len(segments) * samples.segment / BATCH)
-        interval = max(30, round(epoch / 2))
+        # Times are counted in usual batches, of which a step is worth so many.
+        worth = max(1.0, samples.per_batch * samples.segment / BATCH)
+        epoch = max(1.0, len(segments) * samples.segment / BATCH / worth)
+        interval, warm_up = round(max(30 / worth, epoch / 2)), _WARM_UP * searching / worth
         # Steps are scaled to the noise of a batch, and decay must match that of the whole sample.
-        descent = _Descent(self, start, _DECAY / math.sqrt(epoch), 2 * interval)
+        # Large batches were measured to need a little more.
+        decay = _DECAY * worth**0.25 / math.sqrt(epoch)
+        descent = _Descent(self, start, decay, 2 * interval, worth)
         # Decay prunes slowly, so the longer a fit has kept gaining, the longer it may pause.
         longest_pause = max(_PATIENCE, round(1 / (_STEP * descent.decay * interval)))
         batches, training = samples.shuffled(segments, generator), observed & samples.training
         wanted = samples.part(residuals, self._held)
         stopping = samples.part(observed & samples.stopping, self._held)
-        least = self._squares(wanted, stopping)
+        shares = self._baselines.shares(stopping)
+        least = self._squares(wanted, stopping, shares)
         active, stalled = np.arange(count), np.zeros(count, int)
         for check in range(1, _MOST_CHECKS + 1):
             descent.run(np.array(list(islice(batches, interval))), residuals, training)
             yield
             averages = Networks(descent.means, start.shapes).layers(device)
-            error = self._squares(wanted - self._predict_held(averages, observed), stopping)
+            error = self._squares(wanted - self._predict_held(averages, observed), stopping, shares)
             progress = error < least[active] * (1 - TOLERANCE)
-            stalled = np.where(progress, 0, stalled + (descent.steps > _WARM_UP * searching))
+            stalled = np.where(progress, 0, stalled + (descent.steps > warm_up))
             patience = np.clip((check - stalled) // 2, _PATIENCE, longest_pause)
             setback = error > _SETBACK * least[active]
             if (better := error < least[active]).any():
@@ -137,9 +148,9 @@ class Learner:
             if len(going) < len(active):
                 descent.keep(going)
                 active, stalled, chosen = active[going], stalled[going], device.put(going)
-                residuals, observed, training, wanted, stopping = (
+                residuals, observed, training, wanted, stopping, shares = (
                     xp.take(each, chosen, axis=0)
-                    for each in (residuals, observed, training, wanted, stopping)
+                    for each in (residuals, observed, training, wanted, stopping, shares)
                 )
         return Networks(best, start.shapes)
 
@@ -157,9 +168,15 @@ class _Descent:
     The result is a running average of the parameters over the last `window` steps.
     """
 
-    def __init__(self, learner: Learner, start: Networks, decay: float, window: int) -> None:
+    def __init__(
+        self, learner: Learner, start: Networks, decay: float, window: int, worth: float
+    ) -> None:
         self.network, self.samples, self.device = learner.network, learner.samples, learner.device
         self.decay, self.window, self.steps, self.shapes = decay, window, 0, start.shapes
+        self.inertia, self.memory = 0.9**worth, 0.98**worth
+        """What a step keeps of the momenta, and of the powers."""
+        self.primed = False
+        """Whether every layer is known to have had a gradient."""
         device, xp, (targets, size) = self.device, self.device.xp, start.values.shape
         # Each parameter's layer is found on the device, as wide frames have millions.
         edges = device.put(np.cumsum([0, *start.sizes])[:, None])
@@ -175,6 +192,8 @@ class _Descent:
     def run(self, batches: Indices, residuals: Array, training: Array) -> None:
         """A step for each row of segments. What they need is gathered for several at once."""
         samples, targets = self.samples, len(self.rates)
+        if self.steps and not self.primed:
+            self.primed = bool(self.device.xp.min(self.powers) > _NO_POWER)
         rows = batches.shape[1] * (samples.segment + samples.overhang)
         columns = sum(samples.widths) + 4 * targets + self.nuisance.loadings.shape[2]
         at_once = max(1, self.device.tile(GATHERED) // (rows * columns))
@@ -190,12 +209,17 @@ class _Descent:
         counts = xp.sum(used, axis=2, keepdims=True)
         shown = counts > 0
         shares = used / xp.where(shown, counts, 1.0)
-        # A target that a batch does not show stays where it is.
-        rates = xp.where(shown, device.put(self.rates[:, None, None]), 0.0)
-        numbers = self.steps + 1 + np.arange(len(segments))[:, None]
+        numbers, rates = self.steps + 1 + np.arange(len(segments)), self.rates[:, None, None]
         # Momenta and powers are sums, which these factors turn into means.
-        strides = 0.1 * self.strides * np.sqrt((1 - 0.98**numbers) / 0.02)
-        strides, kept = rates * device.put(strides, np.float32), 1 - _STEP * self.decay * rates
+        strides = (1 - self.inertia) * np.outer(np.sqrt(self._summed(numbers)), self.strides)
+        # A target that a batch does not show stays where it is.
+        strides = xp.where(shown, device.put(rates * strides, np.float32), 0.0)
+        kept = xp.where(shown, device.put(1 - _STEP * self.decay * rates, np.float32), 1.0)
+        # What is left at the end of the running average, and of each step's part in it.
+        news = np.maximum(1 / self.window, 3 / (numbers + 3))
+        left = np.cumprod(np.append(1 - news, 1)[::-1])[::-1]
+        self.means *= float(left[0])
+        parts = (news * left[1:]).tolist()
         nuisance = self.nuisance.shares(there, used) if self.nuisance.needed else None
         layers = Networks(self.weights, self.shapes).layers(device)
         for step, batch in enumerate(samples.batches(segments, there)):
@@ -208,22 +232,27 @@ class _Descent:
             gradient = self.network.backward(layers, batch, seen, errors)
             slopes = xp.concat([xp.reshape(gradient[n], (shape[0], -1)) for n in layers], axis=1)
             self._move(slopes, strides[:, step, :], kept[:, step, :])
+            self.means += parts[step] * self.weights
+
+    def _summed(self, steps: Any) -> Any:
+        """The total weight of so many steps in the `powers`."""
+        return (1 - self.memory**steps) / (1 - self.memory)
 
     def _move(self, slopes: Array, strides: Array, kept: Array) -> None:
         xp = self.device.xp
-        power = (slopes * slopes) @ self.membership.T
-        most = self.powers * (_CLIP**2 * 0.02 / max(1 - 0.98**self.steps, 0.02))
-        self.steps += 1
+        power = (slopes * slopes) @ self.membership.T + _NO_POWER / 100
         # High powers of natural stimuli have heavy tails, and one batch must not undo the rest.
-        limited = xp.where(most > 0, xp.minimum(power, most), power)
-        slopes *= xp.sqrt(limited / (power + 1e-30)) @ self.membership
-        self.momenta *= 0.9
+        limited = xp.minimum(power, self.powers * (_CLIP**2 / self._summed(max(self.steps, 1))))
+        if not self.primed:
+            limited = xp.where(self.powers > _NO_POWER, limited, power)
+        self.steps += 1
+        slopes *= xp.sqrt(limited / power) @ self.membership
+        self.momenta *= self.inertia
         self.momenta += slopes
-        self.powers *= 0.98
+        self.powers *= self.memory
         self.powers += limited
         self.weights *= kept
-        self.weights -= (strides / xp.sqrt(self.powers + 1e-36)) @ self.membership * self.momenta
-        self.means += max(1 / self.window, 3 / (self.steps + 3)) * (self.weights - self.means)
+        self.weights -= (strides / xp.sqrt(self.powers)) @ self.membership * self.momenta
 
     def keep(self, targets: Indices) -> None:
         self.rates, chosen = self.rates[targets], self.device.put(targets)

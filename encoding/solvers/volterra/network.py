@@ -97,7 +97,7 @@ class VolterraNetwork:
         self.device: Device = samples.device
         self._windows = lru_cache(maxsize=8)(partial(_windows, self.device))
         self._hermite = {}
-        for k in range(1, order + 1):
+        for k in range(2, order + 1):
             both = np.vstack([monomials(k), np.arange(1, k + 1)[:, None] * monomials(k)])
             self._hermite[k] = self.device.put(both, np.float32)
         self.units, self.narrow, self.overhang = units, max(1, units // 2), samples.overhang
@@ -158,7 +158,9 @@ class VolterraNetwork:
                 parts.append(xp.reshape(weights, (targets, self.narrow, -1)) @ inputs)
             lagged.append((weights, inputs))
         narrow, order = add_up(parts), layers["outputs"].shape[1]
-        powers, outputs = [layers["units"] @ narrow], self._hermite[order] @ layers["outputs"]
+        powers, outputs = [layers["units"] @ narrow], layers["outputs"]
+        if order > 1:  # a line is its own Hermite polynomial, and its slope
+            outputs = self._hermite[order] @ outputs
         values = outputs[:, :1, :] @ powers[0]
         for k in range(1, order):
             powers.append(powers[-1] * powers[0])
@@ -169,14 +171,16 @@ class VolterraNetwork:
         """The gradient of Σ errors · f, for `errors` of (targets, samples)."""
         xp, (targets, count) = self.device.xp, errors.shape
         errors, order = errors[:, None, :], len(seen.powers)
-        by_power = xp.concat([power @ errors.mT for power in seen.powers], axis=2).mT
+        by_power = [(power @ errors.mT).mT for power in seen.powers]
+        at_outputs = by_power[0]
+        if order > 1:
+            at_outputs = self._hermite[order][:order, :].T @ xp.concat(by_power, axis=1)
         # By Horner's rule, in one array.
         slopes = seen.outputs[:, -1, :, None] * (seen.powers[0] if order > 1 else errors)
         for k in range(order - 2, -1, -1):
             slopes += seen.outputs[:, order + k, :, None]
             slopes *= seen.powers[0] if k else errors
-        hermite = self._hermite[order][:order, :]
-        gradient = {"outputs": hermite.T @ by_power, "units": slopes @ seen.narrow.mT}
+        gradient = {"outputs": at_outputs, "units": slopes @ seen.narrow.mT}
         at_narrow = layers["units"].mT @ slopes
         for index, (path, frames) in enumerate(zip(self.paths, batch.frames, strict=True)):
             spatial = f"spatial {index}"

@@ -43,19 +43,27 @@ class Baselines:
         """(targets, groups), from (targets, segments, samples)."""
         xp = self.device.xp
         if self.to_groups.shape[1] == 1:
-            return xp.sum(values, axis=(1, 2), dtype=xp.float64)[:, None]
+            return xp.sum(values, axis=(1, 2))[:, None]
         running = xp.cumulative_sum(xp.sum(values, axis=2, dtype=xp.float64), axis=1)
-        return xp.take(running, self.ends, axis=1) @ self.to_groups
+        return xp.astype(xp.take(running, self.ends, axis=1) @ self.to_groups, xp.float32)
 
-    def removed(self, values: Array, used: Array) -> Array:
+    def _by_segment(self, series: Array) -> Array:
+        return self.device.xp.reshape(series, (series.shape[0], -1, self.segment))
+
+    def shares(self, used: Array) -> Array:
+        """(targets, groups): what each value that is `used` counts for in its mean."""
+        xp = self.device.xp
+        counts = self._sums(xp.astype(self._by_segment(used), xp.float32))
+        return 1 / xp.where(counts > 0, counts, 1.0)
+
+    def removed(self, values: Array, used: Array, shares: Array | None = None) -> Array:
         """`values` about the means of those that are `used`, and zero elsewhere."""
-        xp, shape = self.device.xp, (values.shape[0], self.groups.shape[0], self.segment)
-        used = xp.reshape(used, shape)
-        counts = self._sums(xp.astype(used, xp.float32))
-        values = xp.where(used, xp.reshape(values, shape), 0.0)
-        means = xp.astype(self._sums(values) / xp.where(counts > 0, counts, 1.0), xp.float32)
-        values -= xp.take(means, self.groups, axis=1)[:, :, None]
-        return xp.reshape(xp.where(used, values, 0.0), (shape[0], shape[1] * shape[2]))
+        xp, shares = self.device.xp, self.shares(used) if shares is None else shares
+        used = self._by_segment(used)
+        values = xp.where(used, self._by_segment(values), 0.0)
+        means = self._sums(values) * shares
+        values -= (xp.take(means, self.groups, axis=1) if means.shape[1] > 1 else means)[:, :, None]
+        return xp.reshape(xp.where(used, values, 0.0), (values.shape[0], -1))
 
 
 class Nuisance:

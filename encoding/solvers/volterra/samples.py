@@ -24,6 +24,8 @@ from streams.matrices import Indices, Matrix, NpyFile
 
 UNUSED, TRAIN, STOP = 0, 1, 2
 BATCH, READ_ROWS = 1024, 2**14
+# A narrow design takes larger batches and fewer steps, or each step would be mostly small calls.
+_BATCH_VALUES, _LARGEST_BATCH, _LARGEST_SHARE = 2**18, 8 * BATCH, 0.36
 
 
 def roles(design: LazyDesign, generator: np.random.Generator) -> list[NDArray[np.int8]]:
@@ -107,7 +109,9 @@ class RowLayout:
         """The row at which each segment starts."""
         self.places = [first - self.overhang * run for run, first in enumerate(self.firsts)]
         """Where each run starts in a series."""
-        self.per_batch = max(1, BATCH // self.segment)
+        columns = sum(band.n_lags * band.width for band in bands)
+        batch = min(_BATCH_VALUES // columns, _LARGEST_BATCH, int(_LARGEST_SHARE * valid))
+        self.per_batch = max(1, max(BATCH, batch) // self.segment)
         """Segments."""
 
     def __len__(self) -> int:
