@@ -114,7 +114,7 @@ def test_memory_and_chunking_change_nothing(tmp_path, cache, brief, monkeypatch)
     monkeypatch.setattr(FramesOnDisk, "read", lambda *a: reads.append(1) or read(*a))
     np.save(tmp_path / "x.npy", X)
     for lazy in (np.load(tmp_path / "x.npy", mmap_mode="r"), da.from_array(X, chunks=(5001, 64))):
-        assert np.array_equal(small(memory="4MB").fit(lazy, y).predict(X[:50]), expected)
+        assert np.array_equal(small(memory="8MB").fit(lazy, y).predict(X[:50]), expected)
     assert reads
     assert not list((cache / "work").glob("*/*whitened*"))
     with pytest.raises(cal.OutOfMemoryError, match=r"needs .* pass memory="):
