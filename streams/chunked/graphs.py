@@ -1,9 +1,7 @@
 """Dask arrays as sources. Their graphs run here or, with a client in scope, on its workers."""
 
 import math
-import threading
 import uuid
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property, partial
@@ -12,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streams.chunked.local import LocalGraphs
 from streams.chunked.source import ChunkedSource, Kept
 from streams.compute.cluster import current_client, current_worker
 from streams.compute.devices import to_host
-from streams.compute.spool import Box, Spool, brief_spool
-from streams.compute.threads import core_count, stop_if_abandoned
+from streams.compute.spool import SPOOL, Box, Spool, brief_spool
+from streams.compute.threads import stop_if_abandoned
 from streams.errors import InputError
 from streams.sources import BLOCK_BYTES, ArraySource
 
@@ -54,6 +53,8 @@ class DaskSource(ChunkedSource):
     def read_columns(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
         if (columns.step or 1) < 0:
             return self.read_columns(start, stop, slice(None))[:, columns]
+        if SPOOL.get() is None and current_client() is not None:
+            return self.plain.read_columns(start, stop, columns)  # only these samples come back
         with brief_spool().opened():
             return super().read_columns(start, stop, columns)
 
@@ -96,7 +97,7 @@ class DaskSource(ChunkedSource):
             raise InputError(
                 f"{self.name}: its computed chunks were removed from the cache while in use"
             )
-        if boxes and (client := current_client()) is not None and spool.share(client):
+        if boxes and (client := _client_of(spool)) is not None and spool.share(client):
             whole = self._is_entangled(boxes) and spool.has_disk_for(self.array.nbytes)
             wanted = self.lacking(spool, [(0, self.shape[0])]) if whole else boxes
             if spool.has_disk_for(sum(map(self.size_of, wanted))):
@@ -127,14 +128,19 @@ class DaskSource(ChunkedSource):
 
     def _computed(self, spool: Spool, boxes: Sequence[Box]) -> list[NDArray[Any]]:
         graph, keys = _graph({self: boxes})
-        if (client := current_client()) is not None:
+        if (client := _client_of(spool)) is not None:
             return list(client.get(graph, keys))
         if self.is_persisted:
             from distributed import worker_client
 
             with worker_client() as client:
                 return list(client.get(graph, keys))
-        return list(spool.extras.setdefault("dask", _Recent()).get(graph, keys, spool.room))
+        chunk = self.array.nbytes // math.prod(self.array.numblocks)
+        return spool.extras.setdefault("dask", LocalGraphs()).run(graph, keys, spool, chunk)
+
+
+def _client_of(spool: Spool) -> Any:
+    return None if spool.in_task else current_client()
 
 
 def _joined(name: str, shape: tuple[int, ...], dtype: Any, then: Any, nested: Any) -> Any:
@@ -198,63 +204,3 @@ def spool_on_cluster(
         for source, spans in wanted.items()
         if source.ledger(spool).in_files and not source.missing(spool, spans).any()
     }
-
-
-class _Recent:
-    """Runs graphs in this process, and keeps some of their intermediate results for the next.
-
-    Otherwise each batch of chunks would compute again the mean of the whole array, or the
-    neighbours that it overlaps. Small results have room of their own, as they spare the most.
-    """
-
-    def __init__(self) -> None:
-        self.results: tuple[OrderedDict[Any, tuple[Any, int]], ...] = (OrderedDict(), OrderedDict())
-        self.sizes, self.lock = [0, 0], threading.Lock()
-
-    def get(self, graph: Any, keys: list[Any], room: int) -> Any:
-        import dask.local
-        import dask.threaded
-        from dask.callbacks import Callback
-        from dask.core import get_dependencies
-
-        whole, tasks, waiting = dict(graph), {}, list(keys)
-        while waiting:
-            if (key := waiting.pop()) in tasks:
-                continue
-            if (known := self._recall(key)) is not None:
-                tasks[key] = (partial(_first, known),)
-            else:
-                tasks[key] = whole[key]
-                waiting += get_dependencies(whole, key)
-        # The boxes and their own chunks go to the spool.
-        last = {*keys, *(each for key in keys for each in get_dependencies(whole, key))}
-
-        def remember(key: Any, result: Any, *_: Any) -> None:
-            if key not in last:
-                self._add(key, result, (room // 4, room // 2))
-
-        callbacks = [*Callback.active, (None, None, None, remember, None)]
-        if (cores := core_count()) == 1:
-            return dask.local.get_sync(tasks, keys, callbacks=callbacks)
-        return dask.threaded.get(tasks, keys, num_workers=cores, callbacks=callbacks)
-
-    def _recall(self, key: Any) -> tuple[Any, int] | None:
-        with self.lock:
-            return next((results[key] for results in self.results if key in results), None)
-
-    def _add(self, key: Any, result: Any, rooms: tuple[int, int]) -> None:
-        from dask.sizeof import sizeof
-
-        # A view holds on to the whole of its base.
-        size = 200 + max(sizeof(result), getattr(getattr(result, "base", None), "nbytes", 0))
-        which = int(size > min(_SMALL_BYTES, rooms[0] // 16))
-        with self.lock:
-            results = self.results[which]
-            self.sizes[which] += size - results.pop(key, (None, 0))[1]
-            results[key] = (result, size)
-            while self.sizes[which] > rooms[which]:
-                self.sizes[which] -= results.popitem(last=False)[1][1]
-
-
-def _first(pair: tuple[Any, int]) -> Any:
-    return pair[0]

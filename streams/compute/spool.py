@@ -40,6 +40,8 @@ _HELD_SHARE, _MOST_HELD = 1 / 16, 2**28
 _BRIEF_BUDGET = 2**28
 # A read with a margin goes back into the chunk before.
 _ALWAYS_HELD = 2
+# Within a folder of the user's, as whatever is old in it gets removed.
+_OWN_FOLDER = ".calcarine-chunks"
 
 
 class Box(NamedTuple):
@@ -104,6 +106,8 @@ class Spool:
         self.memory, self.place, self.on_disk, self.partial = memory, place, on_disk, partial
         self.shared: bool | None = None
         """Whether other processes read and write its files, once that is known."""
+        self.in_task = partial
+        """Whether it serves one of Dask's tasks, which must not wait for others."""
         self.scratch: Scratch | None = None
         self.extras: dict[str, Any] = {}
         """Whatever else a kind of source keeps for the length of a job."""
@@ -238,6 +242,7 @@ class Spool:
 def _on_worker(budget: int, disk: tuple[Path, float] | None) -> Spool:
     spool = Spool(None)
     spool.budget, spool.disk, spool.shared = budget, disk, True
+    spool.in_task = True
     return spool
 
 
@@ -265,16 +270,18 @@ def spooling(memory: str | float | None = None, checkpoint: Any = None) -> Itera
         return
     # A cluster's machines need share only the checkpoint's folder.
     named = isinstance(checkpoint, str | os.PathLike) and current_client() is not None
-    spool = Spool(memory, Path(checkpoint).expanduser().absolute() if named else None)
+    place = Path(checkpoint).expanduser().absolute() / _OWN_FOLDER if named else None
+    spool = Spool(memory, place)
     try:
         with spool.opened():
             yield
     finally:
         if spool.scratch is not None:
             spool.scratch.abandon()
-            if named:
+            if place is not None:
                 with suppress(OSError):
                     spool.scratch.path.parent.rmdir()
+                    place.rmdir()
 
 
 def spooled(job: Callable[P, T]) -> Callable[P, T]:

@@ -178,6 +178,17 @@ def test_what_all_chunks_depend_on_is_computed_once(arrays, counted):
     assert counted.most() == 2
 
 
+def test_large_chunks_that_their_neighbours_overlap_are_computed_at_most_twice(counted):
+    values = np.random.default_rng(0).standard_normal((48_000, WIDTH))
+    smooth = counted.array(values, (4000, -1)).map_overlap(
+        lambda block: block + np.roll(block, 1, axis=0), depth={0: 1, 1: 0}, boundary="periodic"
+    )
+    y = values[:, :2] + np.roll(values[:, :2], 1, axis=0)
+    model = cal.Encoder(cal.Raw(), LAGS).fit(runs_of([(smooth, y)], lambda a: a), memory=TIGHT)
+    assert set(counted.values()) == {1, 2}
+    np.testing.assert_allclose(model.weights().values[0, :2], np.eye(2), atol=0.01)
+
+
 def test_chunks_are_held_within_the_budget_and_go_with_the_job(arrays, counted, cache, monkeypatch):
     held, keep = [], spool.Spool.keep
     monkeypatch.setattr(spool.Spool, "keep", lambda s, *a: keep(s, *a) or held.append(s._size))

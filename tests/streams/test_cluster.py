@@ -97,6 +97,17 @@ def test_a_slice_computes_only_its_own_chunks(cluster, log):
     assert logged(log)[0] == {"0-1": 1}
 
 
+def test_chunks_go_through_a_named_checkpoint_folder_and_leave_it_as_it_was(
+    cluster, log, tmp_path, cache
+):
+    run, folder, files = run_of(stimulus(log, 0), 0), tmp_path / "steps", set()
+    (own := folder / "work" / "old").mkdir(parents=True)
+    os.utime(own, (0, 0))
+    with Client(cluster):
+        ENCODER.fit(run, checkpoint=folder, progress=lambda *_: files.update(folder.rglob("0-*-1")))
+    assert files and own.exists() and not list(folder.glob(".*")) and not list(cache.iterdir())
+
+
 def test_persisted_chunks_are_fitted_without_room_on_disk(cluster, log, monkeypatch):
     run = run_of(stimulus(log, 0), 0)
     expected = ENCODER.fit(run).weights().values
