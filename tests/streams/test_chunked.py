@@ -183,10 +183,11 @@ def test_large_chunks_that_their_neighbours_overlap_are_computed_at_most_twice(c
     smooth = counted.array(values, (4000, -1)).map_overlap(
         lambda block: block + np.roll(block, 1, axis=0), depth={0: 1, 1: 0}, boundary="periodic"
     )
-    y = values[:, :2] + np.roll(values[:, :2], 1, axis=0)
+    x = values + np.roll(values, 1, axis=0)
+    y = x[:, :2] + np.random.default_rng(1).standard_normal((len(x), 2))
     model = cal.Encoder(cal.Raw(), LAGS).fit(runs_of([(smooth, y)], lambda a: a), memory=TIGHT)
     assert set(counted.values()) == {1, 2}
-    np.testing.assert_allclose(model.weights().values[0, :2], np.eye(2), atol=0.01)
+    assert_same(model, cal.Encoder(cal.Raw(), LAGS).fit(runs_of([(x, y)])), [(x, y)])
 
 
 def test_chunks_are_held_within_the_budget_and_go_with_the_job(arrays, counted, cache, monkeypatch):
