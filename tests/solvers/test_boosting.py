@@ -4,6 +4,7 @@ from dataclasses import replace
 import dask.array as da
 import numpy as np
 import pytest
+from metered import metered
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from threadpoolctl import threadpool_limits
 
@@ -241,6 +242,69 @@ def test_another_device_agrees(other_device, monkeypatch):
     found = encoder.fit(run, device=other_device).predict(run, device=other_device)
     assert np.corrcoef(expected[:, 0], np.asarray(run.response)[:, 0])[0, 1] > 0.7
     assert np.asarray(found) == pytest.approx(expected, abs=0.01 * expected.std())
+
+
+@pytest.mark.parametrize("held", [True, False], ids=["held", "streamed"])
+def test_days_and_absent_units_agree_wherever_the_frames_lie(other_device, held, monkeypatch):
+    monkeypatch.setattr(boosting_descent, "_MOST_CHECKS", 1)
+    monkeypatch.setattr(boosting, "_CARD_FRAMES_SHARE", 0.75 * held)
+    rng = np.random.default_rng(0)
+
+    def day(number):
+        x = rng.standard_normal((200, 3))
+        y = x[:, 0] + 0.3 * x[:, 0] * delayed(x[:, 1], 1) + 5 * number
+        Y = np.column_stack([y, -y if number else y * np.nan, x[:, 2]])
+        return run_of(x, Y + 0.2 * rng.standard_normal(Y.shape), day=number)
+
+    runs, encoder = list(map(day, range(3))), cal.Encoder(cal.Raw(), cal.Lags(0, 0.1), small())
+    expected = np.asarray(encoder.fit(runs, device="cpu").predict(runs[1], device="cpu"))
+    device, homes, load = (
+        replace(other_device, room=10**9 if held else 3 * 10**6),
+        [],
+        boosting._load,
+    )
+    monkeypatch.setattr(boosting, "_load", lambda *a: homes.append(load(*a)) or homes[-1])
+    found = encoder.fit(runs, device=device).predict(runs[1], device=device)
+    assert homes[0].samples.home.is_host != held
+    assert np.corrcoef(expected[:, 0], np.asarray(runs[1].response)[:, 0])[0, 1] > 0.9
+    assert np.asarray(found) == pytest.approx(expected, abs=0.02)
+
+
+def test_the_data_go_up_to_a_card_once(brief, monkeypatch):
+    X = np.random.default_rng(0).standard_normal((8000, 20), np.float32)
+    Y, (card, counts) = X[:, :5] + 0.2 * X[:, :5] ** 2, metered(monkeypatch)
+    fit = small(device=card).fit(X, Y)
+    assert 1 <= counts["uploaded"] / (X.size + Y.size) < 1.5
+    assert fit.score(X, Y) > 0.9
+
+
+def test_targets_with_unequal_ensembles_are_predicted_together(other_device, brief):
+    X, y = quadratic()
+    Y = np.column_stack([y, np.random.default_rng(1).standard_normal(len(y)), X[:, 3]])
+    fit = small(device="cpu").fit(X, Y)
+    counts = [len(each.used(2)) for each in fit.solution_.regressor.ensembles]
+    assert min(counts) == 0 < max(counts)
+    expected = np.column_stack([fit.solution_.polynomial(each).predict(X) for each in range(3)])
+    assert fit.set_params(device=other_device).predict(X) == pytest.approx(expected, abs=1e-9)
+    X[7, 2] = np.inf
+    with pytest.raises(cal.InputError, match="column 2 of X holds NaN or infinity at sample 7"):
+        fit.predict(X)
+
+
+@pytest.mark.parametrize(
+    ("columns", "samples", "batch"), [(20, 10**5, 8192), (64, 10**5, 4096), (20, 2500, 1024)]
+)
+def test_a_narrow_design_takes_larger_batches_if_it_is_long(columns, samples, batch):
+    narrow, wide = (RowLayout([Band("X", n)], [samples], samples) for n in (columns, 300))
+    assert (narrow.per_batch * narrow.segment, wide.per_batch * wide.segment) == (batch, 1024)
+
+
+def test_large_batches_find_a_faint_term():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((20_000, 10), np.float32)
+    signal = X[:, 0] * X[:, 1]
+    fit = small().fit(X, signal + 4 * rng.standard_normal(len(X), np.float32))
+    assert fit.score(X, signal) > 0.9
 
 
 @pytest.mark.parametrize("units", [4, 6], ids=["thin products", "multiplied out"])

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from encoding.solvers.volterra.network import Parameters, VolterraNetwork
-from encoding.solvers.volterra.nuisance import Baselines, Nuisance, RunningNuisance, inner
-from encoding.solvers.volterra.samples import BATCH, STOP, Samples
+from encoding.solvers.volterra.nuisance import Baselines, Nuisance, RunningNuisance, Share, inner
+from encoding.solvers.volterra.samples import BATCH, STOP, Batch, Samples
 from streams.compute.devices import Array, Device, to_host
 from streams.matrices import Indices
 from streams.sources import spans
@@ -223,16 +223,23 @@ class _Descent:
         nuisance = self.nuisance.shares(there, used) if self.nuisance.needed else None
         layers = Networks(self.weights, self.shapes).layers(device)
         for step, batch in enumerate(samples.batches(segments, there)):
-            seen, share = self.network.forward(layers, batch), shares[:, step, :]
-            errors = seen.values - wanted[:, step, :]
-            if nuisance:
-                errors = self.nuisance.removed(errors, nuisance[step])
-            errors *= share
-            errors -= xp.sum(errors, axis=1, keepdims=True) * share
-            gradient = self.network.backward(layers, batch, seen, errors)
-            slopes = xp.concat([xp.reshape(gradient[n], (shape[0], -1)) for n in layers], axis=1)
-            self._move(slopes, strides[:, step, :], kept[:, step, :])
+            known = wanted[:, step, :], shares[:, step, :], nuisance[step] if nuisance else None
+            self._move(self._slopes(layers, batch, *known), strides[:, step, :], kept[:, step, :])
             self.means += parts[step] * self.weights
+
+    def _slopes(
+        self, layers: Parameters, batch: Batch, wanted: Array, shares: Array, told: Share | None
+    ) -> Array:
+        """The gradient of the mean squared error, in which each sample has one of the `shares`."""
+        xp, seen = self.device.xp, self.network.forward(layers, batch)
+        errors = seen.values - wanted
+        if told is not None:
+            errors = self.nuisance.removed(errors, told)
+        errors *= shares
+        errors -= xp.sum(errors, axis=1, keepdims=True) * shares
+        gradient = self.network.backward(layers, batch, seen, errors)
+        count = len(self.rates)
+        return xp.concat([xp.reshape(gradient[name], (count, -1)) for name in layers], axis=1)
 
     def _summed(self, steps: Any) -> Any:
         """The total weight of so many steps in the `powers`."""

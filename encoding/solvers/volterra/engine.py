@@ -40,8 +40,8 @@ from streams.sources import spans
 
 _BYTES_A_RESPONSE, _BYTES_A_ROW = 56, 16
 _HOST_GROUP = 4  # targets on one minibatch: more would overflow the processor's cache
-# Of a card's room: for a group of targets, and for the whitened frames.
-_CARD_GROUP_SHARE, _CARD_FRAMES_SHARE = 0.25, 0.5
+# Of a card's room, for the whitened frames and a group of targets. Of that, for the frames.
+_CARD_SHARE, _CARD_FRAMES_SHARE = 0.7, 0.75
 _MOST_THREADS = 8  # beyond which they mostly wait for the interpreter
 # Of the budget that one group leaves: for the whitened frames, and for more groups at once.
 _FRAMES_SHARE, _THREADS_SHARE = 0.6, 0.3
@@ -66,23 +66,25 @@ class _Needs:
             size += batch_bytes(layout, widths, settings.units, settings.order, count)
             return size + 8 * min(rows, READ_ROWS) * signals + 4 * GATHERED
 
-        # The host's budget has no say, so that it cannot change the arithmetic.
-        most = min(_HOST_GROUP, max(1, 2**23 // rows)) if device.is_host else 1
-        while most < targets and group(2 * most) <= _CARD_GROUP_SHARE * device.room:
-            most *= 2
-        self.together = min(targets, most)
-        self.group = group(self.together if device.is_host else 1)
         shared = rows * (_BYTES_A_ROW + 8 * signals)
         shared += sum(whitening_bytes(band.width, settings.components) for band in task.bands)
+        free = max(0, int(_CARD_SHARE * device.room) - shared)
+        cut = 4 * rows * sum(whitened_width(band.width, settings.components) for band in task.bands)
+        spare = min(int(_CARD_FRAMES_SHARE * free), free - group(1))
+        self.card_room = min(4 * rows * task.shape.features, spare) if cut <= spare else 0
+        """For the whitened frames, which may turn out to keep their width."""
+        # The host's budget has no say, so that it cannot change the arithmetic.
+        most = min(_HOST_GROUP, max(1, 2**23 // rows)) if device.is_host else 1
+        while most < targets and group(2 * most) <= free - self.card_room:
+            most *= 2
+        self.together = min(targets, most)
+        """Targets in a group."""
+        self.on_card = shared + self.card_room + group(self.together)
+        self.group = group(self.together if device.is_host else 1)
         self.least = self.group + shared
         self.room = max(0, budget - self.least)
         cores = min(core_count(device), _MOST_THREADS, -(-targets // self.together))
         self.threads = min(cores, 1 + int(_THREADS_SHARE * self.room) // self.group)
-        working, uncut = group(self.together) + shared, 4 * rows * task.shape.features
-        spare = max(0, min(_CARD_FRAMES_SHARE * device.room, 0.8 * device.room - working))
-        self.card_room = int(min(uncut, spare))
-        """For the whitened frames, which may turn out to keep their width."""
-        self.on_card = working + self.card_room
 
 
 def plan(task: Task, settings: Settings) -> Plan:

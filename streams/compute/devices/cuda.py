@@ -108,4 +108,8 @@ def _namespace(cupy: Any) -> Any:
         # The wrapper's own indexes by flags, and so waits.
         return cupy.clip(values, min, max)
 
-    return SimpleNamespace(**{**vars(standard), "vecdot": vecdot, "clip": clip})
+    def reshape(values: Array, /, shape: tuple[int, ...]) -> Array:
+        # The wrapper's own is three calls deep, which tells in a loop of small operations.
+        return values.reshape(shape)
+
+    return SimpleNamespace(**{**vars(standard), "vecdot": vecdot, "clip": clip, "reshape": reshape})
