@@ -38,7 +38,7 @@ from streams.compute.threads import core_count, steady_rounding, stop_if_abandon
 from streams.matrices import Matrix
 from streams.sources import spans
 
-_BYTES_A_RESPONSE, _BYTES_A_ROW = 56, 16
+_BYTES_A_RESPONSE, _BYTES_A_ROW = 44, 16
 _HOST_GROUP = 4  # targets on one minibatch: more would overflow the processor's cache
 # Of a card's room, for the whitened frames and a group of targets. Of that, for the frames.
 _CARD_SHARE, _CARD_FRAMES_SHARE = 0.7, 0.75
