@@ -17,7 +17,7 @@ from streams.errors import InputError
 from streams.matrices import as_matrix
 from streams.run import Run
 from streams.storage.records import storable
-from streams.stream import Stream
+from streams.stream import Stream, streams_of
 from streams.subjects import Subject, refuse_other_subjects, subjects_of
 
 Response = Stream | Run
@@ -28,7 +28,7 @@ def as_run(response: Response) -> Run:
     """A Run as it is, or a bare response as a Run whose stimulus is never looked at."""
     if isinstance(response, Run):
         return response
-    if not isinstance(response, Stream):
+    if not isinstance(response := streams_of(response), Stream):
         raise TypeError(
             f"a response is a Stream or a Run, not a {type(response).__name__}; wrap an array with "
             "Stream.from_array(array, rate=...)"

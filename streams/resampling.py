@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from streams.clock import Clock, Number, exact_rate
 from streams.lanczos import LOBES, lanczos
 from streams.sources import DerivedSource, SlicedSource, gather, spans
-from streams.stream import Stream
+from streams.stream import Stream, streams_of
 
 _OUTPUTS_A_PRODUCT = 16
 
@@ -23,6 +23,7 @@ def resample(stream: Stream, to: Clock | Stream | Number | str) -> Stream:
     is held while it is shown. Weights sum to one, and the first and last values hold beyond the
     ends.
     """
+    stream, to = streams_of(stream), streams_of(to)
     if isinstance(to, Stream):
         to = to.clock
     elif not isinstance(to, Clock):

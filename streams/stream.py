@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,7 @@ from streams.storage.fingerprints import fingerprint
 if TYPE_CHECKING:
     import dask.array
 
+T = TypeVar("T")
 Kind = Literal["signal", "bold", "counts", "trials"]
 
 
@@ -241,11 +242,11 @@ class Stream:
         return content and fingerprint(content, self.rate, self.start)
 
 
-def streams_of(given: Any) -> Any:
+def streams_of(given: T) -> T:
     """`given`, with each xarray object in it as a Stream. It may be a mapping of stimuli."""
     if is_xarray(given):
-        return Stream.from_array(given)
+        return cast(T, Stream.from_array(given))
     if isinstance(given, Mapping) and any(map(is_xarray, given.values())):
         made = {id(each): streams_of(each) for each in given.values()}
-        return {name: made[id(each)] for name, each in given.items()}
+        return cast(T, {name: made[id(each)] for name, each in given.items()})
     return given

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_array
 
+from streams.chunked.labelled import without_labels
 from streams.compute.devices import dtype_of, is_device_array, is_on_card, to_host
 from streams.compute.resident import Resident
 from streams.errors import InputError
@@ -17,6 +18,7 @@ from streams.stream import Stream
 
 def checked_array(values: Any, name: str, **options: Any) -> Any:
     """A checked array. One on disk, on a card or in Dask stays where it is."""
+    values = without_labels(values)
     if is_device_array(values) and not (is_on_card(values) and _is_plain(values)):
         values = to_host(values)
     lazy = isinstance(values, np.memmap | Stream) or getattr(values, "chunks", None) is not None

@@ -17,6 +17,7 @@ from encoding.scorer import Scorer
 from encoding.scores import Paired, Scores, score
 from encoding.statistics.validation import CrossValidation
 from streams.channels import Channels
+from streams.chunked.labelled import without_labels
 from streams.cleaning import Cleaning
 from streams.compute.devices import Device
 from streams.compute.resident import resident_matrix
@@ -159,7 +160,8 @@ def as_matrices(predictions: Any, shapes: Sequence[tuple[int, ...]]) -> list[Mat
     if len(listed) != len(shapes):
         raise InputError(f"{len(shapes)} runs need one prediction each, not {len(listed)} in all")
     matrices = [
-        resident_matrix(p if isinstance(p, Stream) else Stream.from_array(p, 1)) for p in listed
+        resident_matrix(p if isinstance(p, Stream) else Stream.from_array(without_labels(p), 1))
+        for p in listed
     ]
     for run, (matrix, shape) in enumerate(zip(matrices, shapes, strict=True)):
         if matrix.shape != shape:

@@ -136,7 +136,8 @@ class DaskSource(ChunkedSource):
             with worker_client() as client:
                 return list(client.get(graph, keys))
         chunk = self.array.nbytes // math.prod(self.array.numblocks)
-        return spool.extras.setdefault("dask", LocalGraphs()).run(graph, keys, spool, chunk)
+        graphs: LocalGraphs = spool.extras.setdefault("dask", LocalGraphs())
+        return graphs.run(graph, keys, spool, chunk)
 
 
 def _client_of(spool: Spool) -> Any:

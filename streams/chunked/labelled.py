@@ -39,6 +39,11 @@ def is_xarray(value: Any) -> bool:
     return hasattr(value, "dims") and hasattr(value, "coords")
 
 
+def without_labels(values: Any) -> Any:
+    """A DataArray's own array, for callers that go by the order of its axes. Others as they are."""
+    return values.data if is_xarray(values) and hasattr(values, "variable") else values
+
+
 def unlabelled(given: Any, rate: Number | str | None) -> Unlabelled:
     """A DataArray, or a Dataset whose variables are its channels. No values are read."""
     array = _one_array(given) if hasattr(given, "data_vars") else given

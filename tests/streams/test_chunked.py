@@ -18,6 +18,8 @@ from PIL import Image
 import calcarine as cal
 from streams.compute import spool
 from streams.io import binary, images
+from streams.io.video.decoder import VideoCursor
+from streams.io.video.frames import write_video
 
 LENGTH, WIDTH = 6000, 24
 LAGS, TIGHT = cal.Lags(0, 0.03), 22_000_000
@@ -277,6 +279,32 @@ def test_trials_in_random_order_read_only_their_own_images(tmp_path, monkeypatch
     monkeypatch.setattr(images, "_open_image", lambda *a: opened.append(1) or open_image(*a))
     np.testing.assert_array_equal(run.stimulus, pixels[shown])
     assert len(opened) == len(set(shown))
+
+
+def test_a_fit_decodes_a_video_and_shuffled_images_about_once(tmp_path, monkeypatch):
+    rng, decoded = np.random.default_rng(0), Counter()
+    frames = rng.integers(256, size=(1500, 16, 16, 3), dtype=np.uint8)
+    write_video(tmp_path / "a.mp4", frames, 15)
+    for number, frame in enumerate(frames):
+        Image.fromarray(frame).save(tmp_path / f"{number}.png")
+    spikes = cal.Spikes.from_times({0: np.sort(rng.uniform(0, 400, 20_000))})
+    trials = spikes.trials(1 + np.arange(1500) / 4, rng.permutation(1500))
+    response = cal.Stream.from_array(rng.random((100, 2)), 1)
+    runs = {
+        (VideoCursor, "_to_rgb"): cal.Run(cal.read_video(tmp_path / "a.mp4"), response),
+        (images.Images, "_pixels"): trials.run(cal.read_images(tmp_path), 0.07, 0.17),
+    }
+    for (cls, name), run in runs.items():
+        call = getattr(cls, name)
+        monkeypatch.setattr(cls, name, lambda *a, c=call, n=name: decoded.update([n]) or c(*a))
+        cal.Encoder(cal.Pixels(8)).fit(run, checkpoint=True)
+        assert 1500 <= decoded[name] <= 1500 + 3 * 64  # a few frames describe the stimulus
+
+
+def test_a_dask_array_is_fitted_on_another_device(arrays, counted, other_device):
+    encoder, runs = cal.Encoder(cal.Raw(), LAGS), runs_of(arrays, lambda a: counted.array(a, 700))
+    assert_same(encoder.fit(runs, device=other_device), encoder.fit(runs_of(arrays)), arrays)
+    assert counted.most() == 1
 
 
 @given(st.data(), st.sampled_from([(40,), (40, 7), (40, 5, 3)]), st.sampled_from([None, 2**20, 64]))

@@ -78,3 +78,12 @@ def test_runs_feature_spaces_and_models_take_xarray_objects():
     assert predicted.start == cal.Raw()(x).start == 5
     assert list(model.channels.table["name"]) == ["u", "v"]
     np.testing.assert_allclose(np.asarray(predicted)[9:], VALUES[8:-1, :2], atol=0.1)
+
+
+@pytest.mark.parametrize("chunks", [None, 700])
+def test_what_takes_plain_arrays_goes_by_the_order_of_the_axes(chunks):
+    x = labelled(COUNT / 10).T
+    x = x.chunk(time=chunks) if chunks else x
+    predicted = cal.RidgeCV().fit(x, x[:, 0]).predict(x)
+    np.testing.assert_allclose(predicted, VALUES[:, 0], atol=0.01)
+    assert cal.cka(x, VALUES) == pytest.approx(1)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.alignment.similarity.patterns import detached
+from streams.chunked.labelled import without_labels
 from streams.errors import InputError
 from streams.frames import resize
 from streams.storage.fingerprints import fingerprint_blocks
@@ -20,7 +21,7 @@ def image_stream(images: Any, name: str = "images") -> Stream:
     if isinstance(images, list | tuple) and len({np.shape(image) for image in images}) > 1:
         raise InputError(f"{name} differ in size; scale them to one, as read_images(size=) does")
     if not isinstance(images, Stream):
-        images = Stream.from_array(detached(images), rate=1, name=name)
+        images = Stream.from_array(detached(without_labels(images)), rate=1, name=name)
     if images.ndim not in (3, 4) or images.shape[3:] not in ((), (1,), (3,)):
         raise InputError(
             f"{images.name} must be (images, rows, columns, 3) or (images, rows, columns), not "

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streams.chunked.labelled import without_labels
 from streams.compute.algebra import zeroed
 from streams.compute.devices import HOST, Array, Device, is_device_array, rows_of, to_host
 from streams.compute.memory import format_size, on_budget, with_room
@@ -96,7 +97,7 @@ class Patterns:
         else:
             if listed or hasattr(values, "iloc") or hasattr(values, "toarray"):
                 values = as_numbers(values, name)
-            parts = [Stream.from_array(values, rate=1, name=name)]
+            parts = [Stream.from_array(without_labels(values), rate=1, name=name)]
         for part in parts:
             _require_held_out(part.source)
         if len(widths := sorted({part.width for part in parts})) > 1:
