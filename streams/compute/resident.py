@@ -18,6 +18,7 @@ from streams.stream import Stream
 
 # Copies of the host's matrices leave the rest of a shelf to results, which are read more often.
 _COPIED_SHARE = 0.7
+_PACED_BYTES = 2**22
 
 
 class DeviceMatrix(LazyMatrix):
@@ -87,7 +88,12 @@ def fetch(
         elif (copy := _copy_on(device, matrix)) is not None:
             values = _part(copy, start, stop, columns)
         else:
-            return device.put(matrix[rows, columns], dtype)
+            values = device.put(matrix[rows, columns], dtype)
+            if _size(values) >= _PACED_BYTES:
+                # This block was read while the last was computed. With no wait, the host would
+                # queue up more blocks than its budget holds.
+                to_host(values[:1, :1, ...])
+            return values
         return values if dtype is None else device.put(values, dtype)
     return device.put(matrix[rows, columns], dtype)
 

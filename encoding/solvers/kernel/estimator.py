@@ -58,7 +58,8 @@ class KernelRidgeCV(Estimator):
         The iterative solver's relative residual.
     random_state : int or None
         Draws the centres.
-    device : {"auto", "cpu", "cuda"}
+    device : str
+        "auto", "cpu", "cuda", or a card such as "cuda:1".
     memory : str, optional
         A budget such as "4GB". By default a safe share of what is free.
 

@@ -20,7 +20,7 @@ from encoding.solvers.ridge.problem import Penalties
 from encoding.solvers.ridge.solution import Solution
 from encoding.solvers.ridge.weightings import default_candidates
 from streams.compute.devices import Device, resolve_device, to_host
-from streams.compute.memory import check_room, memory_budget
+from streams.compute.memory import check_room, memory_budget, on_budget
 from streams.errors import InputError
 
 
@@ -29,7 +29,7 @@ class RidgeCV(Estimator):
 
     For each column y of Y it minimises ‖y − Xw − b‖² + α‖w‖², with the α whose held-out squared
     error is least. X is (samples, features) and Y is (samples, targets) or (samples,): NumPy, CuPy,
-    memory-mapped, Zarr or Dask. The primal or the dual form is chosen from their shapes.
+    torch, memory-mapped, Zarr or Dask. The primal or the dual form is chosen from their shapes.
 
     Parameters
     ----------
@@ -44,7 +44,8 @@ class RidgeCV(Estimator):
         only the penalties near each target's estimated best. "exact" does neither.
     tol : float
         The iterative solver's relative residual.
-    device : {"auto", "cpu", "cuda"}
+    device : str
+        "auto", "cpu", "cuda", or a card such as "cuda:1".
     memory : str, optional
         A budget such as "4GB". By default a safe share of what is free.
 
@@ -135,7 +136,7 @@ class RidgeCV(Estimator):
         """Rows of `coef_`, for when all of them would not fit in memory."""
         check_is_fitted(self)
         solution: Solution = self.solution_
-        device = resolve_device(self.device)
+        device = on_budget(self.device, self.memory)
         chosen = np.atleast_1d(np.arange(len(solution.alpha))[targets])
         size = len(chosen) * self.n_features_in_ * solution.dtype.itemsize
         check_room(size, memory_budget(self.memory, Device()), "`weights(targets)`")
