@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.design.baselines import group_means, group_sums
 from encoding.design.recording import Inputs
 from encoding.holdout.record import and_left_out
 from encoding.notebook import distributions_table
@@ -146,6 +147,7 @@ class Paired:
         """The runs' places among those that were given, of which some may have been left out."""
         self.n_left_out, self.checked, self._find_origins = 0, True, find_origins
         self.days = np.unique([str(day) for day in days], return_inverse=True)[1]
+        self.groups = np.unique([each.group for each in inputs], return_inverse=True)[1]
         series = [[each.response for each in inputs], *predictions]
         size = sum(matrix.dtype.itemsize * np.prod(matrix.shape) for s in series for matrix in s)
         scratch = Scratch() if size > budget / 2 else None
@@ -181,10 +183,8 @@ class Paired:
 
     def baselines(self, series: int, columns: slice) -> NDArray[np.float64]:
         """The mean of each run's group, (runs, channels)."""
-        groups = np.array([each.group for each in self.inputs])
         levels = np.array([each.level(columns) for each in self.series[series]])
-        together, counts = groups[:, None] == groups, self.counts[:, columns]
-        return np.asarray(together @ (levels * counts) / np.maximum(together @ counts, 1))
+        return group_means(levels, self.counts[:, columns], self.groups)
 
     def offsets(self, columns: slice) -> NDArray[np.float64]:
         """The error of a baseline that the model does predict, (runs, channels)."""
@@ -193,8 +193,7 @@ class Paired:
 
     def gains(self, power: NDArray[np.float64], columns: slice) -> NDArray[np.float64]:
         """What gives each day unit variance, from the runs' sums of squares: (runs, channels)."""
-        by_day = self.days == np.arange(self.days.max() + 1)[:, None]
-        counts, power = by_day @ self.counts[:, columns], by_day @ power
+        counts, power = (group_sums(each, self.days) for each in (self.counts[:, columns], power))
         return np.asarray(np.sqrt(counts / np.where(power > 0, power, np.inf))[self.days])
 
     def blocks(

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.design.bands import Band, design_rows, reach_of
+from encoding.design.baselines import group_means
 from encoding.design.plan import Plan
 from encoding.design.recording import Recording
 from encoding.design.resources import Resources
@@ -148,9 +149,7 @@ class LazyDesign:
     @cached_property
     def _offsets(self) -> NDArray[np.float64]:
         levels, counts = self._levels
-        together = self.groups == self.groups[:, None]
-        baselines = together @ (levels * counts) / np.maximum(together @ counts, 1)
-        return np.asarray((levels - baselines) * self.present)
+        return np.asarray((levels - group_means(levels, counts, self.groups)) * self.present)
 
     def blocks(self, rows: int) -> Iterator[tuple[int, int, int]]:
         """(run, start, stop), covering every run in order."""

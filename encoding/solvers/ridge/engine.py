@@ -1,7 +1,7 @@
 """Ridge and banded ridge as a Regressor, without scikit-learn, which is slow to import."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -124,15 +124,25 @@ def solve_targets(
     faults: NDArray[np.int8],
     prepare: Callable[[Problem], Prepared],
 ) -> list[Choice]:
-    """Each block of targets, fitted by what `prepare` makes of the runs that recorded them."""
-    solvers = [
-        (targets, prepare(replace(problem, runs=runs)))
-        for runs, targets in _patterns(problem.recordings, faults)
-    ]
-    width = plan.shape.samples if plan.is_dual else problem.size
+    """Each block of targets, fitted by what `prepare` makes of the runs that recorded them.
+
+    One set of runs is prepared at a time, and forgotten before the next. The one with the most
+    targets comes last, and its steps take in what the others found.
+    """
+    patterns = sorted(_patterns(problem.recordings, faults), key=lambda each: len(each[1]))
+    blocks = [slice(*span) for span in spans(0, len(faults), plan.block)]
+    found: list[list[tuple[Indices, Choice]]] = [[] for _ in blocks]
+    for runs, targets in patterns[:-1]:
+        inside = {at: own for at, block in enumerate(blocks) if len(own := _within(targets, block))}
+        choices = _solve_few(work, prepare(replace(problem, runs=runs)), inside.values())
+        for (at, own), choice in zip(inside.items(), choices, strict=True):
+            found[at].append((own, choice))
+    runs, targets = patterns[-1] if patterns else ([], np.arange(0))
+    solver = prepare(replace(problem, runs=runs)) if runs else None
+    form = plan.shape.samples if plan.is_dual else problem.size, plan.dtype
     steps = {
-        f"{first}-{last}": (_among(solvers, first, last), slice(first, last), width, plan.dtype)
-        for first, last in spans(0, len(faults), plan.block)
+        f"{block.start}-{block.stop}": (solver, block, _within(targets, block), others, *form)
+        for block, others in zip(blocks, found, strict=True)
     }
     return work.map("Fitting", _solve_block, steps)
 
@@ -163,25 +173,39 @@ def _patterns(
     return [(np.flatnonzero(~each).tolist(), usable[which == i]) for i, each in enumerate(patterns)]
 
 
-def _among(
-    solvers: list[tuple[Indices, Prepared]], first: int, last: int
-) -> list[tuple[Indices, Prepared]]:
-    inside = [(t[(t >= first) & (t < last)] - first, solver) for t, solver in solvers]
-    return [(targets, solver) for targets, solver in inside if len(targets)]
+def _within(targets: Indices, block: slice) -> Indices:
+    return targets[slice(*np.searchsorted(targets, [block.start, block.stop]))]
+
+
+def _solve_few(work: Workspace, solver: Prepared, blocks: Iterable[Indices]) -> list[Choice]:
+    steps = {f"{targets[0]}-{targets[-1]}": (solver, targets) for targets in blocks}
+    return work.map("Fitting", _solve_span, steps)
+
+
+def _solve_span(solver: Prepared, targets: Indices) -> Choice:
+    """Only the columns from the first target to the last are read."""
+    return solver(slice(int(targets[0]), int(targets[-1]) + 1), targets - targets[0])
 
 
 def _solve_block(
-    solvers: list[tuple[Indices, Prepared]], columns: slice, width: int, dtype: np.dtype[Any]
+    solver: Prepared | None,
+    columns: slice,
+    targets: Indices,
+    others: list[tuple[Indices, Choice]],
+    width: int,
+    dtype: np.dtype[Any],
 ) -> Choice:
-    """Targets that no solver takes are left as NaN."""
+    """The `solver` fits the `targets`, and `others` are fitted already. The rest are NaN."""
     count = columns.stop - columns.start
-    if len(solvers) == 1 and len(solvers[0][0]) == count:
-        return solvers[0][1](columns, solvers[0][0])
+    if solver is not None and len(targets):
+        others = [*others, (targets, _solve_span(solver, targets))]
+    if len(targets) == count:
+        return others[0][1]
     alpha, cv_r2, intercept = np.full((3, count), np.nan)
     block = Choice(
         alpha, np.zeros(count, np.intp), cv_r2, intercept, np.zeros((count, width), dtype)
     )
-    for targets, solver in solvers:
-        for field, values in vars(solver(columns, targets)).items():
-            getattr(block, field)[targets] = values
+    for some, choice in others:
+        for field, values in vars(choice).items():
+            getattr(block, field)[some - columns.start] = np.asarray(values)
     return block

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.solvers.ridge.moments import Moments
-from encoding.solvers.ridge.problem import Problem
+from encoding.solvers.ridge.problem import Problem, less_baselines
 from encoding.solvers.ridge.search import Choice
 from streams.compute.devices import Array, rows_of, to_host
 from streams.compute.resident import fetch
@@ -37,7 +37,8 @@ class Pooled:
     @classmethod
     def of(cls, problem: Problem, cells: Sequence[Cell]) -> "Pooled":
         """Those among a fit's `cells` that the problem's runs make up."""
-        return cls(problem, [cell for cell in cells if cell.moments.runs[0] in problem.runs])
+        runs = set(problem.runs)
+        return cls(problem, [cell for cell in cells if cell.moments.runs[0] in runs])
 
     @cached_property
     def splits(self) -> list[tuple[Flags, Flags]]:
@@ -81,8 +82,7 @@ class Pooled:
             self._baselines[key] = self.problem.baselines(
                 self.runs, self.counts, self.pieces(fitted), held_out
             )
-        weights, group = self._baselines[key]
-        offsets = means[pieces] - (weights @ means)[group[pieces]]
+        offsets = less_baselines(means, *self._baselines[key], pieces)
         return np.asarray(offsets * np.sqrt(self.counts[pieces])[:, None])
 
     @cached_property

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.design.bands import Band
+from encoding.design.baselines import group_sums
 from encoding.design.recording import Recording
 from encoding.design.scaling import column_factors
 from encoding.holdout.folds import Folds
@@ -108,25 +109,28 @@ class Problem:
         fitted: Flags | None = None,
         held_out: bool = False,
     ) -> tuple[Values, Indices]:
-        """The (groups, pieces) weights that turn the means of pieces of runs into baselines, and
-        each piece's group.
+        """Each piece of a run's share in its group's baseline, and that group.
 
         Only `fitted` pieces count, but a group that has none is given its own mean, as are the
         `held_out` pieces of one that is `mostly_held_out`.
         """
-        names, group = np.unique(self.groups[runs], return_inverse=True)
-        member = group == np.arange(len(names))[:, None]
-        weights = member * counts
+        group = np.unique(self.groups[runs], return_inverse=True)[1]
         if fitted is not None:
-            trained = weights @ fitted
-            apart = (trained == 0) | (held_out & mostly_held_out(trained, weights.sum(axis=1)))
-            weights = weights * (fitted != apart[:, None])
-        return weights / weights.sum(axis=1, keepdims=True) * self.penalties.fit_intercept, group
+            trained, samples = np.bincount(group, counts * fitted), np.bincount(group, counts)
+            apart = (trained == 0) | (held_out & mostly_held_out(trained, samples))
+            counts = counts * (fitted != apart[group])
+        return counts / np.bincount(group, counts)[group] * self.penalties.fit_intercept, group
 
     def about_baselines(self, means: Values, runs: Indices, counts: NDArray[Any]) -> Values:
         """The `means` of pieces of runs, less their `baselines`."""
-        weights, group = self.baselines(runs, counts)
-        return np.asarray(means - (weights @ means)[group])
+        return less_baselines(means, *self.baselines(runs, counts))
+
+
+def less_baselines(
+    means: Values, shares: Values, group: Indices, pieces: Flags | slice = slice(None)
+) -> Values:
+    """The `means` of some `pieces`, less their baselines, by what `Problem.baselines` gives."""
+    return np.asarray(means[pieces] - group_sums(means, group, shares)[group[pieces]])
 
 
 def mostly_held_out(trained: NDArray[Any], samples: NDArray[Any]) -> Flags:

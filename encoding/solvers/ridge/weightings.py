@@ -31,8 +31,10 @@ def band_weightings(sizes: Values, count: int) -> Values:
     shares += [
         share / share.sum() for share in fixed if not np.allclose(share / share.sum(), shares[0])
     ]
-    while len(shares) < count:
-        # Cube roots make small shares count: a band at 1% still moves the fit.
-        distances = np.linalg.norm(np.cbrt(pool)[:, None] - np.cbrt(shares), axis=2)
-        shares.append(pool[distances.min(axis=1).argmax()])
+    # Cube roots make small shares count: a band at 1% still moves the fit.
+    roots, nearest = np.cbrt(pool), np.full(len(pool), np.inf)
+    for index in range(count - 1):
+        nearest = np.minimum(nearest, np.linalg.norm(roots - np.cbrt(shares[index]), axis=1))
+        if index == len(shares) - 1:
+            shares.append(pool[nearest.argmax()])
     return np.asarray(np.array(shares[:count]) * sizes.sum() / sizes)
