@@ -145,7 +145,10 @@ class Encoder:
     ) -> Plan:
         """How `fit` would go about it, with its memory and a time estimate. Nothing is fitted."""
         task, _ = self._task(as_runs(runs), self._resources(device, memory, False, None))
-        return plan_task(self._contracted, task)
+        plan = plan_task(self._contracted, task)
+        if task.resources.client is not None:
+            _ = plan.seconds  # measured on a worker, while there is one
+        return plan
 
     def _resources(self, device: Any, memory: Any, checkpoint: Any, progress: Any) -> Resources:
         device = device or setting_of(self, "device") or "auto"

@@ -214,9 +214,14 @@ class Model:
         checkpoint: PathLike | bool | None = None,
         progress: Progress | None = None,
     ) -> "Model":
-        """The model that a fresh fit on the old runs and then `runs` would give.
+        """A model of the old runs and then `runs`. The settings are `fit`'s.
 
-        Old recordings are not read, and old features not computed. The settings are `fit`'s.
+        Old recordings are not read, and old features not computed.
+
+        - Ridge gives what a fresh fit on all the runs would.
+        - A Nyström KernelRidgeCV keeps its centres, its kernel and the features' scaling. For
+          those it gives the fit to all the runs, with penalties chosen again.
+        - BoostedVolterra carries on boosting, on `runs` alone. That is not a fresh fit.
         """
         earlier = replace(self.solution.earlier, shown=[r.shown for r in self.runs if r.shown])
         runs, resources = as_runs(runs), Resources.of(device, memory, checkpoint, progress)
@@ -249,6 +254,8 @@ class Model:
             "cleaning": repr(self.design.cleaning),
             "solver": self.solution.solver,
         }
+        if self.solution.update_note:
+            record["updated"] = self.solution.update_note
         for name, space in self.design.spaces.items():
             record[f"space {name}"] = f"{space.band.width:,} of {space.features!r}, {space.lags!r}"
         record |= self.design.notes

@@ -45,10 +45,11 @@ def watch_study(
     looks, and read to their ends. With no model yet, the first runs are fitted afresh.
     """
     watcher = _Watcher(Job.of(study, out, device, memory, progress), settle)
-    if (kind := watcher.job.study.regressor_kind) not in ("ridge", "banded_ridge"):
+    opened = watcher.job.study
+    if opened.regressor_kind == "kernel_ridge" and not opened.regressor().n_centers:
         raise InputError(
-            f"{watcher.job.study.path}: only ridge and banded ridge take more runs, and {kind} "
-            "does not; use `calcarine fit` once the runs are there"
+            f"{opened.path}: an exact kernel_ridge takes no more runs; set its n_centers below the "
+            "first runs' number of samples, or use `calcarine fit` once the runs are there"
         )
     for check in itertools.islice(itertools.count(), checks):
         if check:

@@ -91,6 +91,7 @@ class LazyDesign:
         cells = [own if r.valid is None else np.where(r.valid, own, -1) for r, own in pairs]
         folds = folds.among(np.flatnonzero(np.bincount(np.concatenate(cells) + 1)[1:]))
         centres, scales, _ = feature_statistics(bands, recordings, fit_intercept=True)
+        bands, centres, scales = earlier.scaling or (bands, centres, scales)
         found = (bands, recordings, cells, folds, faults, centres, scales, origins, identities)
         return cls(*found, task.dtype, task, plan, work, name, scaled)
 
@@ -102,6 +103,20 @@ class LazyDesign:
     def only_run(self, run: int) -> "LazyDesign":
         """With that run as run 0, for a step that reads its X and need be sent nothing else."""
         return replace(self, recordings=[self.recordings[run]], cells=[], origins=None)
+
+    def only_added(self) -> "LazyDesign":
+        """Without the task's earlier runs. A target that all the others lack has a fault."""
+        first = len(self.task.earlier.recordings)
+        assert self.origins is not None
+        origins = self.origins[sum(map(len, self.cells[:first])) :]
+        _, firsts, which = np.unique(origins, return_index=True, return_inverse=True)
+        faults = self.faults.copy()
+        lacking = np.flatnonzero(faults == 0)[~self.present[first:].any(axis=0)]
+        faults[lacking] = FAULTS.index("absent from every run")
+        recordings, cells = self.recordings[first:], self.cells[first:]
+        return replace(
+            self, recordings=recordings, cells=cells, origins=firsts[which], faults=faults
+        )
 
     def without_absent(self) -> "LazyDesign":
         """With a fault for each target that some run lacks."""

@@ -11,12 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.design.resources import Resources
+from streams.compute.cluster import current_client
 from streams.compute.devices import Device, to_host
 from streams.compute.memory import OutOfMemoryError, format_size
+from streams.compute.work import Workspace
 from streams.sources import BLOCK_BYTES
 
 # Inputs that are slow to read again are copied if they take no more of the budget than this.
 _KEPT_SHARE = 0.25
+# The order of the matrix product by which a device is timed.
+_HOST_PRODUCT, _CARD_PRODUCT = 1024, 4096
 
 
 class TooCoarseError(Exception):
@@ -144,16 +148,12 @@ class Plan:
 
     @cached_property
     def seconds(self) -> float:
-        """A rough time on one worker, from this device's measured speed. Features are extra."""
-        matrix = self.device.put(np.ones((1024 if self.device.is_host else 4096,) * 2), self.dtype)
-        times = []
-        for _ in range(3):
-            started = time.perf_counter()
-            to_host((matrix @ (2 * matrix))[:1, :1])
-            times.append(time.perf_counter() - started)
-        shape = self.shape
+        """A rough time on one worker, from its device's measured speed. Features are extra."""
+        work, shape = Workspace(client=current_client()), self.shape
+        size = _HOST_PRODUCT if self.device.is_host else _CARD_PRODUCT
+        each = work.call(_seconds_an_operation, self.device, self.dtype, size)
         reading = shape.new_samples * (shape.features + shape.targets) * 1e-8
-        return float(1.3 * self.operations * min(times) / (2 * matrix.shape[0] ** 3) + reading)
+        return float(1.3 * self.operations * each + reading)
 
     def __str__(self) -> str:
         shape = self.shape
@@ -174,6 +174,15 @@ class Plan:
             "time": wait,
         }
         return "\n".join(f"{key:<10}{text}" for key, text in lines.items())
+
+
+def _seconds_an_operation(device: Device, dtype: np.dtype[Any], size: int) -> float:
+    matrix, times = device.put(np.ones((size, size)), dtype), []
+    for _ in range(3):
+        started = time.perf_counter()
+        to_host((matrix @ (2 * matrix))[:1, :1])
+        times.append(time.perf_counter() - started)
+    return min(times) / (2 * size**3)
 
 
 def _format_time(seconds: float) -> str:

@@ -15,6 +15,7 @@ from encoding.design.resources import Resources
 from encoding.holdout.folds import BLOCKS, MOST_FOLDS, Folds, holds_out_runs
 from encoding.holdout.format_1 import Identities
 from encoding.holdout.shown import Shown
+from streams.matrices import Values
 
 GivenFolds = tuple[NDArray[np.integer], Folds]
 """The cell of each sample of a single run, and the folds."""
@@ -30,6 +31,8 @@ class Earlier:
     identities : In place of that, the hashes of a model that the first release fitted.
     state : Whatever else the regressor kept.
     token : Names that fit, for checkpoints.
+    predictor : What it has learnt, if it is a `Predictor`.
+    scaling : The bands, centres and scales that such a predictor is bound to, and which so stay.
     """
 
     recordings: list[Recording] = field(default_factory=list)
@@ -37,6 +40,8 @@ class Earlier:
     identities: list[Identities | None] = field(default_factory=list)
     state: Any = None
     token: str = ""
+    predictor: Any = None
+    scaling: tuple[list[Band], list[Values], list[Values]] | None = None
 
 
 @dataclass(frozen=True, eq=False)

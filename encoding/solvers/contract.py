@@ -205,9 +205,15 @@ class Fit(ABC):
     def earlier(self) -> Earlier:
         """Its runs, for a task that adds more."""
         raise InputError(
-            "this model keeps nothing of its runs to add to: only exact ridge fits do, unless "
-            "saved with updatable=False. Fit again on all the runs"
+            "this model keeps nothing of its runs to add to: only exact ridge, Nyström and "
+            "BoostedVolterra fits do, unless saved with updatable=False or, for the last two, by "
+            "the first release. Fit again on all the runs"
         )
+
+    @property
+    def update_note(self) -> str:
+        """How it differs from a fresh fit on its runs, if it took some of them later."""
+        return ""
 
     def without_history(self) -> Self:
         """Less all that only `earlier` needs."""

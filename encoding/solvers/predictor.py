@@ -1,5 +1,6 @@
 """A fit that is any function of the scaled, lagged features."""
 
+import uuid
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -9,9 +10,10 @@ from numpy.typing import NDArray
 
 from encoding.design.bands import Band, band_slices, design_rows
 from encoding.design.lazy import LazyDesign
-from encoding.design.recording import not_finite
+from encoding.design.recording import Recording, not_finite
 from encoding.design.scaling import with_reach
 from encoding.design.survey import FAULTS
+from encoding.design.task import Earlier
 from encoding.solvers.contract import Fit
 from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.solvers.settings import RegressorSettings
@@ -79,6 +81,17 @@ class Predictor(Extensible):
         return self
 
 
+@storable("past")
+@dataclass(frozen=True, eq=False)
+class Past:
+    """What a predictor's fit keeps in order to take more runs. `state` is the regressor's own."""
+
+    recordings: list[Recording]
+    scales: list[Values]
+    state: Any
+    token: str
+
+
 @storable("general solution")
 @dataclass(frozen=True, eq=False)
 class PredictorFit(Fit):
@@ -93,13 +106,50 @@ class PredictorFit(Fit):
     solver: str
     precision: str = "float32"
     settings: RegressorSettings | None = None
+    past: Past | None = None
+    note: str = ""
+    """The `update_note`."""
 
     @classmethod
     def of(cls, design: LazyDesign, predictor: Predictor | None) -> "PredictorFit":
         """The Fit that a regressor's `fit_design` returns, from what it has learnt."""
-        bands = with_reach(design.bands, design.recordings, always_scaled=design.scaled)
+        bands = design.bands
+        if design.task.earlier.scaling is None:
+            bands = with_reach(bands, design.recordings, always_scaled=design.scaled)
         state = (design.centres, design.factors, predictor, design.faults)
         return cls(bands, *state, design.name, design.dtype.name)
+
+    def taking_runs(
+        self, design: LazyDesign, note: str, state: Any = None, with_samples: bool = False
+    ) -> "PredictorFit":
+        """With what `Model.update` needs, if the task asks for that.
+
+        The next task's `earlier` has the predictor, the storable `state`, and the runs' summaries
+        or, `with_samples`, the runs whole. The `note` applies if this task was itself an update.
+        """
+        if not design.task.updatable:
+            return self
+        runs = [each if with_samples else each.without_data() for each in design.recordings]
+        past = Past(runs, design.scales, state, uuid.uuid4().hex)
+        return replace(self, past=past, note=note if design.task.earlier.recordings else "")
+
+    @property
+    def takes_runs(self) -> bool:
+        return self.past is not None
+
+    @property
+    def earlier(self) -> Earlier:
+        if (past := self.past) is None:
+            return super().earlier
+        scaling = self.bands, self.centres, past.scales
+        return Earlier(past.recordings, (), [], past.state, past.token, self.regressor, scaling)
+
+    @property
+    def update_note(self) -> str:
+        return self.note
+
+    def without_history(self) -> "PredictorFit":
+        return replace(self, past=None)
 
     @property
     def _predictor(self) -> Predictor:
@@ -136,7 +186,9 @@ class PredictorFit(Fit):
         return self.regressor and self.regressor.shown()
 
     def remarks(self) -> Iterator[str]:
-        return self._predictor.remarks()
+        yield from self._predictor.remarks()
+        if self.note:
+            yield self.note
 
     def settings_from_state(self) -> RegressorSettings:
         return self._predictor.settings() or RegressorSettings(self.solver, "", None)

@@ -98,6 +98,10 @@ class Workspace:
         finally:
             self.client.cancel(futures)
 
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """One small result, made where the steps run, as only there is the device at hand."""
+        return Workspace(client=self.client).run("", function, [arguments])[0]
+
     def copy(self, stage: str, matrices: Mapping[str, Any], at_once: int = 1) -> list[Any]:
         """Private copies of matrices, each read once and in order, whose columns read quickly."""
         function = copy_to_memory if self.folder is None else _copy

@@ -75,4 +75,4 @@ def test_the_command_stops_after_its_checks(lab, command):
 
 def test_a_regressor_that_takes_no_more_runs_is_not_watched(lab, command):
     printed = command("watch", lab.study("regressor = 'kernel_ridge'"), "--checks", 2, code=1)
-    assert "only ridge and banded ridge take more runs" in printed
+    assert "an exact kernel_ridge takes no more runs" in printed

@@ -1,12 +1,16 @@
 """A kernel ridge fit from start to finish.
 
 The data's size chooses the solver, and the memory budget only how much is made at a time.
+
+A Nyström fit takes more runs with its centres fixed. For that it keeps the moments of its kernel's
+columns or, if it has none or they would save little, its samples.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import starmap
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,15 +23,16 @@ from encoding.solvers.kernel import exact as kernel_exact
 from encoding.solvers.kernel.function import TILE, Kernel, KernelFit, chosen_rows, tile_height
 from encoding.solvers.kernel.nystrom import direct as nystrom
 from encoding.solvers.kernel.nystrom import iterative as nystrom_iterative
-from encoding.solvers.kernel.nystrom.direct import Basis
+from encoding.solvers.kernel.nystrom.direct import Basis, Sums
 from encoding.solvers.kernel.nystrom.tiles import Tiles
+from encoding.solvers.predictor import PredictorFit
 from encoding.solvers.ridge.engine import problem_of, solve_targets
 from encoding.solvers.ridge.planning import EXACT_LIMIT, make_plan
 from encoding.solvers.ridge.problem import Penalties, Problem
 from encoding.solvers.ridge.solver import Prepared, RidgePlan
 from streams.compute.devices import Array
-from streams.compute.resident import keep
-from streams.matrices import Matrix
+from streams.compute.resident import fetch, keep
+from streams.matrices import Indices, LazyMatrix, Matrix, copy_to_memory
 
 EXACT_SAMPLES = 10_000
 """With more samples than this, the default is the Nyström approximation."""
@@ -39,19 +44,28 @@ _TYPICAL_SWEEPS = 12
 _SKETCH = 25  # the preconditioner's operations, over the cube of the number of centres
 _USUAL_BLOCK, _CARD_BLOCK = 128, 1024  # of targets, for the iterative solver
 _FEWER_CENTRES = "or use fewer `n_centers`"
+# With no more samples than this for each centre, summing them again costs less than factorising.
+_QUICKLY_SUMMED = 30
+_KEPT_SHARE = 0.25  # of the budget, beyond which the samples that a fit keeps go to files
+_UPDATED = (
+    "Runs were added later. The kernel, its centres and the features' scaling are those of the "
+    "first fit."
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Search:
     """A kernel fit's settings, as far as they are known before the data are read.
 
-    `penalties.solver` is how a Nyström system is solved, where "exact" means directly.
+    `penalties.solver` is how a Nyström system is solved, where "exact" means directly. If it is
+    `summed`, it can only be solved from its moments.
     """
 
     linear: bool
     definite: bool
     penalties: Penalties
     n_centres: int | None
+    summed: bool = False
 
     def centres(self, shape: Shape) -> int:
         """All the samples for an exact fit."""
@@ -63,11 +77,12 @@ class Search:
         return self.linear and shape.columns <= self.centres(shape) < shape.samples
 
     def plan(self, task: Task, seed: int) -> Plan:
-        shape, double = task.shape, task.dtype == np.float64
-        if self.centres(shape) < shape.samples:
+        shape, double = _shape(task), task.dtype == np.float64
+        if self.centres(shape) < shape.samples and not self.summed:
             # The centres may turn out to need float64, so the budget must hold that too.
             self.ridge_plan(task, replace(shape, precise=True)).within_budget()
             double &= shape.samples * self.centres(shape) < 1e7
+        double &= not self.summed
         inner = self.ridge_plan(
             task, replace(shape, precise=shape.precise or double)
         ).within_budget()
@@ -81,6 +96,7 @@ class Search:
             disk=inner.disk,
             working=inner.working,
             spills=inner.spills,
+            keeps=inner.keeps,
             seed=seed,
             details=inner.details,
         )
@@ -93,13 +109,15 @@ class Search:
             factorising = Step("Factorising", size * making / 2 + costs["Factorising"])
             return [Step("Reading samples", 0), factorising, Step("Fitting", costs["Fitting"])]
         if "Summing moments" in costs:
-            costs["Summing moments"] += shape.samples * making
+            costs["Summing moments"] += shape.new_samples * making
         centres = Step("Factorising centres", size * making / 2 + size**3)
-        return [centres, *starmap(Step, costs.items())]
+        return [centres] * (not self.summed) + list(starmap(Step, costs.items()))
 
     def method(self, shape: Shape) -> str:
         if self.centres(shape) == shape.samples:
             return "exact"
+        if self.summed:
+            return "direct"
         if self.penalties.solver != "auto":
             return "iterative" if self.penalties.solver == "iterative" else "direct"
         count, width, targets = shape.samples, shape.columns, shape.targets
@@ -134,7 +152,37 @@ class Search:
         else:
             plan = make_plan(inner, self.penalties, 1, rest, summed=True)
             plan = replace(plan, remedy=f'{_FEWER_CENTRES} or solver="iterative"')
-        return replace(plan, memory=plan.memory + on_host, budget=resources.budget)
+        plan = replace(plan, memory=plan.memory + on_host, budget=resources.budget)
+        if not task.updatable or self.summed:
+            return plan
+        sums = len(shape.folds) * size * (size + shape.targets)
+        few = count <= _QUICKLY_SUMMED * size and count * (shape.features + shape.targets) < sums
+        return _keeping_samples(task, plan) if few or method == "iterative" else plan
+
+
+def _shape(task: Task) -> Shape:
+    """Earlier moments set the precision. Earlier samples are as much work as new ones."""
+    shape, earlier = task.shape, task.earlier
+    if isinstance(earlier.state, Sums):
+        return replace(shape, precise=shape.precise or earlier.state.precise)
+    projected = [each.length for each in earlier.recordings if each.response.nuisance is not None]
+    longest = max([shape.longest_projected, *projected])
+    return replace(shape, new_samples=shape.samples, longest_projected=longest)
+
+
+def _keeping_samples(task: Task, plan: RidgePlan) -> RidgePlan:
+    first = task.inputs[0]
+    length = sum(len(each.response) for each in task.inputs)
+    length += sum(each.length for each in task.earlier.recordings)
+    size = length * sum(m.shape[1] * m.dtype.itemsize for m in (*first.features, first.response))
+    spills = plan.spills or size > min(_KEPT_SHARE * plan.budget, plan.budget - plan.memory)
+    return replace(
+        plan,
+        memory=plan.memory + (0 if spills else size),
+        disk=plan.disk + size,
+        spills=spills,
+        keeps=("features", "responses"),
+    )
 
 
 def _sweeps(shape: Shape, size: int) -> float:
@@ -165,16 +213,21 @@ def _iterative_plan(task: Task, shape: Shape, outer: Shape) -> RidgePlan:
     )
 
 
-def fit(design: LazyDesign, kernel: Kernel, search: Search) -> KernelFit:
+def fit(design: LazyDesign, kernel: Kernel, search: Search) -> PredictorFit:
     """Find the centres, and fit ridge on the kernel's columns."""
+    design, sums, known = _with_earlier_at_hand(design)
     task, work, count = design.task, design.work, design.shape[0]
-    cells = np.concatenate([each[each >= 0] for each in design.cells])
-    sizes = ~design.folds.train @ np.bincount(cells, minlength=design.folds.train.shape[1])
-    shape = replace(task.shape, folds=sizes if len(sizes) else np.ones(1, int))
+    counts = sum(
+        np.bincount(each[each >= 0], minlength=design.folds.train.shape[1]) for each in design.cells
+    )
+    sizes = ~design.folds.train @ counts
+    shape = replace(_shape(task), folds=sizes if len(sizes) else np.ones(1, int))
+    if task.updatable and not design.plan.keeps:  # whatever the folds have turned out to be
+        search = replace(search, summed=True)
     method, double = search.method(shape), design.dtype == np.float64
 
     def planned(precise: bool, size: int) -> tuple[RidgePlan, Problem]:
-        plan = search.ridge_plan(task, replace(shape, precise=task.precise or precise))
+        plan = search.ridge_plan(task, replace(shape, precise=shape.precise or precise))
         if plan.within_budget().spills and work.folder is None and not task.precise:
             raise TooCoarseError  # only a plan in float64 will be given a folder to spill to
         problem = problem_of(design, search.penalties, plan)
@@ -188,17 +241,21 @@ def fit(design: LazyDesign, kernel: Kernel, search: Search) -> KernelFit:
             kernel_exact.prepare, work, kernel, centres, design.cells
         )
     else:
-        order = np.random.default_rng(design.plan.seed).permutation(count)
-        drawn = 0 if search.on_axes(shape) else search.centres(shape)
-        step = {"all": (design, kernel, np.sort(order[:drawn]))}
-        (factor,) = work.map("Factorising centres", _factor_centres, step)
-        basis = Basis(kernel, *factor, design.resources.device)
-        del factor  # its float64 may not be needed
-        small = double and count * (drawn or shape.columns) < 1e7
+        device = design.resources.device
+        if sums is None:
+            order, drawn = _draw(design, 0 if search.on_axes(shape) else search.centres(shape))
+            positions = np.sort(order[:drawn])
+            step = {"all": (design, kernel, positions, known)}
+            (factor,) = work.map("Factorising centres", _factor_centres, step)
+            basis = Basis(kernel, *factor, device)
+            del factor  # its float64 may not be needed
+        else:
+            basis = Basis(kernel, known, sums.whitening, False, device)
+        small = double and sums is None and count * (drawn or shape.columns) < 1e7
         plan, problem = planned(basis.delicate or small, len(basis.centres))
         basis, centres = basis.in_precision(plan.dtype), basis.centres
         if method == "direct":
-            prepare = nystrom.direct(work, plan, design, basis, problem)
+            sums, prepare = nystrom.direct(work, plan, design, basis, problem, sums)
         else:
             prepare = partial(_iterating, design, plan, basis, order, drawn)
     choices = solve_targets(work, plan, problem, design.faults, prepare)
@@ -207,7 +264,46 @@ def fit(design: LazyDesign, kernel: Kernel, search: Search) -> KernelFit:
         for field in ("intercept", "alpha", "cv_r2")
     )
     blocks, fitted = [choice.coefficients for choice in choices], np.flatnonzero(design.faults == 0)
-    return KernelFit(kernel, np.asarray(centres), blocks, intercept, alpha, cv_r2, fitted, method)
+    centres = centres if work.client else np.asarray(centres)  # a client leaves them in their file
+    found = KernelFit(kernel, centres, blocks, intercept, alpha, cv_r2, fitted, method)
+    result, with_samples = PredictorFit.of(design, found), bool(design.plan.keeps)
+    if method == "exact":
+        return result
+    return result.taking_runs(design, _UPDATED, positions if with_samples else sums, with_samples)
+
+
+def _draw(design: LazyDesign, count: int) -> tuple[Indices, int]:
+    """A shuffle of the valid samples, and how many of its first ones are the centres."""
+    order = np.random.default_rng(design.plan.seed).permutation(design.shape[0])
+    if (positions := design.task.earlier.state) is None:
+        return order, count
+    return np.concatenate([positions, order[~np.isin(order, positions)]]), len(positions)
+
+
+def _with_earlier_at_hand(design: LazyDesign) -> tuple[LazyDesign, Sums | None, Any]:
+    """The earlier samples, sums and centres, where they read quickly and reach workers as paths."""
+    earlier, work = design.task.earlier, design.work
+    runs, sums = earlier.recordings, earlier.state if isinstance(earlier.state, Sums) else None
+    centres = earlier.predictor and earlier.predictor.centres
+    if not runs or (sums is not None and work.client is None):
+        return design, sums, centres
+    if work.folder is not None:
+        here = replace(work, client=None, progress=None)
+        ((runs, sums, centres),) = here.map("", _earlier, {"all": (runs, sums, centres)})
+    else:
+        runs = [
+            each.holding(list(map(_in_memory, each.features)), _in_memory(each.response.values))
+            for each in runs
+        ]
+    return replace(design, recordings=runs + design.recordings[len(runs) :]), sums, centres
+
+
+def _earlier(*kept: Any) -> tuple[Any, ...]:
+    return kept  # storing the result makes the files
+
+
+def _in_memory(matrix: Any) -> Any:
+    return copy_to_memory(matrix) if isinstance(matrix, LazyMatrix) else matrix
 
 
 def _rows(design: LazyDesign, positions: NDArray[np.intp]) -> Array:
@@ -224,10 +320,12 @@ def _all_rows(design: LazyDesign) -> Matrix:
 
 
 def _factor_centres(
-    design: LazyDesign, kernel: Kernel, positions: NDArray[np.intp]
+    design: LazyDesign, kernel: Kernel, positions: NDArray[np.intp], known: Matrix | None
 ) -> tuple[Matrix, Matrix, bool]:
-    """With no `positions`, the centres are the coordinate axes."""
+    """Of the centres that are `known`, or else at `positions`. With neither, of the axes."""
     device = design.resources.device
+    if known is not None:
+        return nystrom.factor_centres(kernel, fetch(known, device), device)
     centres = _rows(design, positions) if len(positions) else device.put(np.eye(design.shape[1]))
     return nystrom.factor_centres(kernel, centres, device)
 

@@ -13,10 +13,11 @@ from sklearn.utils.validation import check_is_fitted
 from encoding.design.lazy import LazyDesign
 from encoding.design.plan import Plan
 from encoding.design.scaling import feature_statistics
-from encoding.design.task import Task
+from encoding.design.task import Earlier, Task
 from encoding.solvers.estimator import Estimator
 from encoding.solvers.kernel import engine as kernel_engine
 from encoding.solvers.kernel.function import Kernel
+from encoding.solvers.kernel.nystrom.direct import Sums
 from encoding.solvers.predictor import PredictorFit
 from encoding.solvers.ridge.estimators import RidgeCV
 from encoding.solvers.ridge.planning import LAPACK_LIMIT
@@ -33,7 +34,8 @@ class KernelRidgeCV(Estimator):
 
     For each column y of Y it fits f(x) = Σ_j a_j k(x, x_j) + b by minimising ‖y − f‖² + α aᵀKa.
     The x_j are all the samples if there are at most 10,000, and otherwise 4,000 random ones (the
-    Nyström approximation). Inputs and folds are as for RidgeCV.
+    Nyström approximation). Inputs and folds are as for RidgeCV. A Nyström model of an Encoder
+    takes more runs with `Model.update`, and keeps its x_j.
 
     Parameters
     ----------
@@ -146,21 +148,24 @@ class KernelRidgeCV(Estimator):
     def is_linear(self) -> bool:
         return self.kernel == "linear"
 
-    def _search(self, name: str, coef0: float) -> kernel_engine.Search:
+    def _search(self, name: str, coef0: float, earlier: Earlier) -> kernel_engine.Search:
         solver = "exact" if self.solver == "direct" else self.solver
         ridge = RidgeCV(self.alphas, fit_intercept=self.fit_intercept, solver=solver, tol=self.tol)
         definite = name != "tanh" and (coef0 >= 0 or name != "polynomial")
         centres = None if self.n_centers is None else int(self.n_centers)
-        return kernel_engine.Search(name == "linear", definite, ridge.penalties(1), centres)
+        centres = len(earlier.predictor.centres) if earlier.predictor else centres
+        summed = isinstance(earlier.state, Sums)
+        return kernel_engine.Search(name == "linear", definite, ridge.penalties(1), centres, summed)
 
     def plan_design(self, task: Task) -> Plan:
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        return self._search(_OTHER_NAMES.get(self.kernel, self.kernel), self.coef0).plan(task, seed)
+        name = _OTHER_NAMES.get(self.kernel, self.kernel)
+        return self._search(name, self.coef0, task.earlier).plan(task, seed)
 
     def fit_design(self, design: LazyDesign) -> PredictorFit:
-        kernel = self._kernel_for(design)
-        search = self._search(kernel.name, kernel.coef0)
-        return PredictorFit.of(design, kernel_engine.fit(design, kernel, search))
+        earlier = design.task.earlier
+        kernel = earlier.predictor.kernel if earlier.predictor else self._kernel_for(design)
+        return kernel_engine.fit(design, kernel, self._search(kernel.name, kernel.coef0, earlier))
 
     def fit(self, X: Any, y: Any, *, groups: Any = None) -> Self:
         """Fit, holding out one of `groups` (a label a sample, such as its run) at a time."""

@@ -40,7 +40,7 @@ def prepare(
     step = {fingerprint(problem.runs): (problem, kernel, rows, folds)}
     ((factor, means),) = work.map("Factorising", _factor_kernel, step)
     resolved = Resolved(factor.values, factor.vectors)
-    check_samples(problem, resolved, partial(_kernel_matrix, problem, kernel, rows))
+    work.call(check_samples, problem, resolved, partial(_kernel_matrix, problem, kernel, rows))
     flat = np.abs(means).max() * len(factor.values) > _FLAT * factor.values[resolved.kept].sum()
     cancels = flat and problem.dtype == np.float32 and problem.penalties.fit_intercept
     found = from_samples.Products([], None, None, 0 * means if cancels else means)

@@ -119,7 +119,7 @@ class MomentsSolver(RidgeSolver):
         factorise("Factorising", first, [True] * len(indices))
         wholes = [factors[i, None] for i in indices]
         if job.refinable and wholes[0].axes is not None:
-            check_columns(problem, Resolved(wholes[0].values, wholes[0].axes))
+            job.work.call(check_columns, problem, Resolved(wholes[0].values, wholes[0].axes))
         if _shares_axes(shape):
             run("Preparing folds", rotate, {(i, f): (pooled, wholes[i], f) for i, f in pairs})
             # A fold that lacks a direction (a feature of one run only, say) needs its own axes.

@@ -108,7 +108,7 @@ class _SampleSolver(RidgeSolver):
             for index, weighting in enumerate(job.weightings)
         }
         factors = job.work.map("Factorising", factor, steps)
-        self._check(problem, factors[0])
+        job.work.call(self._check, problem, factors[0])
         return partial(solve, problem, found, folds, factors, job.weightings)
 
 

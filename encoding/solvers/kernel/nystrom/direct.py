@@ -18,6 +18,7 @@ from encoding.design.bands import Band
 from encoding.design.lazy import LazyDesign
 from encoding.solvers.kernel.function import Kernel, KernelColumns, joined, tile_height
 from encoding.solvers.ridge.from_moments import MomentsSolver
+from encoding.solvers.ridge.pooling import Cell
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.search import Choice
 from encoding.solvers.ridge.solver import Prepared, RidgeJob, RidgePlan
@@ -26,8 +27,9 @@ from streams.cleaning import Summary
 from streams.compute.devices import Array, Device, to_host
 from streams.compute.resident import DeviceMatrix, fetch, keep
 from streams.compute.work import Workspace
-from streams.matrices import Indices, LazyMatrix, Matrix
+from streams.matrices import Indices, LazyMatrix, Matrix, Values
 from streams.sources import spans
+from streams.storage.records import storable
 
 # Shares of a centre's own kernel value that the centres before it leave unexplained.
 _REDUNDANT, _SINGLE_PRECISION = 1e-11, 1e-4
@@ -150,23 +152,47 @@ def _near_mean(basis: Basis) -> NDArray[Any]:
     return np.asarray(to_host(basis.whiten(device.xp.mean(some, axis=0, keepdims=True)))[0])
 
 
+@storable("nystrom sums")
+@dataclass(frozen=True, eq=False)
+class Sums:
+    """The moments of Φ − `near` in each cell, with the R that made Φ. More runs add to them."""
+
+    whitening: Matrix
+    near: Values
+    cells: list[Cell]
+
+    @property
+    def precise(self) -> bool:
+        return bool(self.cells[0].moments.targets[0].products.dtype == np.float64)
+
+
 def direct(
-    work: Workspace, plan: RidgePlan, design: LazyDesign, basis: Basis, problem: Problem
-) -> Callable[[Problem], Prepared]:
-    """Sum the moments of Φ. Returns what prepares their solver for some of the runs."""
+    work: Workspace,
+    plan: RidgePlan,
+    design: LazyDesign,
+    basis: Basis,
+    problem: Problem,
+    earlier: Sums | None,
+) -> tuple[Sums, Callable[[Problem], Prepared]]:
+    """The moments of Φ, and what prepares their solver for some of the runs."""
     size, device = basis.whitening.shape[1], basis.device
-    near = np.zeros(size)
-    if problem.penalties.fit_intercept and basis.kernel.name != "linear":
+    near = np.zeros(size) if earlier is None else earlier.near
+    if earlier is None and problem.penalties.fit_intercept and basis.kernel.name != "linear":
         near += replace(work, progress=None).map("", _near_mean, {"all": (basis,)})[0]
     summary = Summary(0, near, np.ones(size), np.zeros(size, bool), None)
     recordings = [
-        replace(each, features=[_Features(design, run, basis)], feature_summaries=[summary])
+        replace(
+            each,
+            features=[_Features(design, run, basis)] if each.features else [],
+            feature_summaries=[summary],
+        )
         for run, each in enumerate(problem.recordings)
     ]
     bands, scales = [Band("kernel", size)], [np.ones(size)]
     ridge = replace(problem, bands=bands, recordings=recordings, centres=[near], scales=scales)
-    cells = sum_moments(work, plan, ridge, design.cells, [])
-    job = RidgeJob(work, plan, design.cells, np.ones((1, 1)), cells)
+    cells = sum_moments(work, plan, ridge, design.cells, earlier.cells if earlier else [])
+    # Moments that an earlier fit summed in float32 cannot be made more precise.
+    job = RidgeJob(work, plan, design.cells, np.ones((1, 1)), cells, refinable=earlier is None)
 
     def solve(solver: Prepared, columns: slice, targets: Indices) -> Choice:
         choice = solver(columns, targets)
@@ -179,4 +205,4 @@ def direct(
         part = replace(ridge, runs=part.runs)
         return partial(solve, MomentsSolver().prepare(job, part))
 
-    return prepare
+    return Sums(basis.whitening, near, cells), prepare
