@@ -33,8 +33,8 @@ def with_copies(work: Workspace, inputs: Sequence[Inputs], plan: Plan) -> list[I
             return False
         if not (matrix.spooled and spool):
             return not matrix.seeks_columns
-        # A second copy on disk would be no quicker than the spool's.
-        return work.folder is None or not spool.has_disk_for(size)
+        # Once they are in the spool's files, a second copy costs more than it saves.
+        return (work.folder is None and size <= spool.room) or not spool.has_disk_for(size)
 
     size = sum(
         matrix.dtype.itemsize * math.prod(matrix.shape)
