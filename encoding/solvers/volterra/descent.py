@@ -3,7 +3,7 @@
 import math
 from collections.abc import Generator
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import accumulate, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -127,10 +127,12 @@ class Learner:
         least = self._squares(wanted, stopping, shares)
         active, stalled = np.arange(count), np.zeros(count, int)
         for check in range(1, _MOST_CHECKS + 1):
-            descent.run(np.array(list(islice(batches, interval))), residuals, training)
+            for _, equal in groupby(islice(batches, interval), len):
+                descent.run(np.array(list(equal)), residuals, training)
             yield
             averages = Networks(descent.means, start.shapes).layers(device)
             error = self._squares(wanted - self._predict_held(averages, observed), stopping, shares)
+            descent.primed = descent.primed or bool(xp.min(descent.powers) > _NO_POWER)
             progress = error < least[active] * (1 - TOLERANCE)
             stalled = np.where(progress, 0, stalled + (descent.steps > warm_up))
             patience = np.clip((check - stalled) // 2, _PATIENCE, longest_pause)
@@ -192,8 +194,6 @@ class _Descent:
     def run(self, batches: Indices, residuals: Array, training: Array) -> None:
         """A step for each row of segments. What they need is gathered for several at once."""
         samples, targets = self.samples, len(self.rates)
-        if self.steps and not self.primed:
-            self.primed = bool(self.device.xp.min(self.powers) > _NO_POWER)
         rows = batches.shape[1] * (samples.segment + samples.overhang)
         columns = sum(samples.widths) + 4 * targets + self.nuisance.loadings.shape[2]
         at_once = max(1, self.device.tile(GATHERED) // (rows * columns))

@@ -218,8 +218,11 @@ class Samples(RowLayout):
         return self.device.xp.reshape(self.segment * segments[:, None, :] + self._within, (-1,))
 
     def shuffled(self, segments: Indices, generator: np.random.Generator) -> Iterator[Indices]:
-        """Equal batches of segments, epoch after epoch. Each epoch omits the few left over."""
+        """Batches of segments, epoch after epoch, without end."""
         count = max(1, round(len(segments) / self.per_batch))
-        size = len(segments) // count
+        # Only equal batches are gathered together, so an epoch of large ones omits a few segments.
+        spare = len(segments) % count if self.per_batch * self.segment > BATCH else 0
         while True:
-            yield from generator.permutation(segments)[: count * size].reshape(count, size)
+            yield from np.array_split(
+                generator.permutation(segments)[: len(segments) - spare], count
+            )
