@@ -112,8 +112,9 @@ class Encoder:
 
         Parameters
         ----------
-        device : {"auto", "cpu", "cuda"}
-            By default the regressor's, which is "auto": a GPU if there is one.
+        device : str
+            "cpu", "cuda", or a card such as "cuda:1". By default the regressor's, which is "auto":
+            a GPU if there is one.
         memory : str
             A budget such as "4GB", for each worker. By default a safe share of what is free.
         checkpoint : folder or bool

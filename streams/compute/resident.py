@@ -81,8 +81,10 @@ def fetch(
     dtype: Any = None,
 ) -> Array:
     """`matrix[rows, columns]` on `device`. It may share memory, and must not be changed."""
+    if device.is_host:
+        return np.asarray(matrix[rows, columns], dtype)
     start, stop, _ = rows.indices(len(matrix))
-    if not device.is_host and start < stop:
+    if start < stop:
         if isinstance(matrix, DeviceMatrix):
             values = matrix.read_on(device, start, stop, columns)
         elif (copy := _copy_on(device, matrix)) is not None:

@@ -49,11 +49,11 @@ class Device:
 
     def put(self, values: Any, dtype: Any = None) -> Array:
         """`values` on this device, as the NumPy `dtype` if one is given. May share memory."""
-        return np.asarray(to_host(values), dtype=dtype)
+        return np.asarray(values if type(values) is np.ndarray else to_host(values), dtype)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """Zeros of a NumPy `dtype`, on this device."""
-        return self.xp.zeros(shape, dtype=self.dtype(dtype))
+        return self.xp.zeros(shape, dtype=dtype if self.is_host else self.dtype(dtype))
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """As `zeros`, for an array that is about to be filled."""

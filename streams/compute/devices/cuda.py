@@ -75,7 +75,7 @@ class Cuda(Device):
             import cupy
 
             count = cupy.cuda.runtime.getDeviceCount()
-        except (ImportError, RuntimeError) as error:
+        except (ImportError, RuntimeError, AttributeError) as error:
             return f"CuPy cannot reach a GPU ({error})"
         if int(self.name.partition(":")[2] or 0) >= count:
             return f"CuPy finds {count} GPU{'s' * (count > 1)}" if count else "CuPy finds no GPU"
