@@ -76,3 +76,22 @@ def test_the_command_stops_after_its_checks(lab, command):
 def test_a_regressor_that_takes_no_more_runs_is_not_watched(lab, command):
     printed = command("watch", lab.study("regressor = 'kernel_ridge'"), "--checks", 2, code=1)
     assert "an exact kernel_ridge takes no more runs" in printed
+
+
+@pytest.mark.parametrize(
+    ("regressor", "said"),
+    [
+        ("{ kind = 'kernel_ridge', n_centers = 20 }", "Runs were added later"),
+        ("{ kind = 'boosted_volterra', order = 1, n_units = 4 }", "not a fresh fit"),
+    ],
+)
+def test_nonlinear_models_take_runs_and_say_how(lab, command, regressor, said):
+    study = lab.study(f"regressor = {regressor}")
+    command("fit", study)
+    lab.record(3)
+    assert said in " ".join(command("update", study).split())
+    lab.record(4)
+    assert "run 4" in command("watch", study, "--checks", 2, "--interval", 0, "--settle", 0)
+    model = cal.load(lab.out / "model.zarr")
+    assert len(model.runs) == 4 and model.score(lab.runs(10)).r[:6].min() > 0.6
+    assert said in (lab.out / "report.html").read_text("utf-8")

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 from threading import Lock
 
 import numpy as np
@@ -21,6 +22,7 @@ from encoding.solvers.volterra.network import (
     sample_operations,
 )
 from encoding.solvers.volterra.nuisance import Nuisance, most_signals
+from encoding.solvers.volterra.resuming import Start, joined
 from encoding.solvers.volterra.rounds import Booster, Settings, Target
 from encoding.solvers.volterra.samples import BATCH, READ_ROWS, RowLayout, Samples, roles
 from encoding.solvers.volterra.whitening import (
@@ -56,7 +58,7 @@ class _Needs:
 
     def __init__(self, task: Task, settings: Settings, widths: list[int], targets: int) -> None:
         lengths = [len(each.response) for each in task.inputs]
-        self.layout = layout = RowLayout(task.bands, lengths, task.shape.samples)
+        self.layout = layout = RowLayout(task.bands, lengths, task.shape.new_samples)
         rows, signals = len(layout), most_signals(each.nuisance for each in task.inputs)
         device, budget = task.resources.device, task.resources.budget
 
@@ -107,17 +109,21 @@ def plan(task: Task, settings: Settings) -> Plan:
         Step("Whitening", rows * projecting),
         Step("Boosting", shape.targets * batches * a_target),
     ]
+    predicted = 0
+    if task.earlier.predictor:
+        predicted = 4 * rows * shape.targets * settings.order
+        steps.insert(0, Step("Predicting", rows * shape.targets * a_sample))
     # Frames may turn out to keep their width, and are held twice while their runs are joined.
-    spills = 8 * rows * shape.features > _FRAMES_SHARE * needs.room
+    spills = 8 * rows * shape.features + predicted > _FRAMES_SHARE * needs.room
     frames = 4 * rows * sum(widths)
-    held = 2 * frames if not spills else frames * (frames <= _FRAMES_SHARE * needs.room)
+    held = 2 * frames + predicted if not spills else frames * (frames <= _FRAMES_SHARE * needs.room)
     return Plan.of(
         task,
         "boosting",
         steps,
         needs.least + (needs.threads - 1) * needs.group + held,
         method=f"polynomial kernel networks, up to order {settings.order}",
-        disk=frames,
+        disk=frames + predicted,
         working=needs.on_card,
         spills=spills,
         seed=settings.seed,
@@ -125,9 +131,26 @@ def plan(task: Task, settings: Settings) -> Plan:
     )
 
 
+def fit(design: LazyDesign, settings: Settings) -> Boosted:
+    """From nothing, or on from the task's earlier fit."""
+    earlier = design.task.earlier
+    if earlier.predictor is None:
+        return Boosted(design.bands, _boost(design, settings, None), settings.order)
+    ensembles = (each.in_memory() for each in earlier.predictor.ensembles)
+    known, added = dict(zip(earlier.state.tolist(), ensembles, strict=True)), design.only_added()
+    new: dict[int, Ensemble] = {}
+    if channels := np.flatnonzero(added.faults == 0).tolist():
+        new |= zip(channels, _boost(added, settings, Start.of(design, added, known)), strict=True)
+    both = [
+        [each[channel] for each in (known, new) if channel in each]
+        for channel in np.flatnonzero(design.faults == 0).tolist()
+    ]
+    return Boosted(design.bands, joined(both, design.bands), earlier.predictor.order)
+
+
 # A descent would grow any difference in rounding into another fit.
 @steady_rounding()
-def fit(design: LazyDesign, settings: Settings) -> Boosted:
+def _boost(design: LazyDesign, settings: Settings, start: Start | None) -> list[Ensemble]:
     """Whiten the frames, and then boost each group of targets as a step."""
     work, generator = design.work, np.random.default_rng(settings.seed)
     role = roles(design, generator)
@@ -147,12 +170,11 @@ def fit(design: LazyDesign, settings: Settings) -> Boosted:
     shared = (load, None) if work.client else (load(), tally.within)
     del frames, load
     groups = {
-        f"{first}-{last}": (slice(first, last), whitenings, settings, *shared)
-        for first, last in spans(0, len(design.level), needs.together)
+        f"{at.start}-{at.stop}": (at, whitenings, settings, start and start.part(at), *shared)
+        for at in starmap(slice, spans(0, len(design.level), needs.together))
     }
     found = replace(work, progress=tally).map("Boosting", _boost_group, groups, needs.threads)
-    ensembles = [each.in_memory() for group in found for each in group]
-    return Boosted(design.bands, ensembles, settings.order)
+    return [each.in_memory() for group in found for each in group]
 
 
 def _load(
@@ -174,6 +196,7 @@ def _boost_group(
     which: slice,
     whitenings: list[Whitening],
     settings: Settings,
+    start: Start | None,
     source: Learner | Callable[[], Learner],
     report: Callable[[int, int], None] | None,
 ) -> list[Ensemble]:
@@ -181,6 +204,8 @@ def _boost_group(
     design = learner.samples.design
     with _READING:
         booster = Booster(learner, *learner.samples.responses(which), settings)
+    if start is not None:
+        start.give_to(booster, whitenings)
     targets = booster.targets
     for _ in booster.boost():
         stop_if_abandoned()
@@ -189,6 +214,8 @@ def _boost_group(
     del booster
     pairs = zip(targets, design.level[which], strict=True)
     ensembles = [_ensemble(*pair, learner.network) for pair in pairs]
+    if start is not None:
+        start.weigh(ensembles, targets, design.level[which])
     for band, whitening in enumerate(whitenings):
         whitened = [each.filters[band] for each in ensembles]
         folded = _folded(np.vstack(whitened), Frames.of(design, band), whitening)
@@ -239,9 +266,8 @@ def _keep_freed_memory(most: int) -> None:
 def _folded(filters: NDArray[np.float32], frames: Frames, whitening: Whitening) -> Array:
     """`filters` on a band's whitened frames, as filters on the design's own columns."""
     design, device = frames.design, frames.design.resources.device
-    scale, whitening = design.scales[frames.index], whitening.on(device)
-    factors = np.where(np.isfinite(scale), scale, 0) / frames.scale
-    folded = np.empty((len(filters), len(scale)), design.dtype)
+    factors, whitening = frames.to_design, whitening.on(device)
+    folded = np.empty((len(filters), len(factors)), design.dtype)
     for first, last in spans(0, len(filters), frames.block):
         folded[first:last] = to_host(whitening.fold(device.put(filters[first:last]))) * factors
     return folded

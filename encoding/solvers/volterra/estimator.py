@@ -1,5 +1,6 @@
 """BoostedVolterra: a Volterra series fitted by boosting polynomial kernel networks."""
 
+import logging
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -21,6 +22,11 @@ from streams.compute.devices import Device
 from streams.errors import InputError
 
 MOST_ORDER = 8  # higher powers overflow float32 on heavy-tailed stimuli
+_UPDATED = (
+    "This is not a fresh fit: runs were added by carrying on boosting on those runs alone. A fit "
+    "to all the runs at once usually predicts better."
+)
+_LOG = logging.getLogger("calcarine")
 
 
 @dataclass(eq=False, repr=False)
@@ -30,7 +36,8 @@ class BoostedVolterra(Estimator):
     ŷ = h₀ + H₁·x + H₂·(x ⊗ x) + ... up to `order`, held as a sum of small networks of polynomial
     kernel units, so that time and memory grow with the inputs and not with the coefficients. X is
     (samples, features) and y is (samples,) or (samples, targets): NumPy, CuPy, memory-mapped, Zarr
-    or Dask. Each target has its own ensemble.
+    or Dask. Each target has its own ensemble. A model of an Encoder carries on boosting with
+    `Model.update`.
 
     Parameters
     ----------
@@ -100,15 +107,21 @@ class BoostedVolterra(Estimator):
 
     def plan_design(self, task: Task) -> Plan:
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        return engine.plan(task, self._settings(seed))
+        return engine.plan(task, self._settings(task, seed))
 
     def fit_design(self, design: LazyDesign) -> PredictorFit:
-        return PredictorFit.of(design, engine.fit(design, self._settings(design.plan.seed)))
+        found = engine.fit(design, self._settings(design.task, design.plan.seed))
+        if design.task.earlier.predictor:
+            _LOG.warning(_UPDATED)
+        channels = np.flatnonzero(design.faults == 0)
+        return PredictorFit.of(design, found).taking_runs(design, _UPDATED, channels)
 
-    def _settings(self, seed: int) -> Settings:
+    def _settings(self, task: Task, seed: int) -> Settings:
+        earlier = task.earlier.predictor
+        order = len(earlier.ensembles[0].intercepts) if earlier else int(self.order)
         shares = float(self.learning_rate), float(self.subsample)
         rounds, components = int(self.max_rounds), self.n_components and int(self.n_components)
-        return Settings(int(self.order), int(self.n_units), *shares, rounds, components, seed)
+        return Settings(order, int(self.n_units), *shares, rounds, components, seed)
 
     @property
     def stopping_r2_(self) -> NDArray[np.float64]:

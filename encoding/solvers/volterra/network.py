@@ -234,6 +234,38 @@ class VolterraNetwork:
             weights.append(units @ by_term.reshape(self.narrow, -1))
         return filters, np.hstack(weights)
 
+    def factored(self, filters: list[Array], weights: list[Array]) -> Parameters:
+        """The inverse, as one target's layers of like sizes, without outputs.
+
+        Each band has `filters`, in any number, and `weights` of (units, terms, filters).
+        """
+        layers, mixes = {}, []
+        for index, (path, own, mix) in enumerate(zip(self.paths, filters, weights, strict=True)):
+            if path.filters:
+                axes, sizes = np.linalg.qr(own.T.astype(np.float64))
+                share = 1 / 2 if self.timeless else 1 / 3
+                mix, inner = _split(mix.reshape(-1, len(own)) @ sizes.T, path.filters, share)
+                layers[f"spatial {index}"] = inner @ axes.T
+            else:
+                mix = mix @ own
+            mix = mix.reshape(self.units, path.band.n_terms, -1)
+            mixes.append(np.linalg.solve(path.to_terms, mix).reshape(self.units, -1))
+        layers["units"] = np.hstack(mixes)
+        if not self.timeless:
+            layers["units"], temporal = _split(layers["units"], self.narrow, 1 / 2)
+            parts = np.split(temporal, np.cumsum([each.shape[1] for each in mixes])[:-1], axis=1)
+            layers |= {f"temporal {index}": part for index, part in enumerate(parts)}
+        usual = self.random(np.random.default_rng(0), 0)
+        return {name: layers[name].reshape(each.shape) for name, each in usual.items()}
+
+
+def _split(matrix: Array, rank: int, share: float) -> tuple[Array, Array]:
+    """Two factors with `rank` between them. The second has this `share` of each singular value."""
+    left, sizes, right = np.linalg.svd(matrix, full_matrices=False)
+    missing = max(0, rank - len(sizes))
+    left, right = (left * sizes ** (1 - share))[:, :rank], (sizes[:, None] ** share * right)[:rank]
+    return np.pad(left, ((0, 0), (0, missing))), np.pad(right, ((0, missing), (0, 0)))
+
 
 def _windows(device: Device, samples: int, step: int, lags: int) -> Array:
     """The frames of `Batch.lags`, sample by sample."""

@@ -7,7 +7,7 @@ set bears it out. Later rounds take turns: one looks for new directions from a r
 next works in those of the first network. An order ends when both have failed.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -48,6 +48,8 @@ class Target:
     steps: list[NDArray[np.float64]] = field(default_factory=list)
     """For each finished order, what each network so far is multiplied by."""
     means: list[float] = field(default_factory=list)
+    starting_means: list[float] = field(default_factory=list)
+    """Of the earlier fit's part in each order, if it carries on from one."""
     scores: list[float] = field(default_factory=list)
     """R² on the stopping set."""
 
@@ -74,7 +76,30 @@ class Booster:
         """Whether there is anything left to fit."""
         self.first: Array | None = None
         """The first network of each target's latest order above 1, with outputs for every order."""
-        self.has_first = np.zeros(count, bool)
+        self.has_first, self.keeps_first = np.zeros((2, count), bool)
+        self.earlier: Callable[[int], Array] | None = None
+        self.carried = np.zeros((count, settings.order), bool)
+
+    def carry_on(
+        self, earlier: Callable[[int], Array], carried: Flags, first: list[Parameters | None]
+    ) -> None:
+        """Start each order from the series that an `earlier` fit gives for it.
+
+        `carried` is (targets, orders): whether that fit had found anything. Networks will start
+        from the layers in `first`.
+        """
+        self.earlier, self.carried = earlier, carried
+        self.keeps_first = np.array([each is not None for each in first])
+        rows = [Networks.of(each, HOST).values[0] for each in first if each is not None]
+        if rows:
+            values = np.zeros(
+                (len(first), len(rows[0]) + self.settings.order * self.settings.units)
+            )
+            values[self.keeps_first, : len(rows[0])] = rows
+            self.first, self.has_first = (
+                self.device.put(values, np.float32),
+                self.keeps_first.copy(),
+            )
 
     def _dot(self, a: Array, b: Array) -> Array:
         return inner(a, b, self.device)
@@ -95,13 +120,25 @@ class Booster:
         """Grow the ensembles. It pauses every so often."""
         for order in range(1, self.settings.order + 1):
             failures = np.zeros(len(self.targets), int)
+            if self.earlier is not None:
+                self._start_from(self.earlier(order))
             for number in range(self.settings.max_rounds):
                 active = np.flatnonzero(self.open & (failures < min(order, 2)))
                 if not len(active):
                     break
                 gained = yield from self._round(active, order, number)
                 failures[active] = np.where(gained, 0, failures[active] + 1)
-            self._finish_order()
+            self._finish_order(order)
+
+    def _start_from(self, predicted: Array) -> None:
+        self.fit = predicted / self._column(np.array([each.spread for each in self.targets]))
+        (sums,) = self._totals(self._sums(self.fit))
+        for each, mean in zip(self.targets, sums / self.counts, strict=True):
+            each.starting_means.append(float(mean))
+
+    def _sums(self, values: Array) -> Array:
+        xp = self.device.xp
+        return xp.sum(xp.where(self.observed, values, 0.0), axis=1, dtype=xp.float64)
 
     def _round(self, active: Indices, order: int, number: int) -> Generator[None, None, Flags]:
         """Fit a network to each `active` target's residuals. Returns which gained much."""
@@ -140,7 +177,7 @@ class Booster:
         """
         device, units = self.device, self.settings.units
         start = Networks.of(fresh | {"outputs": np.zeros((1, order, units))}, HOST)
-        grows = self.has_first[active] & (not anew)
+        grows = self.has_first[active] & (order > 1 and not anew)
         values = device.put(start.values, np.float32) * self._column(np.where(grows, 0.2, 1))
         if self.first is not None and grows.any():
             first = rows_of(self.first, active, device)[:, : values.shape[1]]
@@ -165,9 +202,8 @@ class Booster:
         held -= xp.astype(steps, xp.float32)[:, None] * offered
         steps, before, size, match, after = self._totals(steps, *sums, self._dot(held, held))
         chance = np.sqrt(before * size / np.maximum(self.held[active], 1))
-        evidence = [
-            _EVIDENCE if self.targets[each].networks else _FIRST_EVIDENCE for each in active
-        ]
+        known = self.carried[active, -1] | [bool(self.targets[each].networks) for each in active]
+        evidence = np.where(known, _EVIDENCE, _FIRST_EVIDENCE)
         needed = np.minimum(evidence, 0.8 * np.sqrt(self.held[active]))
         taken = (after < before) & (np.abs(match) > needed * chance)
         self.open[active] = ~(taken & (after < _EXACT * self.total[active]))
@@ -178,6 +214,7 @@ class Booster:
         moved = rows_of(self.fit, active, device) + self._column(steps) * values
         self.fit = with_rows(self.fit, active[taken], moved, taken, device)
         firsts = taken[[not self.targets[each].own for each in active[taken]]]
+        firsts = firsts[~self.keeps_first[active[firsts]]]
         order, units = fitted.shapes["outputs"]
         if order > 1 and len(firsts):
             unused = device.zeros((len(active), (self.settings.order - order) * units), np.float32)
@@ -192,7 +229,7 @@ class Booster:
             target.networks.append({name: each[index].copy() for name, each in layers.items()})
             target.own.append(float(steps[index]))
 
-    def _finish_order(self) -> None:
+    def _finish_order(self, order: int) -> None:
         xp, change = self.device.xp, self.fit - self.below
         left, offered = self._held(self.response - self.below), self._held(change)
         match, size = self._totals(self._dot(left, offered), self._dot(offered, offered))
@@ -200,11 +237,11 @@ class Booster:
         for index, each in enumerate(self.targets):
             if not (each.own and each.steps and each.steps[-1].any()):
                 shares[index] = bool(each.own)
+        shares[self.carried[:, order - 1]] = 1  # the earlier networks count as they did
         column = self._column(shares)
         self.below += column * change
         left -= column * offered
-        sums = xp.sum(xp.where(self.observed, self.below, 0.0), axis=1, dtype=xp.float64)
-        sums, errors = self._totals(sums, self._dot(left, left))
+        sums, errors = self._totals(self._sums(self.below), self._dot(left, left))
         scores = 1 - errors / np.where(self.total > 0, self.total, np.nan)
         for each, share, mean, score in zip(
             self.targets, shares, sums / self.counts, scores, strict=True

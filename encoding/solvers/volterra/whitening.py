@@ -35,7 +35,15 @@ class Frames:
     @classmethod
     def of(cls, design: LazyDesign, index: int) -> "Frames":
         bands = all_scaled(design.bands)
-        return cls(design, index, feature_statistics(bands, design.recordings, True)[1][index])
+        scale = feature_statistics(bands, design.recordings, True)[1][index]
+        # In an update, the design has no place for a feature that did not vary at first.
+        return cls(design, index, np.where(np.isfinite(design.scales[index]), scale, np.inf))
+
+    @property
+    def to_design(self) -> NDArray[np.float64]:
+        """What turns filters on them into filters on the design's own columns."""
+        scale = self.design.scales[self.index]
+        return np.where(np.isfinite(scale), scale, 0) / self.scale
 
     @property
     def block(self) -> int:
@@ -107,6 +115,10 @@ class Whitening(NamedTuple):
     def fold(self, filters: Array) -> Array:
         """Filters on frames that give what `filters`, one a row, give on whitened frames."""
         return self.apply(filters) if self.rest else (filters * self.gains) @ self.basis
+
+    def unfold(self, filters: Array) -> Array:
+        """The inverse of `fold`, as far as the whitened frames have the filters' directions."""
+        return Whitening(self.basis, 1 / self.gains, self.rest and 1 / self.rest).apply(filters)
 
 
 class _Whitened(LazyMatrix):

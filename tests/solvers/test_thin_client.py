@@ -1,0 +1,113 @@
+"""A client with no card drives workers that have one, and holds nothing large."""
+
+import os
+import tracemalloc
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+from sklearn.linear_model import Ridge
+from strict_device import StrictDevice
+
+import calcarine as cal
+
+REGRESSORS = {
+    "ridge": cal.RidgeCV(),
+    "exact": cal.KernelRidgeCV("polynomial", degree=2),
+    "direct": cal.KernelRidgeCV(n_centers=15, solver="direct"),
+    "direct from samples": cal.KernelRidgeCV("linear", n_centers=100, solver="direct"),
+    "iterative": cal.KernelRidgeCV(n_centers=100, solver="iterative", tol=1e-5),
+    "boosting": cal.BoostedVolterra(order=1, n_units=4, max_rounds=1),
+}
+
+
+@dataclass(frozen=True)
+class FarDevice(StrictDevice):
+    """A card that the process `client` cannot reach."""
+
+    client: int = 0
+
+    def _reach(self):
+        assert os.getpid() != self.client, "the client used the workers' card"
+
+    @property
+    def xp(self):
+        self._reach()
+        return super().xp
+
+    def put(self, values, dtype=None):
+        self._reach()
+        return super().put(values, dtype)
+
+    def free_memory(self):
+        self._reach()
+        return 10**9
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
+    with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as started:
+        yield started
+
+
+def recorded(folder, length, width):
+    """Simulated, in files. The last feature repeats the first, so float32 has to be checked."""
+    rng, runs = np.random.default_rng(0), []
+    for run in range(4):
+        x = rng.standard_normal((length, width), np.float32)
+        x[:, -1] = x[:, 0]
+        y = x[:, :2] + x[:, :1] * x[:, 1:3] + rng.standard_normal((length, 2), np.float32) / 4
+        for name, values in {"x": x, "y": y}.items():
+            np.save(folder / f"{name}{run}.npy", values)
+        runs.append(cal.Run(*(cal.read_array(folder / f"{n}{run}.npy", rate=1) for n in "xy")))
+    return runs
+
+
+def encoder_of(regressor):
+    return cal.Encoder(cal.Raw(), cal.Lags(0, 1), regressor, cleaning=cal.Cleaning(None))
+
+
+@pytest.mark.parametrize("name", REGRESSORS)
+def test_only_the_workers_use_the_card(name, cluster, tmp_path, as_if_large):
+    runs, encoder = recorded(tmp_path, 200, 4), encoder_of(REGRESSORS[name])
+
+    def fitted(device):
+        models = [encoder.fit(runs[:3], device=device)]
+        if name != "exact":
+            models[0].save(tmp_path / "model", overwrite=True)
+            models.append(cal.load(tmp_path / "model").update(runs[3], device=device))
+        return [np.asarray(model.predict(runs[0], device="cpu")) for model in models]
+
+    expected = fitted("cpu")
+    with Client(cluster):
+        found = fitted(FarDevice(client=os.getpid()))
+    assert np.std(expected) > 0.2
+    np.testing.assert_allclose(found, expected, atol=0.05 if name == "boosting" else 5e-3)
+
+
+@pytest.mark.parametrize("regressor", [None, Ridge(), *REGRESSORS.values()], ids=repr)
+def test_a_plan_is_timed_on_a_worker_and_outlasts_it(regressor, cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("encoding.design.plan._CARD_PRODUCT", 256)
+    with Client(cluster):
+        device = FarDevice(client=os.getpid())
+        plan = encoder_of(regressor).plan(recorded(tmp_path, 200, 4), device=device)
+    assert "strict" in str(plan) and not plan.seconds <= 0
+
+
+@pytest.mark.parametrize("solver", ["exact", "direct", "iterative"])
+def test_the_client_holds_no_matrix_of_a_kernel_fit(solver, cluster, tmp_path):
+    size = 1200
+    runs, more = recorded(tmp_path, 400, 40), {"n_centers": size, "solver": solver}
+    encoder = encoder_of(cal.KernelRidgeCV(alphas=[1.0], **{} if solver == "exact" else more))
+    runs = runs[:3] if solver == "exact" else runs
+    with Client(cluster):
+        encoder.fit(runs[0])  # imports
+        tracemalloc.start()
+        try:
+            model = encoder.fit(runs)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert model.regressor.solver == solver and peak < 4 * size**2 / 2
