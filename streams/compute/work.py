@@ -25,7 +25,7 @@ from streams.compute.progress import Progress
 from streams.compute.spool import SPOOL, Spool
 from streams.compute.threads import side_by_side
 from streams.errors import InputError
-from streams.matrices import LazyMatrix, NpyFile, copy_to_memory, write_npy
+from streams.matrices import NpyFile, copy_to_memory, write_npy
 from streams.sources import SlicedSource, Source
 from streams.storage.files import atomic
 from streams.storage.records import decode, encode
@@ -190,6 +190,17 @@ class _Step:
         return function(*arguments)
 
 
+def passed_on(value: T) -> Callable[[], T] | None:
+    """What gives a part of this worker's step on another, and opens the job's spool there.
+
+    None if it holds a Dask graph, whose chunks the workers could not share.
+    """
+    step = _Step(_copy, (value,))
+    step.sources, step.reads = [source for source, _ in step.reads], []
+    step.spool = SPOOL.get() if step.chunked else None
+    return None if any(each.array is not None for each in step.sources) else step._run
+
+
 def _sent_apart(number: int, first: int, length: int) -> Source:
     source = _APART.get()[number]
     return source if length == source.shape[0] else SlicedSource(source, first, length)
@@ -199,7 +210,7 @@ def _name_of(function: Callable[..., Any]) -> str:
     return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
 
-def _copy(matrix: LazyMatrix) -> LazyMatrix:
+def _copy(matrix: T) -> T:
     return matrix  # storing the result makes the copy
 
 

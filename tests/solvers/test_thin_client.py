@@ -4,13 +4,19 @@ import os
 import tracemalloc
 from dataclasses import dataclass
 
+import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
+from sklearn.base import clone
 from sklearn.linear_model import Ridge
 from strict_device import StrictDevice
 
 import calcarine as cal
+from encoding.solvers.kernel import engine
+from encoding.solvers.kernel.nystrom import tiles
+from streams.compute.crew import crew
+from streams.compute.work import Workspace
 
 REGRESSORS = {
     "ridge": cal.RidgeCV(),
@@ -111,3 +117,63 @@ def test_the_client_holds_no_matrix_of_a_kernel_fit(solver, cluster, tmp_path):
         finally:
             tracemalloc.stop()
     assert model.regressor.solver == solver and peak < 4 * size**2 / 2
+
+
+def sweeps_of(client):
+    """How many that another worker's step has asked of each worker."""
+
+    def count(dask_worker):
+        return sum(
+            str(key).startswith("answer") for key in {each[0] for each in dask_worker.state.log}
+        )
+
+    return sorted(client.run(count).values())
+
+
+@pytest.mark.parametrize("source", ["files", "dask", "card"])
+def test_all_workers_share_the_sweeps_of_a_few_targets(source, cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiles, "_A_WORKER", 1)
+    monkeypatch.setattr(engine, "tile_height", lambda *_: 64)
+    runs, regressor = recorded(tmp_path, 200, 4), clone(REGRESSORS["iterative"])
+    x, y = (np.vstack([getattr(run, side) for run in runs]) for side in ("stimulus", "response"))
+
+    def fitted(device):
+        if source == "dask":  # an estimator keeps no copy, so each worker reads the chunks
+            fit = regressor.set_params(device=device).fit(da.from_array(x, (100, 4)), y)
+            return fit.alpha_, fit.cv_r2_, fit.predict(x)
+        model = cal.Encoder(cal.Raw(), cal.Lags(0, 1), regressor, cleaning=cal.Cleaning(100.0)).fit(
+            runs, device=device
+        )
+        return model.alpha, model.cv_r2, np.asarray(model.predict(runs[0], device="cpu"))
+
+    expected = fitted("cpu")
+    with Client(cluster) as client:
+        before = sum(sweeps_of(client))
+        found = fitted(FarDevice(client=os.getpid()) if source == "card" else "cpu")
+        assert sum(sweeps_of(client)) > before + 10
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=2e-3)
+
+
+def test_a_lost_member_of_a_crew_is_built_again(cluster, tmp_path):
+    driver = tmp_path / "driver"
+
+    def total(numbers, gain):
+        if (
+            gain == 2
+            and os.getpid() != int(driver.read_text())
+            and not (tmp_path / "lost").exists()
+        ):
+            (tmp_path / "lost").touch()
+            os._exit(1)
+        return np.array(gain * sum(numbers))
+
+    def step():
+        driver.write_text(str(os.getpid()))
+        with crew(lambda part: range(10)[part], 8) as members:
+            return [list(map(int, members.ask(total, np.array(gain)))) for gain in (1, 2, 3)]
+
+    with Client(cluster) as client:
+        assert Workspace(client=client).call(step) == [[20, 25], [40, 50], [60, 75]]
+        assert (tmp_path / "lost").exists()
+        client.wait_for_workers(2)

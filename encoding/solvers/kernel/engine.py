@@ -215,7 +215,7 @@ def _iterative_plan(task: Task, shape: Shape, outer: Shape) -> RidgePlan:
 
 def fit(design: LazyDesign, kernel: Kernel, search: Search) -> PredictorFit:
     """Find the centres, and fit ridge on the kernel's columns."""
-    design, sums, known = _with_earlier_at_hand(design)
+    design, sums, known = _with_earlier_at_hand(replace(design, origins=None))
     task, work, count = design.task, design.work, design.shape[0]
     counts = sum(
         np.bincount(each[each >= 0], minlength=design.folds.train.shape[1]) for each in design.cells
@@ -243,21 +243,22 @@ def fit(design: LazyDesign, kernel: Kernel, search: Search) -> PredictorFit:
     else:
         device = design.resources.device
         if sums is None:
-            order, drawn = _draw(design, 0 if search.on_axes(shape) else search.centres(shape))
-            positions = np.sort(order[:drawn])
+            if (positions := task.earlier.state) is None:
+                drawn = 0 if search.on_axes(shape) else search.centres(shape)
+                positions = np.sort(nystrom_iterative.shuffled(design)[:drawn])
             step = {"all": (design, kernel, positions, known)}
             (factor,) = work.map("Factorising centres", _factor_centres, step)
             basis = Basis(kernel, *factor, device)
             del factor  # its float64 may not be needed
         else:
             basis = Basis(kernel, known, sums.whitening, False, device)
-        small = double and sums is None and count * (drawn or shape.columns) < 1e7
+        small = double and sums is None and count * (len(positions) or shape.columns) < 1e7
         plan, problem = planned(basis.delicate or small, len(basis.centres))
         basis, centres = basis.in_precision(plan.dtype), basis.centres
         if method == "direct":
             sums, prepare = nystrom.direct(work, plan, design, basis, problem, sums)
         else:
-            prepare = partial(_iterating, design, plan, basis, order, drawn)
+            prepare = partial(_iterating, design, plan, basis, positions)
     choices = solve_targets(work, plan, problem, design.faults, prepare)
     intercept, alpha, cv_r2 = (
         np.concatenate([getattr(choice, field) for choice in choices])
@@ -270,14 +271,6 @@ def fit(design: LazyDesign, kernel: Kernel, search: Search) -> PredictorFit:
     if method == "exact":
         return result
     return result.taking_runs(design, _UPDATED, positions if with_samples else sums, with_samples)
-
-
-def _draw(design: LazyDesign, count: int) -> tuple[Indices, int]:
-    """A shuffle of the valid samples, and how many of its first ones are the centres."""
-    order = np.random.default_rng(design.plan.seed).permutation(design.shape[0])
-    if (positions := design.task.earlier.state) is None:
-        return order, count
-    return np.concatenate([positions, order[~np.isin(order, positions)]]), len(positions)
 
 
 def _with_earlier_at_hand(design: LazyDesign) -> tuple[LazyDesign, Sums | None, Any]:
@@ -331,15 +324,12 @@ def _factor_centres(
 
 
 def _iterating(
-    design: LazyDesign,
-    plan: RidgePlan,
-    basis: Basis,
-    order: NDArray[np.intp],
-    drawn: int,
-    problem: Problem,
+    design: LazyDesign, plan: RidgePlan, basis: Basis, centres: Indices, problem: Problem
 ) -> Prepared:
     # Channels that were recorded in different runs each have a solver, and share the room.
     solvers = len(np.unique(design.present, axis=1).T)
     room = max(0, int(0.75 * plan.budget) - plan.memory) // solvers
-    tiles = Tiles(design, problem, basis, plan.rows, room)
-    return nystrom_iterative.prepare(design.work, tiles, order, drawn)
+    # Otherwise the workers have other blocks of targets to fit, or whole fits of their own.
+    alone = plan.block >= plan.shape.targets and design.work.client is not None
+    tiles = Tiles(design, problem, basis, plan.rows, room, alone)
+    return nystrom_iterative.prepare(design.work, tiles, centres)

@@ -3,9 +3,11 @@
 A step is one sweep over the tiles of K_nm, for all targets and penalties at once. ΦᵀΦ of a random
 few samples a centre preconditions every penalty, and says where each target's search begins.
 Penalties are compared on every fifth fold, held out together.
+
+On a cluster, a sole block of targets is solved by one worker, and all share its sweeps.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from threading import Lock
 from typing import Any, NamedTuple
@@ -13,12 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.design.lazy import LazyDesign
 from encoding.solvers.kernel.function import chosen_rows, joined
 from encoding.solvers.kernel.nystrom.tiles import Span, Stretch, Tiles
 from encoding.solvers.ridge.search import Choice
 from encoding.solvers.ridge.solver import Prepared
 from encoding.solvers.ridge.spectrum import distinct_penalties, generalised_loss, penalty_grid
 from streams.compute.algebra import conjugate_gradients, resolved_spectrum, zeroed
+from streams.compute.crew import Crew, crew
 from streams.compute.devices import Array, add_up, rows_of, to_host, with_rows
 from streams.compute.resident import fetch, keep
 from streams.compute.work import Workspace
@@ -58,12 +62,18 @@ def _sketched_rows(
         yield tile, place
 
 
-def _sketch(tiles: Tiles, order: Indices, n_centres: int) -> Sketch:
-    """`order` is a shuffle of the valid samples of all runs, whose first ones are the centres."""
+def shuffled(design: LazyDesign) -> Indices:
+    """The valid samples of all runs, in the order in which they are drawn."""
+    return np.random.default_rng(design.plan.seed).permutation(design.shape[0])
+
+
+def _sketch(tiles: Tiles, centres: Indices) -> Sketch:
+    """`centres` are the places, among the valid samples of all runs, of those that were drawn."""
     problem, device, basis = tiles.problem, tiles.device, tiles.basis
     counts = [each.count for each in problem.recordings]
     taking_part = np.repeat(np.isin(np.arange(len(counts)), problem.runs), counts)
-    centres, others = np.split(order, [n_centres])
+    others = shuffled(tiles.design)
+    others = others[~np.isin(others, centres, kind="table")]
     if not (everyone := taking_part.all()):
         centres, others = centres[taking_part[centres]], others[taking_part[others]]
     drawn = others[: max(SAMPLES_A_CENTRE * len(basis.centres), 2000)]
@@ -80,31 +90,35 @@ def _sketch(tiles: Tiles, order: Indices, n_centres: int) -> Sketch:
     return Sketch(values, keep(axes, device), gain, positions, weights)
 
 
-def _learn_and_sketch(tiles: Tiles, order: Indices, n_centres: int) -> tuple[Any, ...]:
+def _learn_and_sketch(tiles: Tiles, centres: Indices) -> tuple[Any, ...]:
     tiles.learn_baselines()
-    return _sketch(tiles, order, n_centres), tiles.mean, tiles.loadings
+    return _sketch(tiles, centres), tiles.mean, tiles.loadings
 
 
-def prepare(work: Workspace, tiles: Tiles, order: Indices, n_centres: int) -> Prepared:
-    step = {fingerprint(tiles.problem.runs): (tiles, order, n_centres)}
+def prepare(work: Workspace, tiles: Tiles, centres: Indices) -> Prepared:
+    step = {fingerprint(tiles.problem.runs): (tiles, centres)}
     # A worker, or an earlier attempt, may have learnt the baselines in place of these tiles.
     ((sketch, tiles.mean, tiles.loadings),) = work.map("Sketching", _learn_and_sketch, step)
     cells = np.concatenate([tiles.design.cells[run] for run in tiles.problem.runs])[:, None]
-    folds, split = tiles.problem.folds.among(cells[tiles.valid]), None
+    folds, sets = tiles.problem.folds.among(cells[tiles.valid]), {"all": tiles.valid}
     if len(folds):
         fifth = slice(min(2, len(folds) - 1), None, 5)
         train, test = folds.train[fifth].all(axis=0), folds.test[fifth].any(axis=0)
-        split = np.take(train, cells) & tiles.valid, np.take(test, cells) & tiles.valid
-    return partial(_solve, tiles, Sketch(*sketch), split)
+        sets["train"], sets["test"] = (np.take(each, cells) & tiles.valid for each in (train, test))
+    return partial(_solve, tiles, Sketch(*sketch), sets)
 
 
-class _Targets:
-    """Some targets among a block of columns, and the ridge systems that they pose."""
+class _Sweeps:
+    """Some targets among a block of columns, and sums over a `part` of the tiles.
 
-    def __init__(self, tiles: Tiles, sketch: Sketch, columns: slice, targets: Indices) -> None:
-        self.tiles, self.sketch, self.columns, self.targets = tiles, sketch, columns, targets
+    A sum is over the samples that one of the `sets` flags, and is None if the part has none.
+    """
+
+    def __init__(
+        self, tiles: Tiles, sets: dict[str, Flags], columns: slice, targets: Indices, part: slice
+    ) -> None:
+        self.tiles, self.sets, self.columns, self.targets = tiles.part(part), sets, columns, targets
         self.device, self.dtype, problem = tiles.device, tiles.dtype, tiles.problem
-        self.whitening, self.axes = tiles.basis.on_device, fetch(sketch.axes, self.device)
         self.reading, self.kept = Lock(), dict[Span, Array]()
         counts = np.array([each.count for each in problem.present])
         levels = np.array([each.response.level(columns)[targets] for each in problem.present])
@@ -135,30 +149,58 @@ class _Targets:
         values += self.offsets[problem.runs.index(run), :]
         return values
 
-    def cross(self, wanted: Flags) -> Array:
-        """YᵀΦ over the `wanted` samples."""
-        tiles = self.tiles
-        total = tiles.sum(lambda K, span: tiles.only(self.read(span), span, wanted) @ K, wanted)
-        return self.device.put(total, self.dtype) @ self.whitening
+    def cross(self, name: str) -> Array | None:
+        """YᵀK."""
+        tiles, wanted = self.tiles, self.sets[name]
+        return tiles.sum(lambda K, span: tiles.only(self.read(span), span, wanted) @ K, wanted)
 
-    def _squares(self, values: Array, span: Span, wanted: Flags) -> Array:
-        xp = self.device.xp
-        return xp.astype(xp.vecdot(self.tiles.only(values, span, wanted), values), xp.float64)
+    def times_gram(self, name: str, dual: Array) -> Array | None:
+        """dual KᵀK."""
+        tiles, wanted, dual = self.tiles, self.sets[name], self.device.put(dual)
+        return tiles.sum(lambda K, span: tiles.only(dual @ K.T, span, wanted) @ K, wanted)
 
-    def squares(self, wanted: Flags) -> NDArray[np.float64]:
+    def _squares(self, values: Array, span: Span, name: str) -> Array:
+        xp, chosen = self.device.xp, self.tiles.only(values, span, self.sets[name])
+        return xp.astype(xp.vecdot(chosen, values), xp.float64)
+
+    def squares(self, name: str) -> Array | None:
         """Each target's squared error with no fit at all."""
-        spans = self.tiles.having(wanted)
-        return to_host(add_up(self._squares(self.read(span), span, wanted) for span in spans))
+        spans = self.tiles.having(self.sets[name])
+        return add_up(self._squares(self.read(s), s, name) for s in spans) if spans else None
 
-    def errors(self, weights: Array, which: Array, wanted: Flags) -> NDArray[np.float64]:
-        """The squared error of each row of `weights`, whose target is in `which`."""
-        dual = weights @ self.whitening.T
+    def errors(self, name: str, dual: Array, which: Array) -> Array | None:
+        """The squared error of each row of `dual`, whose target is in `which`."""
+        dual, which = self.device.put(dual), self.device.put(which)
 
         def squares(tile: Array, span: Span) -> Array:
             residual = self.device.xp.take(self.read(span), which, axis=0) - dual @ tile.T
-            return self._squares(residual, span, wanted)
+            return self._squares(residual, span, name)
 
-        return to_host(self.tiles.sum(squares, wanted))
+        return self.tiles.sum(squares, self.sets[name])
+
+
+class _Targets:
+    """The ridge systems that the targets of some `sweeps` pose."""
+
+    def __init__(self, sweeps: Crew[_Sweeps], sketch: Sketch) -> None:
+        self.sweeps, self.tiles, self.sketch = sweeps, sweeps.own.tiles, sketch
+        self.device, self.dtype = self.tiles.device, self.tiles.dtype
+        self.whitening, self.axes = self.tiles.basis.on_device, fetch(sketch.axes, self.device)
+
+    def _total(self, sweep: Callable[..., Array | None], *arguments: Any) -> Array:
+        return add_up(map(self.device.put, self.sweeps.ask(sweep, *arguments)))
+
+    def cross(self, name: str) -> Array:
+        """YᵀΦ over the samples of that name."""
+        return self.device.put(self._total(_Sweeps.cross, name), self.dtype) @ self.whitening
+
+    def squares(self) -> NDArray[np.float64]:
+        """Each target's held-out squared error with no fit at all."""
+        return to_host(self._total(_Sweeps.squares, "test"))
+
+    def errors(self, weights: Array, which: Array) -> NDArray[np.float64]:
+        """The held-out squared error of each row of `weights`, whose target is in `which`."""
+        return to_host(self._total(_Sweeps.errors, "test", weights @ self.whitening.T, which))
 
     def _sampled(self) -> Array:
         """The weighted responses at the sketch's samples."""
@@ -169,7 +211,7 @@ class _Targets:
             low, high = np.searchsorted(places, [span.place.start, span.place.stop])
             if high > low:
                 own = places[low:high] - span.place.start
-                parts.append(rows_of(self.read(span).T, own, device))
+                parts.append(rows_of(self.sweeps.own.read(span).T, own, device))
         return joined(parts, device).T * device.put(self.sketch.weights, self.dtype)
 
     def first_guess(self, alphas: NDArray[np.float64]) -> tuple[Indices, NDArray[np.float64]]:
@@ -187,11 +229,11 @@ class _Targets:
         return losses.argmin(axis=1), losses.min(axis=1) / np.where(squares > 0, squares, np.inf)
 
     def solve(
-        self, wanted: Flags, right: Array, alpha: NDArray[np.float64], start: Array | None, tol: Any
+        self, name: str, right: Array, alpha: NDArray[np.float64], start: Array | None, tol: Any
     ) -> Array:
-        """A row of weights for each row of `right`, fitted to the `wanted` samples."""
+        """A row of weights for each row of `right`, fitted to the samples of that name."""
         tiles, sketch, device, xp = self.tiles, self.sketch, self.device, self.device.xp
-        share = np.count_nonzero(wanted) / np.count_nonzero(tiles.valid)
+        share = np.count_nonzero(self.sweeps.own.sets[name]) / np.count_nonzero(tiles.valid)
         values = sketch.values * (sketch.gain * share)
         # Directions that the sketch could not resolve are at most as strong as its weakest.
         values = np.maximum(values, values[values > 0].min(initial=values.max()))
@@ -200,8 +242,7 @@ class _Targets:
         penalty = device.put(penalty, self.dtype)
 
         def times_gram(rows: Array) -> Array:
-            dual = rows @ self.whitening.T
-            total = tiles.sum(lambda K, span: tiles.only(dual @ K.T, span, wanted) @ K, wanted)
+            total = self._total(_Sweeps.times_gram, name, rows @ self.whitening.T)
             return xp.astype(total, rows.dtype) @ self.whitening
 
         def apply(rows: Array) -> Array:
@@ -222,14 +263,13 @@ class _Targets:
 
 def _search(
     block: _Targets,
-    split: tuple[Flags, Flags],
     alphas: NDArray[np.float64],
     guess: Indices,
     tol: NDArray[np.float64],
 ) -> tuple[Indices, NDArray[np.float64], Array]:
     """Each target's penalty, held-out R² and weights. It walks until both neighbours are worse."""
-    (train, test), device, sketch = split, block.device, block.sketch
-    xp, right = device.xp, block.cross(train)
+    device, sketch = block.device, block.sketch
+    xp, right = device.xp, block.cross("train")
     penalties, losses = np.arange(len(alphas)), np.full((len(guess), len(alphas)), np.inf)
     # The sketch can miss a faint signal in weak directions, so those are always tried.
     bulk = np.searchsorted(alphas, sketch.gain * np.quantile(sketch.values, 0.75))
@@ -242,25 +282,28 @@ def _search(
         which, penalty = np.nonzero(wanted)
         rows = device.put(which)
         start = xp.take(weights, rows, axis=0) if scored.any() else None
-        found = block.solve(train, xp.take(right, rows, axis=0), alphas[penalty], start, tol[which])
-        losses[which, penalty] = block.errors(found, rows, test)
+        found = block.solve(
+            "train", xp.take(right, rows, axis=0), alphas[penalty], start, tol[which]
+        )
+        losses[which, penalty] = block.errors(found, rows)
         scored |= wanted
         best = losses.argmin(axis=1)
         won = np.flatnonzero(penalty == best[which])
         weights = with_rows(weights, which[won], rows_of(found, won, device), device)
         wanted = ((np.abs(penalties - best[:, None]) <= 1) | planned) & ~scored
-    squares = block.squares(test)
+    squares = block.squares()
     return best, 1 - losses.min(axis=1) / np.where(squares > 0, squares, np.nan), weights
 
 
 def _solve(
-    tiles: Tiles,
-    sketch: Sketch,
-    split: tuple[Flags, Flags] | None,
-    columns: slice,
-    targets: Indices,
+    tiles: Tiles, sketch: Sketch, sets: dict[str, Flags], columns: slice, targets: Indices
 ) -> Choice:
-    problem, block = tiles.problem, _Targets(tiles, sketch, columns, targets)
+    with crew(partial(_Sweeps, tiles, sets, columns, targets), tiles.workers) as sweeps:
+        return _choose(_Targets(sweeps, sketch))
+
+
+def _choose(block: _Targets) -> Choice:
+    tiles, sketch, own, problem = block.tiles, block.sketch, block.sweeps.own, block.tiles.problem
     alphas, values = problem.penalties.alphas, sketch.values * sketch.gain
     if alphas is None:
         alphas = penalty_grid(values, interpolates=False)
@@ -268,12 +311,10 @@ def _solve(
     best, unexplained = block.first_guess(alphas)
     # The solver's error must be small beside the noise too, however little of that there is.
     tol = problem.penalties.tol * np.sqrt(np.clip(4 * unexplained, 1e-4, 1))
-    cv_r2, start = np.full(len(targets), np.nan), None
-    if split is not None:
-        best, cv_r2, start = _search(
-            block, split, alphas, best, np.minimum(_SEARCH_SLACK * tol, 0.1)
-        )
-    weights = block.solve(tiles.valid, block.cross(tiles.valid), alphas[best], start, tol)
+    cv_r2, start = np.full(len(best), np.nan), None
+    if "test" in own.sets:
+        best, cv_r2, start = _search(block, alphas, best, np.minimum(_SEARCH_SLACK * tol, 0.1))
+    weights = block.solve("all", block.cross("all"), alphas[best], start, tol)
     dual = to_host(weights @ block.whitening.T)
-    intercept = (block.level - dual @ tiles.mean) * problem.penalties.fit_intercept
-    return Choice(alphas[best], np.zeros(len(targets), np.intp), cv_r2, intercept, dual)
+    intercept = (own.level - dual @ tiles.mean) * problem.penalties.fit_intercept
+    return Choice(alphas[best], np.zeros(len(best), np.intp), cv_r2, intercept, dual)

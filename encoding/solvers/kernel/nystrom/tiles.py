@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from encoding.design.lazy import LazyDesign
 from encoding.solvers.kernel.function import joined
 from encoding.solvers.kernel.nystrom.direct import Basis
 from encoding.solvers.ridge.problem import Problem
-from streams.compute.devices import Array, to_host
+from streams.compute.crew import crew
+from streams.compute.devices import Array, add_up, to_host
 from streams.compute.devices.shelf import Shelf
 from streams.compute.resident import fetch
 from streams.compute.threads import Job, run_jobs
@@ -20,6 +21,8 @@ from streams.matrices import Flags, Matrix
 from streams.sources import spans
 
 T = TypeVar("T")
+
+_A_WORKER = 2**24  # the fewest entries whose sweep repays asking another worker
 
 
 class Stretch(NamedTuple):
@@ -70,32 +73,47 @@ class Tiles:
     """Tiles of up to `height` rows. As many as fit are kept, and the rest made again.
 
     They are kept on a card's shelf, or else in `room` bytes. Flags for the samples are columns,
-    (samples, 1), so that they too go up to a card once.
+    (samples, 1), so that they too go up to a card once. On a cluster, up to `workers` share the
+    sweeps, and each makes and keeps only its `own` spans' tiles.
     """
 
     def __init__(
-        self, design: LazyDesign, problem: Problem, basis: Basis, height: int, room: int
+        self,
+        design: LazyDesign,
+        problem: Problem,
+        basis: Basis,
+        height: int,
+        room: int,
+        alone: bool,
     ) -> None:
         self.design, self.problem, self.basis = design, problem, basis
         self.device, self.dtype = problem.device, problem.dtype
         self.valid = np.concatenate([each.flags() for each in problem.present])[:, None]
         self.spans, self.shelf = _cut(problem, height), self.device.shelf or Shelf(room)
+        self.own, worth = self.spans, len(self.valid) * len(basis.centres) // _A_WORKER
+        self.workers = min(worth, len(self.spans)) if alone else 1
         self.kept: dict[Span, Array] = {}
         self.mean = np.zeros(len(basis.centres))
         self.loadings: dict[int, Matrix] = {}
         """For each group of runs, what its signals contribute to each column."""
 
-    def learn_baselines(self) -> None:
-        """Find `mean` and `loadings`, by regressing the columns on each group's signals.
+    def part(self, which: slice) -> Self:
+        self.own = self.spans[which]
+        return self
 
-        Those are what is unpenalised: orthogonal columns, each zero where a sample is invalid.
-        """
+    def _heights(self) -> dict[int, int]:
+        """How many rows each group of runs has in `_products`."""
+        bases = [each.response.nuisance for each in self.problem.present]
+        pairs = zip(self.problem.groups[self.problem.runs], bases, strict=True)
+        return {group: 1 + (0 if basis is None else basis.shape[1]) for group, basis in pairs}
+
+    def _products(self) -> Array:
+        """For each group, the sum of its valid rows, and then their products with any signals."""
         problem, device, xp = self.problem, self.device, self.device.xp
-        products: dict[int, Any] = defaultdict(float)
-        squares: dict[int, Any] = defaultdict(float)
+        size = len(self.basis.centres)
+        products = {g: device.zeros((h, size), np.float64) for g, h in self._heights().items()}
 
         def project(tile: Array, stretch: Stretch) -> Array:
-            """The sum of the valid rows, and then the products with any other signals."""
             signals = [fetch(self.valid, device, stretch.place, dtype=self.dtype)]
             if (nuisance := self._nuisance(stretch)) is not None:
                 signals.append(nuisance)
@@ -106,15 +124,25 @@ class Tiles:
                 products[problem.groups[stretch.run]] += xp.astype(part, xp.float64)
 
         self._sweep(lambda K, span: [project(K, each) for each in span.stretches], add, self.valid)
-        edges = np.cumsum([each.shape[0] for each in products.values()])[:-1]
-        parts = np.split(to_host(xp.concat(list(products.values()))), edges)
+        return xp.concat(list(products.values()))
+
+    def learn_baselines(self) -> None:
+        """Find `mean` and `loadings`, by regressing the columns on each group's signals.
+
+        Those are what is unpenalised: orthogonal columns, each zero where a sample is invalid.
+        """
+        problem, heights = self.problem, self._heights()
+        squares: dict[int, Any] = defaultdict(float)
+        with crew(self.part, self.workers) as tiles:
+            products = add_up(map(to_host, tiles.ask(Tiles._products)))
+        parts = np.split(products, np.cumsum(list(heights.values()))[:-1])
         for run, each in zip(problem.runs, problem.present, strict=True):
             nuisance = each.response.nuisance
             if nuisance is not None:
                 squares[problem.groups[run]] += np.square(nuisance).sum(axis=0)[:, None]
             elif problem.penalties.fit_intercept:
                 squares[problem.groups[run]] += np.full((1, 1), each.count)
-        for group, part in zip(products, parts, strict=True):
+        for group, part in zip(heights, parts, strict=True):
             if group in squares:
                 own = part[-len(squares[group]) :]
                 self.loadings[group] = (own / squares[group]).astype(self.dtype)
@@ -146,8 +174,8 @@ class Tiles:
         return has_room
 
     def having(self, wanted: Flags) -> list[Span]:
-        """The spans with a `wanted` sample."""
-        return [span for span in self.spans if wanted[span.place].any()]
+        """Its own spans with a `wanted` sample."""
+        return [span for span in self.own if wanted[span.place].any()]
 
     def _sweep(
         self, function: Callable[[Array, Span], T], add: Callable[[T, Span], None], wanted: Flags
@@ -180,8 +208,8 @@ class Tiles:
         run_jobs(jobs(), self.device)
         collect()
 
-    def sum(self, function: Callable[[Array, Span], Array], wanted: Flags) -> Array:
-        """Σ function(tile, span) in float64, over the tiles that have a `wanted` sample."""
+    def sum(self, function: Callable[[Array, Span], Array], wanted: Flags) -> Array | None:
+        """Σ function(tile, span) in float64, over its own tiles with a `wanted` sample, if any."""
         xp = self.device.xp
         total: Any = 0.0
 
@@ -190,7 +218,7 @@ class Tiles:
             total += xp.astype(part, xp.float64)
 
         self._sweep(function, add, wanted)
-        return cast(Array, total)
+        return None if isinstance(total, float) else cast(Array, total)
 
     def only(self, values: Array, span: Span, wanted: Flags) -> Array:
         """`values`, (anything, samples), with zeros at the span's samples that are not `wanted`."""

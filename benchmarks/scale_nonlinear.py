@@ -1,0 +1,240 @@
+"""Nyström and Volterra models of simulated recordings: clusters, kills, and adding a day.
+
+The data are read from compressed Zarr. Those of "days" take 4 GB of space.
+"""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import synthetic
+import zarr
+from harness import Report, parser, timed
+from scale import apart, difference, peak_gigabytes
+from sklearn.base import clone
+
+import calcarine as cal
+
+FEATURES, LAGS, CHUNK = 8, 4, 10_000
+
+
+@dataclass(frozen=True)
+class Recordings:
+    """`days` runs of `length` samples, of units that square some filters of the stimulus."""
+
+    folder: Path
+    days: int
+    length: int
+    units: int
+
+    def write(self) -> "Recordings":
+        rng = np.random.default_rng(0)
+        filters = rng.standard_normal((LAGS * FEATURES, 6), np.float32) / 4
+        mixing = rng.standard_normal((12, self.units), np.float32) / 4
+        for day in range(self.days):
+            x = synthetic.features(rng, self.length, FEATURES)
+            drive = synthetic.lagged(x, range(LAGS)) @ filters
+            y = rng.standard_normal((self.length, self.units), np.float32)
+            y += np.hstack([drive, drive**2]) @ mixing + np.float32(day)
+            for name, values in {"x": x, "y": y}.items():
+                path, chunks = self.folder / f"{name}{day}.zarr", (CHUNK, values.shape[1])
+                zarr.create_array(path, data=values, chunks=chunks)
+        return self
+
+    def runs(self, length: int | None = None) -> list[Any]:
+        def read(name: str) -> Any:
+            return cal.read_array(self.folder / f"{name}.zarr", rate=1)[:length]
+
+        days = range(self.days)
+        return [cal.Run(read(f"x{day}"), read(f"y{day}"), labels={"day": day}) for day in days]
+
+    def sample(self, model: Any) -> Any:
+        """Some predictions, by which to compare two models."""
+        return np.asarray(model.predict(self.runs()[0].stimulus[:200], device="cpu"))
+
+
+def encoder_of(regressor: Any) -> Any:
+    cleaning = cal.Cleaning(None, "day", False)
+    return cal.Encoder(cal.Raw(), cal.Lags(0, LAGS - 1), regressor, cleaning=cleaning)
+
+
+def problem(name: str, folder: Path, share: float) -> tuple[Recordings, Any]:
+    """With this `share` of the samples that keep one worker busy for about half a minute."""
+    length, units, regressor = {
+        "nystrom": (200_000, 32, cal.KernelRidgeCV(n_centers=600, solver="direct")),
+        "iterative": (120_000, 8, cal.KernelRidgeCV(n_centers=600, solver="iterative")),
+        "volterra": (2000, 32, cal.BoostedVolterra(order=2)),
+    }[name]
+    return Recordings(folder, 10, int(share * length), units).write(), encoder_of(regressor)
+
+
+def smaller(name: str, folder: Path, share: float) -> tuple[Recordings, Any]:
+    """Boosting takes nearly as long on few samples, so it gets smaller networks."""
+    data, encoder = problem(name, folder, max(share, 0.25 * (name == "volterra")))
+    if name == "volterra":
+        encoder.regressor.set_params(n_units=8, max_rounds=1)
+    return data, encoder
+
+
+@contextmanager
+def cluster_of(count: int) -> Iterator[Any]:
+    from distributed import Client, LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
+    with (
+        LocalCluster(n_workers=count, threads_per_worker=1, memory_limit="4GB", **options) as one,
+        Client(one) as client,
+    ):
+        yield client
+
+
+def warm_up(data: Recordings, encoder: Any, device: str) -> None:
+    """The workers import their libraries."""
+    regressor = clone(encoder.regressor)
+    if isinstance(regressor, cal.BoostedVolterra):
+        regressor.set_params(order=1, n_units=2, max_rounds=1)
+    encoder_of(regressor).fit(data.runs(100), device=device)
+
+
+def workers(name: str, report: Report, folder: Path, options: Namespace) -> None:
+    data, encoder = smaller(name, folder, 0.02) if report.quick else problem(name, folder, 1)
+    settings = {"memory": "2GB", "device": options.device}
+
+    def on_cluster(count: int) -> tuple[float, Any]:
+        with cluster_of(count):
+            warm_up(data, encoder, options.device)
+            seconds, model = timed(lambda: encoder.fit(data.runs(), **settings))
+        return seconds, data.sample(model)
+
+    (one, expected), (two, found) = on_cluster(1), on_cluster(2)
+    error = difference(found, expected)
+    report.row(
+        f"{name}, {data.days * data.length:,} x {data.units}: two workers against one",
+        f"{two:.1f} s against {one:.1f} s: {one / two:.2f}x, differs by {error:.0e}",
+        "1.7x, same result",
+        one >= 1.7 * two and error < 1e-4,
+    )
+
+
+def fit_and_save(data: Recordings, encoder: Any, out: Path, device: str) -> None:
+    steps = out.with_suffix(".steps")
+    encoder.fit(data.runs(), device=device, checkpoint=steps).save(out)
+
+
+def killed_processes(name: str, report: Report, folder: Path, options: Namespace) -> None:
+    """Each fit is killed once, and then run again."""
+    data, encoder = smaller(name, folder, 0.02)
+    context = get_context("forkserver")
+    context.set_forkserver_preload(["encoding.encoder", type(encoder.regressor).__module__, "zarr"])
+
+    def start(out: Path) -> Any:
+        process = context.Process(target=fit_and_save, args=(data, encoder, out, options.device))
+        process.start()
+        return process
+
+    start(folder / "warm").join()
+    seconds, _ = timed(start(folder / "whole").join)
+    expected, same, resumed = data.sample(cal.load(folder / "whole")), 0, 0
+    moments = np.random.default_rng(0).uniform(0, 1, 2 if report.quick else 20) * seconds
+    for index, moment in enumerate(moments):
+        process = start(out := folder / f"try{index}")
+        time.sleep(moment)
+        process.kill()
+        process.join()
+        if not out.exists():
+            resumed += any(out.with_suffix(".steps").glob("*/[a-z]*"))
+            start(out).join()
+        same += np.array_equal(data.sample(cal.load(out)), expected)
+    figure = f"{same} of {len(moments)} end in identical predictions, {resumed} from kept steps"
+    met = same == len(moments) and resumed > 0
+    report.row(f"{name}: kill -9 at random moments", figure, "all", met)
+
+
+def killed_workers(name: str, report: Report, folder: Path, options: Namespace) -> None:
+    """Each of the two in turn, a third and two thirds of the way through a fit."""
+    data, encoder = smaller(name, folder, 0.02 if report.quick else 0.25)
+    with cluster_of(2) as client:
+        warm_up(data, encoder, options.device)
+        fit = partial(encoder.fit, data.runs(), device=options.device)
+        seconds, model = timed(fit)
+        expected, errors = data.sample(model), []
+        for victim, share in [(0, 1 / 3), (1, 1 / 3), (0, 2 / 3), (1, 2 / 3)]:
+            client.wait_for_workers(2)
+            pid = sorted(client.run(os.getpid).values())[victim]
+            timer = threading.Timer(share * seconds, os.kill, (pid, signal.SIGKILL))
+            timer.start()
+            model = fit()
+            timer.cancel()
+            errors.append(difference(data.sample(model), expected))
+    figure = f"differs by at most {max(errors):.0e} in {len(errors)} fits"
+    report.row(f"{name}: a worker killed", figure, "same result", max(errors) < 1e-4)
+
+
+def measured(data: Recordings, centres: int, job: str, device: str) -> tuple[float, float, float]:
+    """Seconds and peak gigabytes, and the R² of what it has saved."""
+    encoder, runs = encoder_of(cal.KernelRidgeCV(n_centers=centres)), data.runs()
+    settings = {"memory": "2GB", "device": device}
+    seconds, model = timed(
+        {
+            "nine": lambda: encoder.fit(runs[:9], **settings),
+            "ten": lambda: encoder.fit(runs[:10], **settings),
+            "added": lambda: cal.load(data.folder / "nine").update(runs[9], **settings),
+        }[job]
+    )
+    model.save(data.folder / job)
+    peak = peak_gigabytes()
+    return seconds, peak, float(model.score(data.runs(20_000)[10], device=device).r2.mean())
+
+
+def days(report: Report, folder: Path, options: Namespace) -> None:
+    """An eleventh day is held out."""
+    samples, centres = (30_000, 50) if report.quick else (options.samples, options.centres)
+    data = Recordings(folder, 11, samples // 10, 200).write()
+    run = partial(apart, measured, data, centres)
+    (refit, most, fresh), _, (seconds, peak, updated) = (
+        run(job, options.device) for job in ("ten", "nine", "added")
+    )
+    name = f"Nyström, {samples:,} x 200, {centres:,} centres, under 2 GB"
+    report.row(name, f"{refit:.1f} s, {most:.2f} GB, R² {fresh:.4f}", "2.2 GB", most <= 2.2)
+    figure = f"{seconds:.1f} s ({seconds / refit:.0%}), {peak:.2f} GB, R² {updated:.4f}"
+    met = seconds <= refit / 4 and peak <= 2.2 and updated > fresh - 0.01
+    report.row("  adding the tenth day to a saved model", figure, "25%", met)
+
+
+MODELS = ("nystrom", "iterative", "volterra")
+CASES = {
+    **{name: partial(workers, name) for name in MODELS},
+    **{f"{name}-kills": partial(killed_processes, name) for name in MODELS},
+    **{f"{name}-lost-worker": partial(killed_workers, name) for name in MODELS},
+    "days": days,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser(__doc__)
+    arguments.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    arguments.add_argument("--samples", type=int, default=5_000_000, help="over the ten days")
+    arguments.add_argument("--centres", type=int, default=1000, help="for the ten days")
+    options = arguments.parse_args(argv)
+    report = Report("Nonlinear models of long recordings, simulated", options.quick)
+    for name in options.only:
+        with tempfile.TemporaryDirectory() as folder:
+            CASES[name](report, Path(folder), options)
+    return report.status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
