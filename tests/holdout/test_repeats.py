@@ -258,8 +258,8 @@ def film(seed, seconds=8):
 
 def compressed(path, pixels, size=(48, 64), quality=30):
     with av.open(str(path), "w") as file:
-        # With its assembly, x264 encodes such small frames differently from one run to the next.
-        options = {"crf": str(quality), "x264-params": "asm=0"}
+        # Left to itself, x264 encodes such small frames differently from one run to the next.
+        options = {"crf": str(quality), "threads": "1", "x264-params": "asm=0"}
         track = file.add_stream("libx264", 15, options, height=size[0], width=size[1])
         for frame in pixels:
             file.mux(track.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
