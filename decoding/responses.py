@@ -13,9 +13,12 @@ from encoding.design.recipe import Design, channels_of
 from streams.channels import Channels
 from streams.cleaning import SHARED, Cleaned, Cleaning, baseline_group, nuisance_of, summarize
 from streams.compute.devices import Device, to_host
+from streams.compute.spool import brief_spool
+from streams.compute.stash import Stash
 from streams.errors import InputError
-from streams.matrices import as_matrix
+from streams.matrices import LazyMatrix, Matrix, as_matrix, rows_a_block
 from streams.run import Run
+from streams.sources import Source, spans
 from streams.storage.records import storable
 from streams.stream import Stream, streams_of
 from streams.subjects import Subject, refuse_other_subjects, subjects_of
@@ -41,11 +44,48 @@ def check_alike(runs: Sequence[Run], channels: Channels, rate: Fraction) -> None
     Design({}, Cleaning(None, "shared", False), rate, channels, {}).inputs(runs, Device())
 
 
-def select(response: Stream, channels: NDArray[np.intp]) -> Stream:
-    """Some channels of a response, in memory."""
-    values = np.concatenate([b.reshape(len(b), -1)[:, channels] for b in response.blocks()])
-    narrow = Stream.from_array(values, response.rate, kind=response.kind, name=response.name)
+class Picked(LazyMatrix):
+    """Some `channels` of a response."""
+
+    def __init__(self, response: Stream, channels: NDArray[np.intp]) -> None:
+        self.whole, self.channels = as_matrix(response), channels
+        self.shape, self.dtype = (len(response), len(channels)), self.whole.dtype
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        wanted = self.channels[columns]
+        values = np.empty((stop - start, len(wanted)), self.dtype)
+        with brief_spool().opened():
+            for first, last in spans(start, stop, rows_a_block(self.whole)):
+                values[first - start : last - start] = self.whole[first:last].take(wanted, axis=1)
+        return values
+
+
+def select(response: Stream, channels: NDArray[np.intp], stash: Stash) -> Stream:
+    """A copy of some channels of a response."""
+    values = stash.keep(Picked(response, channels))
+    narrow = as_stream(values, response.rate, kind=response.kind, name=response.name)
     return replace(narrow, start=response.start)
+
+
+def as_stream(values: Matrix, rate: Fraction, **options: Any) -> Stream:
+    """A matrix that is in memory or in a stash's file."""
+    if isinstance(values, np.ndarray):
+        return Stream.from_array(values, rate, **options)
+    described = Stream.from_array(values[:1], rate, **options)
+    return replace(described, source=_MatrixSource(values, described.name))
+
+
+class _MatrixSource(Source):
+    seeks_columns = seeks_rows = True
+
+    def __init__(self, matrix: LazyMatrix, name: str) -> None:
+        self.matrix, self.name, self.shape, self.dtype = matrix, name, matrix.shape, matrix.dtype
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        return self.matrix[start:stop]
+
+    def read_columns(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        return self.matrix[start:stop, columns]
 
 
 def as_frames(values: NDArray[Any], columns: Channels, like: Stream) -> Stream:
@@ -87,32 +127,69 @@ def fitted(state: T | None, decoder: object) -> T:
     return state
 
 
-def clean(
-    values: NDArray[Any],
-    run: Run,
-    cleaning: Cleaning,
-    level: NDArray[np.float64] | None,
-    *,
-    scale: bool = True,
-) -> NDArray[np.float32]:
+class Clean(LazyMatrix):
     """(samples, columns) on a run's clock, less its drift, its confounds and a baseline.
 
     The baseline is `level`, or without one the run's own mean. Invalid samples are zero.
     """
-    nuisance = nuisance_of(cleaning, run)
-    summary = summarize(values, run.valid, nuisance)
-    if level is None and summary.count < 2:
-        raise InputError(
-            f"{run}: each run has its own baseline, so one sample alone cannot be decoded; pass "
-            'the whole run, or fit with Cleaning(None, "shared", False)'
-        )
-    cleaner = Cleaned(values, summary, nuisance, cleaning.standardize and scale)
-    cleaned = cleaner.read(0, len(values), slice(None), np.float32)
-    if level is not None and nuisance is None:
-        cleaned += (summary.mean - level).astype(np.float32)
-    if run.valid is not None:
-        cleaned[~run.valid] = 0
-    return cleaned
+
+    def __init__(
+        self,
+        values: Matrix,
+        run: Run,
+        cleaning: Cleaning,
+        level: NDArray[np.float64] | None,
+        *,
+        scale: bool = True,
+    ) -> None:
+        nuisance = nuisance_of(cleaning, run)
+        self.summary = summary = summarize(values, run.valid, nuisance)
+        if level is None and summary.count < 2:
+            raise InputError(
+                f"{run}: each run has its own baseline, so one sample alone cannot be decoded; "
+                'pass the whole run, or fit with Cleaning(None, "shared", False)'
+            )
+        self.cleaner = Cleaned(values, summary, nuisance, cleaning.standardize and scale)
+        self.shift = summary.mean - level if level is not None and nuisance is None else None
+        self.valid, self.shape, self.dtype = run.valid, values.shape, np.dtype(np.float32)
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        cleaned: NDArray[Any] = self.cleaner.read(start, stop, columns, np.float32)
+        if self.shift is not None:
+            cleaned += self.shift[columns].astype(np.float32)
+        if self.valid is not None:
+            cleaned[~self.valid[start:stop]] = 0
+        return cleaned
+
+
+class Moved(LazyMatrix):
+    """A matrix with `shift` added to each row, as `dtype`."""
+
+    def __init__(self, matrix: Matrix, shift: NDArray[np.float64], dtype: Any) -> None:
+        self.matrix, self.shift = matrix, shift
+        self.shape, self.dtype = matrix.shape, np.dtype(dtype)
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        return np.asarray(self.matrix[start:stop, columns] + self.shift[columns], self.dtype)
+
+
+class Joined(LazyMatrix):
+    """Matrices end to end, with `before` rows of zeros first and a `gap` of them after each."""
+
+    def __init__(self, parts: Sequence[Matrix], gap: int, before: int = 0) -> None:
+        self.parts, self.dtype = parts, parts[0].dtype
+        self.starts = np.cumsum([before, *(len(part) + gap for part in parts)])
+        self.shape = (int(self.starts[-1]), parts[0].shape[1])
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        values = np.zeros((stop - start, len(range(self.shape[1])[columns])), self.dtype)
+        low, high = np.searchsorted(self.starts, [start, stop - 1], "right").tolist()
+        for index in range(max(low - 1, 0), high):
+            part, at = self.parts[index], int(self.starts[index])
+            first, last = max(start, at), min(stop, at + len(part))
+            if first < last:
+                values[first - start : last - start] = part[first - at : last - at, columns]
+        return values
 
 
 @storable("preparation")
@@ -159,24 +236,38 @@ class Preparation:
         refuse_other_subjects(runs, self.subjects, "decoder")
         check_alike(runs, self.channels, self.rate)
 
-    def read(self, run: Run) -> NDArray[Any]:
+    def recorded(self, run: Run) -> Matrix:
         """The used channels as they were recorded, (samples, used)."""
         self.check([run])
-        return select(run.response, self.used).read()
+        return Picked(run.response, self.used)
+
+    def cleaned(self, run: Run, stash: Stash | None = None) -> Matrix:
+        """The used channels, cleaned and about their baseline."""
+        values = self.recorded(run)
+        if not isinstance(as_matrix(run.response), np.ndarray):  # it is read twice
+            values = stash.keep(values) if stash else np.asarray(values)
+        cleaned = Clean(values, run, self.cleaning, self.level)
+        if np.isnan(cleaned.summary.variance).any():
+            self._refuse_missing(values, run)
+        return cleaned
+
+    def _refuse_missing(self, values: Matrix, run: Run) -> None:
+        valid = flags(run)
+        for first, last in spans(0, len(values), rows_a_block(values)):
+            block = values[first:last]
+            if len(places := np.argwhere(~np.isfinite(block) & valid[first:last, None])):
+                row, column = places[0]
+                index, names = self.used[column], self.channels.describe().get("name")
+                name = "" if names is None else f" ({names[index]})"
+                raise InputError(
+                    f"{run}: channel {index}{name} is {block[row, column]} at sample "
+                    f"{first + row}; leave the sample out with the Run's `valid`, or fit the "
+                    "decoder without that channel, through `among`"
+                )
 
     def __call__(self, run: Run) -> NDArray[np.float32]:
-        """The used channels, cleaned and about their baseline."""
-        values = self.read(run)
-        if len(places := np.argwhere(~np.isfinite(values) & flags(run)[:, None])):
-            sample, column = places[0]
-            index, names = self.used[column], self.channels.describe().get("name")
-            name = "" if names is None else f" ({names[index]})"
-            raise InputError(
-                f"{run}: channel {index}{name} is {values[sample, column]} at sample {sample}; "
-                "leave the sample out with the Run's `valid`, or fit the decoder without that "
-                "channel, through `among`"
-            )
-        return clean(values, run, self.cleaning, self.level)
+        """`cleaned`, in memory."""
+        return np.asarray(self.cleaned(run))
 
     def spread_out(self, values: NDArray[Any]) -> NDArray[Any]:
         """(..., used) values as (..., channels), with NaN for the others."""

@@ -19,8 +19,11 @@ from encoding.lags import Lags
 from encoding.scorer import refuse_seen_stimuli
 from streams.channels import Channels
 from streams.compute.devices import Device
+from streams.compute.stash import Stash
 from streams.errors import InputError
+from streams.matrices import Matrix, as_matrix, rows_a_block
 from streams.run import Run
+from streams.sources import spans
 from streams.storage.fingerprints import fingerprint
 from streams.storage.records import storable
 from streams.stream import Stream
@@ -83,13 +86,18 @@ class Targets:
 
     def of(self, run: Run, device: Device) -> NDArray[Any]:
         """(samples, features) on the response's clock."""
+        return np.asarray(self.kept(run, device, None))
+
+    def kept(self, run: Run, device: Device, stash: Stash | None) -> Matrix:
+        """The same, in a `stash` or else in memory."""
         stimulus = stimulus_for(_NAME, run.stimulus)
         stream: Stream = self.features.on_clock(stimulus, run.response.clock, device)
         if difference := self.columns.difference(channels_of(stream)):
             raise InputError(f"{run} has other features than the first training run: {difference}")
-        values = np.asarray(stream).reshape(len(stream), -1)
-        if not np.isfinite(values).all():
-            raise not_finite(str(run), self.forward, values)
+        values = stash.keep(as_matrix(stream)) if stash else np.asarray(as_matrix(stream))
+        for first, last in spans(0, len(values), rows_a_block(values)):
+            if not np.isfinite(block := values[first:last]).all():
+                raise not_finite(str(run), self.forward, block, row=first)
         return values
 
     def same_space(self, other: "Targets") -> bool:

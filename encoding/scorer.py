@@ -18,6 +18,7 @@ from encoding.prediction import Prediction
 from encoding.scores import Paired, Scores, score, scoring_on
 from encoding.solvers.contract import Fit
 from streams.compute.devices import Device, resolve_device
+from streams.compute.spool import spooled
 from streams.matrices import Flattened
 from streams.run import Run
 from streams.storage.cache import compute_cached
@@ -78,6 +79,7 @@ class Scorer:
             return none_seen(runs)
         return trained_on(runs, self.runs, reach_of(self.design.bands))
 
+    @spooled
     def score_paired(
         self,
         runs: Run | Sequence[Run],

@@ -23,7 +23,7 @@ from streams.compute.memory import on_budget
 from streams.compute.scratch import Scratch
 from streams.compute.work import Workspace
 from streams.matrices import Flattened, LazyMatrix, Matrix, rows_a_block
-from streams.sources import spans
+from streams.sources import block_bytes, spans
 
 if TYPE_CHECKING:
     pass
@@ -46,7 +46,9 @@ def scoring_on(
 
 def block_values(device: Device) -> int:
     """The numbers in a block. Sixteen blocks of float64 take at most half of a card's room."""
-    return BLOCK_VALUES if device.is_host else int(np.clip(3 * device.tile(0) // 2, *_ON_CARD))
+    if device.is_host:
+        return min(BLOCK_VALUES, block_bytes() // 8)
+    return int(np.clip(3 * device.tile(0) // 2, *_ON_CARD))
 
 
 def most_columns(rows: int, device: Device) -> int:
@@ -150,7 +152,7 @@ class Paired:
         self.groups = np.unique([each.group for each in inputs], return_inverse=True)[1]
         series = [[each.response for each in inputs], *predictions]
         size = sum(matrix.dtype.itemsize * np.prod(matrix.shape) for s in series for matrix in s)
-        scratch = Scratch() if size > budget / 2 else None
+        scratch = Scratch() if size > budget / 4 else None
         work = Workspace(scratch.path if scratch else None, keeper=scratch)
         self.series: list[list[Cleaned]] = []
         for index, matrices in enumerate(series):

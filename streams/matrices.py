@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from streams.compute.spool import brief_spool, in_one_pass
 from streams.errors import InputError
 from streams.sources import (
-    BLOCK_BYTES,
     ArraySource,
     MappedSource,
     Origins,
     Picks,
+    block_bytes,
     gather,
     picked,
     spans,
@@ -132,8 +132,9 @@ def as_matrix(stream: Stream) -> Matrix:
     return Flattened(stream)
 
 
-def rows_a_block(matrix: Matrix, size: int = BLOCK_BYTES) -> int:
-    """How many rows fill a block of `size` bytes."""
+def rows_a_block(matrix: Matrix, size: int | None = None) -> int:
+    """How many rows fill a block of `size` bytes, or one that suits the job's budget."""
+    size = block_bytes() if size is None else size
     return max(1, int(size // max(1, math.prod(matrix.shape[1:]) * matrix.dtype.itemsize)))
 
 

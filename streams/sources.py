@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.compute.devices import dtype_of, to_host
-from streams.compute.spool import brief_spool, in_one_pass
+from streams.compute.spool import brief_spool, in_one_pass, job_budget
 from streams.compute.threads import stop_if_abandoned
 from streams.storage.fingerprints import fingerprint, fingerprint_blocks
 
@@ -23,6 +23,14 @@ Origins = Iterator[tuple["Source", int, int]]
 
 # The margin that a source is taken to need if it does not say.
 _LIKELY_MARGIN = 256
+# What the system may map at one touch of a file.
+_READ_AROUND = 2**21
+
+
+def block_bytes() -> int:
+    """The size of a block. A job has several in hand, so a small budget makes them smaller."""
+    budget = job_budget()
+    return BLOCK_BYTES if budget is None else max(2**20, min(BLOCK_BYTES, budget // 32))
 
 
 def spans(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
@@ -66,7 +74,10 @@ class Source(ABC):
 
         Up to `gap` samples between two rows may be read for nothing, if that spares a seek.
         """
-        return picked(self.read_columns, rows, columns, self.block, gap * (not self.seeks_rows))
+        if not self.seeks_rows:
+            return picked(self.read_columns, rows, columns, self.block, gap)
+        block = max(1, self.block * block_bytes() // BLOCK_BYTES)
+        return picked(self.read_columns, rows, columns, block, 0)
 
     def origins(self, start: int, stop: int) -> Origins:
         """About what reading these samples reads. It guides a cluster, and changes no result."""
@@ -138,7 +149,9 @@ class MappedSource(ArraySource):
     def _values(self, index: tuple[slice, ...]) -> NDArray[Any]:
         part = self.array[index]
         values = np.empty(part.shape, part.dtype)
-        for first, last in spans(0, len(part), self.block):
+        # A few columns of each row bring in the pages around them too.
+        row = max(values[:1].nbytes, min(abs(part.strides[0]), _READ_AROUND), 1)
+        for first, last in spans(0, len(part), max(1, block_bytes() // row)):
             values[first:last] = part[first:last]
             if hasattr(mmap, "MADV_DONTNEED"):
                 self._root().base.madvise(mmap.MADV_DONTNEED)

@@ -109,7 +109,7 @@ def fit(
 def update(job: Job, found: Sequence[RunFiles]) -> StudyResult:
     summary = job.previous()
     study = history.following(job.study, summary)
-    model = study.with_files_here(results.open_model(job.output.folder)[0])
+    model = study.with_files_here(job.open_model(job.output.folder)[0])
     fitted, (train, test) = entries(summary, "fitted"), split(found, found)
     before = {entry.name: entry for entry in entries(summary, "held_out")}
     for entry in (*fitted, *before.values()):

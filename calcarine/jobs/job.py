@@ -21,6 +21,7 @@ from encoding.model import Model
 from encoding.scorer import Scorer, refuse_seen_stimuli
 from streams.compute.devices import Device, resolve_device
 from streams.compute.progress import Progress
+from streams.compute.spool import spooling
 from streams.errors import InputError
 from streams.run import Run
 from streams.storage.files import PathLike
@@ -94,6 +95,11 @@ class Job:
             encoder, device = self.study.encoder(runs.train[0].response), resolve_device("cpu")
             encoder.design(runs.train, device).inputs(runs.test, device, first=len(runs.train))
 
+    def open_model(self, path: PathLike) -> tuple[Model, dict[str, Any] | None]:
+        """With its summary. Arrays that would take much of the budget stay in their files."""
+        with spooling(self.memory):
+            return results.open_model(path)
+
     def previous(self) -> dict[str, Any]:
         """The summary of the fit that is to be added to."""
         folder = self.output.folder
@@ -101,7 +107,7 @@ class Job:
         if summary is None or "settings" not in summary:
             raise InputError(f"{folder} holds no fit to add to; run `calcarine fit` first")
         history.refuse_other_settings(
-            self.study, summary, folder, lambda: results.open_model(folder)[0]
+            self.study, summary, folder, lambda: self.open_model(folder)[0]
         )
         return summary
 
@@ -111,7 +117,7 @@ class Job:
 
     def to_score(self, path: PathLike) -> tuple[Model, list[Run], list[RunEntry]]:
         """A saved model, with the held-out runs, or all the runs if none are held out."""
-        model, summary = results.open_model(path)
+        model, summary = self.open_model(path)
         model = self.study.with_files_here(model)
         found = find_runs(self.study)
         test = [run for run in found if run.held_out] or found

@@ -1,6 +1,8 @@
 """A backward model that runs as the samples arrive."""
 
 import math
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +13,18 @@ from decoding.backward.model import BackwardModel
 from decoding.responses import Preparation, fitted, flags
 from encoding.design.recipe import channels_of
 from streams.compute.devices import Device, to_host
+from streams.compute.stash import Stash
 from streams.errors import InputError
+from streams.matrices import LazyMatrix, Matrix, row_blocks, rows_a_block
 from streams.run import Run
+from streams.sources import spans
 from streams.storage.records import storable
 from streams.stream import Stream
 
 # How many samples the training variance counts for, so that a run's first samples are not wild.
 _TRAINING_WEIGHT = 20
+
+_WORKING_COPIES = 8
 
 
 class CausalCleaner:
@@ -80,20 +87,45 @@ class LiveDecoder(BackwardModel):
         preparation = super()._prepare(runs)
         if not preparation.cleaning.standardize:
             return preparation
-        cleaned = np.concatenate([self._responses(preparation, run)[flags(run)] for run in runs])
-        return replace(preparation, variance=np.mean(cleaned**2, axis=0, dtype=np.float64))
+        # Invalid samples come out as zero.
+        blocks = (each for run in runs for each in row_blocks(self._responses(preparation, run)))
+        squares = sum(np.sum(block**2, axis=0, dtype=np.float64) for block in blocks)
+        return replace(preparation, variance=squares / sum(flags(run).sum() for run in runs))
 
-    def _responses(self, preparation: Preparation, run: Run) -> NDArray[np.float32]:
+    def _responses(self, preparation: Preparation, run: Run, stash: Stash | None = None) -> Matrix:
         if run.confounds is not None:
             raise InputError(
                 f"{run}: confounds are fitted to a whole run, which a live decoder cannot wait "
                 "for; leave them out"
             )
-        values = np.where(flags(run)[:, None], preparation.read(run), np.nan)
-        return CausalCleaner(preparation)(values).astype(np.float32)
+        return _Causal(preparation, run)
 
-    def _wanted(self, preparation: Preparation, run: Run, shown: NDArray[Any]) -> NDArray[Any]:
+    def _wanted(self, preparation: Preparation, run: Run, shown: Matrix) -> Matrix:
         return shown
+
+
+class _Causal(LazyMatrix):
+    """A run as a `CausalCleaner` gives it. A read that goes back starts the run again."""
+
+    def __init__(self, preparation: Preparation, run: Run) -> None:
+        self.preparation, self.values = preparation, preparation.recorded(run)
+        self.valid, self.shape, self.dtype = flags(run), self.values.shape, np.dtype(np.float32)
+        self.cleaner, self.done = CausalCleaner(preparation), 0
+
+    def _next(self, stop: int) -> Iterator[tuple[int, NDArray[np.float64]]]:
+        for first, last in spans(self.done, stop, max(1, rows_a_block(self) // _WORKING_COPIES)):
+            block = np.where(self.valid[first:last, None], self.values[first:last], np.nan)
+            self.done = last
+            yield first, self.cleaner(block)
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        if start < self.done:
+            self.cleaner, self.done = CausalCleaner(self.preparation), 0
+        deque(self._next(start), 0)
+        values = np.empty((stop - start, self.shape[1]), self.dtype)
+        for first, block in self._next(stop):
+            values[first - start :][: len(block)] = block
+        return values[:, columns]
 
 
 class LiveRun:

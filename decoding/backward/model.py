@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decoding.backward.regression import fit_backward, patterns
-from decoding.responses import Preparation, Response, as_frames, as_run, clean, fitted, flags
+from decoding.responses import Clean, Moved, Preparation, Response, as_frames, as_run, fitted, flags
 from decoding.saving import save_decoder
 from decoding.targets import AT_ONCE, Targets, describe_fit
 from decoding.unseen import Exposure
@@ -37,12 +37,16 @@ from encoding.solvers.contract import PenalisedFit
 from streams.cleaning import SHARED, Cleaning
 from streams.compute.devices import Device, resolve_device
 from streams.compute.memory import memory_budget, on_budget
-from streams.compute.spool import spooled
-from streams.matrices import Flags
+from streams.compute.spool import job_budget, spooled
+from streams.compute.stash import Stash, require
+from streams.matrices import Flags, Matrix, rows_a_block
 from streams.run import Run
+from streams.sources import spans
 from streams.storage.files import PathLike
 from streams.storage.records import storable
 from streams.stream import Stream
+
+_DECODED_SHARE = 0.4
 
 
 @storable("backward fit")
@@ -58,7 +62,7 @@ class BackwardFit:
     runs: list[RunRecord] | None = None
     """None in a fit by the first release."""
 
-    def decode(self, responses: NDArray[Any], device: Device) -> NDArray[Any]:
+    def decode(self, responses: Matrix, device: Device) -> NDArray[Any]:
         """(samples, features) from cleaned responses. A constant feature is that constant."""
         values = self.solution.predict([responses], 0, len(responses), device)
         return np.asarray(np.where(self.solution.faults == 0, values, 0) + self.mean)
@@ -109,17 +113,22 @@ class BackwardModel:
     def _prepare(self, runs: list[Run]) -> Preparation:
         return Preparation.learn(runs, self.cleaning, self.among)
 
-    def _responses(self, preparation: Preparation, run: Run) -> NDArray[np.float32]:
-        return preparation(run)
+    def _responses(self, preparation: Preparation, run: Run, stash: Stash | None = None) -> Matrix:
+        """They are cleaned as they are read."""
+        return preparation.cleaned(run, stash)
 
-    def _wanted(self, preparation: Preparation, run: Run, shown: NDArray[Any]) -> NDArray[Any]:
+    def _all_responses(self, preparation: Preparation, runs: list[Run]) -> list[Matrix]:
+        stash = Stash()
+        return [stash.keep(self._responses(preparation, run, Stash())) for run in runs]
+
+    def _wanted(self, preparation: Preparation, run: Run, shown: Matrix) -> Matrix:
         """Features less what cleaning takes from the responses, as no decoder could see that."""
         if preparation.level is not None:
             return shown
         # Without `valid`: where the response is censored, the stimulus is still good.
         whole = Run({}, run.response, confounds=run.confounds)
-        level = shown.mean(axis=0, dtype=np.float64)
-        return np.asarray(clean(shown, whole, preparation.cleaning, None, scale=False) + level)
+        cleaned = Clean(shown, whole, preparation.cleaning, None, scale=False)
+        return Moved(cleaned, cleaned.summary.mean, np.float64)
 
     def _within(self, memory: str | float | None) -> Self:
         return replace(self, device=on_budget(self.device, memory))
@@ -130,13 +139,13 @@ class BackwardModel:
 
     def _read(self, runs: list[Run], preparation: Preparation, targets: Targets) -> "_Data":
         preparation.check(runs)
-        shown = [targets.of(run, resolve_device(self.device)) for run in runs]
+        stash = Stash()
+        shown = [targets.kept(run, resolve_device(self.device), stash) for run in runs]
         return _Data(
             runs,
             preparation,
             targets,
-            [self._responses(preparation, run) for run in runs],
-            shown,
+            self._all_responses(preparation, runs),
             [self._wanted(preparation, *pair) for pair in zip(runs, shown, strict=True)],
             [targets.seen(flags(run)) for run in runs],
         )
@@ -163,7 +172,8 @@ class BackwardModel:
     def predict(self, response: Response) -> Stream:
         """The decoded features, on the response's clock. A Run's stimulus is not looked at."""
         state, run = fitted(self.state, self), as_run(response)
-        values = state.decode(self._responses(state.preparation, run), resolve_device(self.device))
+        responses = np.asarray(self._responses(state.preparation, run))
+        values = state.decode(responses, resolve_device(self.device))
         return as_frames(values, state.targets.columns, run.response)
 
     @spooled
@@ -202,7 +212,11 @@ class BackwardModel:
             make_splits(runs, showings, folds, by, span),
             np.zeros(showings.starts[-1], bool),
         )
-        decoded, wanted = ([np.full(x.shape, np.nan) for x in data.shown] for _ in range(2))
+        # What is decoded and what is wanted, in float64, and each sample's folds.
+        size = sum(len(each) * (16 * each.shape[1] + 16) for each in data.wanted)
+        require(size, "holding all that is decoded", "decode fewer features", _DECODED_SHARE)
+        resources = replace(resources, budget=max(resources.budget - size, resources.budget // 2))
+        decoded, wanted = ([np.full(x.shape, np.nan) for x in data.wanted] for _ in range(2))
         for fold, name in enumerate(splits.names):
             allowed = splits.by_run(training := splits.training_apart(fold))
             seen |= showings.left_out(training, splits.fold == fold)
@@ -214,7 +228,7 @@ class BackwardModel:
                 if (held := labels == fold).any():
                     values = state.decode(own.responses[run], resources.device)
                     decoded[run][np.ix_(held, places)] = values[np.ix_(held, columns)]
-                    wanted[run][np.ix_(held, places)] = own.wanted[run][np.ix_(held, columns)]
+                    wanted[run][np.ix_(held, places)] = own.wanted[run][:][np.ix_(held, columns)]
         return replace(data, wanted=wanted).score(decoded, splits.by_run(seen))
 
     def _relearn(self, data: "_Data", training: list[Run]) -> "_Data":
@@ -224,7 +238,7 @@ class BackwardModel:
         if measured or preparation.level is not None or preparation.variance is not None:
             preparation = replace(self, among=preparation.used)._prepare(training)
             if preparation.cleaning == data.preparation.cleaning:
-                responses = [self._responses(preparation, run) for run in data.runs]
+                responses = self._all_responses(preparation, data.runs)
                 data = replace(data, preparation=preparation, responses=responses)
             else:
                 data = self._read(data.runs, preparation, targets)
@@ -249,7 +263,7 @@ class BackwardModel:
         """
         state, device = fitted(self.state, self), resolve_device(self.device)
         band, zero = state.solution.bands[0], np.zeros(len(state.preparation.used))
-        responses = [self._responses(state.preparation, run) for run in as_runs(runs)]
+        responses = [np.asarray(self._responses(state.preparation, run)) for run in as_runs(runs)]
         decoded = np.concatenate([state.decode(each, device) for each in responses])
         lagged = [band.terms_of(band.window(y, 0, len(y), zero, zero, y.dtype)) for y in responses]
         maps = [patterns(np.concatenate(parts), decoded) for parts in zip(*lagged, strict=True)]
@@ -268,13 +282,14 @@ class _Data:
     runs: list[Run]
     preparation: Preparation
     targets: Targets
-    responses: list[NDArray[np.float32]]
-    shown: list[NDArray[Any]]
-    wanted: list[NDArray[Any]]
+    responses: list[Matrix]
+    wanted: Sequence[Matrix]
     seen: list[NDArray[np.bool_]]
 
-    def _level(self, values: NDArray[Any], rows: NDArray[np.bool_]) -> NDArray[np.float64]:
-        return np.asarray(values[rows].mean(axis=0, dtype=np.float64))
+    def _level(self, values: Matrix, rows: NDArray[np.bool_]) -> NDArray[np.float64]:
+        cuts = (slice(*span) for span in spans(0, len(values), rows_a_block(values)))
+        total = sum(values[cut][rows[cut]].sum(axis=0, dtype=np.float64) for cut in cuts)
+        return np.asarray(total / rows.sum())
 
     def fit(
         self, allowed: Sequence[Flags], showings: Showings, resources: Resources
@@ -289,7 +304,7 @@ class _Data:
             self.targets,
             [self.responses[run] for run in runs],
             [origins[run] for run in runs],
-            [(self.wanted[r] - at).astype(np.float32) for r, at in zip(runs, levels, strict=True)],
+            [Moved(self.wanted[r], -at, np.float32) for r, at in zip(runs, levels, strict=True)],
             [allowed[run] for run in runs],
             resources,
         )
@@ -306,7 +321,7 @@ class _Data:
             Inputs(str(run), [], self.wanted[at], SHARED if shared else f"run {at}", run.valid)
             for at, run in kept.items()
         ]
-        budget = memory_budget(None, Device())
+        budget = job_budget() or memory_budget(None, Device())
         paired = Paired(inputs, [[decoded[at] for at in kept]], [None] * len(inputs), budget)
         paired.n_left_out = left_out
         streams = [

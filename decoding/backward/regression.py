@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from decoding.responses import Joined
 from decoding.targets import Targets
 from encoding.design.recording import Inputs
 from encoding.design.resources import Resources
@@ -14,16 +15,19 @@ from encoding.holdout.exact import first_of
 from encoding.holdout.folds import Folds, by_run
 from encoding.solvers.contract import PenalisedFit
 from encoding.solvers.driver import fit_penalised
+from streams.cleaning import summarize
+from streams.compute.stash import Stash
 from streams.errors import InputError
+from streams.matrices import Matrix
 
 _COMMON_PENALTIES = 8
 
 
 def fit_backward(
     targets: Targets,
-    responses: Sequence[NDArray[Any]],
+    responses: Sequence[Matrix],
     origins: Sequence[NDArray[np.intp]],
-    wanted: Sequence[NDArray[Any]],
+    wanted: Sequence[Matrix],
     allowed: Sequence[NDArray[np.bool_]],
     resources: Resources,
 ) -> PenalisedFit:
@@ -32,14 +36,12 @@ def fit_backward(
     The runs are laid end to end, with a baseline between them that no lag can cross.
     """
     gap, band = max(-targets.first, targets.last, 0), targets.forward
-
-    def joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        return np.concatenate([np.pad(p, [(0, gap)] + [(0, 0)] * (p.ndim - 1)) for p in parts])
-
-    first = first_of(np.concatenate(origins)[np.concatenate(allowed)])
+    shown = np.concatenate([each[rows] for each, rows in zip(origins, allowed, strict=True)])
+    first = first_of(shown) if np.any(shown[1:] <= shown[:-1]) else None
     labels, folds = by_run([int(rows.sum()) for rows in allowed], first, band.n_lags - 1)
-    valid = joined(allowed)
-    present, compact = np.unique(np.concatenate(labels), return_inverse=True)
+    valid = np.concatenate([np.pad(rows, (0, gap)) for rows in allowed])
+    del shown, first
+    present = np.unique(np.concatenate([np.unique(each) for each in labels]))
     folds = folds.among(present)
     if not len(folds):
         raise InputError(
@@ -47,18 +49,21 @@ def fit_backward(
             "Classifier"
         )
     cells = np.zeros(len(valid), np.int32)
-    cells[valid] = compact
-    inputs = Inputs("The runs", [joined(responses)], joined(wanted), "all", valid)
+    cells[valid] = np.concatenate([present.searchsorted(each).astype(np.int32) for each in labels])
+    stash = Stash()
+    x, y = (stash.keep(Joined(parts, gap)) for parts in (responses, wanted))
+    inputs = Inputs("The runs", [x], y, "all", valid)
+    held = stash.used + sum(each.nbytes for each in responses if isinstance(each, np.ndarray))
     given = (cells, Folds(folds.train[:, present], folds.test[:, present]))
     bands = [targets.backward(responses[0].shape[1])]
-    task = Task([inputs], bands, resources, given)
+    task = Task([inputs], bands, resources, given, held=held + 24 * len(valid))
     solution = fit_penalised(task)
     if not targets.alike or np.isnan(solution.alpha).all():
         return solution
     # Pixels that are shrunk by different amounts no longer make one picture.
     alphas = np.geomspace(np.nanmin(solution.alpha), np.nanmax(solution.alpha), _COMMON_PENALTIES)
     fits = (fit_penalised(task, np.array([alpha])) for alpha in np.unique(alphas))
-    variance = np.asarray(inputs.response)[valid].var(axis=0)
+    variance = summarize(y, valid).variance
     return max(fits, key=lambda each: float(np.nansum(each.cv_r2 * variance)))
 
 

@@ -12,7 +12,7 @@ from decoding.categories.channels import best_channels, restricted
 from decoding.categories.hierarchical.fit import HierarchicalFit, fit_hierarchy
 from decoding.categories.scenes import as_scenes, splits_of
 from decoding.categories.scores import DecodedCategories, score_categories
-from decoding.responses import Preparation, Response, as_run, check_alike, fitted, flags
+from decoding.responses import Joined, Preparation, Response, as_run, check_alike, fitted, flags
 from decoding.saving import save_decoder
 from decoding.targets import AT_ONCE, Targets, describe_fit
 from encoding.design.recipe import as_runs, channels_of
@@ -36,6 +36,7 @@ from streams.cleaning import Cleaning
 from streams.compute.devices import HOST, Device, resolve_device
 from streams.compute.memory import memory_budget, on_budget
 from streams.compute.spool import spooled
+from streams.compute.stash import Stash
 from streams.errors import InputError, check_count
 from streams.events import EventTable
 from streams.matrices import LazyMatrix
@@ -306,20 +307,22 @@ class _Following(LazyMatrix):
     ) -> None:
         self.lags = range(targets.first, targets.last + 1)
         gap = max(-targets.first, targets.last, 0)
-        starts = np.cumsum([gap, *(len(rows) + gap for rows in chosen)])
-        self.responses = np.zeros((starts[-1], len(preparation.used)), np.float32)
-        for run, start in zip(runs, starts, strict=False):
-            self.responses[start : start + len(run.response)] = preparation(run)
+        stash = Stash()
+        joined = Joined([preparation.cleaned(run, stash) for run in runs], gap, before=gap)
+        self.responses = Stash().keep(joined)
         self.rows = np.concatenate(
-            [at + np.flatnonzero(c) for at, c in zip(starts, chosen, strict=False)]
+            [at + np.flatnonzero(c) for at, c in zip(joined.starts, chosen, strict=False)]
         )
         self.shape = (len(self.rows), len(self.lags) * len(preparation.used))
         self.dtype = self.responses.dtype
 
     def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
         (first, last, step), width = columns.indices(self.shape[1]), self.responses.shape[1]
-        parts = [
-            self.responses[self.rows[start:stop] + lag, max(first - at, 0) : max(last - at, 0)]
-            for lag, at in zip(self.lags, range(0, self.shape[1], width), strict=True)
-        ]
+        rows, parts = self.rows[start:stop], []
+        for lag, at in zip(self.lags, range(0, self.shape[1], width), strict=True):
+            if at < last and first < at + width:
+                own = slice(max(first - at, 0), last - at)
+                parts.append(
+                    self.responses[rows[0] + lag : rows[-1] + lag + 1, own][rows - rows[0]]
+                )
         return np.hstack(parts)[:, ::step]

@@ -10,24 +10,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.likelihood.noise import autocorrelation, whitener
+from decoding.likelihood.noise import autocorrelation, whitener, whitener_bytes
 from decoding.responses import flags, select
 from encoding.encoder import Encoder
 from encoding.holdout.record import RunRecord
 from encoding.holdout.recordings import Stretch, all_stretches
 from encoding.holdout.shown import marked
 from encoding.model import Model, records_of
+from encoding.scores import Paired
 from encoding.solvers.driver import regressor_of
 from encoding.statistics.validation import CrossValidation, fit_folds
 from streams.cleaning import SHARED
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
+from streams.compute.stash import Stash, require
 from streams.errors import InputError
+from streams.matrices import Flags, LazyMatrix, Matrix
 from streams.run import Run
 from streams.storage.records import storable
 
 _LOG = logging.getLogger("calcarine")
 _NOISE_LAGS = 16
+# The errors and the blocks that are read of them take the rest of the budget.
+_NOISE_SHARE = 0.8
 # Three refits on two thirds of the samples cost about as much as one fit on them all.
 _MANY_SAMPLES, _FEW_FOLDS, _FOLDS = 3000, 3, 5
 
@@ -74,9 +79,12 @@ def calibrate(
         standardize=model.design.bands[0].scaling != "none",
         repeats="together" if model.design.tracks_repeats else "apart",
     )
-    narrowed = [copy(run) for run in runs]
+    chosen, samples = min(count, len(shortlist)), sum(each.count for each in inputs)
+    what = f"the noise covariance of {chosen:,} channels"
+    require(whitener_bytes(samples, chosen), what, "ask for fewer `n_channels`", _NOISE_SHARE)
+    narrowed, stash = [copy(run) for run in runs], Stash()
     for run in narrowed:
-        run.response = select(run.response, shortlist)
+        run.response = select(run.response, shortlist, stash)
     folds = _FEW_FOLDS if sum(each.count for each in inputs) > _MANY_SAMPLES else _FOLDS
     folds = min(folds, len(runs)) if len(runs) >= _FEW_FOLDS else folds
     own = regressor_of(model.solution) if regressor is None else regressor
@@ -93,19 +101,23 @@ def calibrate(
         )
         held = _validate(encoder(None), narrowed, folds, device, memory, progress)
     best = _best(held, count)
-    residuals = _residuals(held, best)
-    valid = [errors[flags(run)] for errors, run in zip(residuals, runs, strict=True)]
-    matrix = whitener(np.concatenate(valid), device).astype(np.float32)
-    counts, records = [each.count for each in inputs], records_of(runs, inputs)
+    counts, r = [each.count for each in inputs], held.r[best]
+    level = np.average(held.paired.baselines(0, slice(None)), axis=0, weights=counts)[best]
+    errors = Stash().keep(_Errors(held.paired, best))
+    del held, narrowed, run  # the covariance needs their memory
+    matrix = whitener(errors, device).astype(np.float32)
+    starts = np.cumsum([0, *counts]).tolist()
+    residuals = [_Spread(errors, at, flags(run)) for at, run in zip(starts, runs, strict=False)]
+    records, known = records_of(runs, inputs), {each.recording for each in model.runs}
     return Calibration(
         shortlist[best],
-        held.r[best],
+        r,
         matrix,
-        np.average(held.paired.baselines(0, slice(None)), axis=0, weights=counts)[best],
+        level,
         all(each.group == SHARED for each in inputs),
         autocorrelation(residuals, matrix, _NOISE_LAGS, device),
         all_stretches(runs),
-        tuple(each.unnamed() for each in records if not any(map(each.is_of, model.runs))),
+        tuple(each.unnamed() for each in records if each.recording not in known),
     )
 
 
@@ -151,14 +163,36 @@ def _best(held: CrossValidation, count: int) -> NDArray[np.intp]:
     return np.sort(ranked[held.r[ranked] > 0] if held.r[ranked[0]] > 0 else ranked)
 
 
-def _residuals(held: CrossValidation, best: NDArray[np.intp]) -> list[NDArray[np.float32]]:
-    """Each run's held-out errors, with zero at its invalid samples."""
-    paired = held.paired
-    pieces: list[list[NDArray[np.float32]]] = [[] for _ in paired.inputs]
-    for run, (measured, predicted) in paired.blocks(slice(0, paired.width), np.float32):
-        pieces[run].append((measured - predicted)[:, best])
-    residuals = []
-    for each, parts in zip(paired.inputs, pieces, strict=True):
-        residuals.append(np.zeros((len(each.response), len(best)), np.float32))
-        residuals[-1][slice(None) if each.valid is None else each.valid] = np.concatenate(parts)
-    return residuals
+class _Errors(LazyMatrix):
+    """The held-out errors of the `best` channels, at the valid samples of all runs end to end.
+
+    It is read in order, and as few rows at a time as make a block of all the channels.
+    """
+
+    def __init__(self, paired: Paired, best: NDArray[np.intp]) -> None:
+        blocks = paired.blocks(slice(0, paired.width), np.float32)
+        self.blocks = ((measured - predicted)[:, best] for _, (measured, predicted) in blocks)
+        self.shape = (sum(each.count for each in paired.inputs), len(best))
+        self.dtype, self.ahead = np.dtype(np.float32), np.empty((0, len(best)), np.float32)
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        parts, count = [self.ahead], len(self.ahead)
+        while count < stop - start:
+            parts.append(next(self.blocks))
+            count += len(parts[-1])
+        values, self.ahead = np.split(np.concatenate(parts), [stop - start])
+        return values[:, columns]
+
+
+class _Spread(LazyMatrix):
+    """A run's `errors`, which begin at row `first`, with zero at its invalid samples."""
+
+    def __init__(self, errors: Matrix, first: int, valid: Flags) -> None:
+        self.errors, self.first, self.valid = errors, first, valid
+        self.shape, self.dtype = (len(valid), errors.shape[1]), errors.dtype
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        first, here = self.first + np.count_nonzero(self.valid[:start]), self.valid[start:stop]
+        values = np.zeros((stop - start, self.shape[1]), self.dtype)
+        values[here] = self.errors[first : first + np.count_nonzero(here)]
+        return values[:, columns]

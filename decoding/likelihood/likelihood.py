@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from decoding.likelihood.calibration import Calibration, calibrate
-from decoding.responses import Preparation, Response, as_run, channel_flags, clean, fitted
+from decoding.responses import Clean, Preparation, Response, as_run, channel_flags, fitted
 from decoding.unseen import Exposure
 from encoding.design.bands import reach_of
 from encoding.design.recipe import as_runs
@@ -140,7 +140,7 @@ class Likelihood:
         features = design.features(stimulus.stimulus, stimulus.response.clock, self.device)
         level = np.zeros(len(self.channels)) if self.calibration.shared else None
         predicted = self.predict_features(features, name=str(stimulus))
-        return clean(predicted, stimulus, design.cleaning, level, scale=False)
+        return np.asarray(Clean(predicted, stimulus, design.cleaning, level, scale=False))
 
     def predict_features(
         self,

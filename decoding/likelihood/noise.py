@@ -5,9 +5,8 @@ small ones too small. So each is replaced by the variance that held-out samples 
 direction. Shared sources keep their size, as in a low-rank model, and the rest shrink to a floor.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,19 +15,31 @@ from streams.compute.algebra import add_to_diagonals, column_sums, eigh
 from streams.compute.devices import HOST, Array, Device, add_up, to_host
 from streams.compute.memory import with_room
 from streams.compute.resident import fetch
-from streams.matrices import Values
-from streams.sources import spans
+from streams.matrices import Matrix, Values
+from streams.sources import block_bytes, spans
 
 _FOLDS = 3
 # No direction is trusted to be quieter than this share of a channel's own variance.
 _FLOOR = 1e-3
 _FEWEST_SAMPLES = 4 * _FOLDS
-_BLOCK_VALUES = 2**24
 # The matrices that are held while one is decomposed, with the decomposition's own.
-_MATRICES = 10
+_MATRICES, _BY_CHANNELS = 10, 8
 
 
-def whitener(residuals: NDArray[Any], device: Device = HOST) -> Values:
+def whitener_bytes(count: int, width: int) -> int:
+    """What `whitener` holds at once on the host, for `count` samples of `width` channels."""
+    if count - count // _FOLDS >= width:
+        return 8 * _BY_CHANNELS * width**2
+    rank = min(count, width)
+    return 8 * (count * width + count**2 + max(6 * rank**2, 2 * rank * width + 2 * width**2))
+
+
+def _step(width: int, device: Device) -> int:
+    """How many samples to take at a time."""
+    return max(1, (block_bytes() // 4 if device.is_host else device.tile(0)) // width)
+
+
+def whitener(residuals: Matrix, device: Device = HOST) -> Values:
     """W, (channels, channels), such that noise @ W has unit covariance: W Wᵀ = Σ⁻¹.
 
     `residuals` are (samples, channels), about zero and in the order of time. Column j of W is
@@ -41,9 +52,9 @@ def whitener(residuals: NDArray[Any], device: Device = HOST) -> Values:
         return _whitener(residuals, kept)
 
 
-def _whitener(residuals: NDArray[Any], device: Device) -> Values:
+def _whitener(residuals: Matrix, device: Device) -> Values:
     xp, (count, width) = device.xp, residuals.shape
-    step = max(1, (_BLOCK_VALUES if device.is_host else device.tile(0)) // width)
+    step = _step(width, device)
 
     def blocks(first: int, last: int) -> Iterator[Array]:
         return (fetch(residuals, device, slice(*span)) for span in spans(first, last, step))
@@ -71,6 +82,7 @@ def _whitener(residuals: NDArray[Any], device: Device) -> Values:
         products = add_up(by_fold)
         folds = [_by_channels(products, by_fold.pop(0), device) for _ in range(_FOLDS)]
         sizes, directions = _principal(products, device)
+    del products
     gains = 1 / np.sqrt(_held_out_variances(folds, count, width))
     # Directions outside the samples' span share the smallest variance. So the matrix is the
     # largest gain times the identity, less a correction along the directions inside the span.
@@ -122,7 +134,7 @@ def _held_out_variances(folds: list[tuple[Values, float]], count: int, width: in
 
 
 def autocorrelation(
-    runs: list[NDArray[np.float32]], matrix: NDArray[np.float32], lags: int, device: Device
+    runs: Sequence[Matrix], matrix: NDArray[np.float32], lags: int, device: Device
 ) -> Values:
     """Of `run @ matrix` at 0 to `lags` samples, pooled over channels and within runs.
 
@@ -130,7 +142,7 @@ def autocorrelation(
     """
     device = with_room(device, 2 * matrix.nbytes)
     xp, whitening, width = device.xp, device.put(matrix), len(matrix)
-    step = max(16 * lags, (_BLOCK_VALUES if device.is_host else device.tile(0)) // width)
+    step = max(16 * lags, _step(width, device))
     total = device.zeros((lags + 1,), np.float64)
     for run in runs:
         for first, last in spans(0, len(run), step):

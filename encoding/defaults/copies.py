@@ -11,11 +11,13 @@ import numpy as np
 
 from encoding.defaults.excerpts import about_mean
 from streams.matrices import Indices, Values
+from streams.sources import spans
 
 FEWEST_TURNS = 8
 """Columns that turn less often than this can agree by chance."""
 
 _MOST_PRODUCTS, _MOST_PAIRS = 2**24, 16
+_VALUES_AT_ONCE = 2**17
 _ALIKE, _ROUNDED, _SAME = 0.5, 0.999, 1 - 1e-6
 _FEW_LEVELS, _USUAL_GAPS = 8, 4
 _ODDS, _FEWEST_VALUES = 10_000, 32
@@ -65,7 +67,7 @@ def _partners(x: Values, y: Values) -> tuple[Indices, dict[int, int]]:
     lively = np.array(list(mine), np.intp)
     if len(lively):  # Rounding changes a course, so as many channels as are cheap are correlated.
         some = np.arange(y.shape[1])[:: -1 - x.size * y.shape[1] // _MOST_PRODUCTS][::-1]
-        likeness = np.abs(_unit(x[:, lively]).T @ _unit(y[:, some]))
+        likeness = np.abs(_units(x, lively).T @ _units(y, some))
         best = likeness.max(axis=1)
         for at in np.argsort(-best)[: np.count_nonzero(best > _ALIKE)]:
             partners.setdefault(int(lively[at]), int(some[likeness[at].argmax()]))
@@ -78,6 +80,14 @@ def _courses(values: Values) -> dict[int, bytes]:
     steps = np.ascontiguousarray((rises.view(np.int8) - falls.view(np.int8)).T)
     turns = np.count_nonzero(steps[:, 1:] != steps[:, :-1], axis=1)
     return {int(at): steps[at].tobytes() for at in np.flatnonzero(turns >= FEWEST_TURNS)}
+
+
+def _units(values: Values, columns: Indices) -> Values:
+    """`_unit` of some columns, a few at a time."""
+    units = np.empty((len(values), len(columns)))
+    for first, last in spans(0, len(columns), max(1, _VALUES_AT_ONCE // len(values))):
+        units[:, first:last] = _unit(values[:, columns[first:last]])
+    return units
 
 
 def _unit(values: Values) -> Values:

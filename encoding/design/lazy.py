@@ -25,6 +25,8 @@ from streams.compute.work import Workspace
 from streams.errors import InputError
 from streams.sources import spans
 
+_COUNTED = 2**18
+
 
 @dataclass(frozen=True, eq=False)
 class LazyDesign:
@@ -89,7 +91,9 @@ class LazyDesign:
             raise InputError(f"cross-validation needs more data than {count} sample")
         pairs = zip(recordings, labels, strict=True)
         cells = [own if r.valid is None else np.where(r.valid, own, -1) for r, own in pairs]
-        folds = folds.among(np.flatnonzero(np.bincount(np.concatenate(cells) + 1)[1:]))
+        parts = (own[slice(*span)] for own in cells for span in spans(0, len(own), _COUNTED))
+        used = np.concatenate([np.flatnonzero(np.bincount(part + 1)[1:]) for part in parts])
+        folds = folds.among(used)
         centres, scales, _ = feature_statistics(bands, recordings, fit_intercept=True)
         bands, centres, scales = earlier.scaling or (bands, centres, scales)
         found = (bands, recordings, cells, folds, faults, centres, scales, origins, identities)

@@ -44,7 +44,11 @@ class Shape:
     precise: bool = False
     """Whether float64 is needed at any size."""
     held: int = 0
-    """Bytes that the caller holds meanwhile."""
+    """Bytes that the regressor holds meanwhile, wherever the work is."""
+    cells: int = 0
+    """How many cells are summed apart, once a survey has found channels that some runs lack."""
+    callers: int = 0
+    """Bytes that the caller holds meanwhile, on the host."""
 
 
 @dataclass(frozen=True)

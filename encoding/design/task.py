@@ -53,6 +53,7 @@ class Task:
     folds : The caller's. By default runs or blocks are held out, with repeats together.
     updatable : Whether the fit should keep what it needs to take more runs.
     precise : Whether float32 has proved too coarse.
+    held : Bytes of the budget that the caller holds meanwhile.
     """
 
     inputs: Sequence[Inputs]
@@ -62,6 +63,7 @@ class Task:
     earlier: Earlier = field(default_factory=Earlier)
     updatable: bool = False
     precise: bool = False
+    held: int = 0
 
     @cached_property
     def shape(self) -> Shape:
@@ -84,6 +86,7 @@ class Task:
             folds=sizes,
             longest_projected=max(projected, default=0),
             precise=self.precise,
+            callers=self.held,
         )
 
     @property

@@ -1,6 +1,7 @@
 """Frames and stretches that come again exactly, or but for rounding."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,22 +14,28 @@ from streams.sources import spans
 _SHORTEST, _LONGEST = 4, 256
 
 
-def tokens_of(sketches: NDArray[np.float32]) -> tuple[Hashes, float]:
-    """A hash of each frame's cell in a fine grid, and how many bits those cells can tell apart."""
-    sums = sketches[:, :EXACT_SUMS]
-    some = sums[:: max(1, len(sums) // 4096)].astype(np.float64)
+def tokens_of(sketches: Sequence[NDArray[np.float32]]) -> tuple[Hashes, float]:
+    """A hash of each frame's cell in a fine grid, and how many bits those cells can tell apart.
+
+    The runs' `sketches` are taken end to end.
+    """
+    *starts, count = np.cumsum([0, *map(len, sketches)]).tolist()
+    runs = [(each[:, :EXACT_SUMS], start) for each, start in zip(sketches, starts, strict=True)]
+    step = max(1, count // 4096)
+    some = np.concatenate([sums[-start % step :: step] for sums, start in runs], dtype=np.float64)
     centre, spread = some.mean(axis=0), some.std(axis=0)
     spread = np.where(spread > 0, spread, np.maximum(np.abs(centre), 1))
     variances, axes = np.linalg.eigh(np.atleast_2d(np.cov((some - centre) / spread, rowvar=False)))
     widths = np.sqrt(np.maximum(variances, 1e-4))
-    cell = min(2e-3, 0.2 / math.sqrt(len(sums)))
+    cell = min(2e-3, 0.2 / math.sqrt(count))
     to_cells = axes / spread[:, None] / (widths * cell)
-    keys = hashed(np.arange(sums.shape[1])) | np.uint64(1)
-    tokens = np.empty(len(sums), np.uint64)
-    for first, last in spans(0, len(sums), 2**14):
-        # Off centre, as symmetric values would lie on the cells' borders.
-        cells = np.floor((sums[first:last] - centre) @ to_cells + 0.371).astype(np.int64)
-        tokens[first:last] = cells.view(np.uint64) @ keys
+    keys = hashed(np.arange(some.shape[1])) | np.uint64(1)
+    tokens = np.empty(count, np.uint64)
+    for sums, start in runs:
+        for first, last in spans(0, len(sums), 2**14):
+            # Off centre, as symmetric values would lie on the cells' borders.
+            cells = np.floor((sums[first:last] - centre) @ to_cells + 0.371).astype(np.int64)
+            tokens[start + first : start + last] = cells.view(np.uint64) @ keys
     rounding = np.finfo(np.float32).eps * np.abs(centre) / spread
     levels = np.sqrt(np.maximum(variances, 0)) / np.maximum(
         widths * cell, np.abs(axes.T) @ rounding
@@ -36,9 +43,10 @@ def tokens_of(sketches: NDArray[np.float32]) -> tuple[Hashes, float]:
     return tokens, float(np.log2(np.maximum(4 * levels, 1)).sum())
 
 
-def recurs(hashes: Hashes) -> bool:
-    ordered = np.sort(hashes)
-    return bool(np.any(ordered[1:] == ordered[:-1]))
+def recurrences(hashes: Hashes) -> int:
+    """How many are not the first of their value. They are sorted in place."""
+    hashes.sort()
+    return int(np.count_nonzero(hashes[1:] == hashes[:-1]))
 
 
 def first_of(hashes: NDArray[np.integer]) -> Indices:
@@ -92,7 +100,7 @@ def repeated_stretches(
     of a wave add up to one cycle. A signal that `wanders` may be behaviour.
     """
     earlier, needed = np.arange(len(tokens)), max(telling_bits(len(tokens)), least_bits)
-    if len(tokens) < 2 * _SHORTEST or not recurs(_windows(tokens, _SHORTEST)):
+    if len(tokens) < 2 * _SHORTEST or not recurrences(_windows(tokens, _SHORTEST)):
         return earlier
     triples = _windows(tokens, 3)
     counts = _counts(triples)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streams.errors import InputError
+from streams.sources import spans
 
 MOST_FOLDS = 20
 MOST_GIVEN_FOLDS = 2000
@@ -21,6 +22,7 @@ _PARTS = 2 * BLOCKS - 1  # a run's blocks, and the gaps between them
 _STRAYS = MOST_FOLDS * _PARTS  # a cell that no fold trains or tests on
 _STRAY_SHARE = 0.1
 _MOST_IN_A_RUN = 0.75
+_COMPARED = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +141,9 @@ def by_run(
     origins = np.arange(starts[-1]) if origins is None else origins
     repeats = []
     for start, stop in pairwise(starts.tolist()):
-        again = np.flatnonzero(origins[start:stop] < np.arange(start, stop))
+        parts = spans(start, stop, _COMPARED)
+        flags = [np.zeros(0, bool), *(origins[a:b] < np.arange(a, b) for a, b in parts)]
+        again = np.flatnonzero(np.concatenate(flags))
         repeats.append((again, origins[start + again]))
     borrowed = [np.count_nonzero(first < starts[run]) for run, (_, first) in enumerate(repeats)]
     own_samples = np.subtract(lengths, borrowed)

@@ -21,7 +21,7 @@ from encoding.holdout.distinctive import (
     like_words,
     telling_bits,
 )
-from encoding.holdout.exact import first_of, recurs, repeated_stretches, tokens_of
+from encoding.holdout.exact import first_of, recurrences, repeated_stretches, tokens_of
 from encoding.holdout.marks import (
     EXACT_SUMS,
     LOSSY,
@@ -34,7 +34,9 @@ from encoding.holdout.marks import (
 )
 from encoding.holdout.near import COMPRESSION, repeated_clips, repeated_stills, roots
 from encoding.holdout.rescaled import repeated_rescaled
+from streams.compute.stash import require
 from streams.matrices import Indices
+from streams.sources import spans
 
 # What a frame of a stretch is taken to carry. Behaviour and smoothed sound change slowly.
 _USUAL_BITS = {"values": 2.0, "sound": 1.0, "pictures": 4.0, "events": 4.0}
@@ -49,6 +51,9 @@ _LEVELLED = 0.15  # of a frame's own contrast or loudness
 _FLICKER, _BRIEFEST_STILL, _STRIDE = 0.25, 0.04, 0.2
 # Bits beyond log2(scenes) that make a scene rare: 3 leaves a chance of one in eight that it recurs.
 _RARE_BITS = 3
+_HASHED = 2**16
+# The bytes that a frame takes while its repeats are found.
+_EACH_FRAME = 260
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,13 +102,18 @@ def _may_hide_repeats(marks: Sequence[Marks]) -> bool:
     examples = np.sort(np.concatenate([np.asarray(each.examples) for each in marks[:8]]), axis=0)
     if np.median(np.count_nonzero(np.diff(examples, axis=0), axis=0)) < MOST_CONDITIONS:
         return False
-    sums = np.concatenate([np.asarray(each.sketches) for each in marks]).view(np.uint32).T
-    inner = _again(hashed(*sums[1:3]))
-    return inner > MOST_CONDITIONS and inner > 1.5 * _again(hashed(*sums))
+    inner = _again(marks, slice(1, 3))
+    return inner > MOST_CONDITIONS and inner > 1.5 * _again(marks, slice(None))
 
 
-def _again(hashes: Hashes) -> int:
-    return int(np.count_nonzero(np.diff(np.sort(hashes)) == 0))
+def _again(marks: Sequence[Marks], sums: slice) -> int:
+    """How many frames have exactly the `sums` of an earlier one."""
+    hashes, done = np.empty(sum(map(len, marks)), np.uint64), 0
+    for each in marks:
+        for first, last in spans(0, len(each), _HASHED):
+            part = np.asarray(each.sketches[first:last]).view(np.uint32).T
+            hashes[done : (done := done + last - first)] = hashed(*part[sums])
+    return recurrences(hashes)
 
 
 def _match(
@@ -111,15 +121,23 @@ def _match(
 ) -> Matches | None:
     if sum(map(len, marks)) < 2:
         return None
-    kind, sketches = marks[0].kind, np.concatenate([np.asarray(each.sketches) for each in marks])
+    kind, parts = marks[0].kind, [np.asarray(each.sketches) for each in marks]
     if kind == "declared":
+        sketches = np.concatenate(parts)
         first = np.where(sketches == 0, np.arange(len(sketches)), first_of(sketches))
         return _found(first, sketches == 0)
-    tokens, resolved = (sketches, np.inf) if kind == "events" else tokens_of(sketches)
+
+    def tokenised() -> tuple[Hashes, float]:
+        return (np.concatenate(parts), np.inf) if kind == "events" else tokens_of(parts)
+
     centred = sum(each.standard is not None for each in marks) > 1
-    if kind not in LOSSY and not centred and not recurs(tokens):
+    if kind not in LOSSY and not centred and not recurrences(tokenised()[0]):
         return None
-    frames = _Frames(marks, sketches, tokens, resolved)
+    count = sum(map(len, marks))
+    what = f"finding the repeats among {count:,} frames"
+    require(_EACH_FRAME * count, what, 'pass repeats="apart" if no stimulus is shown twice')
+    tokens, resolved = tokenised()
+    frames = _Frames(marks, np.concatenate(parts), tokens, resolved)
     first = np.minimum(frames.same_images(), frames.same_stretches())
     if centred:
         first = np.minimum(first, frames.rescaled())

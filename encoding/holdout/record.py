@@ -1,7 +1,7 @@
 """What a model was trained on, and which samples of other runs are therefore not held out."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -45,10 +45,11 @@ class RunRecord:
         marks = shown.read() if shown else Shown(len(run.response), {})
         return cls(run.response.name, labels, marks.length, stretches_of(run), marks, run.valid)
 
-    def is_of(self, other: "RunRecord") -> bool:
-        """Whether both are of one whole recording, as when `valid` splits it in two."""
-        mine, theirs = ({name for name, *_ in each.stretches} for each in (self, other))
-        return bool(mine) and mine == theirs and self.samples == other.samples
+    @property
+    def recording(self) -> Hashable:
+        """Equal for two records of one whole recording, as when `valid` splits it in two."""
+        names = frozenset(name for name, *_ in self.stretches)
+        return (names, self.samples) if names else object()
 
     def unnamed(self) -> "RunRecord":
         """Without the name of its file."""
@@ -100,8 +101,9 @@ def trained_on(
     tests = [RunRecord.of(run, LazyShown.of(run, reach)) for run in runs]
     # Both halves of a recording that is split by `valid` are one showing of its stimulus.
     every, places = list(known), []
+    first = {each.recording: at for at, each in reversed(list(enumerate(known)))}
     for test in tests:
-        same = next((at for at, each in enumerate(known) if each.is_of(test)), len(every))
+        same = first.get(test.recording, len(every))
         every += [test] * (same == len(every))
         places.append(same)
     showings = Showings([each.shown for each in every if each.shown], reach, min(places))

@@ -20,7 +20,7 @@ from encoding.solvers.settings import RegressorSettings
 from streams.compute.devices import Array, Device, to_host
 from streams.errors import InputError
 from streams.matrices import Indices, Matrix, Values
-from streams.sources import BLOCK_BYTES, spans
+from streams.sources import block_bytes, spans
 from streams.storage.records import Extensible, storable
 
 # On a card. A predictor may build far more for each row than the row holds.
@@ -220,7 +220,7 @@ class PredictorFit(Fit):
         by_rows = type(self._predictor).predict_windows is Predictor.predict_windows
         width = sum(band.size if by_rows else band.width for band in self.bands)
         on_card = min(device.tile(0) // max(width, len(self.faults)), _MOST_ROWS)
-        rows = max(min(4096, max(64, BLOCK_BYTES // (8 * width))), on_card)
+        rows = max(min(4096, max(64, block_bytes() // (8 * width))), on_card)
         if not device.is_host:  # a few float64 copies of the predictions must fit there
             rows = min(rows, max(1, device.room // (64 * len(self.faults))))
         with device.keeping(device.room // 2) as shelved:  # what a predictor fetches goes up once

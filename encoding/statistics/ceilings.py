@@ -25,6 +25,7 @@ from streams.compute.devices import Array, Device, rows_of, to_host
 from streams.compute.memory import on_budget
 from streams.compute.resident import fetch
 from streams.compute.spool import spooled
+from streams.compute.stash import require
 from streams.errors import InputError
 from streams.matrices import Matrix, Values
 from streams.run import Run
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     pass
 
 
+# The bytes of a channel's sums for two repeats.
+_EACH_PAIR = 200
 _BOLD_DELAY = 5
 
 
@@ -219,6 +222,8 @@ def _pooled(blocks: Iterable[list[Array]], device: Device) -> Values:
     shown: Any = 0.0
     origins: list[Array] = []
     for block in blocks:
+        repeats = block[0].shape[0]
+        require(_EACH_PAIR * repeats**2, f"pairing {repeats:,} repeats", "pass fewer of them")
         series = [by_channel(each, device) for each in block]
         seen = xp.isfinite(series[0])
         mask, gaps = xp.astype(seen, xp.float64), ~seen

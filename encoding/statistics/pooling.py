@@ -11,8 +11,10 @@ from encoding.model import Model
 from streams.compute.devices import Device
 from streams.matrices import Flattened, LazyMatrix, Matrix, Values
 from streams.run import Run
+from streams.sources import spans
 
 _PROBES, _PROBE_ROWS = 16, 48
+_COUNTED = 2**16
 
 
 def prediction_scale(model: Model, runs: Sequence[Run], device: Device) -> Values:
@@ -77,12 +79,21 @@ class Merged(LazyMatrix):
         self.pieces, self.labels, self.scale = pieces, labels, scale
         self.shape = (len(labels), width)
         self.dtype = np.result_type(np.float32, *(piece.dtype for piece in pieces.values()))
+        self._totals: dict[int, NDArray[np.intp]] = {}
+
+    def _before(self, fold: int, row: int) -> int:
+        """How many of the fold's rows come before `row`."""
+        if fold not in self._totals:
+            parts = (self.labels[first:last] for first, last in spans(0, len(self), _COUNTED))
+            self._totals[fold] = np.cumsum([0, *(np.count_nonzero(each == fold) for each in parts)])
+        rest = self.labels[row - row % _COUNTED : row]
+        return int(self._totals[fold][row // _COUNTED] + np.count_nonzero(rest == fold))
 
     def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
         values = np.zeros((stop - start, len(range(self.shape[1])[columns])), self.dtype)
         for fold, piece in self.pieces.items():
             here = self.labels[start:stop] == fold
-            first = np.count_nonzero(self.labels[:start] == fold)
+            first = self._before(fold, start)
             rows = piece[first : first + np.count_nonzero(here), columns]
             values[here] = rows if self.scale is None else self.scale(rows, fold, columns)
         return values

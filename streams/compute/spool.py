@@ -246,6 +246,12 @@ def _on_worker(budget: int, disk: tuple[Path, float] | None) -> Spool:
     return spool
 
 
+def job_budget() -> int | None:
+    """The bytes that the job which is running here may use, if there is one."""
+    spool = SPOOL.get()
+    return spool.budget if spool is not None and spool.on_disk else None
+
+
 def brief_spool() -> Spool:
     """The job's spool, or else one for a single pass."""
     return SPOOL.get() or Spool(_BRIEF_BUDGET, on_disk=False)

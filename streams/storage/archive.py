@@ -6,6 +6,7 @@ read. Zarr reads a lost chunk as zeros, so every chunk has a hash.
 """
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streams.compute.spool import job_budget
 from streams.errors import InputError
 from streams.matrices import LazyMatrix, rows_a_block
 from streams.sources import spans
@@ -90,7 +92,7 @@ def load_archive(path: PathLike, kind: str, version: int, classes: Sequence[type
             f"{path} is in format version {attributes.get('version')}, and this calcarine reads "
             f"version {version}; upgrade calcarine"
         )
-    room = _LOADED_WHOLE_BYTES
+    room = min(_LOADED_WHOLE_BYTES, (job_budget() or math.inf) / 4)
 
     def get_array(place: dict[str, Any]) -> Any:
         nonlocal room

@@ -1,5 +1,6 @@
 """Similarity to each animal's recordings, as a share of how well they agree with themselves."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,9 +15,15 @@ from encoding.alignment.similarity.patterns import Patterns
 from encoding.alignment.similarity.rsa import rsa
 from encoding.alignment.similarity.trials import checked_trials, split_half_ceiling
 from encoding.results import Quantities, Result, titled
-from streams.compute.devices import Device
+from streams.compute.devices import HOST, Device
+from streams.compute.memory import memory_budget
+from streams.compute.spool import spooled
+from streams.compute.stash import require
 from streams.errors import InputError
 from streams.matrices import Values
+
+# Trials are held in float64, with their means, halves and shuffles. The measure gets the rest.
+_EACH_VALUE, _HELD_SHARE = 48, 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +56,7 @@ class Similarity(Result):
         return f"Similarity(score {self.score:.3f}, raw {self.raw:.3f})\n{rows}"
 
 
+@spooled
 def neural_similarity(
     features: Any,
     recordings: Mapping[str, ArrayLike] | ArrayLike,
@@ -88,8 +96,11 @@ def neural_similarity(
         own = Patterns.of(
             features[animal] if isinstance(features, Mapping) else features, "features"
         )
-        trials = checked_trials(values, len(own), animal)
-        options: dict[str, Any] = {"device": device, "memory": memory}
+        held = _EACH_VALUE * math.prod(getattr(values, "shape", (0,)))
+        require(held, f"the recording of {animal!r}", "pass fewer units", _HELD_SHARE)
+        trials, budget = checked_trials(values, len(own), animal), memory_budget(memory, HOST)
+        rest = f"{max(budget - held, budget // 5)}B"
+        options: dict[str, Any] = {"device": device, "memory": memory and rest}
         rows.append(
             animal_similarity(own, trials, animal, measure, debiased, splits, seed, **options)
         )

@@ -13,7 +13,7 @@ from encoding.design.bands import Band
 from encoding.design.recording import Recording
 from streams.compute.devices import Array, Device, to_host
 from streams.matrices import Indices, Values
-from streams.sources import BLOCK_BYTES, spans
+from streams.sources import block_bytes, spans
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class Windows:
 
     def cuts(self, band: Band, itemsize: int) -> list[slice]:
         """The band's features, as many at a time as make a block."""
-        step = max(64, self.device.tile(BLOCK_BYTES // itemsize) // self.height)
+        step = max(64, self.device.tile(block_bytes() // itemsize) // self.height)
         return [slice(*span) for span in spans(0, band.width, step)]
 
     def term_sums(self, band: Band, dtype: Any) -> Values:

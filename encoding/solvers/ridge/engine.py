@@ -20,9 +20,10 @@ from encoding.solvers.ridge.problem import Penalties, Problem, has_mixed_units
 from encoding.solvers.ridge.search import Choice
 from encoding.solvers.ridge.solution import History, Solution, ridge_settings
 from encoding.solvers.ridge.solver import Prepared, RidgeJob, RidgePlan, RidgeSolver
-from encoding.solvers.ridge.summing import sum_moments
+from encoding.solvers.ridge.summing import count_cells, sum_moments
 from encoding.solvers.ridge.weightings import band_weightings, default_candidates
 from encoding.solvers.settings import RegressorSettings
+from streams.compute.scratch import Scratch
 from streams.compute.work import Workspace
 from streams.errors import InputError
 from streams.matrices import Indices
@@ -57,10 +58,24 @@ class Ridge(Regressor):
     def _solver(self, task: Task) -> RidgeSolver:
         return choose_solver(task.shape, self.penalties, bool(task.earlier.state))
 
+    def _for_absences(self, design: LazyDesign, plan: RidgePlan) -> tuple[Workspace, RidgePlan]:
+        """Planned again for the cells that absent channels add, which only a survey can know."""
+        work, cells = design.work, count_cells(design.recordings, design.cells)
+        if cells <= len(plan.shape.folds):
+            return work, plan
+        shape, summed = replace(plan.shape, cells=cells), bool(design.task.earlier.state)
+        plan = make_plan(shape, self.penalties, len(design.bands), design.resources, summed)
+        if plan.within_budget().spills and work.folder is None:
+            scratch = Scratch()
+            work = Workspace(scratch.path, progress=work.progress, keeper=scratch)
+        return work, plan
+
     def fit_design(self, design: LazyDesign) -> Solution:
         bands, recordings, penalties = design.bands, design.recordings, self.penalties
         work, plan, solver = design.work, design.plan, self._solver(design.task)
         assert isinstance(plan, RidgePlan)
+        if solver.needs_moments:
+            work, plan = self._for_absences(design, plan)
         centres, scales, sizes = feature_statistics(bands, recordings, penalties.fit_intercept)
         if solver.is_dual and plan.dtype == np.float32 and has_mixed_units(recordings, scales):
             raise TooCoarseError

@@ -43,7 +43,7 @@ from streams.compute.devices import Array, rows_of, to_host
 from streams.compute.resident import fetch, keep
 from streams.compute.threads import core_count, side_by_side
 from streams.matrices import Indices, Matrix, Values
-from streams.sources import BLOCK_BYTES, spans
+from streams.sources import block_bytes, spans
 from streams.storage.records import storable
 
 # With fewer targets than this, a core spends longer reading the eigenvectors than multiplying.
@@ -81,7 +81,9 @@ class _SampleSolver(RidgeSolver):
         self, shape: Shape, size: int, n_alphas: int, n_weightings: int, n_bands: int
     ) -> RidgeCosts:
         order, in_factor, in_products, forming = self._sizes(shape, n_bands)
-        n, v, factor, products = shape.samples, shape.targets, size * in_factor, size * in_products
+        n, v, products = shape.samples, shape.targets, size * in_products
+        # Each run may have a baseline, which a primal factor holds beside the design's directions.
+        factor = size * (in_factor + (not self.is_dual) * shape.runs * n)
         squares = float(np.sum(shape.folds.astype(float) ** 2))
         corrections = size * n_alphas * float(shape.folds.sum() * shape.folds.max())
         factorising = n_weightings * (2 * EIGH * order**3 + 4.0 * n_alphas * squares * order)
@@ -90,7 +92,9 @@ class _SampleSolver(RidgeSolver):
             preparing=[Step("Forming products", forming), Step("Factorising", factorising)],
             fitting=(1 + n_weightings) * rotating,
             scoring=rotating + 2.0 * v * squares,
-            setting_up=products + max(26 * order**2, 3 * factor + corrections + 40 * squares),
+            setting_up=products
+            + 16 * shape.runs * n
+            + max(26 * order**2, 3 * factor + corrections + 40 * squares),
             solving=2 * factor + corrections / n_alphas,
             each_target=10 * size * n,
             kept=products + n_weightings * (factor + corrections) + size * v * order,
@@ -173,7 +177,7 @@ def project(problem: Problem, matrix: Array, baselines: bool = True) -> Array:
 def _valid_rows(problem: Problem, centres: list[list[Values]]) -> Any:
     """The design's valid rows, unprojected, a block at a time."""
     device = problem.device
-    step = max(16, device.tile(BLOCK_BYTES // problem.dtype.itemsize) // problem.size)
+    step = max(16, device.tile(block_bytes() // problem.dtype.itemsize) // problem.size)
     for each, centre in zip(problem.present, centres, strict=True):
         flags = each.flags()
         for first, last in spans(0, each.length, step):

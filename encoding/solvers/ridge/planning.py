@@ -14,6 +14,7 @@ from encoding.solvers.ridge.iterative import IterativeSolver
 from encoding.solvers.ridge.problem import Penalties
 from encoding.solvers.ridge.solver import RidgePlan, RidgeSolver
 from streams.errors import InputError
+from streams.sources import BLOCK_BYTES
 
 EXACT_LIMIT = 12_000
 """With more samples and more columns than this, the default solver is iterative."""
@@ -23,6 +24,8 @@ _TYPICAL_PENALTIES = 22
 _SCREEN_ABOVE = 1e11
 _DOUBLE_BELOW = 4e9
 _MANY_FOLDS = 60
+# Bytes: of a sample while repeats are looked for, and of the objects that describe a run's matrix.
+_SURVEYING, _RUN_OBJECTS = 12, 2500
 _USUAL_BLOCK, _NARROWEST_BLOCK = 2048, 16
 # A block's targets are scored penalty by penalty, so a wider one makes for fuller products.
 _WIDEST_BLOCK, _WIDE_BLOCK_BYTES = 8192, 6e8
@@ -53,6 +56,17 @@ def choose_solver(shape: Shape, penalties: Penalties, summed: bool) -> RidgeSolv
     return PrimalSolver() if narrow or n > LAPACK_LIMIT else DualSolver()
 
 
+def _bookkeeping(shape: Shape, n_bands: int) -> int:
+    """The bytes that are held throughout, whatever the solver."""
+    # A sample has marks of its stimuli, its first showing and its cell.
+    each_sample = min(16 * n_bands, 4 * shape.features) + 12
+    # A run has summaries of each target and feature, its mean row, and examples of its stimuli.
+    examples = 4 * min(shape.samples // shape.runs, 128) * min(shape.features, 64 * n_bands)
+    each_run = 100 * shape.targets + 64 * shape.features + 16 * shape.columns + examples
+    each_run += _RUN_OBJECTS * (1 + n_bands)
+    return each_sample * shape.samples + each_run * shape.runs + shape.held + shape.callers
+
+
 def make_plan(
     shape: Shape, penalties: Penalties, n_bands: int, resources: Resources, summed: bool = False
 ) -> RidgePlan:
@@ -69,16 +83,16 @@ def make_plan(
     eagerness = solver.eagerness if n_weightings == 1 else 1
     screened = penalties.solver != "exact" and exhaustive * eagerness > _SCREEN_ABOVE
     scoring = costs.scoring * 3.5 * min(n_weightings, 2) if screened else exhaustive
-    # Each sample has a hash and a fold label, and each run a summary of each target.
-    bookkeeping = 20 * n + 100 * shape.runs * v + shape.held
-
-    device = resources.device
+    bookkeeping, device = _bookkeeping(shape, n_bands), resources.device
+    # Blocks being read. They shrink with the budget, so they are no reason to refuse one.
+    reading = min(budget // 8, 4 * BLOCK_BYTES, size * shape.new_samples * (shape.features + v))
 
     def working(block: int) -> float:
         return max(costs.setting_up, costs.solving + block * costs.each_target)
 
     def peak(block: int) -> int:
-        return int(bookkeeping + working(block) * (1 if device.is_host else _STAGED))
+        solving = working(block) * (1 if device.is_host else _STAGED)
+        return int(bookkeeping + max(solving, _SURVEYING * n) + reading)
 
     def on_card(block: int) -> int:
         return 0 if device.is_host else int(shape.held + _ON_CARD * working(block))
@@ -105,7 +119,7 @@ def make_plan(
         solver=solver.name,
         method=solver.method,
         steps=[*costs.preparing, Step("Fitting", costs.fitting + scoring)],
-        memory=peak(block) + (0 if spills else int(kept)),
+        memory=max(min(peak(block), budget), peak(block) - reading) + (0 if spills else int(kept)),
         budget=budget,
         device=device,
         working=on_card(block),

@@ -23,7 +23,7 @@ from encoding.solvers.ridge.weightings import default_candidates
 from encoding.solvers.settings import RegressorSettings
 from streams.compute.devices import Array, Device, add_up, to_host
 from streams.matrices import Indices, Matrix, Values, stored_rows
-from streams.sources import BLOCK_BYTES, spans
+from streams.sources import BLOCK_BYTES, block_bytes, spans
 from streams.storage.records import storable
 
 
@@ -181,7 +181,10 @@ class Solution(PenalisedFit):
         gamma = device.put(self.band_weights[targets], dtype)
         width = max(band.width if dual else band.size for band in self.bands)
         width = max(width, dual * self.blocks[0].shape[1])
-        step = max(512, BLOCK_BYTES // (width * dtype.itemsize))
+        # Each step reads all the weights, so it takes 512 samples if it has the room.
+        fit = block_bytes() // (max(width, len(targets)) * dtype.itemsize)
+        step = max(fit, min(512, 4 * block_bytes() // (width * dtype.itemsize)), 16)
+        step = max(step, 512 * (block_bytes() == BLOCK_BYTES))
         step = max(step, device.tile(0) // max(width, len(targets)))
         if not device.is_host:  # a few copies of the predictions must fit there
             step = min(step, max(1, device.room // (16 * dtype.itemsize * max(1, len(targets)))))

@@ -22,19 +22,29 @@ from streams.storage.fingerprints import fingerprint
 def summing_costs(shape: Shape, size: int, rows: int) -> tuple[Step, int, int, int]:
     """The step, its bytes, each target's bytes, and how many sums it keeps, `rows` at a time."""
     p, n_folds, longest = shape.columns, len(shape.folds), shape.longest_projected
+    cells = max(shape.cells, n_folds)
     step = Step("Summing moments", 2.0 * shape.new_samples * p * (shape.targets + shape.features))
-    each_target = size * (3 * rows + 3 * longest + (12 + 6 * n_folds) * p)
+    each_target = size * (3 * rows + 3 * longest + (12 + 4 * n_folds + 2 * cells) * p)
     return (
         step,
         3 * size * max(rows, longest) * p,
         each_target,
-        4 * n_folds + shape.new_samples // SPAN,
+        2 * (n_folds + cells) + shape.new_samples // SPAN,
     )
 
 
 def _absences(recording: Recording) -> str:
     absent = recording.response.summary.absent
     return fingerprint(absent) if absent.any() else ""
+
+
+def count_cells(recordings: Sequence[Recording], labels: Sequence[NDArray[Any]]) -> int:
+    """As `Shape.cells`. Runs that lack different channels cannot share a cell."""
+    kinds = [_absences(each) for each in recordings]
+    if len(set(kinds)) == 1:
+        return 0
+    pairs = zip(kinds, labels, strict=True)
+    return len({(kind, label) for kind, own in pairs for label in np.unique(own[own >= 0])})
 
 
 def sum_moments(
