@@ -36,7 +36,8 @@ def taking_memory() -> set[str]:
 
     found = set()
     for name in cal.__all__:
-        members = inspect.getmembers(value := getattr(cal, name)) if name[0].isupper() else []
+        value = getattr(cal, name)
+        members = inspect.getmembers(value) if inspect.isclass(value) else []
         found |= {name} if takes(value) else set()
         found |= {f"{name}.{own}" for own, each in members if own[0] != "_" and takes(each)}
     return found - {"Plan", "Plan.of"}  # their `memory` is an estimate, and not a budget

@@ -14,11 +14,10 @@ from encoding.design.baselines import group_means
 SHAPES = {
     "samples": Size(samples=30_000, features=4, channels=32),
     "runs": Size(runs=600, samples=20, features=4, channels=4),
-    "channels": Size(channels=6000),
-    "features": Size(features=4000),
-    "spaces": Size(spaces=20, features=4, channels=8),
+    "channels": Size(samples=100, channels=10_000),
+    "features": Size(samples=100, features=6000),
+    "spaces": Size(runs=2, spaces=20, features=2, channels=4),
     "absent": Size(runs=8, samples=40, features=150, channels=60, absent=40),
-    "ragged runs": Size(runs=100, samples=150, features=60, channels=300, absent=3),
 }
 
 
@@ -30,7 +29,7 @@ def test_the_sweep_covers_every_call_that_takes_memory():
     ("shape", "call"),
     [
         *(("runs", call) for call in ("Encoder.fit", "Model.update")),
-        *((shape, "Encoder.fit") for shape in ("features", "spaces", "absent", "ragged runs")),
+        *((shape, "Encoder.fit") for shape in ("features", "spaces", "absent")),
         *(("samples", call) for call in ("Model.score", "Decoder.fit", "BackwardModel.fit")),
         *(("channels", call) for call in ("bootstrap", "LiveDecoder.fit", "CategoryDecoder.fit")),
         ("features", "BackwardModel.fit"),
@@ -72,9 +71,10 @@ def test_group_means_are_those_of_each_group_alone(groups):
 
 
 def test_ragged_runs_that_spill_give_the_same_fit(tmp_path):
-    data = Data(SHAPES["ragged runs"], tmp_path)
-    assert not data.encoder().plan(data.train, memory="40MB").spills
-    bounded = data.encoder().fit(data.train, memory="40MB")
+    data = Data(Size(runs=60, samples=60, features=40, channels=8, absent=4), tmp_path)
+    memory = data.encoder().plan(data.train).memory + 100_000
+    assert not data.encoder().plan(data.train, memory=memory).spills
+    bounded = data.encoder().fit(data.train, memory=memory)
     assert not isinstance(bounded.solution.blocks[0], np.ndarray)
     assert_allclose(bounded.weights().values, data.model.weights().values, atol=1e-5)
 

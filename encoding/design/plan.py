@@ -47,6 +47,8 @@ class Shape:
     """Bytes that the regressor holds meanwhile, wherever the work is."""
     cells: int = 0
     """How many cells are summed apart, once a survey has found channels that some runs lack."""
+    most_rows: int | None = None
+    """How many samples to read at a time, if the usual number would not fit."""
     callers: int = 0
     """Bytes that the caller holds meanwhile, on the host."""
 

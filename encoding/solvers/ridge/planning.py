@@ -4,6 +4,8 @@ The budget never decides between solvers or precisions, so it changes a result o
 A large fit is planned in float32, and planned again if `conditioning` finds that too coarse.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from encoding.design.plan import Shape, Step
@@ -12,7 +14,7 @@ from encoding.solvers.ridge.from_moments import MomentsSolver
 from encoding.solvers.ridge.from_samples import DualSolver, PrimalSolver
 from encoding.solvers.ridge.iterative import IterativeSolver
 from encoding.solvers.ridge.problem import Penalties
-from encoding.solvers.ridge.solver import RidgePlan, RidgeSolver
+from encoding.solvers.ridge.solver import FEWEST_ROWS, RidgePlan, RidgeSolver
 from streams.errors import InputError
 from streams.sources import BLOCK_BYTES
 
@@ -108,7 +110,10 @@ def make_plan(
         block = _CARD_BLOCK if resources.client is None else _WIDEST_BLOCK
     while block > _NARROWEST_BLOCK and not fits(min(block, v)):
         block //= 2
-    block = min(block, v)
+    block, rows = min(block, v), solver.rows(shape)
+    if peak(block) > budget and solver.needs_moments and rows >= 2 * FEWEST_ROWS:
+        fewer = replace(shape, most_rows=max(rows // 4, FEWEST_ROWS))
+        return make_plan(fewer, penalties, n_bands, resources, summed)
     rereads = block < v or not solver.reads_once  # and so needs a copy of the inputs
     kept = costs.kept + (size * n * (shape.features + v) if rereads else 0)
     spills = peak(block) + kept > budget

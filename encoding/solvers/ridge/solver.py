@@ -20,6 +20,8 @@ from streams.matrices import Indices, Values
 EIGH = 10
 """What an eigendecomposition of order n costs, in n³ operations of a matrix product."""
 
+FEWEST_ROWS = 256
+
 Prepared = Callable[[slice, Indices], Choice]
 """Given a block of the response's columns and some targets within it, fits those targets."""
 
@@ -124,7 +126,8 @@ class RidgeSolver(ABC):
         """How many samples it reads at a time. A card's are a tile, which `costs` leave out."""
         width = shape.features if self.reads_once else shape.columns
         on_card = min(device.tile(0) // max(shape.columns, shape.targets), SPAN)
-        return min(shape.samples, max(int(np.clip(2**22 // width, 256, BLOCK_ROWS)), on_card))
+        usual = shape.most_rows or int(np.clip(2**22 // width, FEWEST_ROWS, BLOCK_ROWS))
+        return min(shape.samples, max(usual, on_card))
 
     def keeps(self, updatable: bool) -> tuple[str, ...]:
         """Which of "features" and "responses" its fit holds on to."""
