@@ -90,7 +90,8 @@ class LiveDecoder(BackwardModel):
         # Invalid samples come out as zero.
         blocks = (each for run in runs for each in row_blocks(self._responses(preparation, run)))
         squares = sum(np.sum(block**2, axis=0, dtype=np.float64) for block in blocks)
-        return replace(preparation, variance=squares / sum(flags(run).sum() for run in runs))
+        count = sum(int(flags(run).sum()) for run in runs)
+        return replace(preparation, variance=np.asarray(squares) / count)
 
     def _responses(self, preparation: Preparation, run: Run, stash: Stash | None = None) -> Matrix:
         if run.confounds is not None:
