@@ -3,7 +3,6 @@
 The data are read from compressed Zarr. Those of "days" take 4 GB of space.
 """
 
-import logging
 import os
 import signal
 import sys
@@ -93,7 +92,7 @@ def smaller(name: str, folder: Path, share: float) -> tuple[Recordings, Any]:
 def cluster_of(count: int) -> Iterator[Any]:
     from distributed import Client, LocalCluster
 
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     with (
         LocalCluster(n_workers=count, threads_per_worker=1, memory_limit="4GB", **options) as one,
         Client(one) as client,

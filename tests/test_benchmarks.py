@@ -5,6 +5,7 @@ import doctest
 import gpu
 import interfaces
 import pytest
+import scale_nonlinear
 import statistics_errors
 from harness import Report
 from typer.main import get_command
@@ -49,3 +50,9 @@ def test_the_table_of_interfaces_has_a_row_a_job(capsys):
 def test_the_table_of_error_rates_has_a_row_a_design(capsys):
     assert statistics_errors.main(["--quick", "--only", "offsets"]) == 0
     assert capsys.readouterr().out.count("own offsets") == 4
+
+
+def test_a_tenth_day_is_added_to_a_nystrom_model(capsys):
+    assert scale_nonlinear.main(["--quick", "--only", "days"]) == 0
+    fresh, added = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[1:])
+    assert added == pytest.approx(fresh, abs=0.03) and fresh > 0.1

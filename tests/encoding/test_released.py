@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import calcarine as cal
 from streams.storage.tags import MODULES
 
 STORED = Path(__file__).parent / "stored"
@@ -56,6 +57,17 @@ def test_a_fresh_process_gets_what_the_release_got(kind, results):
     for key in keys:
         tolerance = 2e-4 * np.nanmax(np.abs(expected[key]))
         np.testing.assert_allclose(found[key], expected[key], rtol=0, atol=tolerance, err_msg=key)
+
+
+@pytest.mark.parametrize("kind", ["kernel", "nystrom", "volterra"])
+def test_its_nonlinear_models_refuse_more_runs(kind, tmp_path):
+    for name in (name for name in FILES if name.split("/")[1] == kind):
+        file = tmp_path.joinpath(*name.split("/")[1:])
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(FILES[name])
+    values = cal.Stream.from_array(np.ones((40, 3)), 1)
+    with pytest.raises(cal.InputError, match=r"by the first release. Fit again on all the runs"):
+        cal.load(tmp_path / kind).update(cal.Run(values, values))
 
 
 def test_every_tag_that_a_user_can_hold_is_in_some_stored_file():

@@ -148,8 +148,7 @@ def test_a_nystrom_model_is_updated_on_any_device(solver, other_device):
 def test_a_model_that_keeps_nothing_says_so(tmp_path):
     model = nystrom().fit([day(0), day(1)])
     model.save(tmp_path / "bare", updatable=False)
-    released = replace(model, solution=replace(model.solution, past=None))
-    for each in (cal.load(tmp_path / "bare"), released, nystrom(n_centers=None).fit(day(0))):
+    for each in (cal.load(tmp_path / "bare"), nystrom(n_centers=None).fit(day(0))):
         with pytest.raises(cal.InputError, match=r"keeps nothing of its runs.*Fit again"):
             each.update(day(2))
 

@@ -17,6 +17,7 @@ from encoding.solvers.kernel import engine
 from encoding.solvers.kernel.nystrom import tiles
 from streams.compute.crew import crew
 from streams.compute.work import Workspace
+from streams.matrices import NpyFile
 
 REGRESSORS = {
     "ridge": cal.RidgeCV(),
@@ -53,7 +54,7 @@ class FarDevice(StrictDevice):
 
 @pytest.fixture(scope="module")
 def cluster():
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as started:
         yield started
 
@@ -96,9 +97,9 @@ def test_only_the_workers_use_the_card(name, cluster, tmp_path, as_if_large):
 @pytest.mark.parametrize("regressor", [None, Ridge(), *REGRESSORS.values()], ids=repr)
 def test_a_plan_is_timed_on_a_worker_and_outlasts_it(regressor, cluster, tmp_path, monkeypatch):
     monkeypatch.setattr("encoding.design.plan._CARD_PRODUCT", 256)
+    encoder = cal.Encoder(cal.Raw(), regressor=regressor)  # which measures lags and cleaning
     with Client(cluster):
-        device = FarDevice(client=os.getpid())
-        plan = encoder_of(regressor).plan(recorded(tmp_path, 200, 4), device=device)
+        plan = encoder.plan(recorded(tmp_path, 200, 4), device=FarDevice(client=os.getpid()))
     assert "strict" in str(plan) and not plan.seconds <= 0
 
 
@@ -117,6 +118,23 @@ def test_the_client_holds_no_matrix_of_a_kernel_fit(solver, cluster, tmp_path):
         finally:
             tracemalloc.stop()
     assert model.regressor.solver == solver and peak < 4 * size**2 / 2
+
+
+def test_a_boosted_fit_is_the_same_to_the_bit_and_leaves_its_filters_in_files(cluster, tmp_path):
+    runs = recorded(tmp_path, 300, 6)
+    encoder = cal.Encoder(cal.Raw(), regressor=cal.BoostedVolterra(n_units=4, max_rounds=1))
+    expected = encoder.fit(runs[0]).update(runs[1:3])
+    with Client(cluster):
+        first = encoder.fit(runs[0])
+        model = first.update(runs[1:3])
+    for each in (first, model):
+        assert isinstance(each.regressor.ensembles[0].filters[0], NpyFile)
+    model.save(tmp_path / "model")
+    assert not np.array_equal(first.predict(runs[3]), model.predict(runs[3]))
+    for each in (model, cal.load(tmp_path / "model")):
+        np.testing.assert_array_equal(each.predict(runs[3]), expected.predict(runs[3]))
+    kernels = (cal.volterra(each, 0).kernel(2) for each in (model, expected))
+    np.testing.assert_array_equal(*kernels)
 
 
 def sweeps_of(client):

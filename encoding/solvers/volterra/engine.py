@@ -136,7 +136,7 @@ def fit(design: LazyDesign, settings: Settings) -> Boosted:
     earlier = design.task.earlier
     if earlier.predictor is None:
         return Boosted(design.bands, _boost(design, settings, None), settings.order)
-    ensembles = (each.in_memory() for each in earlier.predictor.ensembles)
+    ensembles = (each.in_memory(design.work.client is None) for each in earlier.predictor.ensembles)
     known, added = dict(zip(earlier.state.tolist(), ensembles, strict=True)), design.only_added()
     new: dict[int, Ensemble] = {}
     if channels := np.flatnonzero(added.faults == 0).tolist():
@@ -145,7 +145,7 @@ def fit(design: LazyDesign, settings: Settings) -> Boosted:
         [each[channel] for each in (known, new) if channel in each]
         for channel in np.flatnonzero(design.faults == 0).tolist()
     ]
-    return Boosted(design.bands, joined(both, design.bands), earlier.predictor.order)
+    return Boosted(design.bands, joined(design, both), earlier.predictor.order)
 
 
 # A descent would grow any difference in rounding into another fit.
@@ -174,7 +174,7 @@ def _boost(design: LazyDesign, settings: Settings, start: Start | None) -> list[
         for at in starmap(slice, spans(0, len(design.level), needs.together))
     }
     found = replace(work, progress=tally).map("Boosting", _boost_group, groups, needs.threads)
-    return [each.in_memory() for group in found for each in group]
+    return [each.in_memory(work.client is None) for group in found for each in group]
 
 
 def _load(

@@ -37,10 +37,11 @@ class Ensemble:
     intercepts: NDArray[np.float64]
     stopping_r2: NDArray[np.float64]
 
-    def in_memory(self) -> "Ensemble":
-        """With nothing left in a checkpoint's files."""
+    def in_memory(self, with_filters: bool = True) -> "Ensemble":
+        """With nothing left in a checkpoint's files, or only the filters, which can be large."""
         filters, *arrays = vars(self).values()
-        return Ensemble([np.asarray(each) for each in filters], *map(np.asarray, arrays))
+        filters = [np.asarray(each) for each in filters] if with_filters else filters
+        return Ensemble(filters, *map(np.asarray, arrays))
 
     def used(self, order: int) -> NDArray[np.intp]:
         """The networks that count at an order."""

@@ -22,8 +22,10 @@ from encoding.solvers.volterra.samples import READ_ROWS, Samples
 from encoding.solvers.volterra.whitening import Frames, Whitening
 from streams.compute.devices import Array, to_host
 from streams.compute.threads import steady_rounding
-from streams.matrices import LazyMatrix, Matrix, Values
+from streams.matrices import Indices, LazyMatrix, Matrix, Values
 from streams.sources import BLOCK_BYTES, spans
+
+_JOINED_AT_ONCE = 8  # targets in a step on a cluster
 
 
 class _Predicted(LazyMatrix):
@@ -147,23 +149,34 @@ def _directions(
     return network.factored(filters, weights)
 
 
-def joined(ensembles: list[list[Ensemble]], bands: list[Band]) -> list[Ensemble]:
+def joined(design: LazyDesign, ensembles: list[list[Ensemble]]) -> list[Ensemble]:
     """For each target, one ensemble of its several, with the intercepts and scores of the last.
 
     All networks must have as many filters, so those of narrower whitened frames are padded.
     """
-    parts = [[_by_band(each, bands) for each in own] for own in ensembles]
-    widths = np.max([[f.shape[1] for _, f in each] for own in parts for each in own], axis=0)
+    work = design.work
+    every = [each for own in ensembles for each in own]
+    widths = np.max([[len(f) // max(len(e.weights), 1) for f in e.filters] for e in every], axis=0)
+    if work.client is None:
+        return _joined(ensembles, design.bands, widths)
+    steps = {
+        str(first): (ensembles[first:last], design.bands, widths)
+        for first, last in spans(0, len(ensembles), _JOINED_AT_ONCE)
+    }
+    found = replace(work, progress=None).map("", _joined, steps)
+    return [each.in_memory(with_filters=False) for some in found for each in some]
 
+
+def _joined(ensembles: list[list[Ensemble]], bands: list[Band], widths: Indices) -> list[Ensemble]:
     def padded(arrays: list[NDArray[Any]], axis: int, width: int) -> NDArray[Any]:
         edges = np.zeros((len(arrays), arrays[0].ndim, 2), int)
         edges[:, axis, 1] = [width - each.shape[axis] for each in arrays]
         return np.concatenate(list(map(np.pad, arrays, edges)))
 
     found = []
-    for own, layers in zip(ensembles, parts, strict=True):
+    for own in ensembles:
         filters: list[Matrix] = []
-        weights = []
+        weights, layers = [], [_by_band(each, bands) for each in own]
         for index, (band, width) in enumerate(zip(bands, widths, strict=True)):
             mixes = padded([each[index][0] for each in layers], 3, width)
             weights.append(mixes.reshape(*mixes.shape[:2], band.n_terms * width))
