@@ -161,15 +161,17 @@ class _ShiftedGram:
             leading = [window[band.n_lags :, :] for band, window in pairs]
             right = right + (leading if chosen.all() else [part * right[-1] for part in leading])
             change = np.diff(np.concatenate([[0], chosen, [0]]))
-            at = self.device.put(np.flatnonzero(change))
-            terms = [
-                xp.take(t, at, axis=0) for band, window in pairs for t in band.terms_of(window)
-            ]
+            at, terms = np.flatnonzero(change)[:, None], []
+            for band, window in pairs:
+                rows = self.device.put((at + band.last - np.array(band.lags)).ravel())
+                terms.append(xp.reshape(xp.take(window, rows, axis=0), (len(at), band.size)))
             self.waiting.append((xp.concat(terms, axis=1), change[change != 0]))
             if sum(len(signs) for _, signs in self.waiting) > 1024:
                 self._add_ends()
         joined = xp.concat(right, axis=1)
-        lagged = (term for band, window in pairs for term in band.terms_of(window[1:, :]))
+        lagged = [term for band, window in pairs for term in band.terms_of(window[1:, :])]
+        if not self.device.is_host:  # one large product is worth a copy there
+            lagged = [xp.concat(lagged, axis=1)]
         total = xp.concat([crossed(term, joined, BLOCK_ROWS, self.device) for term in lagged])
         if with_gram:
             self.leading = self.leading + total[:, width:]
