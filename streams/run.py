@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from streams.clock import Clock
+from streams.compute.devices import to_host
 from streams.errors import InputError
 from streams.events import EventTable
 from streams.sources import SlicedSource
@@ -90,7 +91,7 @@ class Run:
     def _checked_flags(self, valid: ArrayLike | None) -> NDArray[np.bool_] | None:
         if valid is None:
             return None
-        flags = np.asarray(valid)
+        flags = to_host(valid)
         self._check_length(flags, "valid")
         if flags.ndim != 1 or not np.isin(flags, (0, 1)).all():
             raise InputError(f"{self}: `valid` must hold one True or False a sample")
@@ -124,7 +125,7 @@ class Run:
     ) -> NDArray[np.float64] | None:
         if confounds is None:
             return None
-        signals = np.array(confounds, dtype=np.float64)
+        signals = np.array(to_host(confounds), dtype=np.float64)
         self._check_length(signals, "confounds")
         signals = signals.reshape(len(signals), -1)
         if valid is not None:

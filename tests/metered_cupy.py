@@ -275,7 +275,8 @@ def modules(version):
         "fft": module("cupy.fft", np.fft),
     }
     own = {"ndarray": Array, "asarray": asarray, "array": partial(asarray, copy=True)}
-    own |= {"empty": empty, "get_default_memory_pool": lambda: SimpleNamespace(free_bytes=int)}
+    pool = SimpleNamespace(free_bytes=int, free_all_blocks=lambda: meter.add(releases=1))
+    own |= {"empty": empty, "get_default_memory_pool": lambda: pool}
     cupy = module("cupy", np, __version__=version, **own, **parts)
     others = module("cupy.cuda.device", Device=Device), module("cupyx", errstate=errstate)
     return {each.__name__: each for each in (cupy, *parts.values(), *others)}

@@ -23,6 +23,10 @@ _KEPT_SHARE = 0.25
 _HOST_PRODUCT, _CARD_PRODUCT = 1024, 4096
 
 
+class CardTooSmallError(OutOfMemoryError):
+    """The host has room for a fit, and its card has not."""
+
+
 class TooCoarseError(Exception):
     """Single precision does not resolve this design. The fit starts again, as a `precise` task."""
 
@@ -127,7 +131,7 @@ class Plan:
                 f'{format_size(1.02 * self.memory)}" or more, {self.remedy}'
             )
         if self.on_card > self.device.room:
-            raise OutOfMemoryError(
+            raise CardTooSmallError(
                 f"fitting {shape.samples:,} samples x {shape.columns:,} columns x "
                 f"{shape.targets:,} targets needs {format_size(self.on_card)} of memory on "
                 f"{self.device.name}, which has room for {format_size(self.device.room)}; pass "

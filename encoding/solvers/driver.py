@@ -1,16 +1,16 @@
 """The path of every fit: a plan within the budget, a workspace, one first pass, the regressor."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from encoding.design.lazy import LazyDesign
-from encoding.design.plan import Plan, TooCoarseError
+from encoding.design.plan import CardTooSmallError, Plan, TooCoarseError
 from encoding.design.recording import Inputs
 from encoding.design.resources import IfNeeded
 from encoding.design.task import Task
@@ -19,11 +19,14 @@ from encoding.solvers.adapter import Adapter
 from encoding.solvers.contract import Fit, PenalisedFit, Regressor
 from encoding.solvers.predictor import PredictorFit
 from encoding.solvers.ridge.engine import Ridge
+from streams.compute.devices import Device
 from streams.compute.scratch import Scratch
 from streams.compute.spool import spooling
 from streams.compute.work import Workspace
 from streams.matrices import Flattened, Matrix, row_blocks
 from streams.storage.fingerprints import code_fingerprint, fingerprint, fingerprint_blocks
+
+T = TypeVar("T")
 
 # About a minute on two cores. Shorter fits are quicker to repeat than to keep.
 _CHECKPOINT_ABOVE = 6e12
@@ -54,6 +57,23 @@ def regressor_of(fit: Fit) -> Regressor:
 
 def plan_task(regressor: Regressor, task: Task) -> Plan:
     """How it would be fitted. A fit that the budget cannot hold is refused."""
+    return _where_it_fits(_plan, regressor, task)
+
+
+def _where_it_fits(job: Callable[[Regressor, Task], T], regressor: Regressor, task: Task) -> T:
+    """A card that "auto" chose gives way to the processor if it is too small."""
+    device = task.resources.device
+    try:
+        return job(regressor, task)
+    except CardTooSmallError:
+        if not device.automatic:
+            raise
+    _LOG.warning("The processor is used, as %s has too little free memory.", device.name)
+    resources = replace(task.resources, device=Device(automatic=True))
+    return job(regressor, replace(task, resources=resources))
+
+
+def _plan(regressor: Regressor, task: Task) -> Plan:
     regressor.check_settings(task.shape.samples)
     return regressor.plan_design(task).within_budget()
 
@@ -62,10 +82,10 @@ def fit_task(regressor: Regressor, task: Task) -> Fit:
     """Fit in float32 where the plan allows it, and again in float64 if that proves too coarse."""
     with spooling(task.resources.budget, task.resources.checkpoint):
         try:
-            return _fit(regressor, task)
+            return _where_it_fits(_fit, regressor, task)
         except TooCoarseError:
             pass  # its traceback holds the first attempt's arrays
-        return _fit(regressor, replace(task, precise=True))
+        return _where_it_fits(_fit, regressor, replace(task, precise=True))
 
 
 def fit_penalised(task: Task, alphas: Any = None) -> PenalisedFit:
@@ -76,7 +96,7 @@ def fit_penalised(task: Task, alphas: Any = None) -> PenalisedFit:
 
 
 def _fit(regressor: Regressor, task: Task) -> Fit:
-    plan, settings = plan_task(regressor, task), regressor.settings()
+    plan, settings = _plan(regressor, task), regressor.settings()
     with (
         _workspace(regressor, task, plan) as work,
         task.resources.device.keeping(plan.on_card) as device,

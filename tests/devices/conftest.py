@@ -25,6 +25,7 @@ def torch_cards(monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
         monkeypatch.setattr("streams.compute.devices.Torch.free_memory", lambda _: 10**9)
+        monkeypatch.setattr("streams.compute.devices.tensors._failure", lambda _: None)
 
     pretend(0)
     return pretend

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from packaging.requirements import Requirement
 from tiny_networks import convnet, pictures
 
 import calcarine as cal
 from encoding.alignment.networks.backend import torch_device
 from streams.compute.devices import Cuda, Torch, resolve_device
+from streams.compute.devices.tensors import _failure
+from streams.compute.memory import OutOfMemoryError
 
 pytestmark = pytest.mark.usefixtures("torch_cards")
 
@@ -55,6 +58,67 @@ def test_auto_does_without_an_unusable_cupy_and_cuda_says_why(
         cal.RidgeCV(device="cuda").fit(X, X[:, 0])
     torch_cards(1)
     assert resolve_device("auto") == resolve_device("cuda") == Torch("torch:cuda")
+
+
+def test_auto_does_without_a_card_that_torch_finds_and_cannot_use(
+    install, monkeypatch, torch_cards
+):
+    def fail(*_):
+        raise RuntimeError("CUDA error: no kernel image is available\nCompile with ...")
+
+    install(cards=0)
+    torch_cards(1)
+    monkeypatch.setattr("streams.compute.devices.tensors._failure", _failure.__wrapped__)
+    monkeypatch.setattr(Torch, "put", fail)
+    assert cal.RidgeCV().fit(X, X[:, 0]).score(X, X[:, 0]) > 0.99
+    assert torch_device("auto").type == "cpu"
+    with pytest.raises(cal.InputError, match=r"no kernel image is available\)"):
+        cal.RidgeCV(device="cuda").fit(X, X[:, 0])
+
+
+@pytest.mark.parametrize("regressor", [cal.RidgeCV, cal.KernelRidgeCV])
+def test_only_auto_leaves_a_fit_that_its_card_cannot_hold_to_the_processor(
+    regressor, install, caplog
+):
+    install(memory=10e6)
+    wide = np.random.default_rng(0).normal(size=(600, 700))
+    found, expected = (regressor(device=d).fit(wide, wide[:, 0]) for d in ("auto", "cpu"))
+    assert "cuda has too little free memory" in caplog.text
+    np.testing.assert_array_equal(found.cv_r2_, expected.cv_r2_)
+    run = cal.Run(*(cal.Stream.from_array(each, 1) for each in (wide, wide[:, :1])))
+    assert cal.Encoder(cal.Raw(), cal.Lags(0, 0), regressor()).plan(run).device.is_host
+    with pytest.raises(OutOfMemoryError, match="on cuda, which has room"):
+        regressor(device="cuda").fit(wide, wide[:, 0])
+
+
+def test_a_network_gets_the_memory_that_cupy_keeps_for_reuse(meter, torch_cards):
+    torch_cards(1)
+    torch_device("cpu")
+    assert not meter.counts["releases"]
+    torch_device("auto")
+    assert meter.counts["releases"] == 1
+
+
+def test_a_fit_keeps_its_precision_under_autocast(monkeypatch):
+    monkeypatch.setattr("encoding.solvers.ridge.planning._DOUBLE_BELOW", 0)
+    expected = cal.RidgeCV(device="cpu").fit(X, X[:, 0]).predict(X)
+    with torch.autocast("cpu"):
+        found = cal.RidgeCV(device="torch:cpu").fit(X, X[:, 0]).predict(X)
+        assert torch.is_autocast_enabled("cpu")
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_torch_takes_a_field_of_packed_records():
+    records = np.zeros(len(X), [("flag", "u1"), ("x", "f8", 4)])
+    records["x"] = X
+    np.testing.assert_array_equal(Torch("torch:cpu").put(records["x"]).numpy(), X)
+
+
+def test_a_run_takes_its_flags_and_confounds_from_a_card(meter):
+    stream, put, valid = cal.Stream.from_array(X, 1), Cuda().put, np.arange(len(X)) > 2
+    run = cal.Run(stream, stream, valid=put(valid), confounds=put(X))
+    np.testing.assert_array_equal(run.valid, valid)
+    np.testing.assert_array_equal(run.confounds[valid], X[valid])
 
 
 def test_the_extras_bring_a_recent_cupy_and_cudas_libraries():

@@ -35,8 +35,10 @@ def torch_device(device: str | Device) -> "torch.device":
     place = name.removeprefix("torch:")
     if not place.startswith("cuda"):
         place = "cuda" if automatic else "cpu"
-    obstacle = Torch(f"torch:{place}").obstacle()
-    if obstacle is not None and not automatic:
+    chosen = Torch(f"torch:{place}")
+    if (obstacle := chosen.obstacle()) is None:
+        chosen.take_from_cupy()
+    elif not automatic:
         raise InputError(
             f'device="{name}" was asked for, but a network runs on torch, and {obstacle}. '
             'device="cpu" needs no GPU'

@@ -1,7 +1,9 @@
 """A CUDA or ROCm card, or the processor, through torch."""
 
+import functools
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any, Self
@@ -37,8 +39,9 @@ class Torch(Device):
             # The narrower of the two types crosses the bus.
             narrow = dtype is not None and np.dtype(dtype).itemsize <= values.itemsize
             values = np.asarray(values, np.dtype(dtype if narrow else values.dtype).name)
-            if not values.flags.writeable or any(step < 0 for step in values.strides):
-                values = values.copy()  # a tensor can be neither read-only nor reversed
+            uneven = any(step < 0 or step % values.itemsize for step in values.strides)
+            if uneven or not values.flags.writeable:
+                values = values.copy()  # a tensor cannot be read-only, reversed or a packed field
             values = xp.from_numpy(values)
         return values.detach().to(self.place, None if dtype is None else self.dtype(dtype))
 
@@ -52,6 +55,14 @@ class Torch(Device):
         inverses, failed = self.xp.linalg.inv_ex(matrices)
         return inverses.masked_fill((failed != 0)[:, None, None], np.nan)
 
+    @contextmanager
+    def keeping(self, working: int = 0) -> Iterator[Self]:
+        # Under a caller's autocast, a job's products would keep two or three digits.
+        torch, kind = sys.modules.get("torch"), self.place.partition(":")[0]
+        exact = nullcontext() if torch is None else torch.autocast(kind, enabled=False)
+        with exact, super().keeping(working) as device:
+            yield device
+
     def for_any_thread(self) -> Self:
         if self.place != "cuda":
             return self
@@ -60,6 +71,7 @@ class Torch(Device):
     def free_memory(self) -> int:
         if self.place == "cpu":
             return super().free_memory()
+        self.take_from_cupy()
         cuda, place = self.xp.cuda, self.place
         unused = cuda.memory_reserved(place) - cuda.memory_allocated(place)
         return int(cuda.mem_get_info(place)[0] + unused)
@@ -80,4 +92,22 @@ class Torch(Device):
         count = self.xp.cuda.device_count() if self.xp.cuda.is_available() else 0
         if int(self.place.partition(":")[2] or 0) >= count:
             return f"torch finds {count} GPU{'s' * (count > 1)}" if count else "torch finds no GPU"
-        return None
+        return _failure(self)
+
+    def take_from_cupy(self) -> None:
+        """Have CuPy hand back the memory that it keeps for reuse, as torch cannot take it."""
+        if self.place != "cpu" and (cupy := sys.modules.get("cupy")) is not None:
+            with suppress(RuntimeError):  # it may be unable to reach the card
+                cupy.get_default_memory_pool().free_all_blocks()
+
+
+@functools.cache
+def _failure(device: Torch) -> str | None:
+    """torch also finds a card that it has no kernels for, or that another process has taken."""
+    try:
+        matrix = device.put(np.eye(2, dtype=np.float32)) + 1
+        to_host(matrix @ matrix)
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        return f"torch cannot use its GPU ({cause})"
+    return None
