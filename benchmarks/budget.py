@@ -32,12 +32,15 @@ BUDGET, SLACK = "100MB", 1.1
 LARGEST = 2e9
 SHAPES = {
     "samples": Size(samples=250_000, features=4, channels=16),
+    "days": Size(samples=5_000_000, features=4, channels=2),
     "runs": Size(runs=2000, samples=60),
     "channels": Size(channels=50_000),
     "features": Size(features=20_000),
     "spaces": Size(spaces=24, channels=100),
     "absent": Size(runs=10, samples=100, features=400, channels=2000, absent=100),
 }
+# The other calls are slow on the longest shape.
+ONLY = {"days": ("Encoder.fit", "Model.score", "RidgeCV", "cross_validate", "bootstrap")}
 Peak = Callable[[Callable[[], Any]], int]
 
 
@@ -124,7 +127,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.getLogger("calcarine").setLevel(logging.ERROR)
     report = Report("Peak memory", chosen.quick)
     for shape in ["small"] if chosen.quick else chosen.shapes:
-        sweep(report, shape, SHAPES.get(shape, Size()), chosen.only, chosen.memory)
+        names = [name for name in chosen.only if name in ONLY.get(shape, CALLS)]
+        sweep(report, shape, SHAPES.get(shape, Size()), names, chosen.memory)
     return report.status
 
 

@@ -61,6 +61,15 @@ def test_a_search_for_repeats_beyond_the_budget_is_refused(tmp_path):
     assert found.peak < 1.1 * found.budget
 
 
+@pytest.mark.parametrize("call", ["Model.score", "bootstrap", "cross_validate"])
+def test_too_many_samples_are_refused_with_a_budget_that_holds(call, tmp_path):
+    CALLS[call](Data(Size(), tmp_path))(memory=None)  # imports
+    job = CALLS[call](Data(Size(samples=350_000, features=4, channels=1), tmp_path))
+    found = measure(job, "20MB", traced_peak)
+    assert found.budget > 20_000_000
+    assert found.budget / 3 < found.peak < 1.1 * found.budget
+
+
 @pytest.mark.parametrize("groups", [1, 5, 100])
 def test_group_means_are_those_of_each_group_alone(groups):
     rng = np.random.default_rng(0)

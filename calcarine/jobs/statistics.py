@@ -16,6 +16,7 @@ from encoding.model import Model
 from encoding.scorer import Scorer
 from encoding.scores import Scores
 from streams.compute.progress import Progress
+from streams.compute.spool import spooling
 from streams.errors import InputError
 from streams.run import Run
 
@@ -73,7 +74,10 @@ class Assessor:
         else:
             return Assessment()
         found = Assessment.of(scores)
-        with left_out("The report's held-out responses", found.findings):
+        with (
+            spooling(self.resources["memory"]),
+            left_out("The report's held-out responses", found.findings),
+        ):
             found.traces = Traces.of(paired, scores.r)
         del paired  # what follows needs its memory
         if isinstance(model, Model) and model.solution.keeps_orders:

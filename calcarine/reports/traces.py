@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from calcarine.reports.packing import Packed, pack_rows
-from encoding.scores import BLOCK_VALUES, Paired, Span
+from encoding.scores import BLOCK_VALUES, Paired, Span, block_values
+from streams.compute.devices import HOST
 
 DETAILED = 2000
 """How many channels have their tuning and their responses shown."""
@@ -40,7 +41,8 @@ class Traces:
         pieces = _first_samples(paired, min(_MOST_SAMPLES, _VALUES // max(len(channels), 1)))
         edges = np.cumsum([0, *(last - first for _, first, last in pieces)])
         both = np.full((2, len(channels), edges[-1]), np.nan)
-        for columns in paired.column_blocks(max(1, BLOCK_VALUES // int(np.diff(edges).max()))):
+        values_a_block = min(BLOCK_VALUES, block_values(HOST))
+        for columns in paired.column_blocks(max(1, values_a_block // int(np.diff(edges).max()))):
             low, high = np.searchsorted(channels, [columns.start, columns.stop])
             if low == high:
                 continue

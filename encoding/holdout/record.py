@@ -12,6 +12,7 @@ from encoding.holdout.recordings import Stretch, stretches_of
 from encoding.holdout.showings import Reach, Showings
 from encoding.holdout.shown import LazyShown, Shown
 from streams.cleaning import Cleaning, baseline_group, nuisance_of
+from streams.compute.stash import require
 from streams.errors import InputError
 from streams.matrices import Flags
 from streams.run import Run
@@ -23,6 +24,8 @@ UNCHECKED = (
 )
 
 _LOG = logging.getLogger("calcarine")
+# Bytes: of a sample's marks of one stimulus, and of its hash and flags while they are compared.
+_EACH_MARK, _EACH_COMPARED = 16, 12
 
 
 @storable("run record")
@@ -98,6 +101,10 @@ def trained_on(
         _LOG.warning("This score may not be held-out: %s.", UNCHECKED)
     if not known:
         return none_seen(runs)
+    count, trained_count = sum(len(run.response) for run in runs), sum(r.samples for r in known)
+    size = _EACH_MARK * len(reach) * count + _EACH_COMPARED * (count + trained_count)
+    what = f"checking {count:,} samples against the {trained_count:,} that were trained on"
+    require(size, what, 'pass repeats="apart" if no stimulus is shown twice')
     tests = [RunRecord.of(run, LazyShown.of(run, reach)) for run in runs]
     # Both halves of a recording that is split by `valid` are one showing of its stimulus.
     every, places = list(known), []

@@ -21,6 +21,7 @@ from streams.chunked.labelled import without_labels
 from streams.cleaning import Cleaning
 from streams.compute.devices import Device
 from streams.compute.resident import resident_matrix
+from streams.compute.stash import require
 from streams.errors import InputError
 from streams.matrices import Matrix
 from streams.run import Run
@@ -34,6 +35,8 @@ Runs = Run | Sequence[Run] | None
 # Run a's noise helps to predict run b just as b's helps to predict a, so a cross-validated score
 # counts each chance agreement twice. For a linear model that at most doubles its variance.
 _CROSS_VALIDATED_VARIANCE = 2.0
+# The bytes of a held-out sample's marks, first showing and place among the blocks.
+_EACH_SAMPLE = 130
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +64,9 @@ class HeldOutPairs:
 
         Plain predictions are cleaned as `like` cleans, or else as the responses ask.
         """
+        given = predictor.predicted.runs if isinstance(predictor, CrossValidation) else runs
+        count = 0 if given is None else sum(len(run.response) for run in as_runs(given))
+        require(_EACH_SAMPLE * count, f"resampling {count:,} samples", "pass fewer runs")
         own, other = _predicted(predictor, runs, device, like), None
         if isinstance(predictor, CrossValidation) and metric == "r2":
             own = predictor.unscaled

@@ -26,10 +26,14 @@ from streams.compute.memory import memory_budget
 from streams.compute.progress import Progress
 from streams.compute.scratch import Scratch
 from streams.compute.spool import spooled
+from streams.compute.stash import require
 from streams.compute.work import Workspace
 from streams.matrices import Flags, Flattened, Matrix
 from streams.run import Run
 from streams.storage.cache import compute_cached
+
+# The bytes of a sample's marks and folds, with those that a fold's fit adds.
+_EACH_SAMPLE = 75
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -97,6 +101,8 @@ def fit_folds(
     Unless `strict`, a sample goes with the stimulus at its middle lag, and all are scored as
     they were predicted.
     """
+    count = sum(len(run.response) for run in runs)
+    require(_EACH_SAMPLE * count, f"cross-validating {count:,} samples", "pass fewer runs")
     chosen = device_of(encoder, device, memory)
     encoder, runs = for_refitting(encoder), marked(runs, encoder.features)
     design = encoder.design(runs, chosen)

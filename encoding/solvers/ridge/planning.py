@@ -27,7 +27,7 @@ _SCREEN_ABOVE = 1e11
 _DOUBLE_BELOW = 4e9
 _MANY_FOLDS = 60
 # Bytes: of a sample while repeats are looked for, and of the objects that describe a run's matrix.
-_SURVEYING, _RUN_OBJECTS = 12, 2500
+_SURVEYING, _RUN_OBJECTS = 4, 2500
 _USUAL_BLOCK, _NARROWEST_BLOCK = 2048, 16
 # A block's targets are scored penalty by penalty, so a wider one makes for fuller products.
 _WIDEST_BLOCK, _WIDE_BLOCK_BYTES = 8192, 6e8
