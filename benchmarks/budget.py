@@ -4,8 +4,8 @@
 
 A call must stay within its budget plus 10%, beyond the interpreter and its inputs. If it refuses
 and names a budget that would do, it must stay within that one. A fit must also be within a factor
-of two of its plan. The peak is the resident set's, which needs Linux. With --quick, it is what
-Python and NumPy allocate.
+of two of its plan, and take no longer than its size demands. The peak is the resident set's, which
+needs Linux. With --quick, it is what Python and NumPy allocate.
 """
 
 import ctypes
@@ -17,10 +17,11 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from budget_calls import CALLS, Data, Job, Size, taking_memory
 from harness import Report, parser
 
@@ -116,6 +117,24 @@ def sweep(report: Report, shape: str, size: Size, names: Sequence[str], memory: 
                 report.row(f"{shape}: its plan", figure, "0.5 to 2", 0.5 <= ratio <= 2)
 
 
+def scaling(report: Report, shape: str, size: Size) -> None:
+    """A fit's time, against that of one which is a tenth as large in the dimension of `shape`."""
+    dimension = "samples" if shape == "days" else shape
+    value, costs = getattr(size, dimension), []
+    for each in (replace(size, **{dimension: value // 10}), size):
+        data = Data(each, Path())
+        fit, plan = CALLS["Encoder.fit"](data), data.encoder().plan(data.train)
+        # A plan does not know how many sets of runs the channels were recorded in.
+        absent = np.array([np.isnan(y[0]) for _, y in data.arrays["train"]])
+        operations = plan.operations * np.unique(absent, axis=1).shape[1]
+        costs.append((measure(fit, "2GB", lambda job: job() and 0).seconds, operations))
+    slower, arithmetic = np.divide(costs[1], costs[0])
+    growth = value / (value // 10)
+    figure = f"{slower:.1f} times the time, for {arithmetic:.1f} times the operations"
+    met = slower <= 1.5 * max(growth, arithmetic)
+    report.row(f"{shape}: {growth:.0f} times as many", figure, "within 1.5 of the growth", met)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser(__doc__)
     options.add_argument("--only", nargs="+", choices=CALLS, default=list(CALLS))
@@ -129,6 +148,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for shape in ["small"] if chosen.quick else chosen.shapes:
         names = [name for name in chosen.only if name in ONLY.get(shape, CALLS)]
         sweep(report, shape, SHAPES.get(shape, Size()), names, chosen.memory)
+        if "Encoder.fit" in names and not chosen.quick:
+            scaling(report, shape, SHAPES[shape])
     return report.status
 
 
