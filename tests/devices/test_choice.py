@@ -108,6 +108,15 @@ def test_a_fit_keeps_its_precision_under_autocast(monkeypatch):
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+def test_a_job_sets_a_callers_tf32_aside(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(lambda: setattr(matmul, "allow_tf32", False))
+    matmul.allow_tf32 = True
+    with Torch("torch:cuda").keeping():
+        assert not matmul.allow_tf32
+    assert matmul.allow_tf32
+
+
 def test_torch_takes_a_field_of_packed_records():
     records = np.zeros(len(X), [("flag", "u1"), ("x", "f8", 4)])
     records["x"] = X

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any, Self
@@ -57,10 +57,7 @@ class Torch(Device):
 
     @contextmanager
     def keeping(self, working: int = 0) -> Iterator[Self]:
-        # Under a caller's autocast, a job's products would keep two or three digits.
-        torch, kind = sys.modules.get("torch"), self.place.partition(":")[0]
-        exact = nullcontext() if torch is None else torch.autocast(kind, enabled=False)
-        with exact, super().keeping(working) as device:
+        with self._full_precision(), super().keeping(working) as device:
             yield device
 
     def for_any_thread(self) -> Self:
@@ -93,6 +90,22 @@ class Torch(Device):
         if int(self.place.partition(":")[2] or 0) >= count:
             return f"torch finds {count} GPU{'s' * (count > 1)}" if count else "torch finds no GPU"
         return _failure(self)
+
+    @contextmanager
+    def _full_precision(self) -> Iterator[None]:
+        """Under a caller's autocast or TF32, a job's products would keep two or three digits."""
+        torch, kind = sys.modules.get("torch"), self.place.partition(":")[0]
+        with ExitStack() as stack:
+            if torch is not None:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+                matmul = torch.backends.cuda.matmul
+                # torch 2.9 added the first setting, and refuses to read the second after its use.
+                precision = getattr(matmul, "fp32_precision", None)
+                coarse = matmul.allow_tf32 if precision is None else precision == "tf32"
+                if coarse and kind == "cuda":
+                    matmul.allow_tf32 = False
+                    stack.callback(setattr, matmul, "allow_tf32", True)
+            yield
 
     def take_from_cupy(self) -> None:
         """Have CuPy hand back the memory that it keeps for reuse, as torch cannot take it."""
