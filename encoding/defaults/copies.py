@@ -62,32 +62,35 @@ def _with_totals(y: Values) -> Values:
 
 def _partners(x: Values, y: Values) -> tuple[Indices, dict[int, int]]:
     """The columns of x that turn often, and for some a like column of y, the likeliest first."""
-    mine, theirs = _courses(x), {course: at for at, course in reversed(_courses(y).items())}
+    mine, theirs = dict(_courses(x)), dict[bytes, int]()
+    wanted = set(mine.values())
+    for at, course in _courses(y):
+        if course in wanted:
+            theirs.setdefault(course, at)
     partners = {at: theirs[course] for at, course in mine.items() if course in theirs}
     lively = np.array(list(mine), np.intp)
     if len(lively):  # Rounding changes a course, so as many channels as are cheap are correlated.
         some = np.arange(y.shape[1])[:: -1 - x.size * y.shape[1] // _MOST_PRODUCTS][::-1]
-        likeness = np.abs(_units(x, lively).T @ _units(y, some))
+        units = np.hstack(list(_units(x, lively))).T
+        likeness = np.abs(np.hstack([units @ each for each in _units(y, some)]))
         best = likeness.max(axis=1)
         for at in np.argsort(-best)[: np.count_nonzero(best > _ALIKE)]:
             partners.setdefault(int(lively[at]), int(some[likeness[at].argmax()]))
     return lively, partners
 
 
-def _courses(values: Values) -> dict[int, bytes]:
+def _courses(values: Values) -> Iterator[tuple[int, bytes]]:
     """The rises and falls of each column that turns often."""
     rises, falls = values[1:] > values[:-1], values[1:] < values[:-1]
     steps = np.ascontiguousarray((rises.view(np.int8) - falls.view(np.int8)).T)
     turns = np.count_nonzero(steps[:, 1:] != steps[:, :-1], axis=1)
-    return {int(at): steps[at].tobytes() for at in np.flatnonzero(turns >= FEWEST_TURNS)}
+    return ((int(at), steps[at].tobytes()) for at in np.flatnonzero(turns >= FEWEST_TURNS))
 
 
-def _units(values: Values, columns: Indices) -> Values:
+def _units(values: Values, columns: Indices) -> Iterator[Values]:
     """`_unit` of some columns, a few at a time."""
-    units = np.empty((len(values), len(columns)))
     for first, last in spans(0, len(columns), max(1, _VALUES_AT_ONCE // len(values))):
-        units[:, first:last] = _unit(values[:, columns[first:last]])
-    return units
+        yield _unit(values[:, columns[first:last]])
 
 
 def _unit(values: Values) -> Values:

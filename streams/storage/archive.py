@@ -92,7 +92,7 @@ def load_archive(path: PathLike, kind: str, version: int, classes: Sequence[type
             f"{path} is in format version {attributes.get('version')}, and this calcarine reads "
             f"version {version}; upgrade calcarine"
         )
-    room = min(_LOADED_WHOLE_BYTES, (job_budget() or math.inf) / 4)
+    room = min(_LOADED_WHOLE_BYTES, (job_budget() or math.inf) / 8)
 
     def get_array(place: dict[str, Any]) -> Any:
         nonlocal room
