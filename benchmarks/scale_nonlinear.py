@@ -163,21 +163,23 @@ def killed_processes(name: str, report: Report, folder: Path, options: Namespace
 
 
 def killed_workers(name: str, report: Report, folder: Path, options: Namespace) -> None:
-    """Each of the two in turn, a third and two thirds of the way through a fit."""
+    """One a third of the way through a fit, and the other two thirds of the way through another."""
     data, encoder = smaller(name, folder, 0.02 if report.quick else 0.25)
-    with cluster_of(2) as client:
-        warm_up(data, encoder, options.device)
-        fit = partial(encoder.fit, data.runs(), device=options.device)
-        seconds, model = timed(fit)
-        expected, errors = data.sample(model), []
-        for victim, share in [(0, 1 / 3), (1, 1 / 3), (0, 2 / 3), (1, 2 / 3)]:
-            client.wait_for_workers(2)
+
+    def fit(victim: int = 0, after: float | None = None) -> tuple[float, Any]:
+        """On a cluster of its own, as Dask does not always replace a lost worker."""
+        with cluster_of(2) as client:
+            warm_up(data, encoder, options.device)
             pid = sorted(client.run(os.getpid).values())[victim]
-            timer = threading.Timer(share * seconds, os.kill, (pid, signal.SIGKILL))
-            timer.start()
-            model = fit()
+            timer = threading.Timer(after or 0, os.kill, (pid, signal.SIGKILL))
+            if after is not None:
+                timer.start()
+            seconds, model = timed(lambda: encoder.fit(data.runs(), device=options.device))
             timer.cancel()
-            errors.append(difference(data.sample(model), expected))
+        return seconds, data.sample(model)
+
+    seconds, expected = fit()
+    errors = [difference(fit(each, (1 + each) * seconds / 3)[1], expected) for each in (0, 1)]
     figure = f"differs by at most {max(errors):.0e} in {len(errors)} fits"
     report.row(f"{name}: a worker killed", figure, "same result", max(errors) < 1e-4)
 
