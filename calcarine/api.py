@@ -54,6 +54,7 @@ from encoding.design.plan import Plan, Step
 from encoding.design.task import Task
 from encoding.encoder import Encoder
 from encoding.features.base import FeatureSpace
+from encoding.features.bases.space import Basis
 from encoding.features.categories.space import Categories
 from encoding.features.categories.taxonomy import Taxonomy
 from encoding.features.events import Events
@@ -68,7 +69,7 @@ from encoding.features.spectrogram import Spectrogram
 from encoding.features.words.cooccurrence import Cooccurrence
 from encoding.features.words.embedding import WordEmbedding
 from encoding.features.words.space import WordRate, WordSpace
-from encoding.lags import HRF, Lags
+from encoding.lags import HRF, LagBasis, Lags
 from encoding.loading import load
 from encoding.model import Model, Weights
 from encoding.quality.identity.days import Fingerprints, compare_days

@@ -12,7 +12,7 @@ from encoding.design.resources import Resources
 from encoding.design.task import Task
 from encoding.features.base import FeatureSpace
 from encoding.features.function.space import as_feature_space
-from encoding.lags import HRF, Delays, Lags
+from encoding.lags import Delays, Lags
 from encoding.model import Model, records_of
 from encoding.solvers.contract import Regressor
 from encoding.solvers.driver import as_regressor, fit_task, plan_task
@@ -33,7 +33,7 @@ class Encoder:
     Parameters
     ----------
     features : feature space, function, or a mapping of them by name
-    lags : Lags, HRF, or a mapping of them by feature space
+    lags : Lags, LagBasis, HRF, or a mapping of them by feature space
         By default what the response's `kind` implies: 2 to 8 s for "bold", 0 to 0.2 s for "counts"
         at 10 Hz or more, and 0 for "trials". Otherwise, or where the training runs clearly show
         others, they are measured, and `model.info()` shows them. Features that are made of the
@@ -70,7 +70,7 @@ class Encoder:
                 f"lags are given for {list(lags)}, but the feature spaces are {list(self.features)}"
             )
         for each in lags.values() if isinstance(lags, Mapping) else [lags]:
-            if not isinstance(each, Lags | HRF) and not (each is None and lags is None):
+            if not isinstance(each, Delays) and not (each is None and lags is None):
                 raise TypeError(
                     f"lags must be Lags(first, last) in seconds, or HRF(), not {each!r}"
                 )

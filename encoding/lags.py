@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.features.bases.functions import Shape, check_family, over_lags
 from streams.clock import exact
 from streams.errors import InputError
 from streams.storage.records import storable
@@ -84,6 +85,41 @@ def lags_in_samples(first: int, last: int, rate: Fraction) -> Lags:
     return Lags(float(first / rate), float(last / rate))
 
 
+@storable("lag basis")
+@dataclass(frozen=True)
+class LagBasis:
+    """`n` smooth functions of the lag, from `first` to `last` seconds, with a weight for each.
+
+    A long filter then takes few weights. `model.weights()` still gives it lag by lag.
+
+    Parameters
+    ----------
+    shape : {"log_cosine", "raised_cosine", "spline", "circular"}
+        Log cosines are narrow at `first` and wide at `last`. The others are evenly spaced.
+
+    Examples
+    --------
+    >>> LagBasis(0, 0.2, n=6).basis(Fraction(100)).shape
+    (21, 6)
+    """
+
+    first: float
+    last: float
+    n: int = 8
+    shape: Shape = "log_cosine"
+
+    def __post_init__(self) -> None:
+        Lags(self.first, self.last)  # checks them
+        check_family(self.shape, self.n)
+
+    def samples(self, rate: Fraction) -> range:
+        return Lags(self.first, self.last).samples(rate)
+
+    def basis(self, rate: Fraction) -> NDArray[np.float64]:
+        """(lags, terms). With no more lags than `n`, each lag is a term."""
+        return over_lags(self.shape, self.n, len(self.samples(rate)))
+
+
 @storable("hrf")
 @dataclass(frozen=True)
 class HRF:
@@ -128,4 +164,4 @@ def _response(times: NDArray[Any], delay: float, width: float) -> NDArray[np.flo
     return np.asarray(density(delay, width) - density(16, 1) / 6)
 
 
-Delays = Lags | HRF
+Delays = Lags | LagBasis | HRF

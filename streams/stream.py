@@ -18,6 +18,7 @@ from streams.clock import Clock, Number, exact, exact_rate
 from streams.compute.devices import is_on_card, to_host
 from streams.compute.spool import in_one_pass
 from streams.errors import InputError
+from streams.signals.stamps import on_even_clock
 from streams.sources import (
     ArraySource,
     FilteredSource,
@@ -122,6 +123,45 @@ class Stream:
             channels = Columns.of(name=list(channels))
         first = exact(0 if start is None else start, "start")
         return cls(source, exact_rate(rate), first, channels, kind or "signal", chunk)
+
+    @classmethod
+    def from_samples(
+        cls,
+        values: Any,
+        times: Any,
+        *,
+        rate: Number | str | None = None,
+        max_gap: float | None = None,
+        channels: Channels | Sequence[str] | None = None,
+        name: str | None = None,
+    ) -> "Stream":
+        """A signal with its own time stamps, such as position or pupil size, on an even clock.
+
+        Each value holds until the next stamp, and each even sample is the mean over its time.
+        It is NaN in a gap, and a Run marks the response's samples there invalid.
+
+        Parameters
+        ----------
+        values : array or table, (samples,) or (samples, columns)
+            NaN where nothing was measured, as in a blink.
+        times : array, (samples,)
+            In seconds on the recording's clock, in order. See `transfer_times` for another clock.
+        rate : float
+            Of the result. By default the stamps' usual rate.
+        max_gap : float
+            Stamps that are more seconds apart than this have a gap between them. By default five
+            usual steps. Give `np.inf` for a signal that is logged only when it changes.
+
+        Examples
+        --------
+        >>> np.asarray(Stream.from_samples([1, 2, 3, 4], [0, 1, 2, 5], max_gap=2)).ravel()
+        array([ 1.,  2.,  3., nan, nan,  4.])
+        """
+        if np.ndim(values) == 1:
+            values = np.asanyarray(values)[:, None]
+        given = cls.from_array(values, 1, channels=channels, name=name or "signal")
+        source, clock = on_even_clock(given.source, times, rate, max_gap)
+        return cls(source, clock.rate, clock.start, given.channels)
 
     @property
     def shape(self) -> tuple[int, ...]:

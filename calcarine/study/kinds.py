@@ -16,6 +16,7 @@ from streams.errors import InputError
 
 FEATURES = {
     "raw": "Raw",
+    "basis": "Basis",
     "events": "Events",
     "pixels": "Pixels",
     "lab": "Lab",
@@ -47,7 +48,7 @@ REGRESSORS = {
     "kernel_ridge": "KernelRidgeCV",
     "boosted_volterra": "BoostedVolterra",
 }
-LAGS = {"lags": "Lags", "hrf": "HRF"}
+LAGS = {"lags": "Lags", "basis": "LagBasis", "hrf": "HRF"}
 READERS = {
     "fmri": "read_fmri",
     "events": "read_events",

@@ -12,13 +12,13 @@ from encoding.defaults.excerpts import read_excerpt
 from encoding.design.recipe import Design, Space, stimulus_for
 from encoding.lags import HRF, Delays, lags_in_samples
 from streams.compute.devices import Device
-from streams.ephys.bins import ROUNDING, EvenBins
 from streams.ephys.counts import CountSource
 from streams.errors import InputError
 from streams.events import EventTable
 from streams.matrices import Indices, Values, as_matrix
 from streams.resampling import Resampled
 from streams.run import Run
+from streams.signals.bins import ROUNDING, EvenBins
 from streams.sources import FilteredSource, SlicedSource, Source
 from streams.stream import Stream
 

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from streams.channels import Columns
 from streams.clock import Clock
-from streams.ephys.bins import ROUNDING, Bins, EvenBins, within
 from streams.ephys.coverage import Coverage, Span
 from streams.ephys.store import Batch, SpikeStore
 from streams.errors import InputError
+from streams.signals.bins import ROUNDING, Bins, EvenBins, within
 from streams.sources import BLOCK_BYTES, Source, gather
 from streams.stream import Stream
 

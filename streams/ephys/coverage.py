@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.ephys.bins import Bins, EvenBins
 from streams.ephys.store import SpikeStore
 from streams.errors import InputError
+from streams.signals.bins import Bins, EvenBins
 
 Span = tuple[float, float]
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from streams.ephys.bins import Bins
 from streams.errors import InputError, first_true
 from streams.io.frame_times import read_frame_times
+from streams.signals.bins import Bins
 from streams.storage.files import PathLike
 from streams.stream import Stream
 

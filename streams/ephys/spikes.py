@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from streams.clock import Clock, Number, exact, exact_rate
-from streams.ephys.bins import ROUNDING, EvenBins
 from streams.ephys.counts import CountSource, UnitTimes, count, coverage_of
 from streams.ephys.coverage import Span
 from streams.ephys.frames import SETTLE, FrameTimes
@@ -21,6 +20,7 @@ from streams.errors import InputError, listed
 from streams.events import EventTable
 from streams.io.frame_times import read_frame_times
 from streams.run import Run
+from streams.signals.bins import ROUNDING, EvenBins
 from streams.storage.files import PathLike
 from streams.stream import Stream
 

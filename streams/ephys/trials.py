@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from streams.channels import Columns
 from streams.clock import Clock, exact
-from streams.ephys.bins import Bins
 from streams.ephys.counts import UnitTimes, count
 from streams.errors import InputError, first_true
 from streams.events import EventTable
 from streams.frames import Listeners
 from streams.run import Run
+from streams.signals.bins import Bins
 from streams.sources import DerivedSource, Origins, Source, spans
 from streams.stream import Stream
 

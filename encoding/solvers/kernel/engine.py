@@ -23,7 +23,7 @@ from encoding.solvers.kernel import exact as kernel_exact
 from encoding.solvers.kernel.function import TILE, Kernel, KernelFit, chosen_rows, tile_height
 from encoding.solvers.kernel.nystrom import direct as nystrom
 from encoding.solvers.kernel.nystrom import iterative as nystrom_iterative
-from encoding.solvers.kernel.nystrom.direct import Basis, Sums
+from encoding.solvers.kernel.nystrom.direct import CentreBasis, Sums
 from encoding.solvers.kernel.nystrom.tiles import Tiles
 from encoding.solvers.predictor import PredictorFit
 from encoding.solvers.ridge.engine import problem_of, solve_targets
@@ -248,10 +248,10 @@ def fit(design: LazyDesign, kernel: Kernel, search: Search) -> PredictorFit:
                 positions = np.sort(nystrom_iterative.shuffled(design)[:drawn])
             step = {"all": (design, kernel, positions, known)}
             (factor,) = work.map("Factorising centres", _factor_centres, step)
-            basis = Basis(kernel, *factor, device)
+            basis = CentreBasis(kernel, *factor, device)
             del factor  # its float64 may not be needed
         else:
-            basis = Basis(kernel, known, sums.whitening, False, device)
+            basis = CentreBasis(kernel, known, sums.whitening, False, device)
         small = double and sums is None and count * (len(positions) or shape.columns) < 1e7
         plan, problem = planned(basis.delicate or small, len(basis.centres))
         basis, centres = basis.in_precision(plan.dtype), basis.centres
@@ -324,7 +324,7 @@ def _factor_centres(
 
 
 def _iterating(
-    design: LazyDesign, plan: RidgePlan, basis: Basis, centres: Indices, problem: Problem
+    design: LazyDesign, plan: RidgePlan, basis: CentreBasis, centres: Indices, problem: Problem
 ) -> Prepared:
     # Channels that were recorded in different runs each have a solver, and share the room.
     solvers = len(np.unique(design.present, axis=1).T)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.ephys.bins import merged
 from streams.ephys.spikes import Spikes
 from streams.ephys.store import RaggedCodes, SpikeStore
 from streams.ephys.trains import unit_name
@@ -17,6 +16,7 @@ from streams.errors import InputError, import_extra, listed
 from streams.events import EventTable
 from streams.io.arrays import read_array
 from streams.io.binary import damaged, parsing
+from streams.signals.bins import merged
 from streams.storage.files import PathLike, existing
 
 

@@ -36,7 +36,7 @@ _REDUNDANT, _SINGLE_PRECISION = 1e-11, 1e-4
 
 
 def factor_centres(kernel: Kernel, centres: Array, device: Device) -> tuple[Matrix, Matrix, bool]:
-    """The `centres`, `whitening` and `delicate` of a Basis, by a Cholesky factorisation."""
+    """The `centres`, `whitening` and `delicate` of a CentreBasis, by a Cholesky factorisation."""
     xp, count = device.xp, centres.shape[0]
     if not kernel.definite:
         identity = xp.eye(count, dtype=xp.float64, device=centres.device)
@@ -83,7 +83,7 @@ def _inverse_factor(matrix: Array, device: Device) -> tuple[Indices, Array, floa
 
 
 @dataclass(frozen=True, eq=False)
-class Basis:
+class CentreBasis:
     """The centres that add something to the others, and R, (centres, features)."""
 
     kernel: Kernel
@@ -94,7 +94,7 @@ class Basis:
     device: Device
     dtype: Any = np.float64
 
-    def in_precision(self, dtype: Any) -> "Basis":
+    def in_precision(self, dtype: Any) -> "CentreBasis":
         stored = isinstance(self.whitening, LazyMatrix)  # then it reaches a worker as a path
         whitening = self.whitening if stored else np.asarray(self.whitening, dtype)
         return replace(self, whitening=whitening, dtype=dtype)
@@ -123,7 +123,7 @@ class _Features(DeviceMatrix):
 
     seeks_columns = False
 
-    def __init__(self, design: LazyDesign, run: int, basis: Basis) -> None:
+    def __init__(self, design: LazyDesign, run: int, basis: CentreBasis) -> None:
         self.design, self.basis = design.only_run(run), basis
         self.shape = (design.recordings[run].length, basis.whitening.shape[1])
         self.dtype = np.dtype(basis.dtype)
@@ -145,7 +145,7 @@ class _Features(DeviceMatrix):
         return values[:, slice(*columns.indices(size))]
 
 
-def _near_mean(basis: Basis) -> NDArray[Any]:
+def _near_mean(basis: CentreBasis) -> NDArray[Any]:
     """The mean of Φ over some centres. Moments can be summed about it, which saves a pass."""
     device, centres = basis.device, fetch(basis.centres, basis.device)
     some = basis.columns(centres[:: -(-centres.shape[0] // 256), :])
@@ -170,7 +170,7 @@ def direct(
     work: Workspace,
     plan: RidgePlan,
     design: LazyDesign,
-    basis: Basis,
+    basis: CentreBasis,
     problem: Problem,
     earlier: Sums | None,
 ) -> tuple[Sums, Callable[[Problem], Prepared]]:

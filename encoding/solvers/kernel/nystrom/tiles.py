@@ -10,7 +10,7 @@ import numpy as np
 
 from encoding.design.lazy import LazyDesign
 from encoding.solvers.kernel.function import joined
-from encoding.solvers.kernel.nystrom.direct import Basis
+from encoding.solvers.kernel.nystrom.direct import CentreBasis
 from encoding.solvers.ridge.problem import Problem
 from streams.compute.crew import crew
 from streams.compute.devices import Array, add_up, to_host
@@ -81,7 +81,7 @@ class Tiles:
         self,
         design: LazyDesign,
         problem: Problem,
-        basis: Basis,
+        basis: CentreBasis,
         height: int,
         room: int,
         alone: bool,

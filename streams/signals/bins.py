@@ -1,6 +1,7 @@
 """Bins of time, and the intervals that they must lie in."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,15 @@ class Bins:
     def edges(self, first: int, last: int) -> Edges:
         return self.starts[first:last], self.stops[first:last]
 
+    @cached_property
+    def width(self) -> float:
+        """The mean."""
+        return float(np.mean(self.stops - self.starts))
+
+    def places(self, times: NDArray[np.float64]) -> NDArray[np.intp]:
+        """Of rising bins, the last to have started at each time, or else the first."""
+        return np.maximum(np.searchsorted(self.starts, times, side="right") - 1, 0)
+
 
 @dataclass(frozen=True)
 class EvenBins:
@@ -50,6 +60,15 @@ class EvenBins:
     def edges(self, first: int, last: int) -> Edges:
         edges = float(self.clock.start) + np.arange(first, last + 1) / float(self.clock.rate)
         return edges[:-1], edges[1:]
+
+    @property
+    def width(self) -> float:
+        return float(1 / self.clock.rate)
+
+    def places(self, times: NDArray[np.float64]) -> NDArray[np.intp]:
+        """The bin that holds each time, or else the nearest."""
+        places = np.floor((times - float(self.clock.start)) * float(self.clock.rate))
+        return np.asarray(np.clip(places, 0, len(self) - 1), np.intp)
 
 
 def merged(intervals: Any) -> NDArray[np.float64]:

@@ -1,0 +1,1 @@
+"""Smooth basis functions, over the values of a signal or over lags."""
