@@ -8,6 +8,7 @@ import numpy as np
 
 from encoding.holdout.marks import LOSSY, Marks, marker, of_identity, of_rows
 from streams.clock import Clock
+from streams.compute.work import Workspace
 from streams.matrices import Matrix
 from streams.run import Run, Stimuli
 from streams.storage.records import storable
@@ -42,8 +43,7 @@ class LazyShown:
     def of(cls, run: Run, names: Iterable[str]) -> "LazyShown":
         """The stimuli that feature spaces of these `names` would get."""
         clock, names = run.response.clock, list(names)
-        known = isinstance(run, _MarkedRun) and run.marked == (id(run.stimulus), clock)
-        if isinstance(run, _MarkedRun) and known and set(names) <= run.shown.markers.keys():
+        if isinstance(run, _MarkedRun) and run.knows(names):
             return run.shown
         shown = cls.of_stimuli(run.stimulus, clock, names)
         if run.identity is not None:
@@ -97,10 +97,24 @@ def _in_memory(marks: Marks | str) -> Marks | str:
 class _MarkedRun(Run):
     def __init__(self, run: Run, shown: LazyShown) -> None:
         vars(self).update(vars(run))
-        self.shown, self.marked = shown, (id(run.stimulus), run.response.clock)
+        self.shown, self.marked = shown, (run.stimulus, run.response.clock)
+
+    def knows(self, names: list[str]) -> bool:
+        stimulus, clock = self.marked
+        same = stimulus is self.stimulus and clock == self.response.clock
+        return same and set(names) <= self.shown.markers.keys()
 
 
 def marked(runs: Sequence[Run], names: Iterable[str]) -> list[Run]:
     """Private copies of the runs, which remember their marks from one fit or score to the next."""
     names = list(names)
     return [_MarkedRun(run, LazyShown.of(run, names)) for run in runs]
+
+
+def read_on_workers(shown: Iterable[LazyShown | None], work: Workspace) -> None:
+    """On a cluster, have the workers make the marks that are still to come."""
+    if work.client is not None:
+        waiting = [each for each in shown if each and any(map(callable, each.markers.values()))]
+        found = work.run("Looking for repeats", LazyShown.read, [(each,) for each in waiting])
+        for each, marks in zip(waiting, found, strict=True):
+            each.keep(marks)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from streams.storage.files import cache_folder, explaining_full_disk
-from streams.storage.staging import discard_lock, try_lock
+from streams.storage.staging import MACHINE, discard_lock, staging_folder, try_lock
 
 _ABANDONED_SECONDS = 14 * 24 * 3600
 
@@ -28,7 +28,7 @@ class Scratch:
             _remove_abandoned(root)
             lock = _try_lock(root / key) if key else None
             self._resumable = [lock is not None]
-            self.path = root / (key if key and lock else f"private-{uuid.uuid4().hex}")
+            self.path = root / (key if key and lock else _private_name())
             self._lock = lock or _try_lock(self.path)
             self.path.mkdir(exist_ok=True)
         self._release = weakref.finalize(self, _release, self.path, self._lock, self._resumable)
@@ -39,6 +39,18 @@ class Scratch:
     def abandon(self) -> None:
         """Let go of the folder now, so that a second attempt in this process can resume."""
         self._release()
+
+
+def seen_by_workers(client: Any, folder: Path) -> bool:
+    """Whether a cluster's workers see what this process writes in `folder`."""
+    with explaining_full_disk(folder):
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with staging_folder(folder) as trial:
+            return bool(client.submit(Path.is_dir, trial, pure=False).result())
+
+
+def _private_name() -> str:
+    return f"private-{MACHINE}-{uuid.uuid4().hex}"
 
 
 def _try_lock(folder: Path) -> Any:
@@ -52,17 +64,20 @@ def _release(folder: Path, lock: Any, resumable: list[bool]) -> None:
     # The rename makes it vanish at once, so that a kill cannot leave half a checkpoint. Windows
     # refuses it while a file is open, and a later job then removes the folder.
     with suppress(OSError):
-        doomed = folder.rename(folder.with_name(f"private-{uuid.uuid4().hex}"))
+        doomed = folder.rename(folder.with_name(_private_name()))
         shutil.rmtree(doomed, ignore_errors=True)
     discard_lock(lock)
 
 
 def _remove_abandoned(root: Path) -> None:
-    """Remove what killed jobs left: private folders at once, and checkpoints once they are old."""
+    """Remove what killed jobs left: this machine's private folders at once, and others when old.
+
+    Some shared file systems lock only within one machine.
+    """
     for folder in root.iterdir():
         try:
             old = time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS
-            stale = folder.is_dir() and (old or folder.name.startswith("private-"))
+            stale = folder.is_dir() and (old or folder.name.startswith(f"private-{MACHINE}"))
             if stale and (lock := _try_lock(folder)):
                 _release(folder, lock, [False])
         except (FileNotFoundError, PermissionError):

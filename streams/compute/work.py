@@ -5,12 +5,12 @@ run again. That one rule gives bounded memory, checkpoints, and clusters on whic
 other files, not data.
 """
 
-import io
 import json
-import pickle
+import os
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar, copy_context
+from contextlib import nullcontext, suppress
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,13 +20,12 @@ from urllib.parse import quote
 import numpy as np
 
 from streams.chunked.graphs import DaskSource, spool_on_cluster
-from streams.chunked.source import ChunkedSource
+from streams.compute.parcels import Outbox, Parcel, not_shared
 from streams.compute.progress import Progress
 from streams.compute.spool import SPOOL, Spool
 from streams.compute.threads import side_by_side
 from streams.errors import InputError
 from streams.matrices import NpyFile, copy_to_memory, write_npy
-from streams.sources import SlicedSource, Source
 from streams.storage.files import atomic
 from streams.storage.records import decode, encode
 from streams.storage.staging import clear_abandoned
@@ -34,8 +33,6 @@ from streams.storage.staging import clear_abandoned
 T = TypeVar("T")
 Steps = Mapping[str, tuple[Any, ...]]
 """The arguments of each step, under a name that says which step of the job it is."""
-
-_APART: ContextVar[list[DaskSource]] = ContextVar("sources sent apart")
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ class Workspace:
         clear_abandoned(self.folder)  # once, as the folder may hold thousands of steps
         places = [self.folder / self._next_name(function, name) for name in steps]
         waiting = [
-            (place, function, arguments, self.durable)
+            (place, function, self.durable, *arguments)
             for place, arguments in zip(places, steps.values(), strict=True)
             if not place.exists()
         ]
@@ -86,21 +83,30 @@ class Workspace:
         if self.client is None:
             jobs = [partial(function, *arguments) for arguments in steps]
             return side_by_side(jobs, at_once, lambda count: report(stage, done + count, total))
+        if not steps:
+            return []
         from distributed import as_completed
 
-        futures = [self.client.submit(call, pure=False) for call in self._calls(function, steps)]
-        try:
-            for count, future in enumerate(as_completed(futures), done + 1):
-                if future.status == "error":
-                    future.result()
-                report(stage, count, total)
-            return list(self.client.gather(futures))
-        finally:
-            self.client.cancel(futures)
+        with nullcontext() if self.folder is None else Outbox(self.folder) as outbox:
+            calls = self._calls(function, steps, outbox)
+            futures = [self.client.submit(call, pure=False) for call in calls]
+            try:
+                for count, future in enumerate(as_completed(futures), done + 1):
+                    if future.status == "error":
+                        future.result()
+                    report(stage, count, total)
+                return list(self.client.gather(futures))
+            finally:
+                self.client.cancel(futures)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """One small result, made where the steps run, as only there is the device at hand."""
-        return Workspace(client=self.client).run("", function, [arguments])[0]
+        return Workspace(self.folder, self.client).run("", function, [arguments])[0]
+
+    @property
+    def workers(self) -> int:
+        """How many steps run at once."""
+        return 1 if self.client is None else max(1, sum(self.client.nthreads().values()))
 
     def copy(self, stage: str, matrices: Mapping[str, Any], at_once: int = 1) -> list[Any]:
         """Private copies of matrices, each read once and in order, whose columns read quickly."""
@@ -108,19 +114,32 @@ class Workspace:
         steps = {name: (matrix,) for name, matrix in matrices.items()}
         return self.map(stage, function, steps, at_once)
 
-    def _calls(self, function: Callable[..., Any], steps: list[tuple[Any, ...]]) -> list["_Step"]:
-        """The steps for workers, which have first computed the Dask arrays that those read."""
-        calls, spool = [_Step(function, each) for each in steps], SPOOL.get()
+    def _calls(
+        self, function: Callable[..., Any], steps: list[tuple[Any, ...]], outbox: Outbox | None
+    ) -> list["_Step"]:
+        """The steps for workers, which have first computed the Dask arrays that those read.
+
+        Arguments that all steps have in common are pickled once.
+        """
+        alike = [all(each is own[0] for each in own) for own in zip(*steps, strict=False)]
+        common = {at: steps[0][at] for at, same in enumerate(alike) if same}
+        shared, spool = Parcel((function, common), outbox), SPOOL.get()
+        own = [{at: a for at, a in enumerate(each) if at not in common} for each in steps]
+        parcels = [shared, *(Parcel(each, outbox) for each in own)]
         wanted: dict[DaskSource, list[tuple[int, int]]] = {}
-        for source, span in (each for call in calls for each in call.reads):
+        for source, span in (each for parcel in parcels for each in parcel.reads):
             wanted.setdefault(source, []).append(span)
         spooled: set[DaskSource] = set()
-        if spool and any(call.chunked for call in calls) and spool.share(self.client):
+        if spool and any(each.chunked for each in parcels) and spool.share(self.client):
             spooled = spool_on_cluster(spool, self.client, wanted)
-        for call in calls:
-            call.sources = [s.without_graph() if s in spooled else s for s, _ in call.reads]
-            call.spool, call.reads = spool if call.chunked else None, []
-        return calls
+        for each in parcels:
+            each.sources = [s.without_graph() if s in spooled else s for s, _ in each.reads]
+            each.reads = []
+        name = _name_of(common.get(1, function) if function is _run_and_store else function)
+        return [
+            _Step(name, shared, each, spool if shared.chunked or each.chunked else None)
+            for each in parcels[1:]
+        ]
 
     def _next_name(self, function: Callable[..., Any], step: str) -> str:
         name = quote(f"{_name_of(function).strip('_')}-{step}", safe="")
@@ -133,10 +152,7 @@ class Workspace:
             return array if len(array.shape) > 1 else np.load(array.path, allow_pickle=False)
 
         if not place.exists():
-            raise InputError(
-                f"the workers do not share the folder {self.folder} with this process; set "
-                "CALCARINE_CACHE, or `checkpoint`, to a folder that every machine sees"
-            )
+            raise not_shared(self.folder)
         try:
             return decode(json.loads((place / "result.json").read_bytes()), get_array)
         except (OSError, ValueError, EOFError) as error:
@@ -144,50 +160,19 @@ class Workspace:
 
 
 class _Step:
-    """A call for a worker, in which stored results travel as paths, and Dask arrays apart.
+    """A call for a worker: the function and the `shared` arguments, and then its `own`."""
 
-    Attributes
-    ----------
-    reads : Each Dask array in it, with the samples that it has of that.
-    sources : What stands for each of those on the worker.
-    chunked : Whether it holds any source that goes through a spool.
-    """
-
-    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        import cloudpickle
-
-        reads: list[tuple[DaskSource, tuple[int, int]]] = []
-        self.reads, self.sources, self.chunked = reads, list[DaskSource](), False
-        self.spool: Spool | None = None
-
-        def by_reference(value: Any) -> Any:
-            if isinstance(value, NpyFile):
-                return value.as_path()
-            root, first = value, 0
-            while isinstance(root, SlicedSource):
-                first, root = first + root.first, root.parent
-            self.chunked |= isinstance(root, ChunkedSource)
-            if not isinstance(root, DaskSource):
-                return None
-            reads.append((root, (first, first + value.shape[0])))
-            return _sent_apart, (len(reads) - 1, first, value.shape[0])
-
-        class ByReference(cloudpickle.Pickler):  # type: ignore[misc]
-            def reducer_override(self, value: Any) -> Any:
-                return by_reference(value) or super().reducer_override(value)
-
-        buffer = io.BytesIO()
-        ByReference(buffer).dump((function, arguments))
-        self.call, self.__name__ = buffer.getvalue(), _name_of(function)
+    def __init__(self, name: str, shared: Parcel, own: Parcel, spool: Spool | None) -> None:
+        self.__name__, self.shared, self.own, self.spool = name, shared, own, spool
 
     def __call__(self) -> Any:
         return copy_context().run(self._run)
 
     def _run(self) -> Any:
-        _APART.set(self.sources)
         SPOOL.set(self.spool)
-        function, arguments = pickle.loads(self.call)
-        return function(*arguments)
+        function, arguments = self.shared.open()
+        arguments |= self.own.open()
+        return function(*(arguments[at] for at in range(len(arguments))))
 
 
 def passed_on(value: T) -> Callable[[], T] | None:
@@ -195,15 +180,10 @@ def passed_on(value: T) -> Callable[[], T] | None:
 
     None if it holds a Dask graph, whose chunks the workers could not share.
     """
-    step = _Step(_copy, (value,))
-    step.sources, step.reads = [source for source, _ in step.reads], []
-    step.spool = SPOOL.get() if step.chunked else None
-    return None if any(each.array is not None for each in step.sources) else step._run
-
-
-def _sent_apart(number: int, first: int, length: int) -> Source:
-    source = _APART.get()[number]
-    return source if length == source.shape[0] else SlicedSource(source, first, length)
+    parcel = Parcel((_copy, {0: value}))
+    parcel.sources, parcel.reads = [source for source, _ in parcel.reads], []
+    step = _Step("copy", parcel, Parcel({}), SPOOL.get() if parcel.chunked else None)
+    return None if any(each.array is not None for each in parcel.sources) else step._run
 
 
 def _name_of(function: Callable[..., Any]) -> str:
@@ -214,8 +194,16 @@ def _copy(matrix: T) -> T:
     return matrix  # storing the result makes the copy
 
 
+def _write_or_link(path: Path, array: Any) -> None:
+    """Our own files never change, so a second name for one is as good as a copy."""
+    if isinstance(array, NpyFile):
+        with suppress(OSError):
+            return os.link(array.path, path)
+    return write_npy(path, array)
+
+
 def _run_and_store(
-    place: Path, function: Callable[..., Any], arguments: tuple[Any, ...], durable: bool
+    place: Path, function: Callable[..., Any], durable: bool, *arguments: Any
 ) -> None:
     if place.exists():
         return
@@ -227,7 +215,7 @@ def _run_and_store(
 
             def put_array(array: Any) -> str:
                 names.append(f"{len(names)}.npy")
-                write_npy(draft / names[-1], array)
+                _write_or_link(draft / names[-1], array)
                 return names[-1]
 
             (draft / "result.json").write_text(json.dumps(encode(result, put_array)))

@@ -16,8 +16,9 @@ from typing import Any
 
 _PREFIX = ".partial-"
 _LOCK = f"{_PREFIX}lock"
+MACHINE = hashlib.sha256(platform.node().encode()).hexdigest()[:12]
 # Some shared file systems lock only within one machine, so a lock tells nothing to the others.
-_LOCKED_HERE = _PREFIX + hashlib.sha256(platform.node().encode()).hexdigest()[:12]
+_LOCKED_HERE = _PREFIX + MACHINE
 _ABANDONED_SECONDS = 24 * 3600
 
 PREVIOUS = "previous-"

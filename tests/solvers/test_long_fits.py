@@ -1,6 +1,7 @@
 """Every regressor plans, resumes, and runs on a cluster."""
 
 import gc
+import pickle
 from threading import RLock
 
 import numpy as np
@@ -128,10 +129,10 @@ def test_a_cluster_gives_the_same_fits_and_is_sent_no_large_array(runs, monkeypa
 
     pack = work._Step.__init__
 
-    def measured(step, function, arguments):
-        pack(step, function, arguments)
-        name = (arguments[1] if function is work._run_and_store else function).__name__
-        sent[name] = max(sent.get(name, 0), len(step.call))
+    def measured(step, name, *parts):
+        pack(step, name, *parts)
+        filed = sum(place.stop - place.start for each in parts[:2] for place in each.arrays)
+        sent[name] = max(sent.get(name, 0), len(pickle.dumps(step)) + filed)
 
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     monkeypatch.setattr(work._Step, "__init__", measured)

@@ -1,6 +1,7 @@
 """Dask inputs on a cluster: where their graphs run, and what passes through the client."""
 
 import os
+import pickle
 import uuid
 from collections import Counter
 
@@ -69,8 +70,8 @@ def test_a_graph_runs_once_on_the_workers_and_nothing_large_is_sent(
 
         def submitting(call, *arguments, **options):
             if isinstance(call, work._Step):
-                sizes.append(len(call.call))
-                assert all(source.array is None for source in call.sources)
+                sizes.append(len(pickle.dumps(call)))
+                assert all(s.array is None for s in (*call.shared.sources, *call.own.sources))
             return submit(call, *arguments, **options)
 
         def gathering(*arguments, **options):
