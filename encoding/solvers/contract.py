@@ -207,7 +207,8 @@ class Fit(ABC):
         raise InputError(
             "this model keeps nothing of its runs to add to: only exact ridge, Nyström and "
             "BoostedVolterra fits do, unless saved with updatable=False or, for the last two, by "
-            "the first release. Fit again on all the runs"
+            "the first release. Fit again on all the runs; a KernelRidgeCV is a Nyström one if its "
+            "`n_centers` are fewer than the samples"
         )
 
     @property

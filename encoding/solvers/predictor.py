@@ -1,5 +1,6 @@
 """A fit that is any function of the scaled, lagged features."""
 
+import logging
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from encoding.design.bands import Band, band_slices, design_rows
 from encoding.design.lazy import LazyDesign
 from encoding.design.recording import Recording, not_finite
-from encoding.design.scaling import with_reach
+from encoding.design.scaling import feature_statistics, with_reach
 from encoding.design.survey import FAULTS
 from encoding.design.task import Earlier
 from encoding.solvers.contract import Fit
@@ -25,6 +26,8 @@ from streams.storage.records import Extensible, storable
 
 # On a card. A predictor may build far more for each row than the row holds.
 _MOST_ROWS = 2**16
+_MOST_NAMED = 5
+_LOG = logging.getLogger("calcarine")
 
 
 class Predictor(Extensible):
@@ -92,6 +95,21 @@ class Past:
     token: str
 
 
+def _unused_features(design: LazyDesign) -> str:
+    """A sentence on those that only began to vary once the scaling was fixed, if there are any."""
+    now = feature_statistics(design.bands, design.recordings, fit_intercept=True)[1]
+    named = [
+        f"{band.name}[{column}]"
+        for band, first, scale in zip(design.bands, design.scales, now, strict=True)
+        for column in np.flatnonzero(np.isinf(first) & np.isfinite(scale))
+    ]
+    more = f" and {len(named) - _MOST_NAMED:,} more" * (len(named) > _MOST_NAMED)
+    return (
+        "Features that were constant in the first fit stay unused, though they vary now: "
+        f"{', '.join(named[:_MOST_NAMED])}{more}. Fit again on all the runs to use them."
+    ) * bool(named)
+
+
 @storable("general solution")
 @dataclass(frozen=True, eq=False)
 class PredictorFit(Fit):
@@ -131,7 +149,11 @@ class PredictorFit(Fit):
             return self
         runs = [each if with_samples else each.without_data() for each in design.recordings]
         past = Past(runs, design.scales, state, uuid.uuid4().hex)
-        return replace(self, past=past, note=note if design.task.earlier.recordings else "")
+        if not design.task.earlier.recordings:
+            return replace(self, past=past)
+        if unused := _unused_features(design):
+            _LOG.warning(unused)
+        return replace(self, past=past, note=f"{note} {unused}".strip())
 
     @property
     def takes_runs(self) -> bool:

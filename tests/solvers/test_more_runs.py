@@ -145,11 +145,20 @@ def test_a_nystrom_model_is_updated_on_any_device(solver, other_device):
     np.testing.assert_allclose(predicted(there, runs[0]), predicted(here, runs[0]), atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["nystrom", "volterra"])
+def test_a_feature_that_only_varies_later_is_named(name, caplog):
+    still = cal.Stream.from_array(np.asarray(day(0).stimulus) * [1, 1, 0, 1], 1)
+    encoder = nystrom() if name == "nystrom" else volterra(max_rounds=1)
+    model = encoder.fit(cal.Run(still, day(0).response)).update(day(1))
+    assert all("vary now: features[2]. Fit again" in t for t in (caplog.text, str(model.info())))
+    assert "unused" not in encoder.fit(day(0)).update(day(1)).info()["updated"]
+
+
 def test_a_model_that_keeps_nothing_says_so(tmp_path):
     model = nystrom().fit([day(0), day(1)])
     model.save(tmp_path / "bare", updatable=False)
     for each in (cal.load(tmp_path / "bare"), nystrom(n_centers=None).fit(day(0))):
-        with pytest.raises(cal.InputError, match=r"keeps nothing of its runs.*Fit again"):
+        with pytest.raises(cal.InputError, match=r"keeps nothing of its runs.*n_centers"):
             each.update(day(2))
 
 
