@@ -44,7 +44,7 @@ def prepare(
     flat = np.abs(means).max() * len(factor.values) > _FLAT * factor.values[resolved.kept].sum()
     cancels = flat and problem.dtype == np.float32 and problem.penalties.fit_intercept
     found = from_samples.Products([], None, None, 0 * means if cancels else means)
-    solve = partial(from_samples.solve, problem, found, folds, [factor], np.ones((1, 1)))
+    solve = from_samples.Factored(problem, found, folds, [factor], np.ones((1, 1)))
     if not cancels:
         return solve
     mean_row = np.zeros(len(rows))

@@ -15,6 +15,8 @@ from encoding.design.recording import Recording
 from encoding.design.scaling import feature_statistics, with_reach
 from encoding.design.task import Task
 from encoding.solvers.contract import Regressor
+from encoding.solvers.ridge.absent.sharing import Sharing
+from encoding.solvers.ridge.from_samples import SampleSolver
 from encoding.solvers.ridge.planning import choose_solver, make_plan
 from encoding.solvers.ridge.problem import Penalties, Problem, has_mixed_units
 from encoding.solvers.ridge.search import Choice
@@ -28,6 +30,9 @@ from streams.compute.work import Workspace
 from streams.errors import InputError
 from streams.matrices import Indices
 from streams.sources import spans
+
+_Found = tuple[Indices, Choice, Indices | slice]
+"""Some targets, and their rows in a choice."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +93,9 @@ class Ridge(Regressor):
         if solver.needs_moments:
             cells = sum_moments(work, plan, problem, design.cells, cells)
         job = RidgeJob(work, plan, design.cells, weightings, cells, refinable)
-        choices = solve_targets(work, plan, problem, design.faults, partial(solver.prepare, job))
+        sharing = Sharing(solver, job, problem) if isinstance(solver, SampleSolver) else None
+        prepare = partial(solver.prepare, job)
+        choices = solve_targets(work, plan, problem, design.faults, prepare, sharing)
 
         def joined(field: str) -> Any:
             return np.concatenate([getattr(choice, field) for choice in choices])
@@ -138,22 +145,30 @@ def solve_targets(
     problem: Problem,
     faults: NDArray[np.int8],
     prepare: Callable[[Problem], Prepared],
+    sharing: Sharing | None = None,
 ) -> list[Choice]:
     """Each block of targets, fitted by what `prepare` makes of the runs that recorded them.
 
     One set of runs is prepared at a time, and forgotten before the next. The one with the most
-    targets comes last, and its steps take in what the others found.
+    targets comes last, and its steps take in what the others found. With `sharing`, that may be
+    the set of all the runs, from whose factors other sets are then fitted.
     """
     patterns = sorted(_patterns(problem.recordings, faults), key=lambda each: len(each[1]))
+    patterns, shared = sharing.split(patterns) if sharing else (patterns, [])
     blocks = [slice(*span) for span in spans(0, len(faults), plan.block)]
-    found: list[list[tuple[Indices, Choice]]] = [[] for _ in blocks]
+    found: list[list[_Found]] = [[] for _ in blocks]
     for runs, targets in patterns[:-1]:
         inside = {at: own for at, block in enumerate(blocks) if len(own := _within(targets, block))}
         choices = _solve_few(work, prepare(replace(problem, runs=runs)), inside.values())
         for (at, own), choice in zip(inside.items(), choices, strict=True):
-            found[at].append((own, choice))
+            found[at].append((own, choice, slice(None)))
     runs, targets = patterns[-1] if patterns else ([], np.arange(0))
     solver = prepare(replace(problem, runs=runs)) if runs else None
+    if sharing and solver and shared:
+        for some, choice in sharing.fit(solver, shared):
+            for at in np.unique(some // plan.block).tolist():
+                rows = np.flatnonzero(some // plan.block == at)
+                found[at].append((some[rows], choice, rows))
     form = plan.shape.samples if plan.is_dual else problem.size, plan.dtype
     steps = {
         f"{block.start}-{block.stop}": (solver, block, _within(targets, block), others, *form)
@@ -206,21 +221,21 @@ def _solve_block(
     solver: Prepared | None,
     columns: slice,
     targets: Indices,
-    others: list[tuple[Indices, Choice]],
+    others: list[_Found],
     width: int,
     dtype: np.dtype[Any],
 ) -> Choice:
     """The `solver` fits the `targets`, and `others` are fitted already. The rest are NaN."""
     count = columns.stop - columns.start
     if solver is not None and len(targets):
-        others = [*others, (targets, _solve_span(solver, targets))]
+        others = [*others, (targets, _solve_span(solver, targets), slice(None))]
     if len(targets) == count:
         return others[0][1]
     alpha, cv_r2, intercept = np.full((3, count), np.nan)
     block = Choice(
         alpha, np.zeros(count, np.intp), cv_r2, intercept, np.zeros((count, width), dtype)
     )
-    for some, choice in others:
+    for some, choice, rows in others:
         for field, values in vars(choice).items():
-            getattr(block, field)[some - columns.start] = np.asarray(values)
+            getattr(block, field)[some - columns.start] = np.asarray(values)[rows]
     return block

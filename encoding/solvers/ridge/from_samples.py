@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoding.design.bands import design_rows
+from encoding.design.bands import band_slices, design_rows
 from encoding.design.plan import Shape, Step
 from encoding.solvers.ridge.conditioning import (
     DWARFS,
@@ -66,7 +66,7 @@ class Products:
     """What coefficients multiply to give each band's mean prediction, (bands, coefficients)."""
 
 
-class _SampleSolver(RidgeSolver):
+class SampleSolver(RidgeSolver):
     """Diagonalises once for each weighting, and scores every fold by `leave_out`'s identity."""
 
     @abstractmethod
@@ -113,10 +113,10 @@ class _SampleSolver(RidgeSolver):
         }
         factors = job.work.map("Factorising", factor, steps)
         job.work.call(self._check, problem, factors[0])
-        return partial(solve, problem, found, folds, factors, job.weightings)
+        return Factored(problem, found, folds, factors, job.weightings)
 
 
-class DualSolver(_SampleSolver):
+class DualSolver(SampleSolver):
     """a = (XXᵀ + αI)⁻¹ y, and w = Xᵀa only on demand. For designs about square, or wider."""
 
     name, method = "dual", "exact, from the kernel between samples"
@@ -130,7 +130,7 @@ class DualSolver(_SampleSolver):
         check_samples(problem, Resolved(plain.values, plain.vectors))
 
 
-class PrimalSolver(_SampleSolver):
+class PrimalSolver(SampleSolver):
     """w = V diag(s / (s² + α)) Uᵀ y, where X = U diag(s) Vᵀ. For fewer columns than samples."""
 
     name, method = "primal", "exact, from the design's singular vectors"
@@ -144,13 +144,13 @@ class PrimalSolver(_SampleSolver):
         check_columns(problem, Resolved(plain.values, plain.to_weights, power=2))
 
 
-def _run_edges(problem: Problem) -> list[int]:
+def run_edges(problem: Problem) -> list[int]:
     return [0, *np.cumsum([each.count for each in problem.present]).tolist()]
 
 
-def _baselines(problem: Problem) -> Values:
+def baseline_rows(problem: Problem) -> Values:
     """Orthonormal indicators of the groups, (baselines, samples)."""
-    groups = np.repeat(problem.groups[problem.runs], np.diff(_run_edges(problem)))
+    groups = np.repeat(problem.groups[problem.runs], np.diff(run_edges(problem)))
     member = (groups == np.unique(groups)[:, None])[
         : None if problem.penalties.fit_intercept else 0
     ]
@@ -159,8 +159,8 @@ def _baselines(problem: Problem) -> Values:
 
 def project(problem: Problem, matrix: Array, baselines: bool = True) -> Array:
     """Take drift, confounds and `baselines` out of the columns of `matrix`, in place."""
-    device, edges = problem.device, _run_edges(problem)
-    bases = [(slice(None), _baselines(problem).T)] if baselines else []
+    device, edges = problem.device, run_edges(problem)
+    bases = [(slice(None), baseline_rows(problem).T)] if baselines else []
     for each, first, last in zip(problem.present, edges, edges[1:], strict=False):
         if each.response.nuisance is not None:
             signals, valid = fetch(each.response.nuisance, device), np.flatnonzero(each.flags())
@@ -192,7 +192,7 @@ def _centring(problem: Problem) -> tuple[list[list[Values]], Values]:
     fixed = None if problem.penalties.fit_intercept else problem.centres
     all_centres = dual_centres(problem.recordings, fixed)
     centres = [all_centres[run] for run in problem.runs]
-    counts = np.diff(_run_edges(problem))
+    counts = np.diff(run_edges(problem))
     levels = []
     for index, band in enumerate(problem.bands):
         windows = training_windows(band, index, problem.present, centres, dtype, problem.device)
@@ -210,17 +210,35 @@ def _design_products(problem: Problem) -> Products:
 
 
 def _kernel_products(problem: Problem) -> Products:
-    device, dtype, xp = problem.device, problem.dtype, problem.device.xp
+    device, dtype = problem.device, problem.dtype
     centres, levels = _centring(problem)
     kernels = []
     for index, (band, scale) in enumerate(zip(problem.bands, problem.scales, strict=True)):
         windows = training_windows(band, index, problem.present, centres, dtype, device)
         kernel = lagged_kernel(band, scale, windows, windows, dtype)
         kernels.append(keep(project(problem, project(problem, kernel).T).T, device))
+    return Products(kernels, None, None, _dual_means(problem, centres, levels[None]))
+
+
+def _dual_means(problem: Problem, centres: list[list[Values]], levels: Values) -> Values:
+    """What dual coefficients multiply to predict each row of `levels`, band by band."""
+    device, xp = problem.device, problem.device.xp
     factors = problem.column_factors(np.ones(len(problem.bands)))
-    probes = device.put(_by_band(problem, levels * factors**2).T, dtype)
-    means = xp.concat([rows @ probes for rows in _valid_rows(problem, centres)])
-    return Products(kernels, None, None, to_host(project(problem, means)).T)
+    probes, places = device.put((levels * factors**2).T, problem.dtype), band_slices(problem.bands)
+    parts = [
+        xp.stack([rows[:, place] @ probes[place, :] for place in places], axis=2)
+        for rows in _valid_rows(problem, centres)
+    ]
+    means = xp.reshape(xp.concat(parts), (-1, len(levels) * len(places)))
+    return to_host(project(problem, means)).T
+
+
+def run_means(problem: Problem, found: Products) -> Values:
+    """`Products.means` of each run in turn."""
+    levels = np.array([_centring(replace(problem, runs=[run]))[1] for run in problem.runs])
+    if found.design is None:
+        return _dual_means(problem, _centring(problem)[0], levels)
+    return np.concatenate([_by_band(problem, level) for level in levels])
 
 
 def _by_band(problem: Problem, row: Values) -> Values:
@@ -232,7 +250,7 @@ def _by_band(problem: Problem, row: Values) -> Values:
 def held_out(problem: Problem, cells: list[NDArray[np.integer]]) -> list[HeldOut]:
     """The folds, as positions among the valid samples."""
     cell = np.concatenate([cells[run][problem.recordings[run].flags()] for run in problem.runs])
-    folds, member = problem.folds.among(cell), _baselines(problem) > 0
+    folds, member = problem.folds.among(cell), baseline_rows(problem) > 0
     pairs = zip(folds.train[:, cell], folds.test[:, cell], strict=True)
     return [HeldOut.of_flags(train, test, member) for train, test in pairs]
 
@@ -265,14 +283,14 @@ def factor(
     """Diagonalise one weighting of the bands, in float64 if `precise`, and prepare its folds."""
     device, dtype, xp = problem.device, problem.dtype, problem.device.xp
     solve_in = np.float64 if precise and not _well_penalised(problem, found, weighting) else dtype
-    baselines = device.put(_baselines(problem), dtype)
+    baselines = device.put(baseline_rows(problem), dtype)
     n_baselines, to_weights = baselines.shape[0], None
     if found.design is None:
         matrix = device.zeros(found.kernels[0].shape, solve_in)
         for weight, kernel in zip(weighting.tolist(), found.kernels, strict=True):
             matrix += fetch(kernel, device, dtype=dtype) * weight
         values, vectors = kernel_spectrum(
-            matrix, device.put(_baselines(problem), solve_in), dtype, device
+            matrix, device.put(baseline_rows(problem), solve_in), dtype, device
         )
     else:
         factors = problem.column_factors(weighting)
@@ -291,34 +309,52 @@ def factor(
     return SampleFactor(values, keep(vectors, device), to_weights, alphas, *prepared)
 
 
-def solve(
-    problem: Problem,
-    found: Products,
-    folds: list[HeldOut],
-    factors: list[SampleFactor],
-    weightings: Values,
-    columns: slice,
-    targets: Indices,
-) -> Choice:
+@dataclass(frozen=True, eq=False)
+class Factored:
     """A `Prepared`, which shares many targets among the cores. Each weighting has a factor."""
-    shares = core_count(problem.device)
-    if shares == 1 or len(targets) < shares * _FEWEST_A_CORE:
-        return _solve(problem, found, folds, factors, weightings, columns, targets)
 
-    def job(some: Indices) -> Choice:
-        own = slice(columns.start + int(some[0]), columns.start + int(some[-1]) + 1)
-        return _solve(problem, found, folds, factors, weightings, own, some - some[0])
+    problem: Problem
+    found: Products
+    folds: list[HeldOut]
+    factors: list[SampleFactor]
+    weightings: Values
 
-    choices = side_by_side([partial(job, some) for some in np.array_split(targets, shares)])
-    fields = zip(*(vars(choice).values() for choice in choices), strict=True)
-    return Choice(*map(np.concatenate, fields))
+    def __call__(self, columns: slice, targets: Indices) -> Choice:
+        shares = core_count(self.problem.device)
+        if shares == 1 or len(targets) < shares * _FEWEST_A_CORE:
+            return _solve(self, columns, targets)
+
+        def job(some: Indices) -> Choice:
+            own = slice(columns.start + int(some[0]), columns.start + int(some[-1]) + 1)
+            return _solve(self, own, some - some[0])
+
+        choices = side_by_side([partial(job, some) for some in np.array_split(targets, shares)])
+        fields = zip(*(vars(choice).values() for choice in choices), strict=True)
+        return Choice(*map(np.concatenate, fields))
+
+    def without_drift(self, coefficients: Array) -> Array:
+        """Rounding leaves a little drift in a dual fit's a, which is overwritten.
+
+        It must go, since w = Xᵀa is made from features whose own drift was never removed.
+        """
+        drifts = any(each.response.nuisance is not None for each in self.problem.present)
+        if self.found.design is not None or not drifts:
+            return coefficients
+        return project(self.problem, coefficients.T, baselines=False).T
+
+    def mean_predictions(self, coefficients: Array, weighting: Indices, means: Matrix) -> Values:
+        """(targets, sets of samples), given the `Products.means` of each set in turn."""
+        rows = fetch(means, self.problem.device, dtype=self.problem.dtype)
+        by_band = to_host(coefficients @ rows.T).reshape(
+            len(weighting), -1, len(self.problem.bands)
+        )
+        gains = self.weightings[weighting][:, None] if self.found.design is None else 1
+        return np.asarray((by_band * gains).sum(axis=2))
 
 
-def _stacked_responses(
-    problem: Problem, columns: slice, targets: Indices, offsets: Values
-) -> Array:
+def stacked_responses(problem: Problem, columns: slice, targets: Indices, offsets: Values) -> Array:
     """(targets, valid samples) on the device, each run moved by its row of `offsets`."""
-    device, dtype, edges = problem.device, problem.dtype, _run_edges(problem)
+    device, dtype, edges = problem.device, problem.dtype, run_edges(problem)
     stacked, moves = device.empty((len(targets), edges[-1]), dtype), device.put(offsets, dtype)
     width = columns.stop - columns.start
     chosen = None if len(targets) == width else device.put(targets)
@@ -335,20 +371,13 @@ def _stacked_responses(
     return stacked
 
 
-def _solve(
-    problem: Problem,
-    found: Products,
-    folds: list[HeldOut],
-    factors: list[SampleFactor],
-    weightings: Values,
-    columns: slice,
-    targets: Indices,
-) -> Choice:
-    device, edges = problem.device, _run_edges(problem)
+def _solve(whole: Factored, columns: slice, targets: Indices) -> Choice:
+    problem, found, folds, factors = whole.problem, whole.found, whole.folds, whole.factors
+    device, edges = problem.device, run_edges(problem)
     counts = np.diff(edges)
     levels = np.array([each.response.level(columns)[targets] for each in problem.present])
     offsets = problem.about_baselines(levels, np.array(problem.runs), counts)
-    responses = _stacked_responses(problem, columns, targets, offsets)
+    responses = stacked_responses(problem, columns, targets, offsets)
     batches = in_batches(folds, edges[-1], device)
     squares = tested_squares(responses, batches, device)
 
@@ -357,15 +386,11 @@ def _solve(
         return SampleCandidate(factors[index], batches, *own, problem.freedom, device)
 
     alpha, weighting, loss, coefficients = choose(
-        candidate, len(weightings), len(targets), problem.screened, device
+        candidate, len(factors), len(targets), problem.screened, device
     )
-    if found.design is None and any(r.response.nuisance is not None for r in problem.present):
-        # Rounding leaves a little drift in a. It must go, since w = Xᵀa is made from features
-        # whose own drift was never removed.
-        coefficients = project(problem, coefficients.T, baselines=False).T
-    by_band = to_host(coefficients @ fetch(found.means, device, dtype=problem.dtype).T)
+    coefficients = whole.without_drift(coefficients)
+    mean_prediction = whole.mean_predictions(coefficients, weighting, found.means)[:, 0]
     coefficients = to_host(coefficients)
-    mean_prediction = (by_band * (weightings[weighting] if found.design is None else 1)).sum(axis=1)
     intercept = (counts @ levels / counts.sum() - mean_prediction) * problem.penalties.fit_intercept
     if found.design is None and len(problem.runs) < len(problem.recordings):
         taking_part = np.isin(np.arange(len(problem.recordings)), problem.runs)

@@ -22,7 +22,7 @@ EXACT_LIMIT = 12_000
 """With more samples and more columns than this, the default solver is iterative."""
 LAPACK_LIMIT = 25_000
 
-_TYPICAL_PENALTIES = 22
+TYPICAL_PENALTIES = 22
 _SCREEN_ABOVE = 1e11
 _DOUBLE_BELOW = 4e9
 _MANY_FOLDS = 60
@@ -76,7 +76,7 @@ def make_plan(
     solver, budget = choose_solver(shape, penalties, summed), resources.budget
     n, p, v, n_weightings = shape.samples, shape.columns, shape.targets, penalties.candidates
     n_folds, rank = len(shape.folds), min(n, p)
-    n_alphas = _TYPICAL_PENALTIES if penalties.alphas is None else len(penalties.alphas)
+    n_alphas = TYPICAL_PENALTIES if penalties.alphas is None else len(penalties.alphas)
     double = 2.0 * n * (rank * p + v * p) + 2.0 * v * min(n, n_folds * p) * rank < _DOUBLE_BELOW
     size = 8 if double or shape.precise else 4
     costs = solver.costs(shape, size, n_alphas, n_weightings, n_bands)
