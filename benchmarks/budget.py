@@ -106,7 +106,11 @@ def sweep(report: Report, shape: str, size: Size, names: Sequence[str], memory: 
         warm, data = Data(Size(), Path(small)), Data(size, Path(folder))
         for name in names:
             CALLS[name](warm)(memory=None)  # imports count as the interpreter
-            found = measure(CALLS[name](data), memory, peak)
+            try:
+                found = measure(CALLS[name](data), memory, peak)
+            except cal.InputError as error:
+                report.row(f"{shape}: {name}", f"failed: {error}", "within 110%", False)
+                continue
             figure = "refused" if found.peak is None else f"{found.peak / 1e6:,.0f} MB"
             figure += f" under {found.budget / 1e6:,.0f} MB, {found.seconds:.1f} CPU-s"
             report.row(f"{shape}: {name}", figure, "within 110%", found.holds)

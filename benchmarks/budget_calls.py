@@ -106,10 +106,16 @@ class Data:
         return x, np.nan_to_num(y, copy=False)
 
     def single(self, part: str, labelled: bool = False) -> list[cal.Run]:
-        """Runs with one stimulus, which if `labelled` is a few columns of 0 and 1."""
+        """Runs with one stimulus, which if `labelled` is a few columns of 0 and 1.
+
+        A decoder refuses held-out runs that lack its channels, so those lack none.
+        """
         stream = partial(cal.Stream.from_array, rate=1)
         return [
-            cal.Run(stream((x[:, :4] > 0.5).astype(np.float32) if labelled else x), stream(y))
+            cal.Run(
+                stream((x[:, :4] > 0.5).astype(np.float32) if labelled else x),
+                stream(np.nan_to_num(y) if part == "test" else y),
+            )
             for x, y in self.arrays[part]
         ]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any
 
 import calcarine
@@ -25,6 +26,7 @@ from encoding.results import standard
 from encoding.scorer import refuse_seen_stimuli
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
+from streams.compute.spool import spooling
 from streams.storage.files import PathLike
 from streams.storage.fingerprints import recall_hashes
 
@@ -184,9 +186,13 @@ def _write(
     import zarr  # noqa: F401 - here, as imports on two threads at once can deadlock
 
     # Saving mostly waits for the disk, so the rest is made meanwhile.
-    with job.output.drafting(replaced) as draft, ThreadPoolExecutor(1) as beside:
+    with (
+        spooling(job.memory),
+        job.output.drafting(replaced) as draft,
+        ThreadPoolExecutor(1) as beside,
+    ):
         with job.stage("Writing results"):
-            saving = beside.submit(model.save, draft / MODEL)
+            saving = beside.submit(copy_context().run, model.save, draft / MODEL)
             results.write_maps(draft, scored, model.channels, picture)
         try:
             with job.stage("Writing the report"):

@@ -1,6 +1,7 @@
 """Scoring a saved model on a study, and comparing two studies."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,10 +14,13 @@ from calcarine.study import history
 from calcarine.study.file import Study
 from calcarine.study.finding import find_runs
 from calcarine.study.history import RunEntry
+from encoding.model import Model
 from streams.channels import Channels
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
+from streams.compute.spool import spooling
 from streams.errors import InputError
+from streams.run import Run
 from streams.storage.files import PathLike
 
 
@@ -77,9 +81,7 @@ def compare_studies(
     else:
         for job in jobs:
             job.previous()
-        (model, runs, held_out), (other, its_runs, its_held_out) = (
-            job.to_score(job.output.folder) for job in jobs
-        )
+        (model, runs, held_out), (other, its_runs, its_held_out) = map(_only_to_predict, jobs)
         _require_same(names, held_out, its_held_out)
         if model.design.cleaning != other.design.cleaning:
             raise InputError(f"{names} clean the responses differently; give both one `cleaning`")
@@ -88,6 +90,13 @@ def compare_studies(
         found, channels = assessor.compare(model, predicted, runs, metric), model.channels
         summary["held_out"] = history.listed(held_out)
     return _result(destination, jobs[0].output.folder, summary, found, channels, None)
+
+
+def _only_to_predict(job: Job) -> tuple[Model, list[Run], list[RunEntry]]:
+    """`Job.to_score`, without what `update` needs, which can be most of a model."""
+    with spooling(job.memory):
+        model, runs, held_out = job.to_score(job.output.folder)
+    return replace(model, solution=model.solution.without_history()), runs, held_out
 
 
 def _require_same(names: str, first: Sequence[RunEntry], second: Sequence[RunEntry]) -> None:

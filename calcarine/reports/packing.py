@@ -11,6 +11,7 @@ Packed = dict[str, Any]
 
 # Leaves four to five significant digits, at any magnitude.
 _DROPPED_BITS = 8
+_CODED_AT_ONCE = 2**16
 
 
 def pack(array: NDArray[Any], dtype: str) -> Packed:
@@ -32,17 +33,23 @@ def pack_floats(values: NDArray[Any]) -> Packed:
 def pack_rows(rows: NDArray[Any]) -> Packed:
     """A byte a value: 255 even steps over each row's own range, and zero for NaN."""
     flat = rows.reshape(len(rows), -1)
-    flat = np.where(np.isfinite(flat), flat, np.nan)
-    low, high = (np.nan_to_num(end.reduce(flat, axis=1)) for end in (np.fmin, np.fmax))
-    step = (high - low) / 254
-    flat -= low[:, None]
-    flat /= np.where(step > 0, step, 1)[:, None]
-    codes = np.nan_to_num(np.rint(flat, out=flat), copy=False, nan=-1) + 1
+    parts = np.array_split(flat, min(len(flat), flat.size // _CODED_AT_ONCE + 1))
+    codes, low, step = map(np.concatenate, zip(*map(_coded, parts), strict=True))
     return {
         "codes": pack(codes.reshape(rows.shape), "uint8"),
         "low": pack(low, "float64"),
         "step": pack(step, "float64"),
     }
+
+
+def _coded(rows: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+    rows = np.where(np.isfinite(rows), rows, np.nan)
+    low, high = (np.nan_to_num(end.reduce(rows, axis=1)) for end in (np.fmin, np.fmax))
+    step = (high - low) / 254
+    rows -= low[:, None]
+    rows /= np.where(step > 0, step, 1)[:, None]
+    codes = np.nan_to_num(np.rint(rows, out=rows), copy=False, nan=-1) + 1
+    return codes.astype(np.uint8), low, step
 
 
 def pack_column(values: NDArray[Any]) -> Packed:

@@ -6,8 +6,10 @@ noise between a stimulus and a response breaks that order.
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from encoding.defaults.excerpts import about_mean
 from streams.matrices import Indices, Values
@@ -30,18 +32,20 @@ def holds_copy(blocks: Iterator[Sequence[Values]], alone: bool) -> bool:
     no other stimulus, and holds nothing but y in other units, it is a noiseless simulation.
     """
     x, y = next(blocks)
-    channels, comparisons, y = y.shape[1], x.shape[1] * y.shape[1], _with_totals(y)
+    channels, comparisons = y.shape[1], x.shape[1] * y.shape[1]
     lively, partners = _partners(x, y)
     ranked = list(partners.items())
     tried = ranked[:_MOST_PAIRS] + ranked[_MOST_PAIRS:][-1:]
-    pairs = [(i, j) for i, j in tried if _is_copy(x[:, i], y[:, j], simulated=False)]
+    pairs = [
+        (i, j) for i, j in tried if _is_copy(_columns(x, [i])[:, 0], _columns(y, [j])[:, 0], False)
+    ]
     only_copies = x.shape[1] <= channels and len(partners) == len(lively) and pairs == tried
     simulated = alone and only_copies
     if not pairs:
         return False
     columns, copied = np.transpose(pairs)
-    rest = (np.stack([a[:, columns], _with_totals(b)[:, copied]]) for a, b in blocks)
-    x, y = np.concatenate([np.stack([x[:, columns], y[:, copied]]), *rest], axis=1)
+    both = ([_columns(a, columns), _columns(b, copied)] for a, b in chain([(x, y)], blocks))
+    x, y = np.concatenate(list(both), axis=1)
     return any(
         _is_copy(one, other, simulated, _FEWEST_VALUES)
         and _orders(one) > math.log(_ODDS * comparisons)
@@ -55,22 +59,31 @@ def _orders(values: Values) -> float:
     return math.lgamma(len(values) + 1) - sum(math.lgamma(each + 1) for each in counts)
 
 
-def _with_totals(y: Values) -> Values:
-    """The channels, and then their sum, which is the population's rate."""
-    return np.column_stack([y, y.sum(axis=1, where=np.isfinite(y))])
+def _columns(values: Values, which: ArrayLike) -> Values:
+    """In float64. One past the last is their sum, which is the population's rate."""
+    chosen = np.take(values, np.asarray(which), axis=1, mode="clip").astype(np.float64)
+    if (totals := np.equal(which, values.shape[1])).any():
+        chosen[:, totals] = values.sum(1, np.float64, keepdims=True, where=np.isfinite(values))
+    return chosen
+
+
+def _pieces(values: Values, columns: Indices) -> Iterator[tuple[Indices, Values]]:
+    """Some `_columns`, a few at a time."""
+    for first, last in spans(0, len(columns), max(1, _VALUES_AT_ONCE // len(values))):
+        yield columns[first:last], _columns(values, columns[first:last])
 
 
 def _partners(x: Values, y: Values) -> tuple[Indices, dict[int, int]]:
     """The columns of x that turn often, and for some a like column of y, the likeliest first."""
-    mine, theirs = dict(_courses(x)), dict[bytes, int]()
+    mine, theirs, width = dict(_courses(x, x.shape[1])), dict[bytes, int](), y.shape[1] + 1
     wanted = set(mine.values())
-    for at, course in _courses(y):
+    for at, course in _courses(y, width):
         if course in wanted:
             theirs.setdefault(course, at)
     partners = {at: theirs[course] for at, course in mine.items() if course in theirs}
     lively = np.array(list(mine), np.intp)
     if len(lively):  # Rounding changes a course, so as many channels as are cheap are correlated.
-        some = np.arange(y.shape[1])[:: -1 - x.size * y.shape[1] // _MOST_PRODUCTS][::-1]
+        some = np.arange(width)[:: -1 - x.size * width // _MOST_PRODUCTS][::-1]
         units = np.hstack(list(_units(x, lively))).T
         likeness = np.abs(np.hstack([units @ each for each in _units(y, some)]))
         best = likeness.max(axis=1)
@@ -79,18 +92,20 @@ def _partners(x: Values, y: Values) -> tuple[Indices, dict[int, int]]:
     return lively, partners
 
 
-def _courses(values: Values) -> Iterator[tuple[int, bytes]]:
-    """The rises and falls of each column that turns often."""
-    rises, falls = values[1:] > values[:-1], values[1:] < values[:-1]
-    steps = np.ascontiguousarray((rises.view(np.int8) - falls.view(np.int8)).T)
-    turns = np.count_nonzero(steps[:, 1:] != steps[:, :-1], axis=1)
-    return ((int(at), steps[at].tobytes()) for at in np.flatnonzero(turns >= FEWEST_TURNS))
+def _courses(values: Values, count: int) -> Iterator[tuple[int, bytes]]:
+    """The rises and falls of each of `count` columns that turns often."""
+    for columns, piece in _pieces(values, np.arange(count)):
+        rises, falls = piece[1:] > piece[:-1], piece[1:] < piece[:-1]
+        steps = np.ascontiguousarray((rises.view(np.int8) - falls.view(np.int8)).T)
+        lively = np.count_nonzero(steps[:, 1:] != steps[:, :-1], axis=1) >= FEWEST_TURNS
+        yield from zip(
+            columns[lively].tolist(), map(np.ndarray.tobytes, steps[lively]), strict=True
+        )
 
 
 def _units(values: Values, columns: Indices) -> Iterator[Values]:
     """`_unit` of some columns, a few at a time."""
-    for first, last in spans(0, len(columns), max(1, _VALUES_AT_ONCE // len(values))):
-        yield _unit(values[:, columns[first:last]])
+    return (_unit(piece) for _, piece in _pieces(values, columns))
 
 
 def _unit(values: Values) -> Values:

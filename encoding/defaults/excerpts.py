@@ -19,7 +19,7 @@ def valid_rows(run: Inputs) -> Indices:
     return np.arange(len(run.response)) if run.valid is None else np.flatnonzero(run.valid)
 
 
-def read_excerpt(matrix: Matrix, rows: Indices, most_columns: int) -> Values:
+def read_excerpt(matrix: Matrix, rows: Indices, most_columns: int, dtype: Any = float) -> Values:
     """Ascending `rows` of a matrix, in the same few columns of any matrix of its width."""
     width = matrix.shape[1]
     columns: Any = slice(None)
@@ -27,9 +27,9 @@ def read_excerpt(matrix: Matrix, rows: Indices, most_columns: int) -> Values:
         columns = np.sort(np.random.default_rng(0).choice(width, most_columns, replace=False))
     if isinstance(matrix, np.ndarray):
         whole = isinstance(columns, slice)
-        return np.asarray(matrix[rows] if whole else matrix[np.ix_(rows, columns)], np.float64)
+        return np.asarray(matrix[rows] if whole else matrix[np.ix_(rows, columns)], dtype)
     gap = min(_LONGEST_GAP, rows_a_block(matrix, _GAP_BYTES))
-    return np.asarray(matrix.pick(rows, columns, gap), np.float64)
+    return np.asarray(matrix.pick(rows, columns, gap), dtype)
 
 
 def in_own_order(runs: Sequence[Inputs]) -> list[Inputs]:

@@ -170,7 +170,8 @@ def _holds_response(stimulus: Stream, run: Run, alone: bool) -> bool:
 def _binned(stream: Stream, bins: Indices, first: int, step: int) -> Values:
     """The sums over some `bins` of `step` samples, counted from sample `first`."""
     rows = first + (bins[:, None] * step + np.arange(step)).ravel()
-    values = read_excerpt(as_matrix(stream), rows, stream.width)
+    dtype = np.result_type(stream.dtype, np.float32) if step == 1 else np.float64
+    values = read_excerpt(as_matrix(stream), rows, stream.width, dtype)
     return values if step == 1 else np.asarray(values.reshape(len(bins), step, -1).sum(axis=1))
 
 

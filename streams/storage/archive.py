@@ -9,7 +9,8 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 from streams.compute.spool import job_budget
 from streams.errors import InputError
 from streams.matrices import LazyMatrix, rows_a_block
-from streams.sources import spans
+from streams.sources import block_bytes, spans
 from streams.storage.files import PathLike, atomic, contents, existing, refuse_existing
 from streams.storage.fingerprints import fingerprint_blocks
 from streams.storage.records import decode, encode
@@ -37,11 +38,10 @@ def save_archive(
         raise InputError(f"{path} is a folder, but not a {kind}, so it is not overwritten")
     with atomic(target, overwrite=overwrite) as draft:
         group = zarr.open_group(draft, mode="w")
-        packed = bytearray()
         names: list[str] = []
 
         def write(name: str, array: Any) -> list[str]:
-            rows = max(1, min(len(array), rows_a_block(array, _CHUNK_BYTES)))
+            rows = max(1, min(len(array), rows_a_block(array, min(_CHUNK_BYTES, block_bytes()))))
             chunks = (rows, *array.shape[1:])
             stored = group.create_array(
                 name,
@@ -59,20 +59,38 @@ def save_archive(
 
         def put_array(array: Any) -> dict[str, Any]:
             size = int(np.prod(array.shape)) * array.dtype.itemsize
-            if size >= LARGE_BYTES and len(array.shape) == 2 and array.dtype.kind == "f":
+            # What a fit kept out of memory stays out of it when it is loaded.
+            least = LARGE_BYTES // (8 if isinstance(array, LazyMatrix) else 1)
+            if size >= least and len(array.shape) == 2 and array.dtype.kind == "f":
                 names.append(f"array{len(names)}")
                 return {"name": names[-1], "bytes": size, "hashes": write(names[-1], array)}
             place = {
-                "at": len(packed),
+                "at": packed.tell(),
                 "shape": list(map(int, array.shape)),
                 "dtype": array.dtype.str,
             }
-            packed.extend(np.asarray(array, array.dtype).tobytes() + bytes(-size % 16))
+            packed.write(np.asarray(array, array.dtype).tobytes() + bytes(-size % 16))
             return place
 
-        record = encode(value, put_array, own=True)
-        hashes = write("packed", np.frombuffer(packed or b"\0", np.uint8))
-        group.attrs.update({"format": kind, "version": version, "record": record, "packed": hashes})
+        with TemporaryFile(dir=draft) as packed:
+            record = encode(value, put_array, own=True)
+            packed.write(bytes(not packed.tell()))
+            hashes = write("packed", _Bytes(packed))
+        # Zarr would indent it, which takes many times the memory where there are thousands of runs.
+        attributes = {"format": kind, "version": version, "record": record, "packed": hashes}
+        described = json.loads((draft / "zarr.json").read_bytes()) | {"attributes": attributes}
+        (draft / "zarr.json").write_text(json.dumps(described))
+
+
+class _Bytes(LazyMatrix):
+    """What has been written to a file."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.shape, self.dtype = file, (file.tell(),), np.dtype(np.uint8)
+
+    def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        self.file.seek(start)
+        return np.frombuffer(self.file.read(stop - start), np.uint8)
 
 
 def _attributes(folder: Path) -> dict[str, Any]:
@@ -100,11 +118,12 @@ def load_archive(path: PathLike, kind: str, version: int, classes: Sequence[type
             array = _StoredArray(folder, place["name"], place["hashes"])
             room -= place["bytes"]
             return np.asarray(array) if room >= 0 else array
-        count = int(np.prod(place["shape"]))
-        return np.frombuffer(packed, place["dtype"], count, place["at"]).reshape(place["shape"])
+        size = math.prod(place["shape"]) * np.dtype(place["dtype"]).itemsize
+        own = packed.read(place["at"], place["at"] + size, slice(None))
+        return own.view(place["dtype"]).reshape(place["shape"])
 
     try:
-        packed = np.asarray(_StoredArray(folder, "packed", attributes["packed"]))
+        packed = _Packed(folder, "packed", attributes["packed"])
         return decode(attributes["record"], get_array, classes)
     except (OSError, ValueError, KeyError, TypeError) as error:
         if str(folder) in str(error) and isinstance(error, InputError):
@@ -117,9 +136,8 @@ class _StoredArray(LazyMatrix):
         import zarr
 
         self.folder, self.name, self.hashes = folder, name, hashes
-        self.array = zarr.open_group(folder, mode="r")[name]
-        assert isinstance(self.array, zarr.Array)
-        self.shape, self.dtype, self.rows = self.array.shape, self.array.dtype, self.array.chunks[0]
+        array = zarr.open_array(folder / name, mode="r")
+        self.shape, self.dtype, self.rows = array.shape, np.dtype(array.dtype), array.chunks[0]
         if any(not folder.joinpath(name, self._key(i)).exists() for i in range(len(hashes))):
             raise self._damaged()
 
@@ -133,15 +151,32 @@ class _StoredArray(LazyMatrix):
         )
 
     def read(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
-        parts = []
+        width = [len(range(size)[columns]) for size in self.shape[1:]]
+        values = np.empty((stop - start, *width), self.dtype)
         for chunk in range(start // self.rows, (stop - 1) // self.rows + 1):
             first = chunk * self.rows
-            try:
-                block = np.asarray(self.array[first : first + self.rows])  # type: ignore[index]
-            except ValueError as error:
-                raise self._damaged() from error
-            if fingerprint_blocks([block]) != self.hashes[chunk]:
-                raise self._damaged()
-            block = block[max(start - first, 0) : stop - first]
-            parts.append(block[:, columns].copy() if block.ndim > 1 else block)
-        return np.concatenate(parts)
+            block = self._chunk(chunk)[max(start - first, 0) : stop - first]
+            values[max(first - start, 0) :][: len(block)] = block[:, columns] if width else block
+        return values
+
+    def _chunk(self, number: int) -> NDArray[Any]:
+        shape = (min(self.rows, len(self) - number * self.rows), *self.shape[1:])
+        file = self.folder / self.name / self._key(number)
+        try:  # a chunk is its plain bytes, of which Zarr would make several copies
+            block = np.fromfile(file, self.dtype, math.prod(shape)).reshape(shape)
+        except (FileNotFoundError, ValueError) as error:
+            raise self._damaged() from error
+        if fingerprint_blocks([block]) != self.hashes[number]:
+            raise self._damaged()
+        return block
+
+
+class _Packed(_StoredArray):
+    """Its arrays are read in the order in which they lie, so it keeps the latest chunk."""
+
+    latest: tuple[int, NDArray[Any]] | None = None
+
+    def _chunk(self, number: int) -> NDArray[Any]:
+        if self.latest is None or self.latest[0] != number:
+            self.latest = number, super()._chunk(number)
+        return self.latest[1]
