@@ -1,9 +1,9 @@
 """ResNet-18 aligned to V4 of macaques WE and PE, and tested on macaque RA (Cowley et al. 2023).
 
-The settings of the training and of the readout were chosen on PE's day 210225, in shorter runs that
-had not seen it. RA was scored for two earlier designs too. `--held-out DAY` scores such a day and
-leaves RA unread. Each readout is fitted to the day's first 900 images and tested on the rest.
---quick runs a tiny network on a simulation.
+The settings of the training were chosen on PE's day 210225, in shorter runs that had not seen it,
+and those of the readout on WE. RA was scored for two earlier designs too. `--held-out DAY`
+scores such a day and leaves RA unread. Each readout is fitted to the first three quarters of the
+day's images and tested on the rest. --quick runs a tiny network on a simulation.
 """
 
 import os
@@ -24,8 +24,8 @@ from streams.frames import luminance, resize
 DAYS, RA = ("190923", "190925", "190927", "210224", "210225", "210325"), "210621"
 LAYER, LAYERS = "stages.2", ["stages.1", "stages.2.layers.0", "stages.2"]
 TRAINING = {"steps": 400, "frozen": "stages.1"}
-CONTROLS = {"aligned": None, "shuffled": "shuffled"}
-FIELD = (0.5, 0.5, 0.35)
+CONTROLS = {f"shuffled-{seed}": {"control": "shuffled", "seed": seed} for seed in range(3)}
+CONDITIONS: dict[str, dict[str, Any]] = {"aligned": {}, **CONTROLS}
 ALIKE = 0.95
 """Images whose thumbnails correlate more than this count as the same image."""
 
@@ -86,30 +86,40 @@ def trained(
     found = network.alignment["recordings"], network.alignment["settings"]
     if found != ([list(responses.shape) for _, responses in days], asdict(Training(**settings))):
         raise SystemExit(f"{folder} was trained otherwise; name another folder")
+    checks = network.alignment["validation"]
+    curve = " ".join(f"{each:.3f}" for each in checks["cka"])
+    report.row(f"Validation CKA, {folder.name}", f"{curve}; step {checks['kept']} kept")
     return network
 
 
 def similarities(report: Report, networks: dict[str, Any], day: Day, device: str) -> None:
-    images, scores = cal.Stream.from_array(day[0], 1), {}
+    """Debiased CKA of the whole layer: with units z-scored, as in training, and as recorded."""
+    images, responses = cal.Stream.from_array(day[0], 1), day[1]
+    scores, raw = {}, {}
     for name, network in networks.items():
-        features = cal.Network(network, LAYER, width=10**6)(images, device=device)
-        scores[name] = cal.cka(np.asarray(features), day[1])
+        features = np.asarray(cal.Network(network, LAYER, width=10**6)(images, device=device))
+        scores[name] = cal.cka(features, responses / responses.std(axis=0))
+        raw[name] = cal.cka(features, responses)
+
+    def change(found: dict[str, float], name: str) -> str:
+        return f"{found[name]:.3f} ({found[name] / found['unaligned'] - 1:+.0%})"
+
     before = scores["unaligned"]
-    report.row("Debiased CKA of the whole layer, unaligned", f"{before:.3f}")
-    for name, target, met in (
-        ("aligned", "+70%", scores["aligned"] >= 1.7 * before),
-        ("shuffled", "no rise", scores["shuffled"] <= before),
-    ):
-        figure = f"{scores[name]:.3f} ({scores[name] / before - 1:+.0%})"
-        report.row(f"Debiased CKA of the whole layer, {name}", figure, target, met)
+    for name in networks:
+        target = "+70%" if name == "aligned" else ""
+        figure = f"{change(scores, name)}; as recorded {change(raw, name)}"
+        report.row(f"CKA, {name}", figure, target, scores[name] >= 1.7 * before)
+    scores["mean"] = float(np.mean([scores[name] for name in CONTROLS]))
+    report.row(
+        "CKA, mean of the shuffled", change(scores, "mean"), "no rise", scores["mean"] <= before
+    )
 
 
 def predictions(
     report: Report, networks: dict[str, Any], train: Any, test: Any, device: str
 ) -> None:
     encoders = {
-        name: cal.Encoder(cal.Network(network, LAYERS, field=FIELD).bands())
-        for name, network in networks.items()
+        name: cal.Encoder(cal.Network(network, LAYERS)) for name, network in networks.items()
     }
     encoders["Gabors"] = cal.Encoder(cal.Gabors())
     volterra = cal.KernelRidgeCV("polynomial", degree=2)
@@ -138,7 +148,7 @@ def main(argv: list[str] | None = None) -> int:
     arguments.add_argument("--networks", type=Path, help="a folder to keep the networks in")
     arguments.add_argument("--held-out", choices=DAYS, help="test on this day, in place of RA")
     arguments.add_argument("--base-weight", type=float, default=0.25, help="0: no distillation")
-    arguments.add_argument("--only", choices=CONTROLS, help="train this one, and score nothing")
+    arguments.add_argument("--only", choices=CONDITIONS, help="train this one, and score nothing")
     options = arguments.parse_args(argv)
     if options.only and not options.networks:
         arguments.error("--only needs --networks")
@@ -155,8 +165,8 @@ def main(argv: list[str] | None = None) -> int:
         settings = TRAINING | {"base_weight": options.base_weight}
         settings |= {"steps": 2} if options.quick else {}
         networks, folder = {"unaligned": start}, options.networks or Path(scratch)
-        for name in [options.only] if options.only else CONTROLS:
-            own = settings | {"control": CONTROLS[name]}
+        for name in [options.only] if options.only else CONDITIONS:
+            own = settings | CONDITIONS[name]
             networks[name] = trained(report, start, days, folder / name, own, options.device)
         if options.only:
             return report.status

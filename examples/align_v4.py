@@ -53,7 +53,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, each in (("unaligned", network), ("aligned", aligned)):
         features = cal.Network(each, "stages.2")
         r = cal.Encoder(features).fit(train).score(test).r
-        similarity = cal.cka(features(test.stimulus), test.response)
+        recorded = np.asarray(test.response)  # z-scored below, as in training
+        similarity = cal.cka(features(test.stimulus), recorded / recorded.std(axis=0))
         print(f"  {name:<10} CKA {similarity:.3f}, median r {np.median(r):.3f}")
 
 

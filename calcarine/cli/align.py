@@ -1,5 +1,6 @@
 """The command that trains a network toward recorded neurons."""
 
+import math
 import tomllib
 from collections.abc import Sequence
 from enum import StrEnum
@@ -67,7 +68,7 @@ def align(
         given = {"steps": steps, "control": control and control.value}
         settings |= {key: value for key, value in given.items() if value is not None}
         preset, where = "paper" if paper else None, device or "auto"
-        size = Training.of(preset, settings).size
+        training = Training.of(preset, settings)
         for option, files in (("--responses", responses), ("--labels", labels or images)):
             if len(files) != len(images):
                 raise InputError(
@@ -81,8 +82,8 @@ def align(
         recordings = [
             _read(*each, transpose) for each in zip(images, responses, tables, strict=True)
         ]
-        as_recorded = Training(size=size, responses="raw")
-        held = checked_recordings(recordings, as_recorded)[kept:] if hold_out else []
+        as_trained = Training(size=training.size, responses=training.responses)
+        held = checked_recordings(recordings, as_trained)[kept:] if hold_out else []
         start = load_network(network)
         with progress_bars() as bars:
             settings |= {"base": base, "device": where, "workers": workers, "progress": bars}
@@ -165,11 +166,18 @@ def _training_figures(record: Any) -> dict[str, Any]:
                 "first": sum(values[:count]) / count,
                 "last": sum(values[-count:]) / count,
             }
+    if (checks := record["validation"])["images"]:
+        scores = dict(zip(checks["steps"], checks["cka"], strict=True))
+        figures["validation CKA"] = {
+            "before": scores.get(0, math.nan),
+            "after": scores.get(checks["kept"], math.nan),
+            "step kept": checks["kept"],
+        }
     return figures
 
 
 def _held_out(held: Any, images: Any, start: Any, tuned: Any, device: str) -> Any:
-    """Debiased CKA before and after, on those of `images` that the network has not seen."""
+    """Debiased CKA before and after, on the scale of training, of the `images` that are new."""
     from encoding.alignment.networks.inference import activations
     from encoding.alignment.networks.seen import SeenImages
     from encoding.alignment.similarity.cka.streamed import cka

@@ -62,7 +62,7 @@ def test_every_measure_equals_its_own_function_in_every_split(tmp_path):
     unlike = cal.ImageSet("unlike", others, recordings={"M1": recorded(others, 2)})
     attack, inside = cal.PGD(0.03), ["car", "dog"]
     found = cal.evaluate_network(
-        network, "3", [like, unlike], attacks=attack, aligned_categories=inside
+        network, "3", [like, unlike], attacks=attack, aligned_categories=inside, responses="raw"
     )
     features = cal.activations(network, "3", images)
     for part, kept in (("all", OBJECTS), ("inside", inside), ("outside", ["bear", "face"])):

@@ -75,7 +75,7 @@ def test_each_measure_refuses_them(aligned):
             measure()
     layer = cal.activations(aligned, "last", images, shared_images=True)
     assert cal.cka(features[:20], responses[:20]) == pytest.approx(cal.cka(layer[:20], NEW[1][:20]))
-    allowed = cal.evaluate_network(aligned, "last", tested, shared_images=True)
+    allowed = cal.evaluate_network(aligned, "last", tested, responses="raw", shared_images=True)
     assert allowed.table.value[0] == pytest.approx(cal.cka(layer, responses))
 
 

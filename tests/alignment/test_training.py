@@ -15,6 +15,7 @@ from encoding.alignment.training import state as training_state
 from encoding.alignment.training.augmentation import jitter
 from encoding.alignment.training.data import batch_at, checked_recordings
 from encoding.alignment.training.settings import Training
+from encoding.alignment.training.validation import hold_out
 
 DAYS = [recording(96, 7, 1), recording(70, 12, 2)]
 NEW_IMAGES, NEW_RESPONSES = recording(200, 9, 3)
@@ -52,6 +53,70 @@ def test_similarity_rises_for_a_new_animal_but_not_under_the_controls():
     for control in ("shuffled", "random"):
         assert similarity(align(**options, control=control)) < similarity(start) + 0.05
     assert same(start, used_to_pictures()) and torch.equal(state, torch.get_rng_state())
+
+
+def overfitted(steps=40, **settings):
+    """Half of what these units do is noise, which a high rate soon learns."""
+    images, responses = recording(80, 7, 1)
+    noisy = responses + np.random.default_rng(0).normal(size=responses.shape)
+    options = {"validation": 0.3, "learning_rate": 0.05, "base_weight": 0, **settings}
+    return align([(images, noisy)], steps, used_to_pictures(), schedule="constant", **options)
+
+
+def test_the_step_with_the_best_held_out_cka_is_kept():
+    tuned = overfitted()
+    record = tuned.alignment["validation"]
+    assert record["images"] == 24 and record["steps"] == [*range(0, 41, 4)]
+    assert 0 < record["kept"] == record["steps"][np.argmax(record["cka"])] < 40
+    # A control or a network without a neural loss is trained in full.
+    for options in ({"control": "shuffled"}, {"neural_ratio": 0, "base_weight": 1}):
+        assert overfitted(10, **options).alignment["validation"]["kept"] == 10
+    assert same(tuned, overfitted(record["kept"]))
+
+
+def test_training_that_only_harms_gives_the_start_back(caplog):
+    start = overfitted(validation=0.3)
+    images, responses = recording(80, 7, 4)
+    tuned = align([(images, responses)], 1, start, validation=0.5, learning_rate=30.0)
+    assert same(tuned, start) and "starting weights are kept" in caplog.text
+
+
+def test_no_recording_trains_on_a_held_out_image_or_a_copy_of_it():
+    images, responses = recording(200, 3, 1)
+    twice = np.concatenate([images, images]), np.concatenate([responses, responses])
+    larger = images[::-1].repeat(2, axis=1).repeat(2, axis=2), responses[::-1]
+    trained, held = hold_out(checked_recordings([twice, larger], Training()), Training())
+    tested = {*held[0].rows, *(199 - held[1].rows)}
+    assert [len(each.rows) for each in held] == [20, 20] and held[0].rows.max() < 200
+    assert {*(trained[0].rows % 200)} == {*(199 - trained[1].rows)} == {*range(200)} - tested
+    assert not hold_out(checked_recordings(DAYS, Training()), Training())[1]  # too few
+
+
+def test_an_interrupted_run_remembers_its_best_step(monkeypatch):
+    def late(stage, done, total):
+        if done == 38:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(training_state, "SECONDS_BETWEEN", 0)
+    with pytest.raises(KeyboardInterrupt):
+        overfitted(progress=late)
+    resumed, whole = overfitted(), overfitted(checkpoint=False)
+    assert same(resumed, whole) and resumed.alignment == whole.alignment
+
+
+def test_similarity_is_reported_on_the_scale_of_training():
+    loud = NEW_RESPONSES * np.geomspace(1, 1000, 9)
+    network, images = convnet(), cal.ImageSet("new", NEW_IMAGES, recordings={"M": loud})
+    layer = cal.activations(network, "last", NEW_IMAGES)
+    for options, scaled in (({}, loud / loud.std(axis=0)), ({"responses": "raw"}, loud)):
+        found = cal.evaluate_network(network, "last", images, **options).table["value"].item()
+        assert found == pytest.approx(cal.cka(layer, scaled), abs=1e-4)
+    trials = loud + np.random.default_rng(0).normal(size=(4, *loud.shape)) * loud.std(axis=0)
+    one, other = (
+        cal.neural_similarity(layer, each, responses="standardized").score
+        for each in (trials, trials / loud.std(axis=0))
+    )
+    assert one == pytest.approx(other, abs=1e-4)
 
 
 def test_distillation_keeps_the_outputs():

@@ -30,6 +30,7 @@ from encoding.alignment.networks.seen import require_unseen
 from encoding.alignment.similarity.neural import animal_similarity
 from encoding.alignment.similarity.patterns import Patterns
 from encoding.alignment.similarity.rsa import compare_rdms, rdm
+from encoding.alignment.similarity.scales import Scale, check_scale
 from encoding.alignment.similarity.trials import FEWEST_IMAGES
 from encoding.results import Quantities, Quantity, Result
 from streams.compute.devices import Device
@@ -98,6 +99,7 @@ def evaluate_network(
     probe_layer: str | None = None,
     C: float = BRAIN_SCORE_C,
     debiased: bool = True,
+    responses: Scale = "standardized",
     size: Size | None = None,
     shared_images: bool = False,
     device: str | Device = "auto",
@@ -112,12 +114,16 @@ def evaluate_network(
         are then also evaluated as sets of their own, each with its own probe.
     probe_layer, C
         As `layer` and `C` of `fit_probe`.
+    responses : {"standardized", "balanced", "raw"}
+        The scale of the units in CKA. Give the one that `align_network` had; the defaults agree.
     size
         The rows, or (rows, columns), to scale the images to first.
     shared_images
         Allow test images that the network was aligned on.
     """
     require_module(network)
+    check_scale(responses)
+    measuring = {"debiased": debiased, "responses": responses, "device": device}
     sets = as_image_sets(image_sets)
     for each in () if shared_images else sets:
         require_unseen(network, each.images, f"the set {each.name!r}")
@@ -137,7 +143,7 @@ def evaluate_network(
                 readout = _Readout(module, probe_layer, features[probe_layer], each, C, options)
             for part, chosen in _parts(each, inside):
                 where = {"image_set": each.name, "categories": part}
-                found = list(_neural(features[layer][chosen], each, chosen, debiased, device))
+                found = list(_neural(features[layer][chosen], each, chosen, measuring))
                 if readout is not None:
                     measures, answers = readout.test(chosen, listed_attacks)
                     found += measures
@@ -172,22 +178,20 @@ def _parts(images: ImageSet, inside: list[str] | None) -> Iterator[tuple[str, Ro
 
 
 def _neural(
-    features: NDArray[Any], images: ImageSet, chosen: Rows, debiased: bool, device: str | Device
+    features: NDArray[Any], images: ImageSet, chosen: Rows, options: dict[str, Any]
 ) -> Iterator[Row]:
     for animal, trials in images.recordings.items():
         if (~np.isnan(trials[:, chosen]).all(axis=(0, 2))).sum() < FEWEST_IMAGES:
             continue
         patterns = Patterns.of(features, f"the layer's response to {images}")
-        found = pd.Series(
-            animal_similarity(patterns, trials[:, chosen], animal, debiased=debiased, device=device)
-        )
+        found = pd.Series(animal_similarity(patterns, trials[:, chosen], animal, **options))
         row = {"animal": animal, "images": found.images}
         if len(trials) > 1:
             ceiled = {"value": found.score, "chance": found.shuffled / found.ceiling}
             yield row | ceiled | {"measure": "similarity", "ceiling": found.ceiling}
         yield row | {"measure": "cka", "value": found.raw, "chance": found.shuffled}
     if images.dissimilarities and len(chosen) >= FEWEST_IMAGES:
-        own = rdm(features, device=device)
+        own = rdm(features, device=options["device"])
         for animal, matrix in images.dissimilarities.items():
             value = compare_rdms(own, matrix[np.ix_(chosen, chosen)])
             row = {"animal": animal, "images": len(chosen)}

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from encoding.alignment.similarity.cka.streamed import cka
 from encoding.alignment.similarity.patterns import Patterns
 from encoding.alignment.similarity.rsa import rsa
+from encoding.alignment.similarity.scales import Scale, check_scale, on_scale
 from encoding.alignment.similarity.trials import checked_trials, split_half_ceiling
 from encoding.results import Quantities, Result, titled
 from streams.compute.devices import HOST, Device
@@ -63,6 +64,7 @@ def neural_similarity(
     *,
     measure: Literal["cka", "rsa"] = "cka",
     debiased: bool = True,
+    responses: Scale = "raw",
     splits: int = 10,
     seed: int = 0,
     device: "str | Device" = "auto",
@@ -81,7 +83,10 @@ def neural_similarity(
     recordings
         For each animal, trials as (repeats, images, units), padded with NaN, or mean responses as
         (images, units). Images and units with no trial at all are left out.
+    responses : {"raw", "standardized", "balanced"}
+        The scale of the units, as in `align_network`, which z-scores them by default.
     """
+    check_scale(responses)
     if measure not in ("cka", "rsa"):
         raise InputError(f'measure must be "cka" or "rsa", not {measure!r}')
     if splits < 1:
@@ -101,6 +106,7 @@ def neural_similarity(
         trials, budget = checked_trials(values, len(own), animal), memory_budget(memory, HOST)
         rest = f"{max(budget - held, budget // 5)}B"
         options: dict[str, Any] = {"device": device, "memory": memory and rest}
+        options["responses"] = responses
         rows.append(
             animal_similarity(own, trials, animal, measure, debiased, splits, seed, **options)
         )
@@ -115,6 +121,7 @@ def animal_similarity(
     debiased: bool = True,
     splits: int = 10,
     seed: int = 0,
+    responses: Scale = "raw",
     **options: Any,
 ) -> dict[str, Any]:
     """One row of a `Similarity`, from checked trials. `options` are `device` and `memory`."""
@@ -123,10 +130,11 @@ def animal_similarity(
     )
     seen = np.flatnonzero(~np.isnan(trials).all(axis=(0, 2)))
     trials = trials[:, seen][:, :, ~np.isnan(trials).all(axis=(0, 1))]
-    means, own = np.nanmean(trials, axis=0), features.select(seen)
+    scaled = np.asarray if responses == "raw" else partial(on_scale, scale=responses)
+    means, own = scaled(np.nanmean(trials, axis=0)), features.select(seen)
     rng, name = np.random.default_rng(seed), f"the recording of {animal!r}"
     raw = compare(own, Patterns.of(means, name))
-    ceiling = split_half_ceiling(trials, compare, splits, rng, name)
+    ceiling = split_half_ceiling(trials, compare, splits, rng, name, scaled)
     row = {"animal": animal, "score": raw / ceiling, "raw": raw, "ceiling": ceiling}
     row["shuffled"] = compare(own, rng.permutation(means))
-    return row | {"images": len(seen), "units": means.shape[1]}
+    return row | {"images": len(seen), "units": trials.shape[2]}

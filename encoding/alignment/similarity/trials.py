@@ -88,6 +88,7 @@ def split_half_ceiling(
     splits: int,
     rng: np.random.Generator,
     name: str,
+    scaled: Callable[[Values], Values],
 ) -> float:
     """The mean agreement of two halves of the trials; NaN if noise could have given it."""
     trials = trials[:, (~np.isnan(trials)).sum(axis=0).min(axis=1) >= 2]
@@ -96,7 +97,7 @@ def split_half_ceiling(
     scores: list[float] = []
     chance: list[float] = []
     for _ in range(splits):
-        one, other = _halves(trials, rng)
+        one, other = map(scaled, _halves(trials, rng))
         first = Patterns.of(one, f"half of {name}")
         scores.append(compare(first, Patterns.of(other, first.name)))
         while len(chance) * splits < _SHUFFLES * len(scores):

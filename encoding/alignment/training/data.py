@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from encoding.alignment.networks.backend import USUAL_ROWS
 from encoding.alignment.networks.labels import checked_labels
+from encoding.alignment.similarity.scales import on_scale
 from encoding.alignment.training.settings import Training
 from streams.errors import InputError
 from streams.frames import Size, resize, shape_at
@@ -17,7 +18,7 @@ from streams.sources import ArraySource, gather
 from streams.storage.fingerprints import fingerprint
 from streams.stream import Stream
 
-_FEWEST_IMAGES = 8
+FEWEST_IMAGES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,8 @@ def checked_recordings(recordings: Any, training: Training) -> list[Population]:
             responses = rng.permutation(responses)
         elif training.control == "random":
             responses = rng.standard_normal(responses.shape)
-        checked.append(Population(images, rows, _scaled(responses, training.responses), labels))
+        scaled = np.asarray(on_scale(responses, training.responses), np.float32)
+        checked.append(Population(images, rows, scaled, labels))
     return checked
 
 
@@ -134,26 +136,12 @@ def _usable(
             f"{name}: unit {units[unit]} has no response to image {rows[row]}, though others do; "
             "units that saw different images belong in different recordings"
         )
-    if len(rows) < _FEWEST_IMAGES:
-        raise InputError(f"{name} has responses to {len(rows)} images; it needs {_FEWEST_IMAGES}")
+    if len(rows) < FEWEST_IMAGES:
+        raise InputError(f"{name} has responses to {len(rows)} images; it needs {FEWEST_IMAGES}")
     varying = np.ptp(values, axis=0) > 0
     if not varying.any():
         raise InputError(f"{name}: no unit's response varies between images")
     return rows, values[:, varying]
-
-
-def _scaled(responses: NDArray[Any], how: str) -> NDArray[np.float32]:
-    """Balanced responses are z-scores whose components of variance v are scaled by 1/√(v + 1).
-
-    CKA weighs a component by its variance squared, so that two or three would otherwise be all
-    that a network learns.
-    """
-    values = responses - responses.mean(axis=0)
-    values /= values.std() if how == "raw" else values.std(axis=0)
-    if how == "balanced":
-        left, spread, _ = np.linalg.svd(values, full_matrices=False)
-        values = left * spread / np.sqrt(spread**2 / len(values) + 1)
-    return np.asarray(values, np.float32)
 
 
 def batch_at(

@@ -1,25 +1,31 @@
 """Training a network toward recorded neurons, after Dapello et al. (2023)."""
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from encoding.alignment.networks.backend import Tensor, nn, release, torch, torch_device
 from encoding.alignment.networks.layers import LayerReader, preset_layer
 from encoding.alignment.networks.saving import network_hash, origin_of
 from encoding.alignment.networks.seen import SeenImages
 from encoding.alignment.training.base import BaseTask
-from encoding.alignment.training.data import checked_recordings
+from encoding.alignment.training.data import Population, checked_recordings
 from encoding.alignment.training.losses import Losses
 from encoding.alignment.training.settings import Training
 from encoding.alignment.training.state import Checkpoint
+from encoding.alignment.training.validation import Validation, hold_out
 from streams.compute.progress import Progress
 from streams.errors import InputError
 from streams.storage.files import PathLike
 from streams.storage.fingerprints import fingerprint
 
 _MOMENTUM = 0.9
+_LOG = logging.getLogger("calcarine")
 
 
 def align_network(
@@ -41,6 +47,8 @@ def align_network(
     Each step takes one batch from one recording, and one for the base task, and descends
 
         log(1 - CKA(layer, responses)) + cross-entropy of the recording's labels + base loss
+
+    A tenth of the images are held out, and the step at which their CKA is highest is kept.
 
     Parameters
     ----------
@@ -69,14 +77,14 @@ def align_network(
     progress : callable
         Called with a stage's name, the steps done and the steps in all.
     **settings
-        Such as `learning_rate`, `frozen`, `neural_ratio`, `label_loss`, `control` and `seed`.
+        Such as `learning_rate`, `frozen`, `neural_ratio`, `validation`, `control` and `seed`.
         docs/alignment.md lists them.
 
     Returns
     -------
     The copy, in evaluation mode and on the device that `network` is on. Its `alignment` is a
-    dict of the layer, the settings, the added classes and each step's losses. It also has a hash
-    of each image, by which later scores on those images are refused.
+    dict of the layer, the settings, the added classes, each step's losses, and the `validation`.
+    It also has a hash of each image, by which later scores on those images are refused.
     """
     training = Training.of(preset, settings if steps is None else {**settings, "steps": steps})
     where = torch_device(device)
@@ -87,15 +95,25 @@ def align_network(
     distils = bool(training.base_weight) and not task.classifies
     start = network_hash(network)
     contents = [each.fingerprint() for each in checked], task.fingerprint()
-    key = fingerprint(start, repr(network), layer, asdict(training), contents)
+    key = fingerprint(start, repr(network), layer, training.as_key(), contents)
+    trained, held = hold_out(checked, training)
     with (
         torch.random.fork_rng(devices=[where] if where.type == "cuda" else []),
         torch.enable_grad(),
     ):
         _seed(training.seed, where)
-        losses = Losses(network, layer, checked, training, where, distils)
+        losses = Losses(
+            network, layer, trained, training, where, distils, _classes(checked, training)
+        )
         task.check(losses.outputs)
-        history = _train(losses, task, workers, checkpoint, key, progress)
+        validation = Validation(held, losses)
+        history = _train(validation, task, workers, checkpoint, key, progress)
+        validation.keep_best()
+    if training.steps and not validation.best_step:
+        _LOG.warning(
+            "No step raised the CKA of the held-out images, so the starting weights are kept. Try "
+            "a lower learning_rate, or validation=0 to keep the last step."
+        )
     tuned = losses.network.eval().to(next(network.parameters()).device)
     tuned.zero_grad()
     release(where)
@@ -113,19 +131,26 @@ def align_network(
         "classes": losses.classes.tolist() if losses.head is None else [],
         "settings": asdict(training),
         "history": history,
+        "validation": validation.as_record(),
         "seen": seen.as_record(),
     }
     return tuned
 
 
+def _classes(recordings: Sequence[Population], training: Training) -> NDArray[Any]:
+    labelled = [each.labels for each in recordings if each.labels is not None]
+    return np.unique(np.concatenate(labelled)) if labelled and training.label_loss else np.array([])
+
+
 def _train(
-    losses: Losses,
+    validation: Validation,
     task: BaseTask,
     workers: int,
     place: PathLike | bool | None,
     key: str,
     progress: Progress | None,
 ) -> list[dict[str, float]]:
+    losses = validation.losses
     training, device = task.training, losses.device
     on_gpu = device.type == "cuda"
     mixed = on_gpu if training.mixed_precision is None else training.mixed_precision
@@ -134,7 +159,7 @@ def _train(
     precision = torch.autocast(device.type, torch.float16 if half else torch.bfloat16, mixed)
     scaler = torch.amp.GradScaler(device.type, enabled=mixed and half)
     optimiser = _optimiser([each for each in losses.parameters() if each.requires_grad], training)
-    checkpoint = Checkpoint(place, key, losses, optimiser, scaler)
+    checkpoint = Checkpoint(place, key, validation, optimiser, scaler)
     history = checkpoint.restore()
     batches = task.batches(len(history), device, workers)
 
@@ -150,6 +175,7 @@ def _train(
             torch.autograd.backward([scaler.scale(loss) for _, loss, _ in found])
         return {name: figure for name, _, figure in found}
 
+    validation.check_if_due(len(history))
     for step in range(len(history), training.steps):
         if progress:
             progress("Aligning", step, training.steps)
@@ -167,6 +193,7 @@ def _train(
             scaler.step(optimiser)
             scaler.update()
         history.append(figures)
+        validation.check_if_due(len(history))
         checkpoint.save_if_due(history)
     checkpoint.finish(history)
     if progress:

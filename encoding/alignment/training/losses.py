@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from encoding.alignment.networks.backend import Tensor, as_input, copied, evaluating, nn, torch
 from encoding.alignment.networks.hub.vision import HubNetwork
@@ -33,6 +34,7 @@ class Losses(nn.Module):
         training: Training,
         device: "torch.device",
         distils: bool,
+        classes: NDArray[Any],
     ) -> None:
         super().__init__()
         self.layer, self.recordings, self.training_settings = layer, recordings, training
@@ -56,11 +58,9 @@ class Losses(nn.Module):
             for value in each.flatten()[:: 1 + each.numel() // 100].tolist()
         ]
         """Some activations before any training, which show a change in the network's code."""
-        labelled = [each.labels for each in recordings if each.labels is not None]
-        used = labelled if training.label_loss else []
-        self.classes = np.unique(np.concatenate(used)) if used else np.array([])
+        self.classes = classes
         self.head: nn.Linear | None = None
-        if used and not _add_logits(self.network, example, self.classes.tolist()):
+        if len(classes) and not _add_logits(self.network, example, classes.tolist()):
             self.head = nn.Linear(self.outputs, len(self.classes)).to(device)
         if training.frozen is not None:
             for parameter in self._feeding(training.frozen, example):

@@ -1,11 +1,12 @@
 """The settings of `align_network`, and the paper's values of them."""
 
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
+from encoding.alignment.similarity.scales import Scale
 from streams.errors import InputError
 from streams.frames import Size, checked_size
 
@@ -29,6 +30,7 @@ PAPER: dict[str, Any] = {
     "neural_delay": 2_500 / 26_400,
     "debiased": False,
     "responses": "raw",
+    "validation": 0.0,
     "size": 224,
     "image_degrees": 8.0,
     "shift": 0.5,
@@ -60,8 +62,9 @@ class Training:
     label_loss: bool = True
     base_weight: _NotNegative = 0.25
     debiased: bool = True
-    responses: Literal["balanced", "standardized", "raw"] = "standardized"
+    responses: Scale = "standardized"
     control: Literal["shuffled", "random"] | None = None
+    validation: Annotated[float, Field(ge=0, le=0.5)] = 0.1
     size: Size | None = None
     image_degrees: _Positive = 8.0
     shift: _NotNegative = 0.25
@@ -101,6 +104,10 @@ class Training:
                 "high out of view; both are in degrees of visual angle"
             )
         return training
+
+    def as_key(self) -> dict[str, Any]:
+        """What names a checkpoint or a sweep. Those of the first release had no `validation`."""
+        return {k: v for k, v in asdict(self).items() if k != "validation" or v}
 
     def rate_at(self, step: int) -> float:
         """The learning rate: constant, or up over a twentieth of the steps and down over half."""

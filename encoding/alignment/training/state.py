@@ -8,7 +8,7 @@ import numpy as np
 
 from encoding.alignment.networks.backend import Tensor
 from encoding.alignment.networks.saving import read_tensors, write_tensors
-from encoding.alignment.training.losses import Losses
+from encoding.alignment.training.validation import Validation
 from streams.errors import InputError
 from streams.storage.files import PathLike, atomic, cache_folder
 
@@ -16,15 +16,21 @@ SECONDS_BETWEEN = 60.0
 
 
 class Checkpoint:
-    """The weights, the optimiser's state and the history, under a key of all that they rest on.
+    """The present and the best weights, the optimiser and the history, under a key of their inputs.
 
     `place` is a folder, False for nowhere, or else the cache until the training is done.
     """
 
     def __init__(
-        self, place: PathLike | bool | None, key: str, parts: Losses, optimiser: Any, scaler: Any
+        self,
+        place: PathLike | bool | None,
+        key: str,
+        validation: Validation,
+        optimiser: Any,
+        scaler: Any,
     ) -> None:
-        self.key, self.parts, self.optimiser, self.scaler = key, parts, optimiser, scaler
+        self.key, self.optimiser, self.scaler = key, optimiser, scaler
+        self.validation, self.parts = validation, validation.losses
         self.file: Path | None = None
         self.kept = not isinstance(place, bool | None)
         if not isinstance(place, bool | None):
@@ -53,6 +59,10 @@ class Checkpoint:
         for name in [name for name in tensors if name.startswith("optimiser.")]:
             _, index, kind = name.split(".")
             state.setdefault(int(index), {})[kind] = tensors.pop(name)
+        best = [name for name in tensors if name.startswith("best.")]
+        if "validation" in notes:
+            weights = {name.removeprefix("best."): tensors.pop(name) for name in best}
+            self.validation.restore(notes["validation"], weights)
         self.parts.load_state_dict(tensors)
         self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": state})
         for parameter, averages in self.optimiser.state.items():
@@ -85,10 +95,11 @@ class Checkpoint:
         if self.file is None:
             return
         tensors = dict(self.parts.state_dict())
+        tensors |= {f"best.{name}": value for name, value in self.validation.best.items()}
         for index, averages in self.optimiser.state_dict()["state"].items():
             tensors |= {f"optimiser.{index}.{kind}": value for kind, value in averages.items()}
         notes = {"key": self.key, "history": history, "scaler": self.scaler.state_dict()}
-        notes["start"] = self.parts.start
+        notes |= {"start": self.parts.start, "validation": self.validation.as_record()}
         with atomic(self.file, overwrite=True) as draft:
             write_tensors(tensors, draft, notes)
         self.saved_at = time.monotonic()

@@ -23,6 +23,7 @@ from encoding.alignment.networks.labels import as_texts
 from encoding.alignment.networks.layers import LayerReader, preset_layer
 from encoding.alignment.networks.saving import network_hash, save_network
 from encoding.alignment.networks.seen import require_unseen
+from encoding.alignment.similarity.scales import Scale
 from encoding.alignment.training.base import BaseTask
 from encoding.alignment.training.data import Population, checked_recordings
 from encoding.alignment.training.loop import align_network
@@ -89,6 +90,7 @@ def sweep_alignment(
     probe_layer: str | None = None,
     C: float = BRAIN_SCORE_C,
     debiased_scores: bool = True,
+    scored_responses: Scale | None = None,
     batch_size: int | None = None,
     shared_images: bool = False,
     keep_networks: bool = False,
@@ -117,6 +119,8 @@ def sweep_alignment(
         By default, the labels of `recordings`, if test images have any of them.
     debiased_scores
         `debiased` of `evaluate_network`. `debiased` itself is that of training.
+    scored_responses
+        `responses` of `evaluate_network`. By default the scale that training has.
     shared_images
         Allow test images that are also trained on.
     keep_networks
@@ -147,9 +151,12 @@ def sweep_alignment(
     scoring |= {"probe_layer": probe_layer, "debiased": debiased_scores}
     attacks = as_attacks(attacks)
     testing: dict[str, Any] = {"attacks": attacks, "shared_images": True}
+    scale = scored_responses or training.responses
+    # Out of the key if raw, which is how the first release scored its sweeps.
+    (testing if scale == "raw" else scoring)["responses"] = scale
     testing |= {"device": device, "batch_size": batch_size}
     key = fingerprint(
-        [network_hash(network), repr(network), layer, asdict(training)],
+        [network_hash(network), repr(network), layer, training.as_key()],
         [scoring, list(map(asdict, attacks))],
         [each.fingerprint() for each in checked] + [each.fingerprint() for each in sets],
         BaseTask(base, checked, training).fingerprint(),
