@@ -99,6 +99,7 @@ from encoding.tuning.volterra.series import Components, Volterra, volterra
 from streams.channels import Columns
 from streams.cleaning import Cleaning
 from streams.compute.memory import OutOfMemoryError
+from streams.compute.stages import JobPlan, Stage, plan
 from streams.ephys.detection import bandpass, detect_spikes
 from streams.ephys.frames import transfer_times
 from streams.ephys.spike_files.nwb import read_trials

@@ -16,9 +16,9 @@ from streams.compute.devices import Device, to_host
 from streams.compute.spool import brief_spool
 from streams.compute.stash import Stash
 from streams.errors import InputError
-from streams.matrices import LazyMatrix, Matrix, as_matrix, rows_a_block
+from streams.matrices import LazyMatrix, Matrix, MatrixSource, as_matrix, rows_a_block
 from streams.run import Run
-from streams.sources import Source, spans
+from streams.sources import spans
 from streams.storage.records import storable
 from streams.stream import Stream, streams_of
 from streams.subjects import Subject, refuse_other_subjects, subjects_of
@@ -62,7 +62,11 @@ class Picked(LazyMatrix):
 
 def select(response: Stream, channels: NDArray[np.intp], stash: Stash) -> Stream:
     """A copy of some channels of a response."""
-    values = stash.keep(Picked(response, channels))
+    return with_values(response, stash.keep(Picked(response, channels)))
+
+
+def with_values(response: Stream, values: Matrix) -> Stream:
+    """Other channels, on a response's clock and of its kind."""
     narrow = as_stream(values, response.rate, kind=response.kind, name=response.name)
     return replace(narrow, start=response.start)
 
@@ -72,20 +76,7 @@ def as_stream(values: Matrix, rate: Fraction, **options: Any) -> Stream:
     if isinstance(values, np.ndarray):
         return Stream.from_array(values, rate, **options)
     described = Stream.from_array(values[:1], rate, **options)
-    return replace(described, source=_MatrixSource(values, described.name))
-
-
-class _MatrixSource(Source):
-    seeks_columns = seeks_rows = True
-
-    def __init__(self, matrix: LazyMatrix, name: str) -> None:
-        self.matrix, self.name, self.shape, self.dtype = matrix, name, matrix.shape, matrix.dtype
-
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        return self.matrix[start:stop]
-
-    def read_columns(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
-        return self.matrix[start:stop, columns]
+    return replace(described, source=MatrixSource(values, described.name))
 
 
 def as_frames(values: NDArray[Any], columns: Channels, like: Stream) -> Stream:

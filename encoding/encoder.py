@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from encoding.defaults.cleaning import measures_cleaning
-from encoding.defaults.completion import announce, with_measured_cleaning, with_safe_lags
+from encoding.defaults.completion import Measures, announce, completed
 from encoding.defaults.lags import lags_of_kind
+from encoding.design.extraction import extraction_stages, require_room, stream_of
 from encoding.design.plan import Plan
 from encoding.design.recipe import Design, as_runs
 from encoding.design.resources import Resources
@@ -20,9 +21,13 @@ from streams.cleaning import Cleaning, kind_of, usual_cleaning
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
 from streams.compute.spool import spooled, spooling
+from streams.compute.stages import JobPlan, planned_by
+from streams.compute.work import on_cluster
 from streams.errors import InputError
 from streams.run import Run
+from streams.storage.cache import compute_cached
 from streams.storage.files import PathLike
+from streams.stream import Stream
 
 Features = FeatureSpace | Callable[..., Any]
 
@@ -97,6 +102,51 @@ class Encoder:
     def __repr__(self) -> str:
         return f"Encoder({self.features!r}, lags={self.lags!r}, regressor={self.regressor!r})"
 
+    def _plan_extract(self, runs: Any, device: Any, memory: Any) -> JobPlan:
+        runs, work = as_runs(runs), on_cluster()
+        chosen = Resources.on(work, *self._settings(device, memory)).device
+        stages = extraction_stages(self._learnt(runs, chosen), runs, chosen, work)
+        return JobPlan(stages, work.workers)
+
+    @planned_by(_plan_extract)
+    @spooled
+    def extract(
+        self,
+        runs: Run | Sequence[Run],
+        *,
+        device: str | Device | None = None,
+        memory: str | float | None = None,
+        progress: Progress | None = None,
+    ) -> list[dict[str, Stream]]:
+        """Each run's features by name, on its response's clock and without lags.
+
+        Costly ones are computed now, on a cluster's workers if there is one, and are then read
+        from the cache, here and by any later fit. An interrupted call carries on. The settings
+        are `fit`'s.
+        """
+        runs, work = as_runs(runs), on_cluster(progress)
+        chosen = Resources.on(work, *self._settings(device, memory)).device
+        design = self._learnt(runs, chosen)
+        features = [design.features(run.stimulus, run.response.clock, chosen) for run in runs]
+        require_room([each for own in features for each in own], work)
+        compute_cached((each for own in features for each in own), work)
+        return [
+            {
+                name: stream_of(matrix, run.response.clock, space.columns, name)
+                for (name, space), matrix in zip(design.spaces.items(), own, strict=True)
+            }
+            for run, own in zip(runs, features, strict=True)
+        ]
+
+    @spooled
+    def _plan_fit(self, runs: Any, *, device: Any, memory: Any) -> JobPlan:
+        runs, resources = as_runs(runs), self._resources(device, memory, False, None)
+        task, design = self._task(runs, resources, planning=True)
+        fit = plan_task(self._contracted, task).as_stage()
+        features = extraction_stages(design, runs, resources.device, resources.work)
+        return JobPlan([*features, fit], resources.work.workers)
+
+    @planned_by(_plan_fit)
     def fit(
         self,
         runs: Run | Sequence[Run],
@@ -130,9 +180,11 @@ class Encoder:
             announce(design)
             return Model(design, fit_task(self._contracted, task), records_of(runs, task.inputs))
 
-    def _task(self, runs: list[Run], resources: Resources) -> tuple[Task, Design]:
+    def _task(
+        self, runs: list[Run], resources: Resources, planning: bool = False
+    ) -> tuple[Task, Design]:
         self._contracted.check_settings(sum(len(run.response) for run in runs))
-        design = self.design(runs, resources.device)
+        design = self.design(runs, resources.device, planning=planning, progress=resources.progress)
         inputs = design.inputs(runs, resources.device)
         return Task(inputs, design.bands, resources, updatable=True), design
 
@@ -145,37 +197,58 @@ class Encoder:
         memory: str | float | None = None,
     ) -> Plan:
         """How `fit` would go about it, with its memory and a time estimate. Nothing is fitted."""
-        task, _ = self._task(as_runs(runs), self._resources(device, memory, False, None))
+        resources = self._resources(device, memory, False, None)
+        task, _ = self._task(as_runs(runs), resources, planning=True)
         plan = plan_task(self._contracted, task)
         if task.resources.client is not None:
             _ = plan.seconds  # measured on a worker, while there is one
         return plan
 
     def _resources(self, device: Any, memory: Any, checkpoint: Any, progress: Any) -> Resources:
-        device = device or setting_of(self, "device") or "auto"
+        return Resources.of(*self._settings(device, memory), checkpoint, progress)
+
+    def _settings(self, device: Any, memory: Any) -> tuple[str | Device, str | float | None]:
         memory = setting_of(self, "memory") if memory is None else memory
-        return Resources.of(device, memory, checkpoint, progress)
+        return device or setting_of(self, "device") or "auto", memory
 
     @spooled
-    def design(self, runs: list[Run], device: Device) -> Design:
-        """What the training `runs` lead to: learnt feature spaces, their lags, and the cleaning."""
+    def design(
+        self,
+        runs: list[Run],
+        device: Device,
+        *,
+        planning: bool = False,
+        progress: Progress | None = None,
+    ) -> Design:
+        """What the training `runs` lead to: learnt feature spaces, their lags, and the cleaning.
+
+        When `planning`, only those features are computed that a measure needs.
+        """
+        cleaning = self.cleaning is None and measures_cleaning(runs)
+        lags = self.lags is None and lags_of_kind(runs) is None
+        wanted = Measures(cleaning, lags, self._unseen_by_scan())
+        return completed(self._learnt(runs, device), runs, device, wanted, planning, progress)
+
+    def _learnt(self, runs: list[Run], device: Device) -> Design:
         told = lags_of_kind(runs) if self.lags is None else self.lags
         lags = Lags(0, 0) if told is None else told
         by_space = lags if isinstance(lags, Mapping) else dict.fromkeys(self.features, lags)
         cleaning = self.cleaning or usual_cleaning(kind_of(runs))
         together = self.repeats == "together"
-        design = Design.learn(
+        return Design.learn(
             self.features, by_space, cleaning, self.standardize, together, runs, device
         )
-        if self.cleaning is None and measures_cleaning(runs):
-            design = with_measured_cleaning(design, runs, device)
-        return with_safe_lags(design, runs, device, told is None, self._unseen_by_scan())
 
     def _unseen_by_scan(self) -> str | None:
         """Why the regressor may find what the linear measure of the delay cannot."""
         if self._contracted.is_linear:
             return None
         return f"a {type(self._regressor).__name__} may find what this linear measure cannot"
+
+
+def contracted(encoder: Encoder) -> Regressor:
+    """Its regressor, as the driver takes it."""
+    return encoder._contracted
 
 
 def setting_of(encoder: Encoder, name: str) -> Any:

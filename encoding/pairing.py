@@ -12,6 +12,7 @@ from encoding.scores import Paired
 from streams.cleaning import SHARED
 from streams.compute.devices import HOST, Device
 from streams.compute.memory import memory_budget
+from streams.compute.work import HERE, Workspace
 from streams.matrices import Flags, Matrix
 from streams.run import Run
 
@@ -34,7 +35,9 @@ class Predicted:
     checked: bool = True
     baselines: bool = True
 
-    def paired(self, memory: str | float | None, device: Device = HOST) -> Paired:
+    def paired(
+        self, memory: str | float | None, device: Device = HOST, work: Workspace = HERE
+    ) -> Paired:
         """The other samples' cleaned responses, beside the predictions."""
         kept, left_out = without(self.runs, self.seen, self.design.cleaning)
         runs = list(kept.values())
@@ -48,6 +51,7 @@ class Predicted:
             memory_budget(memory, Device()),
             partial(first_showings, runs, reach_of(self.design.bands)),
             device,
+            work,
         )
         paired.numbers, paired.n_left_out, paired.checked = list(kept), left_out, self.checked
         return paired

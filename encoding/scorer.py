@@ -12,13 +12,14 @@ from encoding.design.recipe import Design, as_runs, stimulus_for
 from encoding.features.base import FeatureSpace
 from encoding.holdout.record import RunRecord, leaves_out_repeats, none_seen, trained_on
 from encoding.holdout.recordings import NOT_HELD_OUT, Stretch, refuse_seen
-from encoding.holdout.shown import marked
+from encoding.holdout.shown import marked, read_on_workers
 from encoding.pairing import Predicted
 from encoding.prediction import Prediction
 from encoding.scores import Paired, Scores, score, scoring_on
 from encoding.solvers.contract import Fit
 from streams.compute.devices import Device, resolve_device
 from streams.compute.spool import spooled
+from streams.compute.work import HERE, Workspace, on_cluster
 from streams.matrices import Flattened
 from streams.run import Run
 from streams.storage.cache import compute_cached
@@ -51,6 +52,7 @@ class Scorer:
         allow_fitted: bool = False,
         repeats: str | None = None,
         device: str | Device = "auto",
+        work: Workspace = HERE,
     ) -> Predicted:
         """The lazy prediction, its `parts` by feature space, and the samples not to score."""
         runs, chosen = marked(as_runs(runs), self.design.spaces), resolve_device(device)
@@ -59,13 +61,15 @@ class Scorer:
         checks = leaves_out_repeats(repeats, self.design.tracks_repeats) and not allow_fitted
         if not allow_fitted:
             self.check_held_out(runs)
-        predictions = []
+        predictions, solution = [], self.solution.without_history()
         for only in (None, *([self.design.space_index(name)] for name in parts)):
-            sources = [Prediction(self.solution, i.features, only, chosen, i.name) for i in inputs]
+            sources = [Prediction(solution, i.features, only, chosen, i.name) for i in inputs]
             predictions.append([Flattened(Stream(each, self.design.rate)) for each in sources])
+        if checks or work.client is not None:
+            compute_cached((matrix for each in inputs for matrix in each.features), work.quiet)
         if not checks:
             return Predicted(self.design, runs, predictions, none_seen(runs))
-        compute_cached(matrix for each in inputs for matrix in each.features)
+        read_on_workers((each.shown for each in inputs), work.quiet)
         return Predicted(self.design, runs, predictions, self.trained_on(runs), self.knows_stimuli)
 
     @property
@@ -91,10 +95,11 @@ class Scorer:
         """The scores, with the responses and the prediction that they came from."""
         split = len(self.design.spaces) > 1 and self.solution.splits_by_band
         parts = list(self.design.spaces) if split else []
-        with scoring_on(device, memory) as chosen:
-            predicted = self.predicted(runs, parts=parts, device=chosen, **options)
-            paired = predicted.paired(memory, chosen)
-            return score(paired, self.design.channels, parts, chosen), paired
+        work = on_cluster()
+        with scoring_on(device, memory, work=work) as chosen:
+            predicted = self.predicted(runs, parts=parts, device=chosen, work=work, **options)
+            paired = predicted.paired(memory, chosen, work)
+            return score(paired, self.design.channels, parts, chosen, work), paired
 
     @property
     def seen(self) -> tuple[Stretch, ...]:

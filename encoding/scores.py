@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from copy import copy
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +21,8 @@ from streams.cleaning import SHARED, Cleaned, summarize
 from streams.compute.algebra import column_dots, zeroed
 from streams.compute.devices import HOST, Array, Device, rows_of, to_host
 from streams.compute.memory import on_budget
-from streams.compute.scratch import Scratch
-from streams.compute.work import Workspace
-from streams.matrices import Flattened, LazyMatrix, Matrix, rows_a_block
+from streams.compute.work import HERE, Workspace
+from streams.matrices import Flattened, LazyMatrix, Matrix, Values, rows_a_block
 from streams.sources import block_bytes, spans
 
 if TYPE_CHECKING:
@@ -37,10 +37,10 @@ Span = tuple[int, int, int]
 
 
 def scoring_on(
-    device: str | Device, memory: str | float | None, given: Any = None
+    device: str | Device, memory: str | float | None, given: Any = None, work: Workspace = HERE
 ) -> AbstractContextManager[Device]:
     """The device under a user's `memory`. What goes up to a card stays there while it has room."""
-    chosen = on_budget(device, memory, given)
+    chosen = work.call(on_budget, device, memory, given)
     return chosen.keeping(3 * chosen.room // 8)
 
 
@@ -126,7 +126,10 @@ class ReadAhead(LazyMatrix):
             last = min(len(self), start + self.rows // (stop - start) * (stop - start))
             self.held = self.matrix.source.read_columns(start, last, slice(None))
             self.first = start
-        return self.held[start - self.first : stop - self.first, columns]
+        values = self.held[start - self.first : stop - self.first, columns]
+        if stop == len(self):
+            self.held = self.held[:0].copy()
+        return values
 
 
 class Paired:
@@ -143,6 +146,7 @@ class Paired:
         budget: int,
         find_origins: Callable[[], list[NDArray[np.intp]]] | None = None,
         device: Device = HOST,
+        work: Workspace = HERE,
     ) -> None:
         self.inputs, self.width = list(inputs), inputs[0].response.shape[1]
         self.numbers = list(range(len(inputs)))
@@ -152,19 +156,9 @@ class Paired:
         self.groups = np.unique([each.group for each in inputs], return_inverse=True)[1]
         series = [[each.response for each in inputs], *predictions]
         size = sum(matrix.dtype.itemsize * np.prod(matrix.shape) for s in series for matrix in s)
-        scratch = Scratch() if size > budget / 4 else None
-        work = Workspace(scratch.path if scratch else None, keeper=scratch)
-        self.series: list[list[Cleaned]] = []
-        for index, matrices in enumerate(series):
-            self.series.append([])
-            for run, (each, matrix) in enumerate(zip(inputs, matrices, strict=True)):
-                if not isinstance(matrix, np.ndarray) and (index or not matrix.seeks_columns):
-                    if index and isinstance(matrix, Flattened):
-                        matrix = ReadAhead(matrix, budget)
-                    (matrix,) = work.copy("Predicting", {f"{index}-{run}": matrix})
-                standardize = each.standardize and index == 0
-                summary = summarize(matrix, each.valid, each.nuisance, standardize, device=device)
-                self.series[-1].append(Cleaned(matrix, summary, each.nuisance, standardize))
+        work = work.quiet
+        work = work.on_scratch() if size > budget / 4 or work.client is not None else work
+        self.series = _cleaned(self.inputs, series, budget, device, work)
         summaries = [each.summary for each in self.series[0]]
         self.counts = np.array([each.count * ~each.absent for each in summaries])
         """Valid samples, (runs, channels): zero where a run lacks the channel."""
@@ -179,6 +173,12 @@ class Paired:
     def origins(self) -> list[NDArray[np.intp]] | None:
         """For each run, where among all samples each one's stimulus is first shown, if known."""
         return None if self._find_origins is None else self._find_origins()
+
+    def for_steps(self) -> "Paired":
+        """Without the runs that its `origins` come from, which a step need not be sent."""
+        light = copy(self)
+        light._find_origins = None
+        return light
 
     def column_blocks(self, width: int) -> Iterator[slice]:
         return (slice(*span) for span in spans(0, self.width, width))
@@ -240,31 +240,67 @@ class Paired:
         return [(run, *span) for span in pairwise([*starts.tolist(), len(each.response)])]
 
 
+def _cleaned(
+    inputs: Sequence[Inputs],
+    series: Sequence[Sequence[Matrix]],
+    budget: int,
+    device: Device,
+    work: Workspace,
+) -> list[list[Cleaned]]:
+    """The responses and then each prediction, computed once, with their summaries."""
+    matrices, wanted = {}, {}
+    for index, own in enumerate(series):
+        for run, matrix in enumerate(own):
+            matrices[name := f"{index}-{run}"] = matrix
+            if not isinstance(matrix, np.ndarray) and (index or not matrix.seeks_columns):
+                ahead = index and isinstance(matrix, Flattened)
+                wanted[name] = ReadAhead(matrix, budget) if ahead else matrix  # type: ignore[arg-type]
+    matrices |= zip(wanted, work.copy("Predicting", wanted), strict=True)
+    steps = [
+        (matrices[f"{index}-{run}"], each.valid, each.nuisance, each.standardize and not index)
+        for index in range(len(series))
+        for run, each in enumerate(inputs)
+    ]
+    summaries = work.run("Summarising", partial(summarize, device=device), steps)
+    cleaned = [Cleaned(step[0], own, *step[2:]) for step, own in zip(steps, summaries, strict=True)]
+    return [cleaned[first:last] for first, last in spans(0, len(cleaned), len(inputs))]
+
+
 def score(
-    paired: Paired, channels: Channels, spaces: Sequence[str] = (), device: Device = HOST
+    paired: Paired,
+    channels: Channels,
+    spaces: Sequence[str] = (),
+    device: Device = HOST,
+    work: Workspace = HERE,
 ) -> Scores:
     """Score the first prediction. Any others are its parts, one for each of `spaces`.
 
     For r each day's responses are brought to one variance, so that gain does not count as error.
     """
-    by_run = np.zeros((4, len(paired.inputs), paired.width))
-    (yy, yp, pp, bias), parts = by_run, np.zeros((len(spaces), paired.width))
-    for columns in paired.column_blocks(most_columns(1, device)):
-        for run, (y, predicted, *pieces) in paired.blocks(columns, device=device):
-            pairs = [(y, y), (y, predicted), (predicted, predicted)]
-            if pieces:
-                against = 2 * y - predicted
-                pairs += [(piece, against) for piece in pieces]
-            sums = to_host(device.xp.stack([column_dots(*pair, device) for pair in pairs]))
-            by_run[:3, run, columns] += sums[:3]
-            parts[:, columns] += sums[3:]
-        bias[:, columns] = paired.counts[:, columns] * paired.offsets(columns) ** 2
-    total = np.where(paired.usable & (yy.sum(axis=0) > 0), yy.sum(axis=0), np.nan)
-    gain = paired.gains(yy, slice(None))
-    spread = np.sqrt((paired.counts * (gain > 0)).sum(axis=0) * pp.sum(axis=0))
-    r = (gain * yp).sum(axis=0) / np.where(spread > 0, spread, np.inf) + 0 * total
-    r2 = (2 * yp - pp - bias).sum(axis=0) / total
-    split = (parts - bias.sum(axis=0) / max(len(spaces), 1)) / total
+    light, blocks = paired.for_steps(), paired.column_blocks(most_columns(1, device))
+    steps = [(light, columns, len(spaces), device) for columns in blocks]
+    r, r2, *split = np.hstack(work.quiet.run("", _score_block, steps))
     n_samples = sum(each.count for each in paired.inputs)
     by_space = dict(zip(spaces, split, strict=True))
     return Scores(r, r2, channels, n_samples, by_space, paired.n_left_out, paired.checked)
+
+
+def _score_block(paired: Paired, columns: slice, n_parts: int, device: Device) -> Values:
+    """Some channels' r, R², and parts of R², as rows."""
+    counts = paired.counts[:, columns]
+    by_run, parts = np.zeros((3, *counts.shape)), np.zeros((n_parts, counts.shape[1]))
+    for run, (y, predicted, *pieces) in paired.blocks(columns, device=device):
+        pairs = [(y, y), (y, predicted), (predicted, predicted)]
+        if pieces:
+            against = 2 * y - predicted
+            pairs += [(piece, against) for piece in pieces]
+        sums = to_host(device.xp.stack([column_dots(*pair, device) for pair in pairs]))
+        by_run[:, run] += sums[:3]
+        parts += sums[3:]
+    (yy, yp, pp), bias = by_run, counts * paired.offsets(columns) ** 2
+    total = np.where(paired.usable[columns] & (yy.sum(axis=0) > 0), yy.sum(axis=0), np.nan)
+    gain = paired.gains(yy, columns)
+    spread = np.sqrt((counts * (gain > 0)).sum(axis=0) * pp.sum(axis=0))
+    r = (gain * yp).sum(axis=0) / np.where(spread > 0, spread, np.inf) + 0 * total
+    r2 = (2 * yp - pp - bias).sum(axis=0) / total
+    return np.vstack([r, r2, (parts - bias.sum(axis=0) / max(n_parts, 1)) / total])

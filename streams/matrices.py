@@ -15,6 +15,7 @@ from streams.sources import (
     MappedSource,
     Origins,
     Picks,
+    Source,
     block_bytes,
     gather,
     picked,
@@ -121,6 +122,21 @@ def _reopen(path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NpyFile
     file = NpyFile.__new__(NpyFile)
     file.path, file.keeper, file.shape, file.dtype = path, None, shape, dtype
     return file
+
+
+class MatrixSource(Source):
+    """A lazy matrix, as the source of a stream."""
+
+    seeks_columns = seeks_rows = True
+
+    def __init__(self, matrix: LazyMatrix, name: str) -> None:
+        self.matrix, self.name, self.shape, self.dtype = matrix, name, matrix.shape, matrix.dtype
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        return self.matrix[start:stop]
+
+    def read_columns(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
+        return self.matrix[start:stop, columns]
 
 
 def as_matrix(stream: Stream) -> Matrix:

@@ -3,27 +3,34 @@
 import logging
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from decoding.likelihood.noise import autocorrelation, whitener, whitener_bytes
-from decoding.responses import flags, select
+from decoding.responses import Picked, flags, with_values
+from encoding.design.plan import seconds_an_operation
+from encoding.design.recording import Inputs
+from encoding.design.resources import Checkpoint
 from encoding.encoder import Encoder
 from encoding.holdout.record import RunRecord
 from encoding.holdout.recordings import Stretch, all_stretches
-from encoding.holdout.shown import marked
 from encoding.model import Model, records_of
 from encoding.scores import Paired
 from encoding.solvers.driver import regressor_of
-from encoding.statistics.validation import CrossValidation, fit_folds
+from encoding.statistics.refitting import Refitting
+from encoding.statistics.validation import CrossValidation, fit_folds, fold_stages, require_room
 from streams.cleaning import SHARED
 from streams.compute.devices import Device
+from streams.compute.memory import on_budget
 from streams.compute.progress import Progress
+from streams.compute.spool import spooled
+from streams.compute.stages import JobPlan, Stage
 from streams.compute.stash import Stash, require
+from streams.compute.work import Workspace, on_cluster
 from streams.errors import InputError
 from streams.matrices import Flags, LazyMatrix, Matrix
 from streams.run import Run
@@ -35,6 +42,8 @@ _NOISE_LAGS = 16
 _NOISE_SHARE = 0.8
 # Three refits on two thirds of the samples cost about as much as one fit on them all.
 _MANY_SAMPLES, _FEW_FOLDS, _FOLDS = 3000, 3, 5
+# The four decompositions of order n, in n³ operations of a matrix product.
+_DECOMPOSING = 60
 
 
 @storable("calibration")
@@ -56,88 +65,155 @@ class Calibration:
     """Those of its runs that the model was not fitted on."""
 
 
-def calibrate(
-    model: Model,
-    runs: list[Run],
-    count: int,
-    allowed: NDArray[np.bool_],
-    regressor: Any,
-    device: Device,
-    memory: str | float | None,
-    progress: Progress | None,
-) -> Calibration:
-    """Refit on a shortlist with each fold held out, and keep the `count` best channels."""
-    runs = marked(runs, model.design.spaces)
-    inputs = model.design.inputs(runs, device)
-    shortlist = _shortlist(model, allowed, count)
-    spaces = model.design.spaces
-    encoder = partial(
-        Encoder,
-        model.design.feature_spaces,
-        {name: space.lags for name, space in spaces.items()},
-        cleaning=model.design.cleaning,
-        standardize=model.design.bands[0].scaling != "none",
-        repeats="together" if model.design.tracks_repeats else "apart",
-    )
-    chosen, samples = min(count, len(shortlist)), sum(each.count for each in inputs)
-    what = f"the noise covariance of {chosen:,} channels"
-    require(whitener_bytes(samples, chosen), what, "ask for fewer `n_channels`", _NOISE_SHARE)
-    narrowed, stash = [copy(run) for run in runs], Stash()
-    for run in narrowed:
-        run.response = select(run.response, shortlist, stash)
-    folds = _FEW_FOLDS if sum(each.count for each in inputs) > _MANY_SAMPLES else _FOLDS
-    folds = min(folds, len(runs)) if len(runs) >= _FEW_FOLDS else folds
-    own = regressor_of(model.solution) if regressor is None else regressor
-    try:
-        held = _validate(encoder(own), narrowed, folds, device, memory, progress)
-    except (ValueError, IndexError) as error:
-        # Settings such as a penalty a channel, or folds by row, suit only the first fit's shapes.
-        if isinstance(error, InputError) or regressor is not None or not model.solution.is_linear:
-            raise
-        _LOG.warning(
-            "The model's regressor cannot be refitted on part of its data (%s), so the decoder's "
-            "noise is measured with ridge. Choose another with Decoder(model, regressor=...).",
-            error,
+@dataclass(frozen=True, eq=False)
+class Calibrating:
+    """Refits on a shortlist with each fold held out, and keeps the `count` best channels."""
+
+    model: Model
+    runs: list[Run]
+    count: int
+    allowed: NDArray[np.bool_]
+    regressor: Any
+    device: str | Device
+    memory: str | float | None
+
+    @cached_property
+    def shortlist(self) -> NDArray[np.intp]:
+        return _shortlist(self.model, self.allowed, self.count)
+
+    @cached_property
+    def counts(self) -> list[int]:
+        return [int(flags(run).sum()) for run in self.runs]
+
+    @property
+    def folds(self) -> int:
+        folds = _FEW_FOLDS if sum(self.counts) > _MANY_SAMPLES else _FOLDS
+        return min(folds, len(self.runs)) if len(self.runs) >= _FEW_FOLDS else folds
+
+    def _encoder(self, ridge: bool = False) -> Encoder:
+        design, given = self.model.design, self.regressor
+        return Encoder(
+            design.feature_spaces,
+            {name: space.lags for name, space in design.spaces.items()},
+            None if ridge else regressor_of(self.model.solution) if given is None else given,
+            cleaning=design.cleaning,
+            standardize=design.bands[0].scaling != "none",
+            repeats="together" if design.tracks_repeats else "apart",
         )
-        held = _validate(encoder(None), narrowed, folds, device, memory, progress)
-    best = _best(held, count)
-    counts, r = [each.count for each in inputs], held.r[best]
-    level = np.average(held.paired.baselines(0, slice(None)), axis=0, weights=counts)[best]
-    errors = Stash().keep(_Errors(held.paired, best))
-    del held, narrowed, run  # the covariance needs their memory
-    matrix = whitener(errors, device).astype(np.float32)
-    starts = np.cumsum([0, *counts]).tolist()
-    residuals = [_Spread(errors, at, flags(run)) for at, run in zip(starts, runs, strict=False)]
-    records, known = records_of(runs, inputs), {each.recording for each in model.runs}
-    return Calibration(
-        shortlist[best],
-        r,
-        matrix,
-        level,
-        all(each.group == SHARED for each in inputs),
-        autocorrelation(residuals, matrix, _NOISE_LAGS, device),
-        all_stretches(runs),
-        tuple(each.unnamed() for each in records if each.recording not in known),
-    )
+
+    def _check(self, work: Workspace) -> tuple[list[Inputs], int]:
+        """The runs as the model takes them, and the bytes that the covariance needs."""
+        inputs = self.model.design.inputs(self.runs, work.call(on_budget, self.device, self.memory))
+        chosen = min(self.count, len(self.shortlist))
+        size = whitener_bytes(sum(self.counts), chosen)
+        work.call(partial(_require_covariance, memory=self.memory), size, chosen)
+        require_room(self.runs)
+        return inputs, size
+
+    def _narrowed(self, work: Workspace | None) -> list[Run]:
+        """The runs with only the shortlist, which is copied if there is `work` to do so."""
+        values: list[Matrix] = [Picked(run.response, self.shortlist) for run in self.runs]
+        if work is not None and work.client is not None:
+            named = {str(at): each for at, each in enumerate(values)}
+            values = work.on_scratch().copy("Reading responses", named)
+        elif work is not None:
+            values = list(map(Stash().keep, values))
+        narrowed = [copy(run) for run in self.runs]
+        for run, own in zip(narrowed, values, strict=True):
+            run.response = with_values(run.response, own)
+        return narrowed
+
+    def plan(self) -> JobPlan:
+        size, runs = self._check(work := on_cluster())[1], self._narrowed(None)
+        refitting = Refitting.of(self._encoder(), runs, [], self.device, self.memory, planning=True)
+        samples, chosen = sum(self.counts), min(self.count, len(self.shortlist))
+        operations = chosen * min(samples, chosen) * (4.0 * samples + _DECOMPOSING * chosen)
+        seconds = operations * seconds_an_operation(work, refitting.device, np.float64)
+        noise = Stage("Measuring the noise", 1, seconds, size, note=f"{chosen:,} channels")
+        return JobPlan([*fold_stages(refitting, self.folds, None), noise], work.workers)
+
+    def run(self, checkpoint: Checkpoint, progress: Progress | None) -> Calibration:
+        model, work = self.model, on_cluster(progress)
+        inputs, _ = self._check(work)
+        held, device = self._validated(self._narrowed(work), checkpoint, progress)
+        best = _best(held, self.count)
+        level = np.average(held.paired.baselines(0, slice(None)), axis=0, weights=self.counts)
+        r, paired = held.r[best], [held.paired.for_steps()]
+        del held  # the covariance needs its memory
+        valid = [flags(run) for run in self.runs]
+        matrix, lasting = work.call(
+            partial(_noise, memory=self.memory), paired, best, valid, device
+        )
+        records, known = records_of(self.runs, inputs), {each.recording for each in model.runs}
+        return Calibration(
+            self.shortlist[best],
+            r,
+            matrix,
+            level[best],
+            all(each.group == SHARED for each in inputs),
+            lasting,
+            all_stretches(self.runs),
+            tuple(each.unnamed() for each in records if each.recording not in known),
+        )
+
+    def _validated(
+        self, runs: list[Run], checkpoint: Checkpoint, progress: Progress | None
+    ) -> tuple[CrossValidation, Device]:
+        def validate(encoder: Encoder) -> tuple[CrossValidation, Device]:
+            means = self.device, self.memory, checkpoint, progress
+            refitting = Refitting.of(encoder, runs, [], *means)
+            return _validate(refitting, self.folds), refitting.device
+
+        try:
+            return validate(self._encoder())
+        except (ValueError, IndexError) as error:
+            # Settings such as a penalty a channel, or folds by row, suit only the first fit.
+            told = isinstance(error, InputError) or self.regressor is not None
+            if told or not self.model.solution.is_linear:
+                raise
+            _LOG.warning(
+                "The model's regressor cannot be refitted on part of its data (%s), so the "
+                "decoder's noise is measured with ridge. Choose another with Decoder(model, "
+                "regressor=...).",
+                error,
+            )
+        return validate(self._encoder(ridge=True))
 
 
-def _validate(
-    encoder: Encoder,
-    runs: list[Run],
-    folds: int,
+@spooled
+def _require_covariance(size: int, channels: int, *, memory: str | float | None) -> None:
+    what = f"the noise covariance of {channels:,} channels"
+    require(size, what, "ask for fewer `n_channels`", _NOISE_SHARE)
+
+
+@spooled
+def _noise(
+    paired: list[Paired],
+    best: NDArray[np.intp],
+    valid: list[Flags],
     device: Device,
+    *,
     memory: str | float | None,
-    progress: Progress | None,
-) -> CrossValidation:
+) -> tuple[NDArray[np.float32], NDArray[np.float64]]:
+    """The whitener and the autocorrelation. The one of `paired` is let go of once it is read."""
+    errors = Stash().keep(_Errors(paired.pop(), best))
+    matrix = whitener(errors, device).astype(np.float32)
+    starts = np.cumsum([0, *map(np.count_nonzero, valid)]).tolist()
+    residuals = [_Spread(errors, at, own) for at, own in zip(starts, valid, strict=False)]
+    return matrix, autocorrelation(residuals, matrix, _NOISE_LAGS, device)
+
+
+def _validate(refitting: Refitting, folds: int) -> CrossValidation:
     """Hold out stimuli if that can be done, and otherwise only responses.
 
     A handful of stimuli cannot fill five blocks, which is refused before anything is fitted.
     """
     for count in dict.fromkeys([folds, _FEW_FOLDS]):
         with suppress(InputError):
-            return fit_folds(encoder, runs, count, None, device, memory, progress, strict=False)
-    encoder.repeats = "apart"
-    return fit_folds(encoder, runs, min(folds, _FEW_FOLDS), None, device, memory, progress)
+            return fit_folds(refitting, count, None, strict=False)
+    refitting.encoder.repeats = "apart"
+    design = refitting.encoder.design(refitting.runs, refitting.device)
+    return fit_folds(replace(refitting, design=design), min(folds, _FEW_FOLDS), None)
 
 
 def _shortlist(model: Model, allowed: NDArray[np.bool_], count: int) -> NDArray[np.intp]:

@@ -3,25 +3,29 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.likelihood.calibration import Calibration, calibrate
+from decoding.likelihood.calibration import Calibrating, Calibration
 from decoding.responses import Clean, Preparation, Response, as_run, channel_flags, fitted
 from decoding.unseen import Exposure
 from encoding.design.bands import reach_of
 from encoding.design.recipe import as_runs
+from encoding.design.resources import Checkpoint, device_here
+from encoding.holdout.shown import marked
 from encoding.model import Model
 from encoding.scorer import Scorer, refuse_seen_stimuli
 from streams.clock import Clock, Number
+from streams.compute.cluster import current_client
 from streams.compute.devices import Device, resolve_device, to_host
-from streams.compute.memory import on_budget, with_room
+from streams.compute.memory import with_room
 from streams.compute.progress import Progress
 from streams.compute.resident import fetch
 from streams.compute.spool import spooled
+from streams.compute.stages import JobPlan, planned_by
 from streams.errors import InputError, check_count
 from streams.matrices import Matrix
 from streams.run import Run, Stimuli
@@ -52,7 +56,9 @@ class Likelihood:
                 f"most {MOST_CHANNELS:,}"
             )
         self.model, self.n_channels, self.regressor = model, int(n_channels), regressor
-        self.device = resolve_device(device)
+        self._asked = device
+        if current_client() is None:
+            self.device = resolve_device(device)
         self._allowed = channel_flags(among, len(model.channels))
         self._calibration: Calibration | None = None
 
@@ -60,26 +66,36 @@ class Likelihood:
         chosen = "not fitted" if self._calibration is None else f"{len(self.channels):,} channels"
         return f"Decoder({self.model!r}, {chosen})"
 
+    @cached_property
+    def device(self) -> Device:
+        """Where this process decodes. A cluster's client may lack its workers' card."""
+        return device_here(self._asked)
+
+    def _calibrating(self, runs: Run | Sequence[Run], memory: str | float | None) -> Calibrating:
+        Scorer.of(self.model).check_subject(runs := as_runs(runs))
+        device = self.device if current_client() is None else self._asked
+        settings = self.n_channels, self._allowed, self.regressor, device, memory
+        return Calibrating(self.model, marked(runs, self.model.design.spaces), *settings)
+
+    @spooled
+    def _plan(self, runs: Run | Sequence[Run], *, memory: str | float | None) -> JobPlan:
+        return self._calibrating(runs, memory).plan()
+
+    @planned_by(_plan)
     @spooled
     def fit(
         self,
         runs: Run | Sequence[Run],
         *,
         memory: str | float | None = None,
+        checkpoint: Checkpoint = None,
         progress: Progress | None = None,
     ) -> Self:
-        """Choose channels and estimate their noise, by cross-validation on the training `runs`."""
-        Scorer.of(self.model).check_subject(runs := as_runs(runs))
-        self._calibration = calibrate(
-            self.model,
-            runs,
-            self.n_channels,
-            self._allowed,
-            self.regressor,
-            on_budget(self.device, memory),
-            memory,
-            progress,
-        )
+        """Choose channels and estimate their noise, by cross-validation on the training `runs`.
+
+        The settings are `Encoder.fit`'s. With a cluster in scope, its workers do both.
+        """
+        self._calibration = self._calibrating(runs, memory).run(checkpoint, progress)
         return self
 
     @property

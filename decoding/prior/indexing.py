@@ -18,14 +18,13 @@ from decoding.prior.likeness import LENGTH, signatures
 from decoding.prior.screen import Screen
 from decoding.prior.shards import DAMAGED, Part, Shard, read_npy
 from encoding.features.function.space import Function, function_mark
-from encoding.features.function.traits import digest_or_unique
+from encoding.features.function.traits import known_by
 from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.matrices import write_npy
 from streams.sources import BLOCK_BYTES, spans
 from streams.storage.files import atomic
 from streams.storage.fingerprints import fingerprint
-from streams.storage.records import encode
 from streams.stream import Stream
 
 _VERSION = 3
@@ -51,7 +50,7 @@ def index_folder(parent: Path, screen: Screen, device: Device) -> Path:
         function_mark(s, screen.show(screen.test_card())) for s in spaces if isinstance(s, Function)
     ]
     shown = (layout.shape, layout.dtype, layout.rate, screen.clip_rate)
-    key = fingerprint(_VERSION, list(map(_known_by, spaces)), *shown, *marks)
+    key = fingerprint(_VERSION, list(map(known_by, spaces)), *shown, *marks)
     card = screen.features(screen.test_card(), range(2), device).astype(np.float64)
     for number in itertools.count():
         folder = parent / f"features-{key}-{number}"
@@ -63,14 +62,6 @@ def index_folder(parent: Path, screen: Screen, device: Device) -> Path:
             if np.allclose(kept, card, rtol=1e-3, atol=1e-3 * card.std()):
                 break
     return folder
-
-
-def _known_by(space: Any) -> Any:
-    """Our spaces are plain data. A user's class is known by its code too."""
-    with suppress(InputError):
-        encode(space, lambda array: None)
-        return space
-    return digest_or_unique(space)
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from encoding.defaults.cleaning import measure_cleaning, measures_cleaning
 from encoding.defaults.lags import (
@@ -19,12 +20,54 @@ from encoding.design.bands import Band
 from encoding.design.recipe import Design, Space, channels_of, stimulus_for
 from encoding.features.base import FeatureSpace
 from encoding.lags import Delays, Lags
-from streams.cleaning import kind_of, usual_cleaning
+from streams.cleaning import Cleaning, kind_of, usual_cleaning
+from streams.compute.cluster import current_client
 from streams.compute.devices import Device
+from streams.compute.progress import Progress
+from streams.compute.work import Workspace, on_cluster
+from streams.matrices import Flattened
 from streams.run import Run
+from streams.storage.cache import compute_cached
 
 _OWN_PAST = "made of the response, so it is seen only from its past"
 _LOG = logging.getLogger("calcarine")
+
+
+class Measures(NamedTuple):
+    """Whether the `cleaning` and the `lags` are to be measured. `risk` is as for `lags_from`."""
+
+    cleaning: bool
+    lags: bool
+    risk: str | None
+
+
+def completed(
+    design: Design,
+    runs: Sequence[Run],
+    device: Device,
+    wanted: Measures,
+    planning: bool = False,
+    progress: Progress | None = None,
+) -> Design:
+    """`design` with what is `wanted` measured. On a cluster, only workers compute its features."""
+    work = Workspace()
+    if (wanted.cleaning or wanted.lags) and current_client() is not None:
+        features = [each for run in design.inputs(runs, device) for each in run.features]
+        if any(isinstance(each, Flattened) and each.source.computed for each in features):
+            work = on_cluster(progress)
+        if work.client is not None and not planning:
+            compute_cached(features, work)
+    lags, cleaning, notes = work.call(_measured, design, runs, device, wanted)
+    return replace(design.with_lags(lags), cleaning=cleaning, notes=notes)
+
+
+def _measured(
+    design: Design, runs: Sequence[Run], device: Device, wanted: Measures
+) -> tuple[dict[str, Delays], Cleaning, dict[str, str]]:
+    found = with_measured_cleaning(design, runs, device) if wanted.cleaning else design
+    found = with_safe_lags(found, runs, device, wanted.lags, wanted.risk)
+    lags = {n: s.lags for n, s in found.spaces.items() if s is not design.spaces[n]}
+    return lags, found.cleaning, found.notes
 
 
 def with_measured_cleaning(design: Design, runs: Sequence[Run], device: Device) -> Design:

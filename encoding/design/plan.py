@@ -14,6 +14,7 @@ from encoding.design.resources import Resources
 from streams.compute.cluster import current_client
 from streams.compute.devices import Device, to_host
 from streams.compute.memory import OutOfMemoryError, format_size
+from streams.compute.stages import Stage, format_time
 from streams.compute.work import Workspace
 from streams.sources import BLOCK_BYTES
 
@@ -157,19 +158,30 @@ class Plan:
         return 1 + (self.budget - self.memory) // (8 * BLOCK_BYTES)
 
     @cached_property
+    def pace(self) -> float:
+        """The seconds that an operation takes on a worker's device, as measured."""
+        return seconds_an_operation(Workspace(client=current_client()), self.device, self.dtype)
+
+    @property
     def seconds(self) -> float:
         """A rough time on one worker, from its device's measured speed. Features are extra."""
-        work, shape = Workspace(client=current_client()), self.shape
-        size = _HOST_PRODUCT if self.device.is_host else _CARD_PRODUCT
-        each = work.call(_seconds_an_operation, self.device, self.dtype, size)
+        return self.seconds_at(self.pace)
+
+    def seconds_at(self, pace: float) -> float:
+        shape = self.shape
         reading = shape.new_samples * (shape.features + shape.targets) * 1e-8
-        return float(1.3 * self.operations * each + reading)
+        return float(1.3 * self.operations * pace + reading)
+
+    def as_stage(self) -> Stage:
+        return Stage(
+            "Fitting", None, self.seconds, self.memory, self.disk * self.spills, self.solver
+        )
 
     def __str__(self) -> str:
         shape = self.shape
         wait = "not known for this regressor"
         if not math.isnan(self.operations):
-            wait = f"about {_format_time(self.seconds)}, and whatever the features take"
+            wait = f"about {format_time(self.seconds)}, and whatever the features take"
         on_card = f"{format_size(self.on_card)} of {format_size(self.device.room)} at work"
         lines = {
             "data": f"{shape.samples:,} samples in {shape.runs} runs x {shape.columns:,} columns "
@@ -186,17 +198,15 @@ class Plan:
         return "\n".join(f"{key:<10}{text}" for key, text in lines.items())
 
 
-def _seconds_an_operation(device: Device, dtype: np.dtype[Any], size: int) -> float:
+def seconds_an_operation(work: Workspace, device: Device, dtype: Any) -> float:
+    """In a matrix product, where `work` runs its steps."""
+    return work.call(_timed, device, dtype, _HOST_PRODUCT if device.is_host else _CARD_PRODUCT)
+
+
+def _timed(device: Device, dtype: np.dtype[Any], size: int) -> float:
     matrix, times = device.put(np.ones((size, size)), dtype), []
     for _ in range(3):
         started = time.perf_counter()
         to_host((matrix @ (2 * matrix))[:1, :1])
         times.append(time.perf_counter() - started)
     return min(times) / (2 * size**3)
-
-
-def _format_time(seconds: float) -> str:
-    for unit, size in (("h", 3600), ("min", 60)):
-        if seconds > 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{max(seconds, 1):.0f} s"

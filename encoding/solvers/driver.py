@@ -1,10 +1,10 @@
 """The path of every fit: a plan within the budget, a workspace, one first pass, the regressor."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from encoding.design.lazy import LazyDesign
 from encoding.design.plan import CardTooSmallError, Plan, TooCoarseError
 from encoding.design.recording import Inputs
-from encoding.design.resources import IfNeeded
+from encoding.design.resources import Resources
 from encoding.design.task import Task
 from encoding.features.function.traits import digest_or_unique
 from encoding.solvers.adapter import Adapter
@@ -20,10 +20,10 @@ from encoding.solvers.contract import Fit, PenalisedFit, Regressor
 from encoding.solvers.predictor import PredictorFit
 from encoding.solvers.ridge.engine import Ridge
 from streams.compute.devices import Device
-from streams.compute.scratch import Scratch
 from streams.compute.spool import spooling
 from streams.compute.work import Workspace
 from streams.matrices import Flattened, Matrix, row_blocks
+from streams.storage.cache import compute_on_workers
 from streams.storage.fingerprints import code_fingerprint, fingerprint, fingerprint_blocks
 
 T = TypeVar("T")
@@ -114,56 +114,42 @@ def _fit(regressor: Regressor, task: Task) -> Fit:
 def _survey_and_fit(
     regressor: Regressor, task: Task, plan: Plan, work: Workspace, name: str
 ) -> Any:
+    compute_on_workers((each for run in task.inputs for each in run.features), work.progress)
     design = LazyDesign.survey(task, plan, work, name, regressor.scales_features)
     design = design if regressor.allows_absent else design.without_absent()
     fits = regressor.fits_no_target or np.any(design.faults == 0)
     return regressor.fit_design(design) if fits else PredictorFit.of(design, None)
 
 
-@contextmanager
-def _workspace(regressor: Regressor, task: Task, plan: Plan) -> Iterator[Workspace]:
-    resources = task.resources
-    long = plan.operations > _CHECKPOINT_ABOVE * (1 if plan.device.is_host else _CARD_SPEED)
-    client, progress = resources.client, resources.progress
-    checkpoint = long if resources.checkpoint is None else resources.checkpoint
-    needless = checkpoint is False or (isinstance(checkpoint, IfNeeded) and not long)
-    if needless and not plan.spills and client is None:
-        yield Workspace(progress=progress)
-        return
-    key = None if checkpoint is False else _checkpoint_name(regressor, task, plan)
-    if key and not isinstance(checkpoint, bool):
-        folder = Path(checkpoint).expanduser().absolute() / key
-        yield Workspace(folder, client, progress, durable=True)
-        return
-    scratch = Scratch(key)
-    try:
-        yield Workspace(scratch.path, client, progress, keeper=scratch, durable=key is not None)
-    except TooCoarseError:
-        scratch.finish()  # nothing will resume it
-        raise
-    except BaseException:
-        scratch.abandon()
-        raise
-    scratch.finish()
+def takes_long(operations: float, device: Device) -> bool:
+    """Whether so much work is worth a checkpoint."""
+    return operations > _CHECKPOINT_ABOVE * (1 if device.is_host else _CARD_SPEED)
 
 
-def _checkpoint_name(regressor: Regressor, task: Task, plan: Plan) -> str:
-    """A hash of all that the steps' results depend on."""
-    work = Workspace(None, task.resources.client, task.resources.progress)
-    content = work.run("Checking inputs", _fingerprint, [(each,) for each in task.inputs])
-    settings = regressor.settings()
-    recipe = digest_or_unique(settings.given or (settings.name, settings.values))
+def _workspace(regressor: Regressor, task: Task, plan: Plan) -> AbstractContextManager[Workspace]:
     folds = task.folds and [task.folds[0], task.folds[1].train, task.folds[1].test]
     how = [plan.solver, np.dtype(plan.dtype).name, plan.seed, task.earlier.token, task.updatable]
-    code = code_fingerprint("streams", "encoding")
-    return fingerprint(content, task.bands, recipe, folds, how, code)
+    name = partial(work_name, regressor, task.inputs, task.resources, [task.bands, folds, how])
+    long = takes_long(plan.operations, plan.device)
+    return task.resources.workspace(name, long, plan.spills, (TooCoarseError,))
+
+
+def work_name(
+    regressor: Regressor, inputs: Sequence[Inputs], resources: Resources, settings: Any
+) -> str:
+    """A hash of all that a job's steps depend on."""
+    content = resources.work.run("Checking inputs", _fingerprint, [(each,) for each in inputs])
+    own = regressor.settings()
+    recipe = digest_or_unique(own.given or (own.name, own.values))
+    return fingerprint(content, recipe, settings, code_fingerprint("streams", "encoding"))
+
+
+def content_of(matrix: Matrix) -> list[Any]:
+    known = matrix.source.fingerprint() if isinstance(matrix, Flattened) else None
+    return [matrix.shape, known or fingerprint_blocks(row_blocks(matrix))]
 
 
 def _fingerprint(inputs: Inputs) -> str:
-    def content(matrix: Matrix) -> list[Any]:
-        known = matrix.source.fingerprint() if isinstance(matrix, Flattened) else None
-        return [matrix.shape, known or fingerprint_blocks(row_blocks(matrix))]
-
-    matrices = [content(matrix) for matrix in (*inputs.features, inputs.response)]
+    matrices = [content_of(matrix) for matrix in (*inputs.features, inputs.response)]
     cleaning = inputs.group, inputs.valid, inputs.nuisance, inputs.standardize
     return fingerprint(matrices, *cleaning, inputs.shown and inputs.shown.declared)

@@ -22,6 +22,7 @@ from streams.cleaning import Cleaning
 from streams.compute.devices import Device
 from streams.compute.resident import resident_matrix
 from streams.compute.stash import require
+from streams.compute.work import HERE, Workspace
 from streams.errors import InputError
 from streams.matrices import Matrix
 from streams.run import Run
@@ -59,6 +60,7 @@ class HeldOutPairs:
         memory: str | float | None,
         like: Predictor | None = None,
         metric: str = "r",
+        work: Workspace = HERE,
     ) -> "HeldOutPairs":
         """Samples that either `predictor` or `like` was trained on are left out.
 
@@ -67,25 +69,25 @@ class HeldOutPairs:
         given = predictor.predicted.runs if isinstance(predictor, CrossValidation) else runs
         count = 0 if given is None else sum(len(run.response) for run in as_runs(given))
         require(_EACH_SAMPLE * count, f"resampling {count:,} samples", "pass fewer runs")
-        own, other = _predicted(predictor, runs, device, like), None
+        own, other = _predicted(predictor, runs, device, like, work), None
         if isinstance(predictor, CrossValidation) and metric == "r2":
             own = predictor.unscaled
         if isinstance(like, Model | CrossValidation):
-            other = _predicted(like, runs or own.runs, device, None)
+            other = _predicted(like, runs or own.runs, device, None, work)
         if other and [len(each) for each in other.seen] == [len(each) for each in own.seen]:
             seen = [a | b for a, b in zip(own.seen, other.seen, strict=True)]
         else:
             seen = list(own.seen)
         setting = own.design.channels, float(own.design.rate), device
         if not isinstance(predictor, CrossValidation):
-            return cls(replace(own, seen=seen).paired(memory, device), *setting)
+            return cls(replace(own, seen=seen).paired(memory, device, work), *setting)
         if own is predictor.predicted and all(map(np.array_equal, seen, own.seen)):
             return cls(predictor.paired, *setting, _CROSS_VALIDATED_VARIANCE, predictor)
-        paired = replace(own, seen=seen).paired(memory, device)
+        paired = replace(own, seen=seen).paired(memory, device, work)
         return cls(paired, *setting, _CROSS_VALIDATED_VARIANCE)
 
-    def scores(self) -> Scores:
-        return self.known or score(self.paired, self.channels, device=self.device)
+    def scores(self, work: Workspace = HERE) -> Scores:
+        return self.known or score(self.paired, self.channels, device=self.device, work=work)
 
     def samples(self, seconds: float) -> int:
         """The samples in a block."""
@@ -97,7 +99,7 @@ class HeldOutPairs:
 
 
 def _predicted(
-    predictor: Predictor, runs: Runs, device: str | Device, like: Predictor | None
+    predictor: Predictor, runs: Runs, device: str | Device, like: Predictor | None, work: Workspace
 ) -> Predicted:
     if isinstance(predictor, CrossValidation):
         if runs is not None and len(as_runs(runs)) != len(predictor.predicted.runs):
@@ -110,7 +112,7 @@ def _predicted(
         raise InputError("pass the held-out runs as well, or the result of cross_validate")
     runs = as_runs(runs)
     if isinstance(predictor, Model):
-        return held_out_from(predictor, runs, device)
+        return held_out_from(predictor, runs, device, work)
     matrices = as_matrices(predictor, _shapes(runs))
     if isinstance(like, Model):
         return Predicted(like.design, runs, [matrices], none_seen(runs))
@@ -121,10 +123,12 @@ def _shapes(runs: Sequence[Run]) -> list[tuple[int, int]]:
     return [(len(run.response), run.response.width) for run in runs]
 
 
-def held_out_from(model: Model, runs: list[Run], device: str | Device) -> Predicted:
+def held_out_from(
+    model: Model, runs: list[Run], device: str | Device, work: Workspace = HERE
+) -> Predicted:
     """Unlike a score, a statistic has no meaning on the training runs."""
     Scorer.of(model).refuse_fitted(runs, "the statistics would not be held-out; pass other runs")
-    return Scorer.of(model).predicted(runs, device=device)
+    return Scorer.of(model).predicted(runs, device=device, work=work)
 
 
 def pair_held_out(

@@ -3,30 +3,36 @@
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.defaults.completion import announce
+from encoding.design.bands import reach_of
 from encoding.design.recipe import Design, as_runs
-from encoding.encoder import Encoder, setting_of
+from encoding.design.resources import Checkpoint
+from encoding.encoder import Encoder, contracted, setting_of
+from encoding.holdout.record import none_seen, trained_on
 from encoding.holdout.recordings import all_stretches, refuse_seen
-from encoding.holdout.shown import marked
+from encoding.model import records_of
 from encoding.results import Maps, Quantities, Result, of_space
-from encoding.scorer import Scorer
+from encoding.scorer import Scorer, refuse_seen_stimuli
 from encoding.scores import Scores, score, scoring_on
-from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
+from encoding.solvers.driver import plan_task
+from encoding.statistics.refitting import Refitting, checked_encoder
 from streams.channels import Channels
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
 from streams.compute.spool import spooled
+from streams.compute.stages import JobPlan, planned_by
 from streams.errors import InputError
+from streams.matrices import Flags
 from streams.run import Run
 
-if TYPE_CHECKING:
-    pass
-
+_STAGE = "Fitting subsets"
 MOST_SPACES = 5
 Subset = tuple[str, ...]
 
@@ -80,6 +86,32 @@ class Partition(Result):
         return f"Partition(mean R²: {means})"
 
 
+def _subsets(encoder: Encoder, train: list[Run], test: list[Run]) -> list[Subset]:
+    """The smallest first, if the job can be done."""
+    if not 2 <= (count := len(checked_encoder(encoder).features)) <= MOST_SPACES:
+        raise InputError(
+            f"variance is partitioned among 2 to {MOST_SPACES} feature spaces, not {count}, "
+            "as each subset needs a fit; for more, see `model.score(runs).r2_by_space`"
+        )
+    harm = "the parts would not be held-out; keep `train` and `test` apart"
+    refuse_seen(test, all_stretches(train), "model", harm)
+    refuse_seen_stimuli(encoder.features, test)
+    return [each for size in range(count) for each in combinations(encoder.features, size + 1)]
+
+
+@spooled
+def _plan(encoder: Encoder, train: Any, test: Any, device: Any, memory: Any) -> JobPlan:
+    train, test = as_runs(train), as_runs(test)
+    subsets = _subsets(encoder, train, test)
+    refitting = Refitting.of(encoder, train, test, device, memory, planning=True)
+    fits = [
+        plan_task(contracted(_restricted(encoder, each)), refitting.task(refitting.runs, each))
+        for each in subsets
+    ]
+    return JobPlan(refitting.stages(_STAGE, fits), refitting.resources.work.workers)
+
+
+@planned_by(_plan)
 @spooled
 def partition_variance(
     encoder: Encoder,
@@ -88,47 +120,51 @@ def partition_variance(
     *,
     device: str | Device | None = None,
     memory: str | float | None = None,
+    checkpoint: Checkpoint = None,
     progress: Progress | None = None,
 ) -> Partition:
-    """Fit every subset of 2 to 5 feature spaces on `train`, and split the R² on `test`."""
+    """Fit every subset of 2 to 5 feature spaces on `train`, and split the R² on `test`.
+
+    The settings are `Encoder.fit`'s. A step is a subset, which a cluster's workers share.
+    """
     train, test = as_runs(train), as_runs(test)
-    if not 2 <= (count := len(checked_encoder(encoder).features)) <= MOST_SPACES:
-        raise InputError(
-            f"variance is partitioned among 2 to {MOST_SPACES} feature spaces, not {count}, "
-            "as each subset needs a fit; for more, see `model.score(runs).r2_by_space`"
-        )
-    harm = "the parts would not be held-out; keep `train` and `test` apart"
-    refuse_seen(test, all_stretches(train), "model", harm)
-    encoder, train, test = (
-        for_refitting(encoder),
-        *(marked(r, encoder.features) for r in (train, test)),
-    )
-    names, chosen = tuple(encoder.features), device_of(encoder, device, memory)
-    subsets = [each for size in range(len(names)) for each in combinations(names, size + 1)]
-    r2: dict[Subset, NDArray[np.float64]] = {}
-    seen = None
-    # The full model comes first, as all are scored on the samples that are new to it.
-    for done, subset in enumerate(reversed(subsets), 1):
-        model = _restricted(encoder, subset).fit(train, device=device, memory=memory)
-        if seen is None:
-            scores = model.score(test, device=chosen, memory=memory)
-            seen, r2[subset] = Scorer.of(model).trained_on(test), scores.r2
-            encoder = _settled(encoder, model.design)
-        else:
-            with scoring_on(chosen, memory) as scoring:
-                predicted = replace(Scorer.of(model).predicted(test, device=scoring), seen=seen)
-                paired = predicted.paired(memory, scoring)
-                r2[subset] = score(paired, model.channels, device=scoring).r2
-            del predicted, paired
-        del model
-        if progress:
-            progress("Fitting subsets", done, len(subsets))
+    subsets = _subsets(encoder, train, test)
+    refitting = Refitting.of(encoder, train, test, device, memory, checkpoint, progress)
+    design, names = refitting.design, subsets[-1]
+    announce(design)
+    # All are scored on the samples that are new to the full model.
+    seen, task = none_seen(test), refitting.task(refitting.runs)
+    if design.tracks_repeats:
+        records = records_of(refitting.runs, task.inputs)
+        seen = trained_on(refitting.test, records, reach_of(design.bands))
+    steps = {str(at): each for at, each in reversed(list(enumerate(subsets)))}  # the largest first
+    (regressor := contracted(encoder)).check_settings(task.shape.samples)
+    with refitting.workspace(regressor.plan_design(task), len(subsets) // 2, seen) as work:
+        found = refitting.map(work, _STAGE, partial(_scored, refitting, seen), steps)
+    scores = Scores(channels=design.channels, **found[0])
+    r2 = {subset: each["r2"] for subset, each in zip(steps.values(), found, strict=True)}
     # What the model loses without a subset is the sum of the parts that lie wholly inside it.
     parts: dict[Subset, NDArray[np.float64]] = {}
     for subset in subsets:
         lost = r2[names] - r2.get(tuple(name for name in names if name not in subset), 0)
         parts[subset] = lost - sum(part for key, part in parts.items() if set(key) < set(subset))
     return Partition({subset: r2[subset] for subset in subsets}, parts, scores)
+
+
+def _scored(
+    refitting: Refitting, seen: list[Flags], subset: Subset, checkpoint: Checkpoint
+) -> dict[str, Any]:
+    """The fields of a subset's Scores."""
+    encoder = _restricted(_settled(refitting.encoder, refitting.design), subset)
+    scorer = Scorer.of(refitting.fit(encoder, refitting.runs, checkpoint))
+    whole = len(subset) == len(refitting.design.spaces) and scorer.solution.splits_by_band
+    parts, work, memory = list(subset) if whole else [], refitting.resources.work, refitting.memory
+    with scoring_on(refitting.device, memory, work=work) as device:
+        options: dict[str, Any] = {"repeats": "apart", "device": device, "work": work}
+        predicted = replace(scorer.predicted(refitting.test, parts=parts, **options), seen=seen)
+        paired = predicted.paired(memory, device, work)
+        scores = score(paired, scorer.design.channels, parts, device, work)
+    return {name: value for name, value in vars(scores).items() if name != "channels"}
 
 
 def _settled(encoder: Encoder, design: Design) -> Encoder:

@@ -8,30 +8,39 @@ the shuffles lack is added as Gaussian noise. A stimulus that is shown again is 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
+from encoding.design.extraction import extraction_stages
+from encoding.design.plan import seconds_an_operation
+from encoding.design.recipe import as_runs
+from encoding.design.resources import Checkpoint, Resources
+from encoding.model import Model
 from encoding.results import Quantities, Result, standard
-from encoding.scores import Paired, Span, block_values, by_channel, scoring_on
+from encoding.scores import Paired, Span, block_values, by_channel, most_columns, scoring_on
+from encoding.solvers.driver import content_of, takes_long
 from encoding.statistics.held_out import HeldOutPairs, Predictor, Runs, q_values
 from encoding.statistics.layers import LayerPiece, ShowingLayers
 from encoding.statistics.overlap import Overlap, overlap_sums
 from encoding.statistics.resampling import left_out
+from encoding.statistics.validation import CrossValidation
 from streams.channels import Channels
 from streams.compute.devices import HOST, Array, Device, dtype_of, to_host
 from streams.compute.progress import Progress
 from streams.compute.spool import spooled
-from streams.errors import check_count
+from streams.compute.stages import JobPlan, Stage, planned_by
+from streams.compute.work import on_cluster
+from streams.errors import InputError, check_count
 from streams.matrices import Values
+from streams.run import Run
 from streams.sources import spans
-
-if TYPE_CHECKING:
-    pass
+from streams.storage.fingerprints import code_fingerprint, fingerprint
 
 Series = Array
 """(channels, samples), in float32."""
@@ -40,6 +49,8 @@ Series = Array
 _BLOCKS = 16
 _LONGEST_PIECE = 2**16
 _MOST_NEIGHBOURS = 6  # on either side; an even number
+# What the spectra and overlaps of a value cost, in operations of a matrix product.
+_EACH_VALUE = 5000
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +86,39 @@ class Significance(Result):
         )
 
 
+def _plan(model: Predictor, runs: Runs, n_permutations: int, device: Any, memory: Any) -> JobPlan:
+    check_count("n_permutations", n_permutations, 1)
+    resources = Resources.on(on_cluster(), device, memory)
+    given = model.predicted.runs if isinstance(model, CrossValidation) else runs
+    if given is None:
+        raise InputError("pass the held-out runs as well, or the result of cross_validate")
+    work, runs, stages = resources.work, as_runs(given), []
+    if isinstance(model, Model):
+        stages = extraction_stages(model.design, runs, resources.device, work)
+    return JobPlan([*stages, permutation_stage(runs, n_permutations, resources)], work.workers)
+
+
+def permutation_stage(runs: Sequence[Run], n_permutations: int, resources: Resources) -> Stage:
+    """What testing these held-out runs would take, once they have been predicted."""
+    lengths, width = [len(run.response) for run in runs], runs[0].response.width
+    pace = seconds_an_operation(resources.work, resources.device, np.float32)
+    columns = most_columns(_rows(max(lengths), n_permutations), resources.device)
+    seconds = pace * _operations(lengths, width, n_permutations)
+    note = f"{n_permutations:,} permutations of {width:,} channels"
+    size = 4 * sum(lengths) * width
+    return Stage("Permuting", math.ceil(width / columns), seconds, disk=size, note=note)
+
+
+def _rows(longest: int, n_permutations: int) -> int:
+    return max(min(longest, _LONGEST_PIECE), n_permutations // 2)
+
+
+def _operations(lengths: Sequence[int], width: int, n_permutations: int) -> float:
+    pieces = sum(math.ceil(length / _LONGEST_PIECE) for length in lengths)
+    return width * (_EACH_VALUE * sum(lengths) + 3.0 * _BLOCKS**2 * n_permutations * pieces)
+
+
+@planned_by(_plan)
 @spooled
 def permutation_test(
     model: Predictor,
@@ -85,6 +129,7 @@ def permutation_test(
     seed: int = 0,
     device: str | Device = "auto",
     memory: str | float | None = None,
+    checkpoint: Checkpoint = None,
     progress: Progress | None = None,
 ) -> Significance:
     """Test each channel's held-out correlation, allowing for autocorrelation.
@@ -97,49 +142,93 @@ def permutation_test(
         No p-value is below 1 / (n_permutations + 1).
     block : float
         In seconds. By default a sixteenth of each run.
+    checkpoint : folder or bool
+        As for `Encoder.fit`. A step is a block of channels, which a cluster's workers share.
     """
     check_count("n_permutations", n_permutations, 1)
     check_count("seed", seed, 0)
-    with scoring_on(device, memory) as chosen:
-        held = HeldOutPairs.of(model, runs, chosen, memory)
-        return _permuted(held, n_permutations, block, seed, progress)
+    work = on_cluster(progress)
+    with scoring_on(device, memory, work=work) as chosen:
+        held = HeldOutPairs.of(model, runs, chosen, memory, work=work)
+        resources = Resources(chosen, 0, checkpoint, progress, work.client, work.post)
+        return _permuted(held, n_permutations, block, seed, resources)
 
 
 def _permuted(
-    held: HeldOutPairs,
-    n_permutations: int,
-    block: float | None,
-    seed: int,
-    progress: Progress | None,
+    held: HeldOutPairs, n_permutations: int, block: float | None, seed: int, resources: Resources
 ) -> Significance:
     paired, length = held.paired, None if block is None else held.samples(block)
-    device, xp, layers = held.device, held.device.xp, ShowingLayers(paired, held.device)
-    pieces = [
-        piece
-        for (layer, run), count in np.ndenumerate(layers.counts)
-        for piece in layers.cut(run, layer, math.ceil(count / _LONGEST_PIECE))
-    ]
-    distinct = [piece.count for piece in pieces if not piece.layer]
-    spectra = [_Cosines(layers, piece, few=len(distinct) < 3) for piece in pieces]
-    longest = max(piece.last - piece.first for piece in pieces)
-    p = np.zeros(paired.width)
-    for columns in paired.column_blocks(layers.most_columns(max(longest, n_permutations // 2))):
-        null = _Null(n_permutations, columns.stop - columns.start, seed, device)
-        blocks = _normalised(paired, columns, layers.spans_for(pieces, _LONGEST_PIECE), device)
-        rotated, inflation = layers.rotated(blocks, pieces, columns)
-        for cosines, series in zip(spectra, rotated, strict=True):
+    settings, origins = (n_permutations, length, seed, held.inflation), paired.origins
+    test = _Test(paired.for_steps(), held.device, *settings)
+    width, typical = resources.work.call(_Test.sizes, test)
+
+    def name() -> str:
+        matrices = [(each.values,) for series in paired.series for each in series]
+        content = resources.work.run("Checking inputs", content_of, matrices)
+        cleaning = [(i.group, i.valid, i.nuisance, i.standardize) for i in paired.inputs]
+        code = code_fingerprint("streams", "encoding")
+        return fingerprint(content, cleaning, paired.days, origins, settings, code)
+
+    lengths = [each.count for each in paired.inputs]
+    long = takes_long(_operations(lengths, paired.width, n_permutations), held.device)
+    with resources.workspace(name, long) as work:
+        steps = {f"{each.start}-{each.stop}": (test, each) for each in paired.column_blocks(width)}
+        p = np.concatenate(work.map("Permuting", _Test.p_values, steps))
+    r = held.scores(resources.work).r
+    p[np.isnan(r)] = np.nan
+    seconds = (length or typical) / held.rate
+    return Significance(
+        r, p, q_values(p), held.channels, n_permutations, seconds, paired.n_left_out
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Test:
+    """What every block of channels needs. Its pieces are made where the device is."""
+
+    paired: Paired
+    device: Device
+    n_permutations: int
+    length: int | None
+    seed: int
+    inflation: float
+
+    @cached_property
+    def layers(self) -> ShowingLayers:
+        return ShowingLayers(self.paired, self.device)
+
+    @cached_property
+    def pieces(self) -> list[LayerPiece]:
+        return [
+            piece
+            for (layer, run), count in np.ndenumerate(self.layers.counts)
+            for piece in self.layers.cut(run, layer, math.ceil(count / _LONGEST_PIECE))
+        ]
+
+    @cached_property
+    def spectra(self) -> list["_Cosines"]:
+        few = sum(not piece.layer for piece in self.pieces) < 3
+        return [_Cosines(self.layers, piece, few) for piece in self.pieces]
+
+    def sizes(self) -> tuple[int, int]:
+        """How many channels to take at a time, and the samples in a typical block."""
+        longest = max(piece.last - piece.first for piece in self.pieces)
+        distinct = [piece.count for piece in self.pieces if not piece.layer]
+        width = self.layers.most_columns(max(longest, self.n_permutations // 2))
+        return width, math.ceil(np.median(distinct) / _BLOCKS)
+
+    def p_values(self, columns: slice) -> Values:
+        device, xp, layers = self.device, self.device.xp, self.layers
+        null = _Null(self.n_permutations, columns.stop - columns.start, self.seed, device)
+        read = layers.spans_for(self.pieces, _LONGEST_PIECE)
+        blocks = _normalised(self.paired, columns, read, device)
+        rotated, inflation = layers.rotated(blocks, self.pieces, columns)
+        for cosines, series in zip(self.spectra, rotated, strict=True):
             if layers.rotation is not None:
                 series = [each - xp.mean(each, axis=0) for each in series]
             y, predicted = (by_channel(xp.astype(each, xp.float32), device) for each in series)
-            null.add(y, predicted, cosines.chance_variance(y, predicted), length)
-        p[columns] = null.p_values(held.inflation * inflation)
-        if progress:
-            progress("Permuting", columns.stop, paired.width)
-    r = held.scores().r
-    p[np.isnan(r)] = np.nan
-    length = length or math.ceil(np.median(distinct) / _BLOCKS)
-    settings = n_permutations, length / held.rate
-    return Significance(r, p, q_values(p), held.channels, *settings, paired.n_left_out)
+            null.add(y, predicted, cosines.chance_variance(y, predicted), self.length)
+        return null.p_values(self.inflation * inflation)
 
 
 def _normalised(

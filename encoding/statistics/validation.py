@@ -1,37 +1,37 @@
 """Nested cross-validation: each sample is predicted by a model that never saw it."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from encoding.design.bands import reach_of
-from encoding.design.recipe import Design, as_runs
-from encoding.encoder import Encoder
+from encoding.design.recipe import as_runs
+from encoding.design.resources import Checkpoint, IfNeeded
+from encoding.encoder import Encoder, contracted
 from encoding.holdout.recordings import refuse_overlap
 from encoding.holdout.showings import no_repeats, showings_of
-from encoding.holdout.shown import marked
-from encoding.holdout.splits import make_splits, training_runs
+from encoding.holdout.splits import Splits, make_splits, training_runs
 from encoding.model import Model
 from encoding.pairing import Predicted
 from encoding.scorer import refuse_seen_stimuli
 from encoding.scores import Paired, ReadAhead, Scores, score, scoring_on
+from encoding.solvers.driver import plan_task
 from encoding.statistics.pooling import ChosenRows, Merged, OneScale, prediction_scale
-from encoding.statistics.refitting import checked_encoder, device_of, for_refitting
+from encoding.statistics.refitting import Refitting, checked_encoder
 from streams.compute.devices import Device
-from streams.compute.memory import memory_budget
 from streams.compute.progress import Progress
-from streams.compute.scratch import Scratch
 from streams.compute.spool import spooled
+from streams.compute.stages import JobPlan, Stage, planned_by
 from streams.compute.stash import require
 from streams.compute.work import Workspace
 from streams.matrices import Flags, Flattened, Matrix
 from streams.run import Run
-from streams.storage.cache import compute_cached
 
+_STAGE = "Cross-validating"
 # The bytes of a sample's marks and folds, with those that a fold's fit adds.
 _EACH_SAMPLE = 75
 
@@ -57,6 +57,20 @@ class CrossValidation(Scores):
     rate: float
 
 
+def _checked(encoder: Encoder, runs: Run | Sequence[Run]) -> list[Run]:
+    runs = as_runs(runs)
+    refuse_overlap(runs)
+    refuse_seen_stimuli(checked_encoder(encoder).features, runs)
+    return runs
+
+
+@spooled
+def _plan(encoder: Encoder, runs: Any, folds: Any, by: Any, device: Any, memory: Any) -> JobPlan:
+    refitting = Refitting.of(encoder, _checked(encoder, runs), [], device, memory, planning=True)
+    return JobPlan(fold_stages(refitting, folds, by), refitting.resources.work.workers)
+
+
+@planned_by(_plan)
 @spooled
 def cross_validate(
     encoder: Encoder,
@@ -66,6 +80,7 @@ def cross_validate(
     by: str | None = None,
     device: str | Device | None = None,
     memory: str | float | None = None,
+    checkpoint: Checkpoint = None,
     progress: Progress | None = None,
 ) -> CrossValidation:
     """Fit once for each fold, penalties and all, and score the held-out predictions together.
@@ -79,71 +94,77 @@ def cross_validate(
         blocks are held out (5 by default), with a gap on either side.
     by : str
         A label of the runs, such as "day": hold out each of its values in turn.
+    checkpoint : folder or bool
+        As for `Encoder.fit`. A step is a fold, which a cluster's workers share. The result reads
+        its predictions from a folder that you name.
     """
-    runs = as_runs(runs)
-    refuse_overlap(runs)
-    refuse_seen_stimuli(checked_encoder(encoder).features, runs)
-    return fit_folds(encoder, runs, folds, by, device, memory, progress)
+    runs = _checked(encoder, runs)
+    require_room(runs)
+    return fit_folds(
+        Refitting.of(encoder, runs, [], device, memory, checkpoint, progress), folds, by
+    )
+
+
+def require_room(runs: Sequence[Run]) -> None:
+    count = sum(len(run.response) for run in runs)
+    require(_EACH_SAMPLE * count, f"cross-validating {count:,} samples", "pass fewer runs")
+
+
+def fold_stages(refitting: Refitting, folds: int | None, by: str | None) -> list[Stage]:
+    """What `fit_folds` would take, if no stimulus were repeated."""
+    runs, regressor = refitting.runs, contracted(refitting.encoder)
+    require_room(runs)
+    unseen = no_repeats([len(run.response) for run in runs], reach_of(refitting.design.bands))
+    outer = _OuterFolds(refitting, make_splits(runs, unseen, folds, by), strict=False)
+    tasks = (refitting.task(outer.training(fold)[1]) for fold in range(len(outer.splits.names)))
+    parts = 1 + (count := len(refitting.design.spaces)) * (count > 1)
+    size = 4 * len(outer.splits.fold) * len(refitting.design.channels) * (1 + parts)
+    return refitting.stages(_STAGE, [plan_task(regressor, task) for task in tasks], size)
 
 
 def fit_folds(
-    encoder: Encoder,
-    runs: list[Run],
-    folds: int | None,
-    by: str | None,
-    device: str | Device | None,
-    memory: str | float | None,
-    progress: Progress | None,
-    strict: bool = True,
+    refitting: Refitting, folds: int | None, by: str | None, strict: bool = True
 ) -> CrossValidation:
     """As `cross_validate`, but unguarded: for choices within the training runs.
 
     Unless `strict`, a sample goes with the stimulus at its middle lag, and all are scored as
     they were predicted.
     """
-    count = sum(len(run.response) for run in runs)
-    require(_EACH_SAMPLE * count, f"cross-validating {count:,} samples", "pass fewer runs")
-    chosen = device_of(encoder, device, memory)
-    encoder, runs = for_refitting(encoder), marked(runs, encoder.features)
-    design = encoder.design(runs, chosen)
-    compute_cached(matrix for each in design.inputs(runs, chosen) for matrix in each.features)
+    design, runs = refitting.design, refitting.runs
     reach, lengths = reach_of(design.bands), [len(run.response) for run in runs]
     showings = showings_of(runs, reach) if design.tracks_repeats else no_repeats(lengths, reach)
     splits = make_splits(runs, showings, folds, by)
-    held = _HeldRows(runs, splits.by_run(splits.fold.copy()), memory)
-    probes = []
-    for fold, name in enumerate(splits.names):
-        if progress:
-            progress("Cross-validating", fold, len(splits.names))
-        allowed = splits.training_apart(fold) if strict else splits.training(fold)
-        training = training_runs(runs, splits.by_run(allowed), name)
-        model = encoder.fit(training, device=device, memory=memory)
-        # A fold's intercept is low just where its held-out mean is high, which would give every
-        # weak channel a negative score.
-        model = replace(model, solution=model.solution.about_zero())
-        if strict and showings.tracks:
-            own = reach_of(model.design.bands)  # a fold measures its own lags
-            seeing = showings if own == reach else showings_of(runs, own)
-            held.leave_out(splits.by_run(seeing.left_out(allowed, splits.fold == fold)))
-        with scoring_on(chosen, memory) as predicting:
-            held.predict(model, fold, predicting)
-            probes += [prediction_scale(model, runs, predicting)] if strict else []
-        del model  # the next fit needs its memory
-    if progress:
-        progress("Cross-validating", len(splits.names), len(splits.names))
-    predicted = held.merged(design, [None, *held.parts])
-    scores, paired = _scored(predicted, held.parts, chosen, memory)
+    found = _OuterFolds(refitting, splits, strict).predict()
+    labels = splits.fold.copy()
+    for fold in found:
+        labels[fold["left out"]] = -1
+    by_run, parts = splits.by_run(labels), found[-1]["parts"]
+
+    def merged(count: int, scale: OneScale | None = None) -> Predicted:
+        """The prediction, and then its first parts."""
+
+        def of_run(part: int, run: int) -> Merged:
+            held = ((at, fold["rows"].get(f"{part}-{run}")) for at, fold in enumerate(found))
+            pieces = {at: piece for at, piece in held if piece is not None}
+            return Merged(pieces, by_run[run], len(design.channels), scale)
+
+        predictions = [[of_run(part, run) for run in range(len(runs))] for part in range(count)]
+        return Predicted(design, runs, predictions, [own < 0 for own in by_run], baselines=False)
+
+    predicted = merged(1 + len(parts))
+    scores, paired = _scored(predicted, parts, refitting)
     del paired.series[2:]
     predicted = unscaled = replace(predicted, predictions=predicted.predictions[:1])
     if strict:
         del paired
-        predicted = held.merged(design, [None], OneScale(*np.swapaxes(probes, 0, 1)))
-        scaled, paired = _scored(predicted, [], chosen, memory)
+        probes = [np.asarray(fold["scale"]) for fold in found]
+        predicted = merged(1, OneScale(*np.swapaxes(probes, 0, 1)))
+        scaled, paired = _scored(predicted, [], refitting)
         scores = replace(scores, r=scaled.r)
     return CrossValidation(
         **vars(scores),
         folds=splits.names,
-        fold_of_sample=held.folds,
+        fold_of_sample=by_run,
         paired=paired,
         predicted=predicted,
         unscaled=unscaled,
@@ -151,47 +172,77 @@ def fit_folds(
     )
 
 
-def _scored(
-    predicted: Predicted, parts: list[str], device: Device, memory: str | float | None
-) -> tuple[Scores, Paired]:
-    with scoring_on(device, memory) as chosen:
-        paired = predicted.paired(memory, chosen)
-        return score(paired, predicted.design.channels, parts, chosen), paired
+def _scored(predicted: Predicted, parts: list[str], refitting: Refitting) -> tuple[Scores, Paired]:
+    work, memory = refitting.resources.work, refitting.memory
+    with scoring_on(refitting.device, memory, work=work) as chosen:
+        paired = predicted.paired(memory, chosen, work)
+        return score(paired, predicted.design.channels, parts, chosen, work), paired
 
 
-class _HeldRows:
-    """Each fold's predictions of its own samples, on disk. `folds` are by run and sample."""
+@dataclass(frozen=True, eq=False)
+class _OuterFolds:
+    refitting: Refitting
+    splits: Splits
+    strict: bool
 
-    def __init__(
-        self, runs: list[Run], folds: list[NDArray[Any]], memory: str | float | None
-    ) -> None:
-        self.runs, self.folds = runs, folds
-        scratch, self.budget = Scratch(), memory_budget(memory, Device())
-        self.work = Workspace(scratch.path, keeper=scratch)
-        self.pieces: dict[tuple[str | None, int], dict[int, Matrix]] = defaultdict(dict)
-        self.parts: list[str] = []
+    def training(self, fold: int) -> tuple[Flags, list[Run]]:
+        """The samples that a fold trains on, and the runs with only those valid."""
+        splits = self.splits
+        allowed = splits.training_apart(fold) if self.strict else splits.training(fold)
+        return allowed, training_runs(
+            self.refitting.runs, splits.by_run(allowed), splits.names[fold]
+        )
 
-    def leave_out(self, seen: list[Flags]) -> None:
-        for folds, flags in zip(self.folds, seen, strict=True):
-            folds[flags] = -1
+    def predict(self) -> list[dict[str, Any]]:
+        """`predict_fold` of each."""
+        refitting, splits = self.refitting, self.splits
+        regressor, count = contracted(refitting.encoder), len(splits.names)
+        task = refitting.task(self.training(0)[1])
+        regressor.check_settings(task.shape.samples)
+        settings = splits.fold, splits.origin, splits.gap, splits.whole, self.strict
+        with refitting.workspace(regressor.plan_design(task), count, *settings) as work:
+            steps = {str(fold): fold for fold in range(count)}
+            found = refitting.map(work, _STAGE, partial(_OuterFolds.predict_fold, self), steps)
+        if work.keeper is None and isinstance(refitting.resources.checkpoint, IfNeeded):
+            own = refitting.resources.work.quiet.on_scratch()  # as that folder goes with the job
+            for fold in found:
+                fold["rows"] = dict(zip(fold["rows"], own.copy("", fold["rows"]), strict=True))
+        return found
 
-    def predict(self, model: Model, fold: int, device: Device) -> None:
-        spaces = list(model.design.spaces)
-        self.parts = spaces if model.solution.splits_by_band and len(spaces) > 1 else []
-        for at, (run, folds) in enumerate(zip(self.runs, self.folds, strict=True)):
-            rows = np.flatnonzero(folds == fold)
-            for number, part in enumerate([None, *self.parts] if len(rows) else []):
+    def predict_fold(self, fold: int, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Its predictions of its own "rows" by part and run, and what else its model tells."""
+        refitting, splits, runs = self.refitting, self.splits, self.refitting.runs
+        allowed, training = self.training(fold)
+        model = refitting.fit(refitting.encoder, training, checkpoint)
+        # A fold's intercept is low just where its held-out mean is high, which would give every
+        # weak channel a negative score.
+        model = replace(model, solution=model.solution.about_zero().without_history(), runs=[])
+        held, left_out = splits.fold == fold, np.arange(0)
+        if self.strict and splits.showings.tracks:
+            own = reach_of(model.design.bands)  # a fold measures its own lags
+            same = own == reach_of(refitting.design.bands)
+            seeing = splits.showings if same else showings_of(runs, own)
+            left_out = np.flatnonzero(seeing.left_out(allowed, held))
+            held[left_out] = False
+        spaces, work = list(model.design.spaces), refitting.resources.work.quiet
+        parts = spaces if model.solution.splits_by_band and len(spaces) > 1 else []
+        with scoring_on(refitting.device, refitting.memory, work=work) as device:
+            rows = self._rows(model, splits.by_run(held), parts, device, work.on_scratch())
+            scale = work.call(prediction_scale, model, runs, device) if self.strict else None
+        return {"rows": rows, "parts": parts, "scale": scale, "left out": left_out}
+
+    def _rows(
+        self, model: Model, held: list[Flags], parts: list[str], device: Device, work: Workspace
+    ) -> dict[str, Matrix]:
+        wanted, budget = {}, self.refitting.resources.budget
+        for at, (run, flags) in enumerate(zip(self.refitting.runs, held, strict=True)):
+            rows = np.flatnonzero(flags)
+            for number, part in enumerate([None, *parts] if len(rows) else []):
                 whole = Flattened(model.predict(run, space=part, device=device))
-                wanted = {f"{fold}-{at}-{number}": ChosenRows(ReadAhead(whole, self.budget), rows)}
-                (self.pieces[part, at][fold],) = self.work.copy("Predicting", wanted)
-
-    def merged(
-        self, design: Design, parts: list[str | None], scale: OneScale | None = None
-    ) -> Predicted:
-        width, places = len(design.channels), list(enumerate(self.folds))
-        predictions = [
-            [Merged(self.pieces[part, at], folds, width, scale) for at, folds in places]
-            for part in parts
-        ]
-        left_out = [folds < 0 for folds in self.folds]
-        return Predicted(design, self.runs, predictions, left_out, baselines=False)
+                wanted[f"{number}-{at}"] = ChosenRows(ReadAhead(whole, budget), rows)
+        # Each is let go of once it is copied, with the samples that it has read ahead.
+        batches = [list(wanted)] if work.client is not None else [[name] for name in wanted]
+        found: dict[str, Matrix] = {}
+        for names in batches:
+            found |= zip(names, work.copy("", {n: wanted.pop(n) for n in names}), strict=True)
+        return found

@@ -7,7 +7,7 @@ lost, Dask builds it again elsewhere.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -18,6 +18,8 @@ from streams.compute.work import passed_on
 T = TypeVar("T")
 Build = Callable[[slice], T]
 """Makes the object for a part of the data: a slice that takes every so many of its pieces."""
+
+_ALONE: ContextVar[bool] = ContextVar("alone", default=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +47,7 @@ class Crew(Generic[T]):
 @contextmanager
 def crew(build: Build[T], most: int) -> Iterator[Crew[T]]:
     """Of up to `most` workers, if this is a step on one. Otherwise one object takes it all."""
-    worker = current_worker() if most > 1 else None
+    worker = current_worker() if most > 1 and not _ALONE.get() else None
     if worker is None or (recipe := passed_on(build)) is None:
         yield Crew(build(slice(None)))
         return
@@ -65,6 +67,16 @@ def crew(build: Build[T], most: int) -> Iterator[Crew[T]]:
     finally:
         client.close()
         rejoin()
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """A scope that takes on no crew, as the other workers have long steps of their own."""
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
 
 
 def _submit(client: Any, address: str, *call: Any) -> Any:

@@ -21,7 +21,7 @@ from streams.errors import InputError
 from streams.matrices import NpyFile
 from streams.sources import SlicedSource, Source
 from streams.storage.files import explaining_full_disk
-from streams.storage.staging import staging_folder
+from streams.storage.staging import clear_abandoned, staging_folder
 
 _LARGE = 2**15
 _ALIGNMENT = 64
@@ -51,6 +51,7 @@ class Outbox(ExitStack):
         with explaining_full_disk(self.folder):
             if self.file is None:
                 self.folder.mkdir(parents=True, exist_ok=True)
+                clear_abandoned(self.folder)
                 path = self.enter_context(staging_folder(self.folder)) / "arguments"
                 self.file = self.enter_context(path.open("wb"))
             if key not in self._written:

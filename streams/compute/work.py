@@ -6,12 +6,13 @@ other files, not data.
 """
 
 import json
+import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from contextvars import copy_context
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,19 +21,23 @@ from urllib.parse import quote
 import numpy as np
 
 from streams.chunked.graphs import DaskSource, spool_on_cluster
+from streams.compute.cluster import current_client
 from streams.compute.parcels import Outbox, Parcel, not_shared
 from streams.compute.progress import Progress
+from streams.compute.scratch import Scratch, seen_by_workers
 from streams.compute.spool import SPOOL, Spool
 from streams.compute.threads import side_by_side
 from streams.errors import InputError
 from streams.matrices import NpyFile, copy_to_memory, write_npy
-from streams.storage.files import atomic
+from streams.storage.files import atomic, cache_folder
 from streams.storage.records import decode, encode
 from streams.storage.staging import clear_abandoned
 
 T = TypeVar("T")
 Steps = Mapping[str, tuple[Any, ...]]
 """The arguments of each step, under a name that says which step of the job it is."""
+
+_LOG = logging.getLogger("calcarine")
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class Workspace:
     keeper: object = None
     durable: bool = False
     """Whether the folder is a checkpoint, which must outlast a power cut."""
+    post: Path | None = None
+    """Without a `folder`, another that the workers see, for the steps' large arguments."""
     _mapped: Counter[str] = field(default_factory=Counter, repr=False, compare=False)
 
     def map(
@@ -87,7 +94,8 @@ class Workspace:
             return []
         from distributed import as_completed
 
-        with nullcontext() if self.folder is None else Outbox(self.folder) as outbox:
+        post = self.folder or self.post
+        with nullcontext() if post is None else Outbox(post) as outbox:
             calls = self._calls(function, steps, outbox)
             futures = [self.client.submit(call, pure=False) for call in calls]
             try:
@@ -101,7 +109,16 @@ class Workspace:
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """One small result, made where the steps run, as only there is the device at hand."""
-        return Workspace(self.folder, self.client).run("", function, [arguments])[0]
+        return self.quiet.run("", function, [arguments])[0]
+
+    @property
+    def quiet(self) -> "Workspace":
+        return replace(self, progress=None)
+
+    def on_scratch(self) -> "Workspace":
+        """With a private folder, which lasts as long as it or any of its results does."""
+        scratch = Scratch()
+        return Workspace(scratch.path, self.client, self.progress, keeper=scratch)
 
     @property
     def workers(self) -> int:
@@ -157,6 +174,19 @@ class Workspace:
             return decode(json.loads((place / "result.json").read_bytes()), get_array)
         except (OSError, ValueError, EOFError) as error:
             raise InputError(f"the checkpoint {place} is damaged ({error}); delete it") from error
+
+
+HERE = Workspace()
+"""In this process, with results in memory and no progress shown."""
+
+
+def on_cluster(progress: Progress | None = None, folder: Path | None = None) -> Workspace:
+    """On the cluster in scope if its workers see `folder`, by default the cache. Otherwise here."""
+    client, folder = current_client(), folder or cache_folder()
+    if client is not None and not seen_by_workers(client, folder):
+        _LOG.warning("Some work stays in this process, as the workers do not see %s.", folder)
+        client = None
+    return Workspace(None, client, progress, post=folder)
 
 
 class _Step:

@@ -16,12 +16,15 @@ import threading
 import uuid
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from types import CodeType, FunctionType, MappingProxyType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 import numpy as np
 
+from streams.errors import InputError
 from streams.storage.fingerprints import fingerprint_blocks
+from streams.storage.records import encode
 
 _SCALARS = (type(None), bool, int, float, complex, str, type(...), type(NotImplemented))
 _NO_SETTINGS = (type(threading.Lock()), type(threading.RLock()))
@@ -66,6 +69,14 @@ def digest_or_unique(value: Any) -> str:
         return Traits.of(value).digest
     except OpaqueError:
         return uuid.uuid4().hex
+
+
+def known_by(space: Any) -> Any:
+    """What stands for a feature space in a key. A user's class is known by its code too."""
+    with suppress(InputError):
+        encode(space, lambda array: None)
+        return space
+    return digest_or_unique(space)
 
 
 class _Reader:

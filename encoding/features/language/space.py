@@ -21,7 +21,9 @@ from encoding.features.words.space import (
     without_capitals,
 )
 from streams.channels import Columns
+from streams.compute.cluster import current_client
 from streams.compute.devices import Device
+from streams.compute.work import Workspace
 from streams.errors import InputError
 from streams.matrices import Matrix, row_blocks
 from streams.storage.files import PathLike
@@ -146,7 +148,10 @@ class LanguageModel(WordSpace):
             count = _USUAL_COMPONENTS
         if count is None or count == "all":
             return whole
-        projection = _principal_axes(map(whole.in_context, tables), count)
+        work = Workspace(client=current_client())
+        if work.client is not None:  # into the cache, side by side
+            work.run("", _read_transcript, [(whole, table) for table in tables])
+        projection = work.call(_principal_axes, map(whole.in_context, tables), count)
         return replace(settled, components=count, projection=projection)
 
     @property
@@ -193,6 +198,10 @@ class LanguageModel(WordSpace):
     def _states(self, words: list[str], device: str | Device) -> States:
         settings = self._settings(self._network())
         return States(self._network, words, settings, self._projection(), device)
+
+
+def _read_transcript(space: LanguageModel, words: Words) -> None:
+    space.in_context(words)[:1]
 
 
 def _principal_axes(transcripts: Iterable[Matrix], count: int) -> NDArray[np.float32]:
