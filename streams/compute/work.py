@@ -22,7 +22,7 @@ import numpy as np
 
 from streams.chunked.graphs import DaskSource, spool_on_cluster
 from streams.compute.cluster import current_client
-from streams.compute.parcels import Outbox, Parcel, not_shared
+from streams.compute.packets import Outbox, Packet, not_shared
 from streams.compute.progress import Progress
 from streams.compute.scratch import Scratch, seen_by_workers
 from streams.compute.spool import SPOOL, Spool
@@ -140,22 +140,22 @@ class Workspace:
         """
         alike = [all(each is own[0] for each in own) for own in zip(*steps, strict=False)]
         common = {at: steps[0][at] for at, same in enumerate(alike) if same}
-        shared, spool = Parcel((function, common), outbox), SPOOL.get()
+        shared, spool = Packet((function, common), outbox), SPOOL.get()
         own = [{at: a for at, a in enumerate(each) if at not in common} for each in steps]
-        parcels = [shared, *(Parcel(each, outbox) for each in own)]
+        packets = [shared, *(Packet(each, outbox) for each in own)]
         wanted: dict[DaskSource, list[tuple[int, int]]] = {}
-        for source, span in (each for parcel in parcels for each in parcel.reads):
+        for source, span in (each for packet in packets for each in packet.reads):
             wanted.setdefault(source, []).append(span)
         spooled: set[DaskSource] = set()
-        if spool and any(each.chunked for each in parcels) and spool.share(self.client):
+        if spool and any(each.chunked for each in packets) and spool.share(self.client):
             spooled = spool_on_cluster(spool, self.client, wanted)
-        for each in parcels:
+        for each in packets:
             each.sources = [s.without_graph() if s in spooled else s for s, _ in each.reads]
             each.reads = []
         name = _name_of(common.get(1, function) if function is _run_and_store else function)
         return [
             _Step(name, shared, each, spool if shared.chunked or each.chunked else None)
-            for each in parcels[1:]
+            for each in packets[1:]
         ]
 
     def _next_name(self, function: Callable[..., Any], step: str) -> str:
@@ -192,7 +192,7 @@ def on_cluster(progress: Progress | None = None, folder: Path | None = None) -> 
 class _Step:
     """A call for a worker: the function and the `shared` arguments, and then its `own`."""
 
-    def __init__(self, name: str, shared: Parcel, own: Parcel, spool: Spool | None) -> None:
+    def __init__(self, name: str, shared: Packet, own: Packet, spool: Spool | None) -> None:
         self.__name__, self.shared, self.own, self.spool = name, shared, own, spool
 
     def __call__(self) -> Any:
@@ -210,10 +210,10 @@ def passed_on(value: T) -> Callable[[], T] | None:
 
     None if it holds a Dask graph, whose chunks the workers could not share.
     """
-    parcel = Parcel((_copy, {0: value}))
-    parcel.sources, parcel.reads = [source for source, _ in parcel.reads], []
-    step = _Step("copy", parcel, Parcel({}), SPOOL.get() if parcel.chunked else None)
-    return None if any(each.array is not None for each in parcel.sources) else step._run
+    packet = Packet((_copy, {0: value}))
+    packet.sources, packet.reads = [source for source, _ in packet.reads], []
+    step = _Step("copy", packet, Packet({}), SPOOL.get() if packet.chunked else None)
+    return None if any(each.array is not None for each in packet.sources) else step._run
 
 
 def _name_of(function: Callable[..., Any]) -> str:

@@ -62,7 +62,7 @@ class Outbox(ExitStack):
         return Path(self.file.name), self._written[key][0]
 
 
-class Parcel:
+class Packet:
     """A pickled value. Without an `outbox` it holds all its own bytes.
 
     Attributes
