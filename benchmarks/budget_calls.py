@@ -40,7 +40,7 @@ def taking_memory() -> set[str]:
         members = inspect.getmembers(value) if inspect.isclass(value) else []
         found |= {name} if takes(value) else set()
         found |= {f"{name}.{own}" for own, each in members if own[0] != "_" and takes(each)}
-    return found - {"Plan", "Plan.of"}  # their `memory` is an estimate, and not a budget
+    return found - {"Plan", "Plan.of", "Stage"}  # their `memory` is an estimate, and not a budget
 
 
 @dataclass(frozen=True)
@@ -213,6 +213,7 @@ def _watch(data: Data) -> Job:
 
 CALLS: dict[str, Callable[[Data], Job]] = {
     "Encoder.fit": lambda d: partial(d.encoder().fit, d.train),
+    "Encoder.extract": lambda d: partial(d.encoder().extract, d.train),
     "Encoder.plan": lambda d: partial(d.encoder().plan, d.train),
     "Model.score": lambda d: partial(d.model.score, d.test),
     "Model.update": lambda d: partial(d.model.update, d.test),
