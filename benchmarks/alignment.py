@@ -122,7 +122,7 @@ def predictions(
         name: cal.Encoder(cal.Network(network, LAYERS)) for name, network in networks.items()
     }
     encoders["Gabors"] = cal.Encoder(cal.Gabors())
-    volterra = cal.KernelRidgeCV("polynomial", degree=2)
+    volterra = cal.KernelRidgeCV("polynomial", degree=2, gamma="scale")
     encoders["Volterra of order 2, 16 x 16 pixels"] = cal.Encoder(
         cal.Lab(size=16), regressor=volterra
     )

@@ -170,7 +170,9 @@ def jobs(k: int) -> dict[str, Callable[[], Job]]:
         "ridge, long": fit(cal.RidgeCV(), 10 * n, 1000 // k, v // 4),
         "ridge, lagged runs": lambda: lagged(400_000 // k**2),
         "ridge, iterative": fit(cal.RidgeCV(solver="iterative"), 2 * n, n, 32),
-        "kernel ridge, Nyström": fit(cal.KernelRidgeCV("rbf", n_centers=n // 2), 20 * n, 20, 16),
+        "kernel ridge, Nyström": fit(
+            cal.KernelRidgeCV("rbf", n_centers=n // 2, gamma="scale"), 20 * n, 20, 16
+        ),
         "boosted Volterra": fit(cal.BoostedVolterra(order=2, random_state=0), 20 * n, 20, 4),
         "hierarchical decoder": lambda: categories(n),
         "CKA": lambda: similarity(2 * n),

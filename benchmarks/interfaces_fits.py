@@ -97,8 +97,8 @@ def kernel_ridge(scale: Scale) -> Case:
 
     shape = scale((80, 10, 50), (400, 25, 1_000))
     peer = "scikit-learn, one penalty", KernelRidge(kernel="rbf").fit
-    settings = _RAW + "regressor = 'kernel_ridge'"
-    return _regression(scale, "kernel", shape, cal.KernelRidgeCV(), settings, peer)
+    settings = _RAW + "regressor = { kind = 'kernel_ridge', gamma = 'scale' }"
+    return _regression(scale, "kernel", shape, cal.KernelRidgeCV(gamma="scale"), settings, peer)
 
 
 def boosted_volterra(scale: Scale) -> Case:

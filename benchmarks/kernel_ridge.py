@@ -37,7 +37,9 @@ def long_problem(options: Any) -> tuple[Any, Any, Any, Any, int]:
 
 def bounded(report: Report, options: Any) -> None:
     X, Y, _, _, m = long_problem(options)
-    model = cal.KernelRidgeCV("rbf", n_centers=m, device=options.device, memory="600MB")
+    model = cal.KernelRidgeCV(
+        "rbf", n_centers=m, device=options.device, memory="600MB", gamma="scale"
+    )
     tracemalloc.start()
     seconds, peak = timed(lambda: model.fit(X, Y))[0], tracemalloc.get_traced_memory()[1] / 1e6
     tracemalloc.stop()
@@ -52,7 +54,7 @@ def nystrom(report: Report, options: Any) -> None:
     X, Y, X_new, Y_new, m = long_problem(options)
     n = len(X)
     report.row("Nyström, RBF", f"{n:,} x 32, {m:,} centres, {options.targets} targets")
-    model = cal.KernelRidgeCV("rbf", n_centers=m, device=options.device)
+    model = cal.KernelRidgeCV("rbf", n_centers=m, device=options.device, gamma="scale")
     seconds, _ = timed(lambda: model.fit(X, Y), repeats=2)
     accuracy = synthetic.r2(Y_new, model.predict(X_new)).mean()
     report.row(
@@ -93,7 +95,7 @@ def millions(report: Report, options: Any) -> None:
     """Run on a card, or with --only."""
     n, m = (12_000, 200) if options.quick else (10_000_000, options.centres)
     X, Y = simulate(n + 20_000, 32, options.targets, options.seed)
-    model = cal.KernelRidgeCV("rbf", n_centers=m, device=options.device)
+    model = cal.KernelRidgeCV("rbf", n_centers=m, device=options.device, gamma="scale")
     for count in (n // 50, n):
         seconds, _ = timed(partial(model.fit, X[:count], Y[:count]))
         accuracy = synthetic.r2(Y[n:], model.predict(X[n:])).mean()
@@ -111,7 +113,7 @@ def exact(report: Report, options: Any) -> None:
     runs, alphas = np.arange(n) * options.runs // n, np.logspace(-3, 4, 20)
     shape = f"{n:,} x 64, {targets:,} targets, {options.runs} runs, 20 penalties"
     report.row("Exact, RBF", shape)
-    model = cal.KernelRidgeCV("rbf", alphas=alphas, device=options.device)
+    model = cal.KernelRidgeCV("rbf", alphas=alphas, device=options.device, gamma="scale")
     seconds, _ = timed(lambda: model.fit(X, Y, groups=runs), repeats=2)
     accuracy = synthetic.r2(Y_new, model.predict(X_new)).mean()
     report.row("calcarine", f"{seconds:.2f} s, R² {accuracy:.4f}")

@@ -73,8 +73,12 @@ def encoder_of(regressor: Any) -> Any:
 def problem(name: str, folder: Path, share: float) -> tuple[Recordings, Any]:
     """With this `share` of the samples that keep one worker busy for about half a minute."""
     length, units, regressor = {
-        "nystrom": (200_000, 32, cal.KernelRidgeCV(n_centers=600, solver="direct")),
-        "iterative": (120_000, 8, cal.KernelRidgeCV(n_centers=600, solver="iterative")),
+        "nystrom": (200_000, 32, cal.KernelRidgeCV(n_centers=600, solver="direct", gamma="scale")),
+        "iterative": (
+            120_000,
+            8,
+            cal.KernelRidgeCV(n_centers=600, solver="iterative", gamma="scale"),
+        ),
         "volterra": (2000, 32, cal.BoostedVolterra(order=2)),
     }[name]
     return Recordings(folder, 10, int(share * length), units).write(), encoder_of(regressor)
@@ -186,7 +190,7 @@ def killed_workers(name: str, report: Report, folder: Path, options: Namespace) 
 
 def measured(data: Recordings, centres: int, job: str, device: str) -> tuple[float, float, float]:
     """Seconds and peak gigabytes, and the R² of what it has saved."""
-    encoder, runs = encoder_of(cal.KernelRidgeCV(n_centers=centres)), data.runs()
+    encoder, runs = encoder_of(cal.KernelRidgeCV(n_centers=centres, gamma="scale")), data.runs()
     settings = {"memory": "2GB", "device": device}
     seconds, model = timed(
         {

@@ -103,7 +103,11 @@ def statistics():
 
 def volterra_kernel():
     X, Y = arrays(200, 3)
-    return {"second": cal.KernelRidgeCV("polynomial", degree=2).fit(X, Y[:, 0]).volterra_kernel(2)}
+    return {
+        "second": cal.KernelRidgeCV("polynomial", degree=2, gamma="scale")
+        .fit(X, Y[:, 0])
+        .volterra_kernel(2)
+    }
 
 
 JOBS = {
@@ -113,11 +117,15 @@ JOBS = {
     "ridge iterative": lambda: on_arrays(cal.RidgeCV(solver="iterative", tol=1e-6), 300, 20, 5),
     "ridge no intercept": lambda: on_arrays(cal.RidgeCV(fit_intercept=False, cv=3), 90, 8),
     "banded": lambda: on_arrays(cal.BandedRidgeCV(bands=[3, 9]), 120, 12, 4),
-    "kernel exact": lambda: on_arrays(cal.KernelRidgeCV(), 120, 4, 4),
-    "kernel tanh": lambda: on_arrays(cal.KernelRidgeCV("tanh", fit_intercept=False), 80, 4),
-    "kernel direct": lambda: on_arrays(cal.KernelRidgeCV(n_centers=40), 400, 4, dtype="f4"),
+    "kernel exact": lambda: on_arrays(cal.KernelRidgeCV(gamma="scale"), 120, 4, 4),
+    "kernel tanh": lambda: on_arrays(
+        cal.KernelRidgeCV("tanh", fit_intercept=False, gamma="scale"), 80, 4
+    ),
+    "kernel direct": lambda: on_arrays(
+        cal.KernelRidgeCV(n_centers=40, gamma="scale"), 400, 4, dtype="f4"
+    ),
     "kernel iterative": lambda: on_arrays(
-        cal.KernelRidgeCV(n_centers=40, solver="iterative", tol=1e-6), 400, 4
+        cal.KernelRidgeCV(n_centers=40, solver="iterative", tol=1e-6, gamma="scale"), 400, 4
     ),
     "kernel polynomial": volterra_kernel,
     "boosted": lambda: on_arrays(cal.BoostedVolterra(max_rounds=2), 600, 4, 6),
@@ -126,8 +134,8 @@ JOBS = {
     "encoder measured": lambda: on_runs(lags=None, samples=300),
     "encoder hrf": lambda: on_runs(lags=cal.HRF(), kind="bold"),
     "encoder banded": lambda: on_runs(spaces="ab", kind="bold"),
-    "encoder kernel": lambda: on_runs(cal.KernelRidgeCV(), kind="bold"),
-    "encoder nystrom": lambda: on_runs(cal.KernelRidgeCV(n_centers=50), "ab"),
+    "encoder kernel": lambda: on_runs(cal.KernelRidgeCV(gamma="scale"), kind="bold"),
+    "encoder nystrom": lambda: on_runs(cal.KernelRidgeCV(n_centers=50, gamma="scale"), "ab"),
     "encoder boosted": lambda: on_runs(cal.BoostedVolterra(max_rounds=2), samples=300, kind="bold"),
     "encoder lasso": lambda: on_runs(Lasso(0.02), kind="bold"),
     "encoder neighbours": lambda: on_runs(KNeighborsRegressor()),

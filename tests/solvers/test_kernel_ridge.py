@@ -1,5 +1,8 @@
+"""Kernels that are given. Simulated data."""
+
 import tracemalloc
 from dataclasses import replace
+from functools import partial
 
 import dask.array as da
 import metered_cupy
@@ -13,11 +16,11 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import calcarine as cal
 from encoding.solvers.kernel import engine as kernel_engine
-from encoding.solvers.kernel.estimator import KernelRidgeCV
 from encoding.solvers.kernel.function import Kernel
 from encoding.solvers.kernel.nystrom.direct import factor_centres
 from streams.compute.devices import HOST, Cuda, to_host
 
+fixed_kernel = partial(cal.KernelRidgeCV, gamma="scale")
 ALPHAS = np.logspace(-2, 3, 6)
 KERNELS = {
     "linear": {},
@@ -62,7 +65,7 @@ def explicit_features(kernel, model, X, X_new):
     return against(X) @ whitening, against(X_new) @ whitening
 
 
-@parametrize_with_checks([KernelRidgeCV(), KernelRidgeCV("linear", n_centers=15)])
+@parametrize_with_checks([fixed_kernel(), fixed_kernel("linear", n_centers=15)])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
@@ -72,7 +75,7 @@ def test_scikit_learn_checks(estimator, check):
 def test_matches_refitting_plain_ridge_on_explicit_features(kernel, solver):
     X, Y, groups, X_new, _ = problem()
     X, X_new = X + 0.5, X_new + 0.5
-    model = KernelRidgeCV(kernel, alphas=ALPHAS, **KERNELS[kernel], **SOLVERS[solver])
+    model = fixed_kernel(kernel, alphas=ALPHAS, **KERNELS[kernel], **SOLVERS[solver])
     assert model.fit(X, Y, groups=groups).solver_ == solver
     features, new = explicit_features(kernel, model, X, X_new)
     expected = reference.predict(features, Y, model.alpha_, new)
@@ -100,7 +103,7 @@ def test_matches_refitting_plain_ridge_on_explicit_features(kernel, solver):
 def test_matches_scikit_learn_without_an_intercept(kernel):
     X, Y, _, X_new, _ = problem()
     settings = {"kernel": kernel, **KERNELS[kernel]}
-    ours = KernelRidgeCV(alphas=[0.3], fit_intercept=False, **settings).fit(X + 1, Y)
+    ours = fixed_kernel(alphas=[0.3], fit_intercept=False, **settings).fit(X + 1, Y)
     theirs = KernelRidge(alpha=0.3, **settings).fit(X + 1, Y)
     np.testing.assert_allclose(ours.predict(X_new + 1), theirs.predict(X_new + 1), atol=1e-7)
 
@@ -109,7 +112,7 @@ def test_matches_scikit_learn_without_an_intercept(kernel):
 def test_centres_that_span_the_kernel_lose_nothing(solver):
     X, Y, _, X_new, _ = problem()
     for intercept in (True, False):
-        exact = KernelRidgeCV("polynomial", degree=2, alphas=[0.5], fit_intercept=intercept)
+        exact = fixed_kernel("polynomial", degree=2, alphas=[0.5], fit_intercept=intercept)
         approximate = clone(exact).set_params(**SOLVERS[solver]).fit(X, Y)
         assert len(approximate.solution_.regressor.centres) == 21
         np.testing.assert_allclose(
@@ -121,7 +124,7 @@ def test_centres_that_span_the_kernel_lose_nothing(solver):
 @each_solver
 def test_defaults_follow_units_and_float32_offsets(kernel, solver, as_if_large):
     X, Y, groups, X_new, Y_new = problem()
-    model = KernelRidgeCV(kernel, **SOLVERS[solver])
+    model = fixed_kernel(kernel, **SOLVERS[solver])
     plain = clone(model).fit(X, Y, groups=groups).predict(X_new)
     X, X_new = (((each + 100) * 1e-4).astype(np.float32) for each in (X, X_new))
     moved = model.fit(X, (Y + 1000).astype(np.float32), groups=groups).predict(X_new)
@@ -134,7 +137,7 @@ def test_defaults_follow_units_and_float32_offsets(kernel, solver, as_if_large):
 @each_solver
 def test_finds_what_is_planted_and_nothing_in_shuffled_data(kernel, solver):
     X, Y, groups, X_new, Y_new = problem(400)
-    model = KernelRidgeCV(kernel, **SOLVERS[solver])
+    model = fixed_kernel(kernel, **SOLVERS[solver])
     assert reference.correlation(model.fit(X, Y, groups=groups).predict(X_new), Y_new)[0] > 0.8
     shuffled = np.random.default_rng(1).permutation(Y)
     assert abs(model.fit(X, shuffled, groups=groups).score(X_new, Y_new)) < 0.08
@@ -146,14 +149,14 @@ def test_a_given_gamma_survives_features_far_from_zero(degree, other_device):
     X = rng.standard_normal((900, 4))
     y = X[:, 0] * X[:, 1] + X[:, 2] + 0.3 * rng.standard_normal(900)
     for device in ("cpu", other_device):
-        model = KernelRidgeCV("polynomial", degree=degree, gamma=1, device=device)
+        model = fixed_kernel("polynomial", degree=degree, gamma=1, device=device)
         assert model.fit(X[:600] + 100, y[:600]).score(X[600:] + 100, y[600:]) > 0.9
 
 
 @each_solver
 def test_default_grid_recovers_a_noiseless_polynomial(solver):
     X = problem(width=2)[0]
-    model = KernelRidgeCV("polynomial", degree=2, **SOLVERS[solver]).fit(X, 4 * X[:, 0] * X[:, 1])
+    model = fixed_kernel("polynomial", degree=2, **SOLVERS[solver]).fit(X, 4 * X[:, 0] * X[:, 1])
     np.testing.assert_allclose(model.volterra_kernel(2), [[0, 2], [2, 0]], atol=1e-3)
 
 
@@ -161,7 +164,7 @@ def test_tanh_uses_its_negative_directions():
     X, _, groups, X_new, _ = problem()
     # The kernel's quadratic term is negative, so this target lies wholly along them.
     y, y_new = (each[:, 0] * each[:, 1] for each in (X, X_new))
-    model = KernelRidgeCV("tanh", gamma=0.05).fit(X, y, groups=groups)
+    model = fixed_kernel("tanh", gamma=0.05).fit(X, y, groups=groups)
     assert np.linalg.eigvalsh(np.tanh(0.05 * X @ X.T + 1)).min() < -0.1
     assert model.score(X_new, y_new) > 0.99
 
@@ -171,7 +174,7 @@ def test_tanh_uses_its_negative_directions():
 def test_volterra_kernels_reproduce_the_predictions(order, settings):
     X, Y, _, X_new, _ = problem(120)
     X, X_new = X * [1, 2, 3, 1, 1] + 2, X_new * [1, 2, 3, 1, 1] + 2
-    model = KernelRidgeCV("polynomial", degree=order, **settings).fit(X, Y[:, 0])
+    model = fixed_kernel("polynomial", degree=order, **settings).fit(X, Y[:, 0])
     for about in (None, X[0]):
         shifted, total = X_new - (0 if about is None else about), 0
         for k in range(order + 1):
@@ -185,7 +188,7 @@ def test_volterra_kernels_reproduce_the_predictions(order, settings):
 @each_solver
 def test_a_bad_target_is_listed_and_changes_no_other(solver):
     X, Y, groups, X_new, _ = problem()
-    model = KernelRidgeCV("polynomial", degree=2, **SOLVERS[solver])
+    model = fixed_kernel("polynomial", degree=2, **SOLVERS[solver])
     clean = clone(model).fit(X, Y, groups=groups)
     Y[5, 1], Y[:, 2] = np.nan, 0.1
     predicted = model.fit(X, Y, groups=groups).predict(X_new)
@@ -200,7 +203,7 @@ def test_a_bad_target_is_listed_and_changes_no_other(solver):
 @each_solver
 def test_constant_features_predict_the_mean(kernel, solver):
     X, Y, *_ = problem(100)
-    model = KernelRidgeCV(kernel, **SOLVERS[solver]).fit(0 * X + 3, Y)
+    model = fixed_kernel(kernel, **SOLVERS[solver]).fit(0 * X + 3, Y)
     np.testing.assert_allclose(model.predict(0 * X[:1] + 3)[0], Y.mean(axis=0), atol=1e-6)
 
 
@@ -208,9 +211,9 @@ def test_size_alone_chooses_the_approximation(monkeypatch):
     monkeypatch.setattr(kernel_engine, "EXACT_SAMPLES", 200)
     monkeypatch.setattr(kernel_engine, "DEFAULT_CENTRES", 30)
     X, Y, *_ = problem()
-    assert KernelRidgeCV().fit(X[:200], Y[:200]).solver_ == "exact"
-    assert KernelRidgeCV(n_centers=240).fit(X, Y).solver_ == "exact"
-    first, again, other = (KernelRidgeCV(random_state=s).fit(X, Y) for s in (0, 0, 1))
+    assert fixed_kernel().fit(X[:200], Y[:200]).solver_ == "exact"
+    assert fixed_kernel(n_centers=240).fit(X, Y).solver_ == "exact"
+    first, again, other = (fixed_kernel(random_state=s).fit(X, Y) for s in (0, 0, 1))
     assert first.solver_ == "direct" and len(first.solution_.regressor.centres) == 30
     np.testing.assert_array_equal(first.predict(X), again.predict(X))
     assert np.abs(first.predict(X) - other.predict(X)).max() > 0.01
@@ -221,13 +224,13 @@ def test_repeated_rows_stay_together():
     images, responses = rng.standard_normal((30, 80)), rng.standard_normal((30, 10))
     order = rng.permutation(np.tile(np.arange(30), 6))
     Y = responses[order] + 0.1 * rng.standard_normal((180, 10))
-    assert KernelRidgeCV().fit(images[order], Y).cv_r2_.mean() < 0.1
+    assert fixed_kernel().fit(images[order], Y).cv_r2_.mean() < 0.1
 
 
 @each_solver
 def test_the_least_memory_and_any_storage_change_nothing(solver, tmp_path):
     X, Y, groups, X_new, _ = problem(targets=4 if solver == "iterative" else 40)
-    model = KernelRidgeCV(**SOLVERS[solver])
+    model = fixed_kernel(**SOLVERS[solver])
     expected = clone(model).fit(X, Y, groups=groups).predict(X_new)
     with pytest.raises(cal.OutOfMemoryError, match=r'memory=".+" or more.+n_centers') as refusal:
         model.set_params(memory="10kB").fit(X, Y, groups=groups)
@@ -243,7 +246,7 @@ def test_many_samples_stream_in_bounded_memory(solver, monkeypatch):
     for module in ("kernel.engine", "kernel.function"):
         monkeypatch.setattr(f"encoding.solvers.{module}.TILE", 2**17)
     X, Y, _, X_new, Y_new = problem(60_000, targets=2, dtype=np.float32, width=12)
-    model = KernelRidgeCV(
+    model = fixed_kernel(
         n_centers=200, solver=solver, memory="60MB" if solver == "direct" else "20MB"
     )
     tracemalloc.start()
@@ -279,7 +282,7 @@ def test_a_linear_kernel_in_an_encoder_is_ridge(solver, drift):
     ours, ridge = (
         cal.Encoder(cal.Raw(), cal.Lags(0, 2), regressor, cleaning=cleaning).fit(runs[:-1])
         for regressor in (
-            KernelRidgeCV("linear", alphas=[3.0], **SOLVERS[solver]),
+            fixed_kernel("linear", alphas=[3.0], **SOLVERS[solver]),
             cal.RidgeCV([3.0]),
         )
     )
@@ -288,7 +291,7 @@ def test_a_linear_kernel_in_an_encoder_is_ridge(solver, drift):
 
 @each_solver
 def test_in_an_encoder_saved_and_loaded(solver, tmp_path):
-    runs, regressor = simulated_runs(), KernelRidgeCV("polynomial", degree=2, **SOLVERS[solver])
+    runs, regressor = simulated_runs(), fixed_kernel("polynomial", degree=2, **SOLVERS[solver])
     encoder = cal.Encoder(cal.Raw(), cal.Lags(0, 1), regressor, cleaning=cal.Cleaning(200.0))
     model = encoder.fit(runs[:-1], checkpoint=tmp_path / "steps")
     assert model.score(runs[-1:]).r.min() > 0.95
@@ -303,7 +306,7 @@ def test_in_an_encoder_saved_and_loaded(solver, tmp_path):
 @each_solver
 def test_on_another_device(kernel, solver, other_device, as_if_large):
     X, Y, groups, X_new, _ = problem(120, targets=2, dtype=np.float32)
-    model = KernelRidgeCV(kernel, alphas=ALPHAS[1:4], **SOLVERS[solver]).set_params(tol=1e-4)
+    model = fixed_kernel(kernel, alphas=ALPHAS[1:4], **SOLVERS[solver]).set_params(tol=1e-4)
     here = clone(model).set_params(device="cpu").fit(X, Y, groups=groups)
     there = model.set_params(device=other_device).fit(X, Y, groups=groups)
     np.testing.assert_allclose(there.predict(X_new), here.predict(X_new), atol=1e-2)
@@ -312,7 +315,7 @@ def test_on_another_device(kernel, solver, other_device, as_if_large):
 @each_solver
 @pytest.mark.parametrize("drift", [None, 200.0])
 def test_lagged_runs_with_gaps_on_another_device(solver, drift, other_device):
-    runs, regressor = simulated_runs(), KernelRidgeCV(alphas=[0.1, 3.0], **SOLVERS[solver])
+    runs, regressor = simulated_runs(), fixed_kernel(alphas=[0.1, 3.0], **SOLVERS[solver])
     encoder = cal.Encoder(cal.Raw(), cal.Lags(0, 1), regressor, cleaning=cal.Cleaning(drift))
     here, there = (
         encoder.fit(runs[:-1], device=device).predict(runs[-1], device=device)
@@ -355,7 +358,7 @@ def test_wide_rows_in_float32_keep_what_varies_in_the_kernel(name, settings, oth
 def test_a_nearly_constant_kernel_keeps_its_intercept_in_float32(as_if_large):
     X, Y, groups, X_new, _ = problem(dtype=np.float32, width=300)
     Y += X[:, :1]
-    model = KernelRidgeCV(gamma=1e-8, alphas=[1e-6])
+    model = fixed_kernel(gamma=1e-8, alphas=[1e-6])
     expected = clone(model).fit(X.astype(np.float64), Y, groups=groups).predict(X_new)
     assert model.fit(X, Y, groups=groups).solution_.regressor.blocks[0].dtype == np.float32
     np.testing.assert_allclose(model.predict(X_new), expected, atol=1e-3)
@@ -364,7 +367,7 @@ def test_a_nearly_constant_kernel_keeps_its_intercept_in_float32(as_if_large):
 @pytest.mark.parametrize("memory", [80e9, 60e6])
 def test_sweeps_upload_the_samples_once_whether_or_not_a_card_holds_the_tiles(memory):
     X, Y, groups, X_new, _ = problem(50_000, targets=3, dtype=np.float32, width=12)
-    model = KernelRidgeCV(n_centers=300, solver="iterative")  # K_nm is 60 MB
+    model = fixed_kernel(n_centers=300, solver="iterative")  # K_nm is 60 MB
     expected = clone(model).set_params(device="cpu").fit(X, Y, groups=groups).predict(X_new)
     with metered_cupy.installed(memory=memory) as meter:
         model.set_params(device="cuda").fit(X, Y, groups=groups)
@@ -376,7 +379,7 @@ def test_sweeps_upload_the_samples_once_whether_or_not_a_card_holds_the_tiles(me
 
 def test_a_card_gets_the_coefficients_once_for_many_blocks_of_predictions():
     X, Y, *_ = problem(300, targets=600)
-    model, X_new = KernelRidgeCV(alphas=[1.0], device="cpu").fit(X, Y), np.tile(X, (20, 1))
+    model, X_new = fixed_kernel(alphas=[1.0], device="cpu").fit(X, Y), np.tile(X, (20, 1))
     expected = model.predict(X_new)
     with metered_cupy.installed(memory=60e6) as meter:
         np.testing.assert_allclose(model.set_params(device="cuda").predict(X_new), expected)
@@ -401,10 +404,10 @@ def test_a_card_gets_the_coefficients_once_for_many_blocks_of_predictions():
 def test_bad_settings_are_named(settings, message):
     X, Y, *_ = problem(40)
     with pytest.raises(cal.InputError, match=message):
-        KernelRidgeCV(**settings).fit(X, Y)
+        fixed_kernel(**settings).fit(X, Y)
 
 
 def test_only_a_polynomial_has_volterra_kernels():
     X, Y, *_ = problem(40)
     with pytest.raises(cal.InputError, match="rbf kernel is no polynomial"):
-        KernelRidgeCV().fit(X, Y[:, 0]).volterra_kernel(2)
+        fixed_kernel().fit(X, Y[:, 0]).volterra_kernel(2)

@@ -12,9 +12,9 @@ from encoding.solvers.volterra import descent
 from streams.compute import work
 
 REGRESSORS = {
-    "exact": cal.KernelRidgeCV(),
-    "direct": cal.KernelRidgeCV(n_centers=300, solver="direct"),
-    "iterative": cal.KernelRidgeCV(n_centers=300, solver="iterative", tol=1e-6),
+    "exact": cal.KernelRidgeCV(gamma="scale"),
+    "direct": cal.KernelRidgeCV(n_centers=300, solver="direct", gamma="scale"),
+    "iterative": cal.KernelRidgeCV(n_centers=300, solver="iterative", tol=1e-6, gamma="scale"),
     "boosting": cal.BoostedVolterra(n_units=8, max_rounds=1, n_components=4),
 }
 each_regressor = pytest.mark.parametrize("name", REGRESSORS)

@@ -32,7 +32,15 @@ def with_response(run, change):
 
 def nystrom(solver="direct", kernel="rbf", cleaning=PLAIN, **more):
     regressor = cal.KernelRidgeCV(
-        kernel, **{"n_centers": 60, "solver": solver, "alphas": ALPHAS, "tol": 1e-6, **more}
+        kernel,
+        **{
+            "gamma": "scale",
+            "n_centers": 60,
+            "solver": solver,
+            "alphas": ALPHAS,
+            "tol": 1e-6,
+            **more,
+        },
     )
     return cal.Encoder(cal.Raw(), cal.Lags(0, 1), regressor, cleaning=cleaning)
 

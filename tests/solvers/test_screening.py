@@ -85,8 +85,8 @@ def test_a_singular_fold_spoils_no_other_penalty():
 @pytest.mark.parametrize("noise", ["white", "smooth"])
 def test_kernel_ridge_screens_its_penalties_too(kernel, noise, as_if_large, monkeypatch):
     X, Y, groups, _, has_signal = recording("moments", noise)
-    exhaustive = KernelRidgeCV(kernel, solver="direct").fit(X, Y, groups=groups)
+    exhaustive = KernelRidgeCV(kernel, gamma="scale", solver="direct").fit(X, Y, groups=groups)
     monkeypatch.delattr(SampleCandidate, "loss")  # which only an exhaustive search calls
-    screened = KernelRidgeCV(kernel).fit(X, Y, groups=groups)
+    screened = KernelRidgeCV(kernel, gamma="scale").fit(X, Y, groups=groups)
     assert (screened.alpha_ == exhaustive.alpha_)[has_signal].mean() >= 0.98
     assert (exhaustive.cv_r2_ - screened.cv_r2_).max() < 0.02

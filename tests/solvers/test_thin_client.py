@@ -21,10 +21,10 @@ from streams.matrices import NpyFile
 
 REGRESSORS = {
     "ridge": cal.RidgeCV(),
-    "exact": cal.KernelRidgeCV("polynomial", degree=2),
-    "direct": cal.KernelRidgeCV(n_centers=15, solver="direct"),
+    "exact": cal.KernelRidgeCV("polynomial", degree=2, gamma="scale"),
+    "direct": cal.KernelRidgeCV(n_centers=15, solver="direct", gamma="scale"),
     "direct from samples": cal.KernelRidgeCV("linear", n_centers=100, solver="direct"),
-    "iterative": cal.KernelRidgeCV(n_centers=100, solver="iterative", tol=1e-5),
+    "iterative": cal.KernelRidgeCV(n_centers=100, solver="iterative", tol=1e-5, gamma="scale"),
     "boosting": cal.BoostedVolterra(order=1, n_units=4, max_rounds=1),
 }
 
@@ -107,7 +107,9 @@ def test_a_plan_is_timed_on_a_worker_and_outlasts_it(regressor, cluster, tmp_pat
 def test_the_client_holds_no_matrix_of_a_kernel_fit(solver, cluster, tmp_path):
     size = 1200
     runs, more = recorded(tmp_path, 400, 40), {"n_centers": size, "solver": solver}
-    encoder = encoder_of(cal.KernelRidgeCV(alphas=[1.0], **{} if solver == "exact" else more))
+    encoder = encoder_of(
+        cal.KernelRidgeCV(alphas=[1.0], gamma="scale", **{} if solver == "exact" else more)
+    )
     runs = runs[:3] if solver == "exact" else runs
     with Client(cluster):
         encoder.fit(runs[0])  # imports

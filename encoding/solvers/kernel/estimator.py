@@ -43,8 +43,8 @@ class KernelRidgeCV(Estimator):
         exp(−γ‖x − x′‖²), x·x′, (γ x·x′ + coef0)^degree or tanh(γ x·x′ + coef0). Where K can
         have negative eigenvalues (tanh, or a negative coef0) the penalty is α‖a‖² instead.
     degree : int
-    gamma : float, optional
-        By default one over the mean squared length of the x that the kernel sees.
+    gamma : float or "scale", optional
+        By default, or as "scale", one over the mean squared length of the x that the kernel sees.
     coef0 : float
     n_centers : int, optional
         How many samples serve as x_j. As many as there are samples gives the exact fit.
@@ -52,7 +52,8 @@ class KernelRidgeCV(Estimator):
         By default half-decade steps across the kernel's spectrum.
     center : bool, optional
         Whether a polynomial or tanh kernel sees X less its training mean. By default it does
-        unless `gamma` is given, so that a kernel spelled out is the one that scikit-learn computes.
+        unless `gamma` is a number, so that a kernel spelled out is the one that scikit-learn
+        computes.
     fit_intercept : bool
     solver : {"auto", "direct", "iterative"}
         For the Nyström system. "auto" takes the one with fewer operations.
@@ -86,7 +87,7 @@ class KernelRidgeCV(Estimator):
     kernel: str = "rbf"
     _: KW_ONLY
     degree: int = 3
-    gamma: float | None = None
+    gamma: float | str | None = None
     coef0: float = 1.0
     n_centers: int | None = None
     alphas: Sequence[float] | NDArray[Any] | None = None
@@ -110,7 +111,10 @@ class KernelRidgeCV(Estimator):
         rules = {
             "kernel": (self.kernel in (*_KERNELS, *_OTHER_NAMES), f"one of {_KERNELS}"),
             "degree": (whole(self.degree), "a whole number from 1"),
-            "gamma": (self.gamma is None or (finite(self.gamma) and self.gamma > 0), "above 0"),
+            "gamma": (
+                self.gamma in (None, "scale") or (finite(self.gamma) and float(self.gamma) > 0),
+                'above 0, or "scale"',
+            ),
             "coef0": (finite(self.coef0), "a finite number"),
             "n_centers": (self.n_centers is None or whole(self.n_centers), "a whole number from 1"),
             "solver": (
@@ -131,13 +135,14 @@ class KernelRidgeCV(Estimator):
             [b.steady(c / s) for b, c, s in zip(bands, centres, scales, strict=True)]
         )
         # Centring leaves an RBF kernel as it is, and a linear one too if there is an intercept.
-        centred = self.gamma is None if self.center is None else self.center
+        given = None if self.gamma == "scale" else self.gamma
+        centred = given is None if self.center is None else self.center
         if {"rbf": True, "linear": self.fit_intercept}.get(name, centred):
             origin = np.zeros_like(origin)
         # Where no feature varies every kernel is constant, and only the linear one exactly zero.
         if name == "linear" or not (spreads.any() or origin.any()):
             return Kernel("linear", 1, 1.0, 0.0, origin)
-        gamma = self.gamma or 1 / (spreads.sum() + origin @ origin)
+        gamma = given or 1 / (spreads.sum() + origin @ origin)
         degree, coef0 = (
             self.degree if name == "polynomial" else 1,
             0 if name == "rbf" else self.coef0,
