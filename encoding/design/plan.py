@@ -87,6 +87,7 @@ class Plan:
     working : On a card, the peak bytes that a step needs there. By default they are `memory`. The
         rest of the card's room keeps inputs and results between steps.
     spills : Whether the steps' results go to scratch files.
+    chunks : The bytes of scratch files that the chunks of Dask, Zarr or HDF5 inputs take besides.
     keeps : Which of "features" and "responses" the fit holds on to, and so needs copies of.
     seed : Of any random choice, which a checkpoint must share.
     remedy : How else to need less memory.
@@ -104,6 +105,7 @@ class Plan:
     disk: int = 0
     working: int | None = None
     spills: bool = False
+    chunks: int = 0
     keeps: tuple[str, ...] = ()
     seed: int = 0
     remedy: str = "or use fewer features or lags"
@@ -146,6 +148,11 @@ class Plan:
         return 0 if self.device.is_host else self.memory if self.working is None else self.working
 
     @property
+    def scratch(self) -> int:
+        """The bytes of all its scratch files."""
+        return self.disk * self.spills + self.chunks
+
+    @property
     def rereads(self) -> bool:
         """Whether inputs that are slow to read are worth a copy."""
         shape = self.shape
@@ -173,9 +180,7 @@ class Plan:
         return float(1.3 * self.operations * pace + reading)
 
     def as_stage(self) -> Stage:
-        return Stage(
-            "Fitting", None, self.seconds, self.memory, self.disk * self.spills, self.solver
-        )
+        return Stage("Fitting", None, self.seconds, self.memory, self.scratch, self.solver)
 
     def __str__(self) -> str:
         shape = self.shape
@@ -183,6 +188,7 @@ class Plan:
         if not math.isnan(self.operations):
             wait = f"about {format_time(self.seconds)}, and whatever the features take"
         on_card = f"{format_size(self.on_card)} of {format_size(self.device.room)} at work"
+        writes = self.spills or self.chunks
         lines = {
             "data": f"{shape.samples:,} samples in {shape.runs} runs x {shape.columns:,} columns "
             f"x {shape.targets:,} targets",
@@ -192,7 +198,7 @@ class Plan:
             "steps": ", ".join(step.name.lower() for step in self.steps),
             "memory": f"{format_size(self.memory)} of {format_size(self.budget)}",
             **({} if self.device.is_host else {"card": on_card}),
-            "disk": f"{format_size(self.disk)} of scratch files" if self.spills else "none needed",
+            "disk": f"{format_size(self.scratch)} of scratch files" if writes else "none needed",
             "time": wait,
         }
         return "\n".join(f"{key:<10}{text}" for key, text in lines.items())

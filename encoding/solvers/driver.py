@@ -19,10 +19,11 @@ from encoding.solvers.adapter import Adapter
 from encoding.solvers.contract import Fit, PenalisedFit, Regressor
 from encoding.solvers.predictor import PredictorFit
 from encoding.solvers.ridge.engine import Ridge
+from streams.chunked.source import spooled_bytes
 from streams.compute.devices import Device
-from streams.compute.spool import spooling
+from streams.compute.spool import Spool, spooling
 from streams.compute.work import Workspace
-from streams.matrices import Flattened, Matrix, row_blocks
+from streams.matrices import Flattened, LazyMatrix, Matrix, row_blocks
 from streams.storage.cache import compute_on_workers
 from streams.storage.fingerprints import code_fingerprint, fingerprint, fingerprint_blocks
 
@@ -57,7 +58,15 @@ def regressor_of(fit: Fit) -> Regressor:
 
 def plan_task(regressor: Regressor, task: Task) -> Plan:
     """How it would be fitted. A fit that the budget cannot hold is refused."""
-    return _where_it_fits(_plan, regressor, task)
+    plan = _where_it_fits(_plan, regressor, task)
+    matrices = (matrix for each in task.inputs for matrix in (*each.features, each.response))
+    size = spooled_bytes(
+        read
+        for each in matrices
+        if isinstance(each, LazyMatrix)
+        for read in each.origins(0, len(each))
+    )
+    return replace(plan, chunks=size) if size > Spool(plan.budget).room else plan
 
 
 def _where_it_fits(job: Callable[[Regressor, Task], T], regressor: Regressor, task: Task) -> T:

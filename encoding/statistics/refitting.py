@@ -191,6 +191,7 @@ class Refitting:
         work = self.resources.work
         side_by_side = work.workers <= _MOST_WORKERS_A_FIT * len(fits)
         own = max(each.disk * each.spills for each in fits)
+        chunks = max(each.chunks for each in fits)
         return [
             *extraction_stages(self.design, self.runs + self.test, self.device, work),
             Stage(
@@ -198,7 +199,7 @@ class Refitting:
                 len(fits) if side_by_side else None,
                 sum(each.seconds_at(fits[0].pace) for each in fits),
                 max(each.memory for each in fits),
-                disk + own * (min(work.workers, len(fits)) if side_by_side else 1),
+                disk + chunks + own * (min(work.workers, len(fits)) if side_by_side else 1),
                 f"{len(fits)} fits ({', '.join(dict.fromkeys(each.solver for each in fits))})",
             ),
         ]

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -185,6 +185,15 @@ def in_its_chunks(plain: Source, array: Any, axes: Sequence[int] = (0, 1)) -> So
     if not chunks or not all(plain.shape) or getattr(array, "compression", True) is None:
         return plain
     return ChunkedSource(plain, [chunks[axis] for axis in axes[: len(plain.shape)]])
+
+
+def spooled_bytes(reads: Iterable[tuple[Source, int, int]]) -> int:
+    """About how much a spool keeps of these samples [first, last) of some sources."""
+    samples: dict[Source, int] = {}
+    for source, first, last in reads:
+        if source.spooled:
+            samples[source] = min(samples.get(source, 0) + last - first, source.shape[0])
+    return sum(n * math.prod(each.shape[1:]) * each.dtype.itemsize for each, n in samples.items())
 
 
 def _edges(chunks: int | Sequence[int], length: int) -> NDArray[np.intp]:

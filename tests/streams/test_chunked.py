@@ -171,6 +171,14 @@ def test_a_plan_computes_few_of_many_chunks_in_few_graphs(counted, monkeypatch):
     assert len(counted) < 16_000 / 10 and counted.most() == 1 and 0 < len(graphs) < 20
 
 
+def test_a_plan_counts_the_scratch_files_of_chunks(arrays):
+    encoder, runs = cal.Encoder(cal.Raw(), LAGS), runs_of(arrays, da.from_array)
+    plain, chunked = (encoder.plan(each, memory=TIGHT) for each in (runs_of(arrays), runs))
+    assert chunked.scratch - plain.scratch == sum(x.nbytes + y.nbytes for x, y in arrays)
+    assert "of scratch files" in str(chunked)
+    assert encoder.plan(runs, memory="1GB").scratch == 0
+
+
 def test_what_all_chunks_depend_on_is_computed_once(arrays, counted):
     def scaled(values):
         array = counted.array(values, (300, -1))
