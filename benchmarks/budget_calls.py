@@ -105,6 +105,17 @@ class Data:
         x, y = map(np.concatenate, zip(*self.arrays["train"], strict=True))
         return x, np.nan_to_num(y, copy=False)
 
+    @cached_property
+    def spiking(self) -> list[cal.Run]:
+        """The training runs and then one more, with counts."""
+        pairs = [*self.arrays["train"], self.arrays["test"][0]]
+        return [self._run(x, np.floor(np.abs(y))) for x, y in pairs]
+
+    @cached_property
+    def glm(self) -> cal.Model:
+        encoder = cal.Encoder(self.encoder().features, LAGS, cal.PoissonGLM([100], history=2))
+        return encoder.fit(self.spiking[:-1])
+
     def single(self, part: str, labelled: bool = False) -> list[cal.Run]:
         """Runs with one stimulus, which if `labelled` is a few columns of 0 and 1.
 
@@ -224,6 +235,9 @@ CALLS: dict[str, Callable[[Data], Job]] = {
     "BoostedVolterra": lambda d: _estimator(
         partial(cal.BoostedVolterra, n_units=4, max_rounds=1), d.whole[0], d.whole[1][:, :2]
     ),
+    "PoissonGLM": lambda d: _estimator(cal.PoissonGLM, d.whole[0], np.floor(np.abs(d.whole[1]))),
+    "Model.simulate": lambda d: partial(d.glm.simulate, d.spiking[-1], seed=0),
+    "time_rescaling": lambda d: partial(cal.time_rescaling, d.glm, d.spiking[-1]),
     "cross_validate": lambda d: partial(cal.cross_validate, d.encoder(), d.train, folds=2),
     "partition_variance": _partition,
     "permutation_test": lambda d: partial(

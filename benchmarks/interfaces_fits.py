@@ -24,13 +24,16 @@ def _regression(
     regressor: Any,
     settings: str,
     peer: tuple[str, Callable[[Any, Any], Any]],
+    counts: bool = False,
 ) -> Case:
     """`shape` is a run's samples, the features and the channels."""
     folder, (seconds, width, channels) = scale.folder(name), shape
     stimuli = studies.columns(folder, seconds, width)
-    responses = studies.arrays(
-        folder / "y{run}.npy", studies.driven_by(stimuli.in_memory, channels)
-    )
+    driven = studies.driven_by(stimuli.in_memory, channels)
+    if counts:
+        draw = np.random.default_rng(5).poisson
+        driven = [draw(np.exp(0.5 * y / y.std(axis=0))).astype(np.float32) for y in driven]
+    responses = studies.arrays(folder / "y{run}.npy", driven)
     X = studies.design_of(stimuli.in_memory)
     X /= X.std(axis=0)
     Y, n = np.concatenate(responses.in_memory), seconds * (RUNS - 1)
@@ -109,6 +112,12 @@ def boosted_volterra(scale: Scale) -> Case:
     settings = _RAW + "regressor = 'boosted_volterra'"
     peer = "scikit-learn's MLP", network.fit
     return _regression(scale, "volterra", shape, cal.BoostedVolterra(), settings, peer)
+
+
+def poisson_glm(scale: Scale) -> Case:
+    shape = scale((2_000, 10, 10), (10_000, 40, 40))
+    settings = _RAW + "regressor = 'poisson_glm'"
+    return _regression(scale, "glm", shape, cal.PoissonGLM(), settings, _MOMENTS, counts=True)
 
 
 def _features(
@@ -229,7 +238,7 @@ def network(scale: Scale) -> Case:
 
 MODELS = {
     each.__name__: each
-    for each in (ridge_wide, ridge_long, banded_ridge, kernel_ridge, boosted_volterra)
+    for each in (ridge_wide, ridge_long, banded_ridge, kernel_ridge, poisson_glm, boosted_volterra)
 }
 _OF_MOVIES = {
     "pixels": cal.Pixels,

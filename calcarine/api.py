@@ -79,8 +79,10 @@ from encoding.scores import Scores
 from encoding.semantics.maps import ComponentMaps
 from encoding.semantics.significance import ComponentTest
 from encoding.semantics.space import SemanticSpace
+from encoding.simulation import SpikeTrains
 from encoding.solvers.contract import Fit, Regressor
 from encoding.solvers.estimator import Estimator
+from encoding.solvers.glm.estimator import PoissonGLM
 from encoding.solvers.kernel.estimator import KernelRidgeCV
 from encoding.solvers.polynomial import count_coefficients
 from encoding.solvers.predictor import Predictor, PredictorFit
@@ -91,9 +93,11 @@ from encoding.statistics.intervals import Comparison, Intervals, bootstrap, comp
 from encoding.statistics.partition import Partition, partition_variance
 from encoding.statistics.permutation import Significance, permutation_test
 from encoding.statistics.resampling import Estimate
+from encoding.statistics.rescaling import TimeRescaling, time_rescaling
 from encoding.statistics.validation import CrossValidation, cross_validate
 from encoding.tuning.experiments.battery import Tuning, probe
 from encoding.tuning.fields import ReceptiveFields, receptive_fields
+from encoding.tuning.spike_filters import Coupling, SpikeFilters, spike_filters
 from encoding.tuning.volterra.orders import OrderScores, score_orders
 from encoding.tuning.volterra.series import Components, Volterra, volterra
 from streams.channels import Columns

@@ -186,7 +186,7 @@ class Encoder:
         self._contracted.check_settings(sum(len(run.response) for run in runs))
         design = self.design(runs, resources.device, planning=planning, progress=resources.progress)
         inputs = design.inputs(runs, resources.device)
-        return Task(inputs, design.bands, resources, updatable=True), design
+        return Task(inputs, design.bands, resources, updatable=True, rate=design.rate), design
 
     @spooled
     def plan(
@@ -224,7 +224,8 @@ class Encoder:
 
         When `planning`, only those features are computed that a measure needs.
         """
-        cleaning = self.cleaning is None and measures_cleaning(runs)
+        counts = self._contracted.takes_counts
+        cleaning = self.cleaning is None and not counts and measures_cleaning(runs)
         lags = self.lags is None and lags_of_kind(runs) is None
         wanted = Measures(cleaning, lags, self._unseen_by_scan())
         return completed(self._learnt(runs, device), runs, device, wanted, planning, progress)
@@ -233,7 +234,8 @@ class Encoder:
         told = lags_of_kind(runs) if self.lags is None else self.lags
         lags = Lags(0, 0) if told is None else told
         by_space = lags if isinstance(lags, Mapping) else dict.fromkeys(self.features, lags)
-        cleaning = self.cleaning or usual_cleaning(kind_of(runs))
+        counts = self._contracted.takes_counts
+        cleaning = self.cleaning or usual_cleaning("counts" if counts else kind_of(runs))
         together = self.repeats == "together"
         return Design.learn(
             self.features, by_space, cleaning, self.standardize, together, runs, device

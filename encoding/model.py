@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from encoding.clocks import prediction_clock
-from encoding.design.recipe import Design, as_runs, stimulus_for
+from encoding.design.recipe import Design, as_runs, channels_of, stimulus_for
 from encoding.design.recording import Inputs
 from encoding.design.resources import Resources
 from encoding.design.survey import FAULTS
@@ -18,13 +18,17 @@ from encoding.notebook import pairs_table
 from encoding.prediction import Prediction
 from encoding.scorer import Scorer
 from encoding.scores import Scores
+from encoding.simulation import SpikeTrains, spike_trains
 from encoding.solvers.contract import Fit
 from encoding.solvers.driver import fit_task, regressor_of
+from encoding.solvers.feedback import Measured
 from streams.channels import Channels
-from streams.clock import Number
+from streams.cleaning import baseline_group
+from streams.clock import Clock, Number
 from streams.compute.devices import Device, resolve_device
 from streams.compute.memory import check_room, memory_budget, on_budget
 from streams.compute.progress import Progress
+from streams.compute.resident import resident_matrix
 from streams.compute.spool import spooled
 from streams.errors import InputError
 from streams.run import Run, Stimuli
@@ -138,16 +142,65 @@ class Model:
         *,
         duration: Number | None = None,
         space: str | None = None,
+        history: bool = False,
         device: str | Device = "auto",
     ) -> Stream:
         """The predicted response, lazily, at the response's rate and in its cleaned units.
 
         Given a Run, it is on that run's clock. Events are followed until their last lag has
         passed, or for `duration` seconds. With `space`, it is what that feature space adds.
+        It is from the stimulus alone. With `history`, a model with spike history also sees the
+        Run's spikes before each sample.
         """
-        chosen, stimulus = resolve_device(device), streams_of(stimulus)
+        source, clock = self._prediction(stimulus, duration, space, history, device)
+        return Stream(source, clock.rate, clock.start, self.channels)
+
+    def simulate(
+        self,
+        stimulus: Stimuli | Run,
+        *,
+        seed: int | None = None,
+        duration: Number | None = None,
+        runaway: Literal["cap", "error"] = "cap",
+        device: str | Device = "auto",
+        memory: str | float | None = None,
+    ) -> SpikeTrains:
+        """Counts drawn from a model of counts. History and coupling act on the drawn spikes.
+
+        Of a Run it takes only the stimulus, the clock and the day.
+
+        Parameters
+        ----------
+        runaway : {"cap", "error"}
+            Excitation can feed on itself without bound. A bin's expected count is capped at the
+            unit's largest in training, and the result's `runaway` names the units that stay there.
+            "error" refuses such a result.
+        """
+        source, clock = self._prediction(stimulus, duration, None, False, device)
+        return spike_trains(source, clock, self.channels, seed, runaway, memory)
+
+    def _prediction(
+        self,
+        stimulus: Stimuli | Run,
+        duration: Number | None,
+        space: str | None,
+        history: bool,
+        device: str | Device,
+    ) -> tuple[Prediction, Clock]:
+        chosen, stimulus, fit = resolve_device(device), streams_of(stimulus), self.solution
+        if history and (fit.feedback is None or not isinstance(stimulus, Run)):
+            raise InputError(
+                "history=True needs a Run, for its spikes, and a model with spike history, as "
+                "PoissonGLM(history=...) gives"
+            )
         if isinstance(stimulus, Run):
             self.design.check_rate(str(stimulus), stimulus.response)
+            measured = None
+            if history:
+                if difference := self.channels.difference(channels_of(stimulus.response)):
+                    raise InputError(f"{stimulus} has other channels than the model: {difference}")
+                measured = Measured(resident_matrix(stimulus.response), stimulus.valid)
+            fit = fit.for_run(baseline_group(self.design.cleaning, stimulus, 0), measured)
             clock = stimulus.response.clock
             stimulus = stimulus.stimulus
         else:
@@ -159,8 +212,7 @@ class Model:
         features = self.design.features(stimulus, clock, chosen)
         only = None if space is None else [self.design.space_index(space)]
         name = stimulus_for(next(iter(self.design.spaces)), stimulus).name
-        source = Prediction(self.solution, features, only, chosen, name)
-        return Stream(source, clock.rate, clock.start, self.channels)
+        return Prediction(fit, features, only, chosen, name), clock
 
     @spooled
     def score(

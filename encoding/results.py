@@ -151,6 +151,10 @@ STANDARD = {
     "r_high": Quantity("r, upper bound", scale="accuracy"),
     "r2_low": Quantity("R², lower bound", scale="accuracy"),
     "r2_high": Quantity("R², upper bound", scale="accuracy"),
+    "bits_per_spike": Quantity("bits per spike", scale="accuracy"),
+    "stimulus_bits_per_spike": Quantity("bits per spike, stimulus alone", scale="accuracy"),
+    "log_likelihood": Quantity("log-likelihood", "nats"),
+    "pseudo_r2": Quantity("pseudo-R²", scale="accuracy"),
     "p": Quantity("p-value", scale="p"),
     "q": Quantity("q-value", scale="p"),
     "explainable_variance": Quantity("explainable variance"),
@@ -177,6 +181,16 @@ def titled(**titles: str) -> dict[str, Quantity]:
 
 def of_space(name: str, space: str) -> Quantity:
     return replace(STANDARD[name], title=f"{STANDARD[name].title}: {space}")
+
+
+def of_counts(name: str, history: bool, more: str = "") -> Quantity:
+    """A score for counts, with what the model predicted from."""
+    given = "with measured history" if history else "stimulus alone"
+    return replace(STANDARD[name], title=f"{STANDARD[name].title}, {given}{more}")
+
+
+def given_in_words(history: bool) -> str:
+    return "the stimulus and the measured spike history" if history else "the stimulus alone"
 
 
 def of_order(name: str, order: int | str) -> Quantity:

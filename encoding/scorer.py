@@ -1,7 +1,7 @@
 """A fit set against other runs: which of their samples are held out, and their prediction."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,13 @@ from encoding.holdout.recordings import NOT_HELD_OUT, Stretch, refuse_seen
 from encoding.holdout.shown import marked, read_on_workers
 from encoding.pairing import Predicted
 from encoding.prediction import Prediction
-from encoding.scores import Paired, Scores, score, scoring_on
+from encoding.scores import Paired, Scores, scoring_on
 from encoding.solvers.contract import Fit
+from encoding.solvers.feedback import Measured
 from streams.compute.devices import Device, resolve_device
 from streams.compute.spool import spooled
 from streams.compute.work import HERE, Workspace, on_cluster
-from streams.matrices import Flattened
+from streams.matrices import Flattened, Matrix
 from streams.run import Run
 from streams.storage.cache import compute_cached
 from streams.stream import Stream
@@ -61,16 +62,25 @@ class Scorer:
         checks = leaves_out_repeats(repeats, self.design.tracks_repeats) and not allow_fitted
         if not allow_fitted:
             self.check_held_out(runs)
-        predictions, solution = [], self.solution.without_history()
-        for only in (None, *([self.design.space_index(name)] for name in parts)):
-            sources = [Prediction(solution, i.features, only, chosen, i.name) for i in inputs]
-            predictions.append([Flattened(Stream(each, self.design.rate)) for each in sources])
+        solution = self.solution.without_history()
+
+        def series(only: list[int] | None = None, history: bool = False) -> list[Matrix]:
+            sources = []
+            for i in inputs:
+                fit = solution.for_run(i.group, Measured(i.response, i.valid) if history else None)
+                sources.append(Prediction(fit, i.features, only, chosen, i.name))
+            return [Flattened(Stream(each, self.design.rate)) for each in sources]
+
+        predictions = [series(), *(series([self.design.space_index(name)]) for name in parts)]
+        found = Predicted(self.design, runs, predictions, none_seen(runs), noise=solution.noise)
+        if (noise := solution.noise_with_history) is not None:
+            found = replace(found, with_history=(series(history=True), noise))
         if checks or work.client is not None:
             compute_cached((matrix for each in inputs for matrix in each.features), work.quiet)
         if not checks:
-            return Predicted(self.design, runs, predictions, none_seen(runs))
+            return found
         read_on_workers((each.shown for each in inputs), work.quiet)
-        return Predicted(self.design, runs, predictions, self.trained_on(runs), self.knows_stimuli)
+        return replace(found, seen=self.trained_on(runs), checked=self.knows_stimuli)
 
     @property
     def knows_stimuli(self) -> bool:
@@ -98,8 +108,7 @@ class Scorer:
         work = on_cluster()
         with scoring_on(device, memory, work=work) as chosen:
             predicted = self.predicted(runs, parts=parts, device=chosen, work=work, **options)
-            paired = predicted.paired(memory, chosen, work)
-            return score(paired, self.design.channels, parts, chosen, work), paired
+            return predicted.scored(parts, memory, chosen, work)
 
     @property
     def seen(self) -> tuple[Stretch, ...]:

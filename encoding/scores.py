@@ -15,13 +15,14 @@ from encoding.design.baselines import group_means, group_sums
 from encoding.design.recording import Inputs
 from encoding.holdout.record import and_left_out
 from encoding.notebook import distributions_table
-from encoding.results import Maps, Quantities, Result, of_space, standard
+from encoding.results import Maps, Quantities, Result, given_in_words, of_counts, of_space, standard
 from streams.channels import Channels
 from streams.cleaning import SHARED, Cleaned, summarize
 from streams.compute.algebra import column_dots, zeroed
 from streams.compute.devices import HOST, Array, Device, rows_of, to_host
 from streams.compute.memory import on_budget
 from streams.compute.work import HERE, Workspace
+from streams.errors import InputError
 from streams.matrices import Flattened, LazyMatrix, Matrix, Values, rows_a_block
 from streams.sources import block_bytes, spans
 
@@ -31,6 +32,10 @@ if TYPE_CHECKING:
 BLOCK_VALUES = 2**20
 _ON_CARD = 2**14, 2**25
 _ROWS_AHEAD, _FEWEST_ROWS = 512, 1024
+COUNT_METRICS = ("bits_per_spike", "log_likelihood", "pseudo_r2")
+_NO_COUNTS = (
+    "this model does not predict expected counts, so it has no likelihood; fit a PoissonGLM"
+)
 
 Span = tuple[int, int, int]
 """A run's number, and samples [first, last) of it."""
@@ -62,6 +67,10 @@ def by_channel(block: Array, device: Device) -> Array:
     return xp.reshape(xp.reshape(xp.moveaxis(block, -1, 0), (-1,)), shape)
 
 
+class NoLikelihoodError(InputError, AttributeError):
+    """A score for counts was asked of what has none. `hasattr` takes it as a no."""
+
+
 @dataclass(frozen=True, eq=False)
 class Scores(Result):
     """One value a channel, NaN where a channel could not be fitted or scored.
@@ -74,6 +83,11 @@ class Scores(Result):
     n_samples : How many were scored.
     n_left_out : How many more were not, as they show stimuli that the model was trained on.
     repeats_checked : False for a model from a release that kept no record of those stimuli.
+    log_likelihood : Of a model of counts, in nats. This and the next two use what is `given`.
+    bits_per_spike : How far that is above the mean rate's, for each spike.
+    pseudo_r2 : The share of the mean rate's deviance that the model explains.
+    stimulus_bits_per_spike : From the stimulus alone, as `r` and `r2` always are.
+    given : The stimulus alone or, for a model with spike history, the measured spikes too.
     """
 
     r: NDArray[np.float64]
@@ -83,6 +97,39 @@ class Scores(Result):
     r2_by_space: dict[str, NDArray[np.float64]] = field(default_factory=dict)
     n_left_out: int = 0
     repeats_checked: bool = True
+    counts: Maps = field(default_factory=dict)
+    """The scores for counts by name, if there are any."""
+    no_counts: str = _NO_COUNTS
+    """Why there are none."""
+
+    def _count_score(self, name: str) -> Values:
+        if not self.counts:
+            raise NoLikelihoodError(self.no_counts)
+        return self.counts.get(name, self.counts["bits_per_spike"])
+
+    @property
+    def log_likelihood(self) -> Values:
+        return self._count_score("log_likelihood")
+
+    @property
+    def bits_per_spike(self) -> Values:
+        return self._count_score("bits_per_spike")
+
+    @property
+    def pseudo_r2(self) -> Values:
+        return self._count_score("pseudo_r2")
+
+    @property
+    def stimulus_bits_per_spike(self) -> Values:
+        return self._count_score("stimulus_bits_per_spike")
+
+    @property
+    def _history(self) -> bool:
+        return "stimulus_bits_per_spike" in self.counts
+
+    @property
+    def given(self) -> str:
+        return given_in_words(self._history)
 
     @property
     def _samples(self) -> str:
@@ -91,21 +138,27 @@ class Scores(Result):
 
     @property
     def quantities(self) -> Quantities:
-        return standard("r", "r2") | {f"r2_{s}": of_space("r2", s) for s in self.r2_by_space}
+        parts = {f"r2_{s}": of_space("r2", s) for s in self.r2_by_space}
+        counts = {name: of_counts(name, self._history) for name in COUNT_METRICS if self.counts}
+        return standard("r", "r2", *self.counts) | parts | counts
 
     @property
     def maps(self) -> Maps:
         parts = {f"r2_{name}": values for name, values in self.r2_by_space.items()}
-        return {"r": self.r, "r2": self.r2, **parts}
+        return {"r": self.r, "r2": self.r2, **parts, **self.counts}
 
     def __repr__(self) -> str:
         r = self.r[np.isfinite(self.r)]
         figures = f"mean r {r.mean():.3f}, best {r.max():.3f}, " if len(r) else ""
         sizes = f"{len(r):,} of {len(self.r):,} channels, {self._samples}"
+        if self.counts and np.isfinite(self.bits_per_spike).any():
+            bits = np.nanmedian(self.bits_per_spike)
+            sizes += f"; median {bits:.3f} bits per spike given {self.given}"
         return f"{type(self).__name__}({figures}{sizes})"
 
     def _repr_html_(self) -> str:
         parts = [(f"R² of {name}", values) for name, values in self.r2_by_space.items()]
+        parts += [(self.quantities[name].label, each) for name, each in self.counts.items()]
         scored = f"{np.isfinite(self.r).sum():,} of {len(self.r):,} channels"
         caption = f"{type(self).__name__}: {scored}, {self._samples}"
         return distributions_table(caption, [("r", self.r), ("R²", self.r2), *parts])

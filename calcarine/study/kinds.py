@@ -47,6 +47,7 @@ REGRESSORS = {
     "banded_ridge": "BandedRidgeCV",
     "kernel_ridge": "KernelRidgeCV",
     "boosted_volterra": "BoostedVolterra",
+    "poisson_glm": "PoissonGLM",
 }
 LAGS = {"lags": "Lags", "basis": "LagBasis", "hrf": "HRF"}
 READERS = {

@@ -18,7 +18,7 @@ from streams.compute.work import Workspace
 from streams.errors import InputError
 from streams.matrices import Flattened, LazyMatrix, Matrix
 
-FAULTS = ("", "constant", "not finite", "absent from every run")
+FAULTS = ("", "constant", "not finite", "absent from every run", "diverging")
 """Why a target was not fitted, by its code."""
 
 

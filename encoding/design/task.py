@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
@@ -54,6 +55,7 @@ class Task:
     updatable : Whether the fit should keep what it needs to take more runs.
     precise : Whether float32 has proved too coarse.
     held : Bytes of the budget that the caller holds meanwhile.
+    rate : The response's, in Hz. Arrays have none.
     """
 
     inputs: Sequence[Inputs]
@@ -64,6 +66,7 @@ class Task:
     updatable: bool = False
     precise: bool = False
     held: int = 0
+    rate: Fraction | None = None
 
     @cached_property
     def shape(self) -> Shape:

@@ -17,12 +17,14 @@ from encoding.design.lazy import LazyDesign
 from encoding.design.plan import Plan, Step
 from encoding.design.recording import Recording
 from encoding.design.task import Earlier, Task
+from encoding.solvers.feedback import Feedback, Measured
+from encoding.solvers.noise import CountNoise
 from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.solvers.settings import RegressorSettings, is_ours
 from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.matrices import Indices, Matrix, Values
-from streams.sources import BLOCK_BYTES
+from streams.sources import BLOCK_BYTES, block_bytes, spans
 
 
 class Regressor(ABC):
@@ -34,6 +36,7 @@ class Regressor(ABC):
     Attributes
     ----------
     is_linear : Whether it finds only what a linear measure of the delay can.
+    takes_counts : Whether it needs the response as it was recorded, and so uncleaned by default.
     scales_features : Whether it scales columns that come unscaled.
     fits_no_target : Whether `fit_design` is called even if every target has a fault.
     allows_absent : Whether it fits each target only on the runs in which it is `design.present`.
@@ -44,6 +47,10 @@ class Regressor(ABC):
 
     @property
     def is_linear(self) -> bool:
+        return False
+
+    @property
+    def takes_counts(self) -> bool:
         return False
 
     def settings(self) -> RegressorSettings:
@@ -195,6 +202,40 @@ class Fit(ABC):
 
     def at_order(self, order: int) -> "Fit":
         raise InputError(f"this fit ({self.solver}) keeps no lower orders; a BoostedVolterra does")
+
+    @property
+    def noise(self) -> CountNoise | None:
+        """If it predicts expected counts: how counts scatter about them."""
+        return None
+
+    @property
+    def feedback(self) -> Feedback | None:
+        """The filters of past spikes, if it has any. `predict` uses them only `for_run`."""
+        return None
+
+    @property
+    def noise_with_history(self) -> CountNoise | None:
+        """If it has `feedback`: how counts scatter about what it expects with that."""
+        return None
+
+    def for_run(self, group: str, measured: Measured | None = None) -> Self:
+        """With the baseline of a `group` of runs, and a run's spikes, if it has a use for them."""
+        return self
+
+    def simulate(
+        self, features: Sequence[Matrix], generator: np.random.Generator, device: Device, name: str
+    ) -> tuple[NDArray[Any], dict[int, int]]:
+        """Counts, (samples, targets), and the sample at which each runaway target ran away."""
+        if (noise := self.noise) is None:
+            raise InputError(
+                f"this model ({self.solver}) does not predict expected counts, so it cannot draw "
+                "spikes; fit a PoissonGLM"
+            )
+        values = self.predict(features, 0, len(features[0]), device, name=name)
+        for span in spans(0, len(values), max(1, block_bytes() // (32 * values.shape[1]))):
+            block = values[slice(*span)]
+            block[:] = noise.draw(np.nan_to_num(block), generator) + 0 * block
+        return values, {}
 
     @property
     def takes_runs(self) -> bool:

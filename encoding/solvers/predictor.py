@@ -16,6 +16,7 @@ from encoding.design.scaling import feature_statistics, with_reach
 from encoding.design.survey import FAULTS
 from encoding.design.task import Earlier
 from encoding.solvers.contract import Fit
+from encoding.solvers.noise import CountNoise
 from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.solvers.settings import RegressorSettings
 from streams.compute.devices import Array, Device, to_host
@@ -55,6 +56,10 @@ class Predictor(Extensible):
         """(`targets`, columns): the gradient at X = 0, if it is known."""
         weights = self.coefficients()
         return None if weights is None else np.asarray(weights)[targets]
+
+    def count_noise(self) -> CountNoise | None:
+        """If it predicts expected counts. Its model then has scores for counts, and simulates."""
+        return None
 
     def highest_power(self) -> int:
         """Of its `polynomial`, or 0 if it is none."""
@@ -202,6 +207,10 @@ class PredictorFit(Fit):
         inverse = 1 / np.where(self.factors > 0, self.factors, np.inf)
         pairs = zip(band_slices(self.bands), self.bands, strict=True)
         return [inverse[place][: band.width] for place, band in pairs]
+
+    @property
+    def noise(self) -> CountNoise | None:
+        return self._predictor.count_noise()
 
     @property
     def fitted_state(self) -> Any:

@@ -15,6 +15,7 @@ OURS = {
     "RidgeCV": "encoding.solvers.ridge.estimators",
     "BandedRidgeCV": "encoding.solvers.ridge.estimators",
     "KernelRidgeCV": "encoding.solvers.kernel.estimator",
+    "PoissonGLM": "encoding.solvers.glm.estimator",
     "BoostedVolterra": "encoding.solvers.volterra.estimator",
 }
 """Each regressor's name in saved models, and the module that defines it today."""

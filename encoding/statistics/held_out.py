@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.counts import Counted
 from encoding.defaults.cleaning import default_cleaning
 from encoding.design.recipe import Design, as_runs, channels_of
 from encoding.holdout.record import none_seen
 from encoding.model import Model
 from encoding.pairing import Predicted
 from encoding.scorer import Scorer
-from encoding.scores import Paired, Scores, score
+from encoding.scores import COUNT_METRICS, Paired, Scores, score
+from encoding.solvers.noise import CountNoise
 from encoding.statistics.validation import CrossValidation
 from streams.channels import Channels
 from streams.chunked.labelled import without_labels
@@ -50,6 +52,8 @@ class HeldOutPairs:
     device: Device
     inflation: float = 1.0
     known: Scores | None = None
+    counted: Counted | None = None
+    """For one of the `COUNT_METRICS`. What has no noise of its own is taken to have Poisson's."""
 
     @classmethod
     def of(
@@ -61,17 +65,22 @@ class HeldOutPairs:
         like: Predictor | None = None,
         metric: str = "r",
         work: Workspace = HERE,
+        history: bool = True,
     ) -> "HeldOutPairs":
         """Samples that either `predictor` or `like` was trained on are left out.
 
-        Plain predictions are cleaned as `like` cleans, or else as the responses ask.
+        Plain predictions are cleaned as `like` cleans, or else as the responses ask. With
+        `history`, a `metric` for counts is of the prediction that has seen the earlier spikes.
         """
         given = predictor.predicted.runs if isinstance(predictor, CrossValidation) else runs
         count = 0 if given is None else sum(len(run.response) for run in as_runs(given))
         require(_EACH_SAMPLE * count, f"resampling {count:,} samples", "pass fewer runs")
         own, other = _predicted(predictor, runs, device, like, work), None
-        if isinstance(predictor, CrossValidation) and metric == "r2":
+        if isinstance(predictor, CrossValidation) and metric != "r":
             own = predictor.unscaled
+        noise, history = own.noise or CountNoise(), history and own.with_history is not None
+        if metric in COUNT_METRICS and history and own.with_history is not None:
+            own, noise = replace(own, predictions=own.with_history[:1]), own.with_history[1]
         if isinstance(like, Model | CrossValidation):
             other = _predicted(like, runs or own.runs, device, None, work)
         if other and [len(each) for each in other.seen] == [len(each) for each in own.seen]:
@@ -79,12 +88,13 @@ class HeldOutPairs:
         else:
             seen = list(own.seen)
         setting = own.design.channels, float(own.design.rate), device
-        if not isinstance(predictor, CrossValidation):
-            return cls(replace(own, seen=seen).paired(memory, device, work), *setting)
-        if own is predictor.predicted and all(map(np.array_equal, seen, own.seen)):
-            return cls(predictor.paired, *setting, _CROSS_VALIDATED_VARIANCE, predictor)
-        paired = replace(own, seen=seen).paired(memory, device, work)
-        return cls(paired, *setting, _CROSS_VALIDATED_VARIANCE)
+        known, inflation = None, 1.0
+        if isinstance(predictor, CrossValidation):
+            same = own is predictor.predicted and all(map(np.array_equal, seen, own.seen))
+            known, inflation = predictor if same else None, _CROSS_VALIDATED_VARIANCE
+        paired = known.paired if known else replace(own, seen=seen).paired(memory, device, work)
+        counted = Counted(paired, noise, history) if metric in COUNT_METRICS else None
+        return cls(paired, *setting, inflation, known, counted)
 
     def scores(self, work: Workspace = HERE) -> Scores:
         return self.known or score(self.paired, self.channels, device=self.device, work=work)
@@ -107,7 +117,7 @@ def _predicted(
         return predictor.predicted
     if isinstance(like, CrossValidation) and not isinstance(predictor, Model):
         matrices = as_matrices(predictor, _shapes(like.predicted.runs))
-        return replace(like.predicted, predictions=[matrices])
+        return replace(like.predicted, predictions=[matrices], noise=None, with_history=None)
     if runs is None:
         raise InputError("pass the held-out runs as well, or the result of cross_validate")
     runs = as_runs(runs)

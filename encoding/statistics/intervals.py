@@ -1,13 +1,25 @@
 """Intervals for held-out scores, and paired comparisons of two models."""
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, Literal
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from encoding.results import STANDARD, Quantities, Result, of_space, standard, titled
-from encoding.scores import Paired, scoring_on
+from encoding.model import Model
+from encoding.results import (
+    STANDARD,
+    Quantities,
+    Result,
+    given_in_words,
+    of_counts,
+    of_space,
+    standard,
+    titled,
+)
+from encoding.scores import COUNT_METRICS, Paired, scoring_on
 from encoding.statistics.block_sums import BlockSums
+from encoding.statistics.count_draws import CountDraws, Limits
 from encoding.statistics.held_out import HeldOutPairs, Predictor, Runs, q_values
 from encoding.statistics.resampling import Draws, Estimate, Spread, left_out
 from encoding.statistics.validation import CrossValidation
@@ -24,7 +36,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Intervals(Result):
-    """Each channel's scores with their confidence limits, and the same for their means."""
+    """Each channel's scores with their confidence limits, and the same for their means.
+
+    A model of counts also has `bits_per_spike`, `bits_per_spike_low`, `bits_per_spike_high` and
+    `mean_bits_per_spike`, and the same for `log_likelihood` and `pseudo_r2`. They use the measured
+    spikes if `history` is true.
+    """
 
     r: Values
     r_low: Values
@@ -38,11 +55,28 @@ class Intervals(Result):
     confidence: float
     n_left_out: int = 0
     """The samples that were not scored, as they show what a model was trained on."""
+    counts: dict[str, Any] = field(default_factory=dict)
+    history: bool = False
 
-    quantities: ClassVar[Quantities] = standard("r", "r_low", "r_high", "r2", "r2_low", "r2_high")
+    def __getattr__(self, name: str) -> Any:
+        if name not in (counts := vars(self).get("counts", {})):
+            raise AttributeError(f"these Intervals have no {name!r}")
+        return counts[name]
+
+    @property
+    def quantities(self) -> Quantities:
+        ends = {"": "", "_low": ", lower bound", "_high": ", upper bound"}
+        return standard("r", "r_low", "r_high", "r2", "r2_low", "r2_high") | {
+            name + end: of_counts(name, self.history, words)
+            for name in (COUNT_METRICS if self.counts else ())
+            for end, words in ends.items()
+        }
 
     def __repr__(self) -> str:
         means = f"mean r {self.mean_r}, mean R² {self.mean_r2}"
+        if self.counts:
+            given = given_in_words(self.history)
+            means += f", mean bits per spike {self.mean_bits_per_spike} given {given}"
         return f"Intervals({self.confidence:.0%}: {means}{left_out(self.n_left_out)})"
 
 
@@ -66,15 +100,28 @@ class Comparison(Result):
     confidence: float
     n_left_out: int = 0
     """The samples that were not scored, as they show what a model was trained on."""
+    history: tuple[bool, bool] = (False, False)
+    """Whether each model's score uses the measured spike history."""
 
     main_map = "difference"
 
     @property
+    def given(self) -> str:
+        """What the models predicted from."""
+        a, b = map(given_in_words, self.history)
+        return f"both given {a}" if a == b else f"a given {a}, b {b}"
+
+    @property
     def quantities(self) -> Quantities:
         score = STANDARD[self.metric].title
+        each = {
+            name: of_counts(self.metric, history, f": {name}")
+            if self.metric in COUNT_METRICS
+            else of_space(self.metric, name)
+            for name, history in zip("ab", self.history, strict=True)
+        }
         return {
-            "a": of_space(self.metric, "a"),
-            "b": of_space(self.metric, "b"),
+            **each,
             **titled(difference=f"{score}: a less b", low="lower bound", high="upper bound"),
             **standard("p", "q"),
         }
@@ -84,7 +131,7 @@ class Comparison(Result):
         return (
             f"Comparison(mean difference in {self.metric} {self.mean}, p {self.mean.p:.2g}; "
             f"{better:,} channels better and {worse:,} worse at q ≤ 0.05"
-            f"{left_out(self.n_left_out)})"
+            f"{f'; {self.given}' * (self.metric in COUNT_METRICS)}{left_out(self.n_left_out)})"
         )
 
 
@@ -97,16 +144,19 @@ def bootstrap(
     n_resamples: int = 1000,
     block: float | None = None,
     seed: int = 0,
+    history: bool = True,
     device: str | Device = "auto",
     memory: str | float | None = None,
 ) -> Intervals:
-    """Confidence intervals for held-out r and R²: how they would vary over other test data.
+    """Confidence intervals for held-out scores: how they would vary over other test data.
 
     Parameters
     ----------
     model : Model, the result of `cross_validate`, or one prediction a run
     block : float
         In seconds. By default a tenth to a fifth of all the runs, and at most one run.
+    history : bool
+        Whether the scores for counts of a model with spike history use the measured spikes.
     """
     with scoring_on(device, memory) as chosen:
         held = HeldOutPairs.of(model, runs, chosen, memory)
@@ -119,12 +169,24 @@ def bootstrap(
             r.add(sums.scored("r")[0], _fisher)
             sums = sums if unscaled is None else BlockSums(draws, [unscaled], columns)
             r2.add(sums.scored("r2")[0], _log_unexplained)
+        counts, used = {}, False
+        if _predicts_counts(model):
+            options: dict[str, Any] = {"metric": "log_likelihood", "history": history}
+            counted = HeldOutPairs.of(model, runs, chosen, memory, **options).counted
+            assert counted is not None
+            with suppress(InputError):  # means over trials still have an r
+                counts, used = CountDraws(draws, seed).intervals(counted), counted.history
     r_limits = np.tanh(_fisher(r.value) + np.outer([-1, 1], r.margin))
     r2_limits = -np.expm1(_log_unexplained(r2.value) + np.outer([1, -1], r2.margin))
     limits = (r.value, r_limits[0], r_limits[1], r2.value, r2_limits[0], r2_limits[1])
-    return Intervals(
-        *limits, r.mean(), r2.mean(), held.channels, confidence, held.paired.n_left_out
-    )
+    settings = held.channels, confidence, held.paired.n_left_out, counts, used
+    return Intervals(*limits, r.mean(), r2.mean(), *settings)
+
+
+def _predicts_counts(model: Predictor) -> bool:
+    if isinstance(model, CrossValidation):
+        return bool(model.counts)
+    return isinstance(model, Model) and model.solution.noise is not None
 
 
 @spooled
@@ -133,39 +195,50 @@ def compare(
     model_b: Predictor,
     runs: Runs = None,
     *,
-    metric: Literal["r", "r2"] = "r",
+    metric: Literal["r", "r2", "bits_per_spike", "log_likelihood", "pseudo_r2"] = "r",
     confidence: float = 0.95,
     n_resamples: int = 1000,
     block: float | None = None,
     seed: int = 0,
+    history: bool = True,
     device: str | Device = "auto",
     memory: str | float | None = None,
 ) -> Comparison:
     """Whether one model predicts the same held-out responses better than another.
 
     Each is a Model, the result of `cross_validate`, or one prediction a run (arrays or Streams).
-    The other settings are `bootstrap`'s.
+    With a `metric` for counts each model has its own noise, or else Poisson's, and both are set
+    against the first one's mean rate. The other settings are `bootstrap`'s.
     """
-    if metric not in ("r", "r2"):
-        raise InputError(f'metric must be "r" or "r2", not {metric!r}')
+    if metric not in (metrics := ("r", "r2", *COUNT_METRICS)):
+        raise InputError(f"metric must be one of {metrics}, not {metric!r}")
     half = f"{memory_budget(memory, HOST) // 2 / 1e3}kB"
     with scoring_on(device, memory) as chosen:
-        first = HeldOutPairs.of(model_a, runs, chosen, half, like=model_b, metric=metric)
-        second = HeldOutPairs.of(model_b, runs, chosen, half, like=model_a, metric=metric)
+        first = HeldOutPairs.of(model_a, runs, chosen, half, model_b, metric, history=history)
+        second = HeldOutPairs.of(model_b, runs, chosen, half, model_a, metric, history=history)
         _check_alike(first.paired, second.paired)
         # One model's features may not show that a stimulus repeats; go by the one that finds more.
         held = min(first, second, key=_distinct_stimuli)
         held = replace(held, inflation=max(first.inflation, second.inflation))
         draws = Draws(held, confidence, n_resamples, block, seed)
-        spread, (a, b) = Spread(draws), np.empty((2, first.paired.width))
-        for columns in draws.column_blocks():
-            sums = BlockSums(draws, [first.paired, second.paired], columns, metric)
-            difference, (a[columns], b[columns]) = sums.scored(metric)
-            spread.add(difference)
-    value, margin, p = spread.value, spread.margin, spread.p
+        (a, b), used = np.empty((2, first.paired.width)), (False, False)
+        if first.counted and second.counted:
+            drawn, used = CountDraws(draws, seed), (first.counted.history, second.counted.history)
+            own = drawn.sums(first.counted)
+            other = drawn.sums(second.counted).against(own)
+            a, b = own.score(metric)[0], other.score(metric)[0]
+            found = drawn.limits(metric, own, other)
+        else:
+            spread = Spread(draws)
+            for columns in draws.column_blocks():
+                sums = BlockSums(draws, [first.paired, second.paired], columns, metric)
+                difference, (a[columns], b[columns]) = sums.scored(metric)
+                spread.add(difference)
+            found = Limits(spread.value, spread.margin, spread.p, spread.mean())
+    value, margin, p = found.value, found.margin, found.p
     limits = (value, value - margin, value + margin, p, q_values(p))
-    settings = metric, confidence, first.paired.n_left_out
-    return Comparison(a, b, *limits, spread.mean(), first.channels, *settings)
+    settings = metric, confidence, first.paired.n_left_out, used
+    return Comparison(a, b, *limits, found.mean, first.channels, *settings)
 
 
 def _distinct_stimuli(held: HeldOutPairs) -> float:

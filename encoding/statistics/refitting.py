@@ -184,7 +184,8 @@ class Refitting:
         """Of a fit on some `runs`, with all the feature spaces or some."""
         kept = {name: self.design.spaces[name] for name in spaces or self.design.spaces}
         design = replace(self.design, spaces=kept)
-        return Task(design.inputs(runs, self.device), design.bands, self.resources, updatable=True)
+        inputs = design.inputs(runs, self.device)
+        return Task(inputs, design.bands, self.resources, updatable=True, rate=design.rate)
 
     def stages(self, name: str, fits: Sequence[Plan], disk: int = 0) -> list[Stage]:
         """The features, and then the `fits`, which write `disk` bytes besides their own."""

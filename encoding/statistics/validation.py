@@ -18,8 +18,9 @@ from encoding.holdout.splits import Splits, make_splits, training_runs
 from encoding.model import Model
 from encoding.pairing import Predicted
 from encoding.scorer import refuse_seen_stimuli
-from encoding.scores import Paired, ReadAhead, Scores, score, scoring_on
+from encoding.scores import Paired, ReadAhead, Scores, scoring_on
 from encoding.solvers.driver import plan_task
+from encoding.solvers.noise import CountNoise
 from encoding.statistics.pooling import ChosenRows, Merged, OneScale, prediction_scale
 from encoding.statistics.refitting import Refitting, checked_encoder
 from streams.compute.devices import Device
@@ -31,7 +32,7 @@ from streams.compute.work import Workspace
 from streams.matrices import Flags, Flattened, Matrix
 from streams.run import Run
 
-_STAGE = "Cross-validating"
+_STAGE, _HISTORY = "Cross-validating", "history"
 # The bytes of a sample's marks and folds, with those that a fold's fit adds.
 _EACH_SAMPLE = 75
 
@@ -53,7 +54,7 @@ class CrossValidation(Scores):
     predicted: Predicted
     """What r is of: each fold's predictions, brought to one scale."""
     unscaled: Predicted
-    """What R² is of."""
+    """What R² and the scores for counts are of."""
     rate: float
 
 
@@ -140,18 +141,23 @@ def fit_folds(
         labels[fold["left out"]] = -1
     by_run, parts = splits.by_run(labels), found[-1]["parts"]
 
-    def merged(count: int, scale: OneScale | None = None) -> Predicted:
-        """The prediction, and then its first parts."""
-
-        def of_run(part: int, run: int) -> Merged:
+    def series(part: int | str, scale: OneScale | None = None) -> list[Matrix]:
+        merged: list[Matrix] = []
+        for run, own in enumerate(by_run):
             held = ((at, fold["rows"].get(f"{part}-{run}")) for at, fold in enumerate(found))
             pieces = {at: piece for at, piece in held if piece is not None}
-            return Merged(pieces, by_run[run], len(design.channels), scale)
+            merged.append(Merged(pieces, own, len(design.channels), scale))
+        return merged
 
-        predictions = [[of_run(part, run) for run in range(len(runs))] for part in range(count)]
+    def merged(count: int, scale: OneScale | None = None) -> Predicted:
+        """The prediction, and then its first parts."""
+        predictions = [series(part, scale) for part in range(count)]
         return Predicted(design, runs, predictions, [own < 0 for own in by_run], baselines=False)
 
-    predicted = merged(1 + len(parts))
+    noise, fed_back = (CountNoise.typical([fold["noise"][at] for fold in found]) for at in (0, 1))
+    predicted = replace(merged(1 + len(parts)), noise=noise)
+    if fed_back is not None:
+        predicted = replace(predicted, with_history=(series(_HISTORY), fed_back))
     scores, paired = _scored(predicted, parts, refitting)
     del paired.series[2:]
     predicted = unscaled = replace(predicted, predictions=predicted.predictions[:1])
@@ -175,8 +181,7 @@ def fit_folds(
 def _scored(predicted: Predicted, parts: list[str], refitting: Refitting) -> tuple[Scores, Paired]:
     work, memory = refitting.resources.work, refitting.memory
     with scoring_on(refitting.device, memory, work=work) as chosen:
-        paired = predicted.paired(memory, chosen, work)
-        return score(paired, predicted.design.channels, parts, chosen, work), paired
+        return predicted.scored(parts, memory, chosen, work)
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,16 +234,20 @@ class _OuterFolds:
         with scoring_on(refitting.device, refitting.memory, work=work) as device:
             rows = self._rows(model, splits.by_run(held), parts, device, work.on_scratch())
             scale = work.call(prediction_scale, model, runs, device) if self.strict else None
-        return {"rows": rows, "parts": parts, "scale": scale, "left out": left_out}
+        noise = [model.solution.noise, model.solution.noise_with_history]
+        return {"rows": rows, "parts": parts, "scale": scale, "left out": left_out, "noise": noise}
 
     def _rows(
         self, model: Model, held: list[Flags], parts: list[str], device: Device, work: Workspace
     ) -> dict[str, Matrix]:
         wanted, budget = {}, self.refitting.resources.budget
+        kinds: dict[Any, dict[str, Any]] = dict(enumerate({"space": p} for p in [None, *parts]))
+        if model.solution.feedback is not None:
+            kinds[_HISTORY] = {"history": True}
         for at, (run, flags) in enumerate(zip(self.refitting.runs, held, strict=True)):
             rows = np.flatnonzero(flags)
-            for number, part in enumerate([None, *parts] if len(rows) else []):
-                whole = Flattened(model.predict(run, space=part, device=device))
+            for number, options in kinds.items() if len(rows) else ():
+                whole = Flattened(model.predict(run, **options, device=device))
                 wanted[f"{number}-{at}"] = ChosenRows(ReadAhead(whole, budget), rows)
         # Each is let go of once it is copied, with the samples that it has read ahead.
         batches = [list(wanted)] if work.client is not None else [[name] for name in wanted]
