@@ -22,7 +22,7 @@ LAGS = cal.Lags(0, 1)
 NO_RESULTS = """BackwardModel Bivariate CategoryDecoder Choices Classifier Cleaning Columns Estimate
 EventTable Grayordinates HRF ImageSet Lags LiveDecoder Model PGD PSTH Plan Probe Quantity RGB Spikes
 Stream Taxonomy Trials Vertices Volterra Voxels Weights LazyDesign PredictorFit Step Task
-BoostedVolterra KernelRidgeCV"""
+Coupling PoissonGLM SpikeTrains BoostedVolterra KernelRidgeCV"""
 
 
 def noise(*shape):
@@ -91,6 +91,14 @@ def repeats():
     return 5 + noise(1, 40, 3) + noise(6, 40, 3) / 3
 
 
+def spiking():
+    counts = np.random.default_rng(0).poisson(1, (2, 200, 3))
+    train, test = (
+        cal.Run(stream(x), stream(y)) for x, y in zip(noise(2, 200, 1), counts, strict=True)
+    )
+    return cal.Encoder(cal.Raw(), LAGS, cal.PoissonGLM([1], coupling=2)).fit(train), test
+
+
 def study_result():
     scores = study().model.score(study().test)
     return cal.StudyResult(
@@ -129,6 +137,8 @@ MAKERS = {
     "Sweep": lambda s: cal.Sweep(evaluation().table.assign(condition="aligned", ratio=1, seed=0)),
     "FlatHemisphere": lambda s: flat_hemisphere(),
     "Distortion": lambda s: flat_hemisphere().distortion,
+    "SpikeFilters": lambda s: cal.spike_filters(spiking()[0]),
+    "TimeRescaling": lambda s: cal.time_rescaling(*spiking()),
     "StudyResult": lambda s: study_result(),
 }
 OF_NETWORKS = {"Similarity", "Consistency", "Robustness", "Evaluation", "Sweep"}
