@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 BLOCK_VALUES = 2**20
 _ON_CARD = 2**14, 2**25
 _ROWS_AHEAD, _FEWEST_ROWS = 512, 1024
+ScoreName = Literal["r", "r2", "bits_per_spike", "log_likelihood", "pseudo_r2"]
 COUNT_METRICS = ("bits_per_spike", "log_likelihood", "pseudo_r2")
 _NO_COUNTS = (
     "this model does not predict expected counts, so it has no likelihood; fit a PoissonGLM"
@@ -124,12 +125,13 @@ class Scores(Result):
         return self._count_score("stimulus_bits_per_spike")
 
     @property
-    def _history(self) -> bool:
+    def uses_history(self) -> bool:
+        """Whether the scores for counts are given the measured spikes before each bin."""
         return "stimulus_bits_per_spike" in self.counts
 
     @property
     def given(self) -> str:
-        return given_in_words(self._history)
+        return given_in_words(self.uses_history)
 
     @property
     def _samples(self) -> str:
@@ -139,7 +141,7 @@ class Scores(Result):
     @property
     def quantities(self) -> Quantities:
         parts = {f"r2_{s}": of_space("r2", s) for s in self.r2_by_space}
-        counts = {name: of_counts(name, self._history) for name in COUNT_METRICS if self.counts}
+        counts = {name: of_counts(name, self.uses_history) for name in COUNT_METRICS if self.counts}
         return standard("r", "r2", *self.counts) | parts | counts
 
     @property

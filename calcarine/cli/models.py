@@ -22,6 +22,9 @@ commands = typer.Typer()
 class Metric(StrEnum):
     r = "r"
     r2 = "r2"
+    bits_per_spike = "bits_per_spike"
+    log_likelihood = "log_likelihood"
+    pseudo_r2 = "pseudo_r2"
 
 
 @commands.command()

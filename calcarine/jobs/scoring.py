@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from calcarine.jobs import results
 from calcarine.jobs.job import Job
@@ -15,6 +15,8 @@ from calcarine.study.file import Study
 from calcarine.study.finding import find_runs
 from calcarine.study.history import RunEntry
 from encoding.model import Model
+from encoding.scorer import Scorer
+from encoding.scores import ScoreName
 from streams.channels import Channels
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
@@ -51,7 +53,7 @@ def compare_studies(
     a: Study | PathLike,
     b: Study | PathLike,
     *,
-    metric: Literal["r", "r2"] = "r",
+    metric: ScoreName = "r",
     out: PathLike | None = None,
     overwrite: bool = False,
     device: str | Device | None = None,
@@ -86,7 +88,7 @@ def compare_studies(
         if model.design.cleaning != other.design.cleaning:
             raise InputError(f"{names} clean the responses differently; give both one `cleaning`")
         # Each model is shown its own study's stimuli.
-        predicted = [other.predict(run, device=jobs[0].device) for run in its_runs]
+        predicted = Scorer.of(other).predicted(its_runs, allow_fitted=True, device=jobs[0].device)
         found, channels = assessor.compare(model, predicted, runs, metric), model.channels
         summary["held_out"] = history.listed(held_out)
     return _result(destination, jobs[0].output.folder, summary, found, channels, None)

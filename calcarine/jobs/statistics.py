@@ -14,7 +14,7 @@ from calcarine.study.kinds import SettingError
 from calcarine.study.schema import StatisticsTable
 from encoding.model import Model
 from encoding.scorer import Scorer
-from encoding.scores import Scores
+from encoding.scores import COUNT_METRICS, Scores
 from streams.compute.progress import Progress
 from streams.compute.spool import spooling
 from streams.errors import InputError
@@ -84,6 +84,12 @@ class Assessor:
             found.orders = cal.score_orders(model, test, **self.resources)
             found.add(found.orders)
             found.results["Prediction by order"] = found.orders
+        if isinstance(model, Model) and model.solution.feedback is not None:
+            found.results["Spike history and coupling"] = cal.spike_filters(model)
+        if scores.counts:
+            with left_out("The goodness of fit", found.findings):
+                rescaled = cal.time_rescaling(model, list(test) or None, **self.resources)
+                found.results["Goodness of fit"] = rescaled
         if isinstance(model, Model):
             found.findings += model.solution.remarks()
         if table := self.study.settings.statistics:
@@ -147,6 +153,8 @@ class Assessor:
             f"At a false discovery rate of {fdr:g}, a is better in {better:,} channels and b in "
             f"{worse:,}.",
         ]
+        if metric in COUNT_METRICS:
+            found.findings.append(f"The scores: {result.given}.")
         return found
 
     def _resampling(self) -> dict[str, Any]:

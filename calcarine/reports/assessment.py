@@ -44,6 +44,11 @@ class Assessment:
         found.add(scores)
         if count := scores.n_left_out:
             found.findings.append(left_out_sentence(count, count + scores.n_samples))
+        if scores.counts and scores.uses_history:
+            found.findings.append(
+                "r and R² are of the prediction from the stimulus alone. The log-likelihood, bits "
+                "per spike and pseudo-R² also use the measured spike history."
+            )
         if not scores.repeats_checked:
             found.findings.append(f"These scores may not be held-out: {UNCHECKED}.")
         return found

@@ -31,7 +31,7 @@ from streams.run import Run
 from streams.stream import Stream
 
 Prediction = Stream | NDArray[Any]
-Predictor = Model | CrossValidation | Prediction | Sequence[Prediction]
+Predictor = Model | CrossValidation | Predicted | Prediction | Sequence[Prediction]
 """A model, a cross-validation, or predictions: one (samples, channels) array or Stream a run."""
 Runs = Run | Sequence[Run] | None
 
@@ -111,6 +111,8 @@ class HeldOutPairs:
 def _predicted(
     predictor: Predictor, runs: Runs, device: str | Device, like: Predictor | None, work: Workspace
 ) -> Predicted:
+    if isinstance(predictor, Predicted):
+        return predictor
     if isinstance(predictor, CrossValidation):
         if runs is not None and len(as_runs(runs)) != len(predictor.predicted.runs):
             raise InputError("a cross-validation brings its own held-out runs; leave out `runs`")

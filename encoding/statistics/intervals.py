@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from encoding.results import (
     standard,
     titled,
 )
-from encoding.scores import COUNT_METRICS, Paired, scoring_on
+from encoding.scores import COUNT_METRICS, Paired, ScoreName, scoring_on
 from encoding.statistics.block_sums import BlockSums
 from encoding.statistics.count_draws import CountDraws, Limits
 from encoding.statistics.held_out import HeldOutPairs, Predictor, Runs, q_values
@@ -195,7 +195,7 @@ def compare(
     model_b: Predictor,
     runs: Runs = None,
     *,
-    metric: Literal["r", "r2", "bits_per_spike", "log_likelihood", "pseudo_r2"] = "r",
+    metric: ScoreName = "r",
     confidence: float = 0.95,
     n_resamples: int = 1000,
     block: float | None = None,

@@ -101,6 +101,11 @@ class SpikeFilters(Result):
         found = self.coupling.found
         return maps | {"n_inputs": found.sum(axis=0), "n_outputs": found.sum(axis=1)}
 
+    @property
+    def details(self) -> list[Any]:
+        found = self.coupling is not None and self.coupling.found.any()
+        return [self.coupling.table] if found and self.coupling else []
+
     def __repr__(self) -> str:
         text = f"{len(self.channels):,} channels, history to {self.lags[-1]:g} s"
         if (coupling := self.coupling) is not None:

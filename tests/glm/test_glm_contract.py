@@ -97,3 +97,24 @@ def test_it_decodes_from_the_stimulus_alone_and_appears_in_a_report(tmp_path):
     cal.report(model, runs[3:], tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "per spike, with measured history" in page and "no weights to show" not in page
+
+
+def test_study_files_fit_report_and_compare_it(runs, tmp_path):
+    for number, run in enumerate(runs[:3]):
+        np.save(tmp_path / f"x{number}.npy", run.stimulus[:4000])
+        np.save(tmp_path / f"y{number}.npy", run.response[:4000])
+    for name, more in (("a", ", coupling = 0.05"), ("b", "")):
+        (tmp_path / f"{name}.toml").write_text(
+            "held_out = { run = 2 }\nlags = [0, 0.015]\nfeatures.raw = {}\n"
+            'stimulus = { path = "x{run}.npy", rate = 200 }\n'
+            'response = { path = "y{run}.npy", rate = 200 }\n'
+            f'regressor = {{ kind = "poisson_glm"{more} }}'
+        )
+    a, b = (cal.fit_study(tmp_path / f"{name}.toml") for name in "ab")
+    assert "measured spike history" in str(a.summary["findings"]) and not b.summary["findings"]
+    page = a.report.read_text("utf-8")
+    assert "Goodness of fit" in page and "Spike history and coupling" in page
+    found = cal.compare_studies(tmp_path / "b.toml", tmp_path / "a.toml", metric="bits_per_spike")
+    np.testing.assert_allclose(found.maps["b"], a.maps["bits_per_spike"])
+    assert found.maps["difference"].mean() < 0
+    assert "a given the stimulus alone, b the stimulus and" in str(found.summary["findings"])

@@ -22,7 +22,7 @@ LAGS = cal.Lags(0, 1)
 NO_RESULTS = """BackwardModel Bivariate CategoryDecoder Choices Classifier Cleaning Columns Estimate
 EventTable Grayordinates HRF ImageSet Lags LiveDecoder Model PGD PSTH Plan Probe Quantity RGB Spikes
 Stream Taxonomy Trials Vertices Volterra Voxels Weights LazyDesign PredictorFit Step Task
-Coupling PoissonGLM SpikeTrains BoostedVolterra KernelRidgeCV"""
+JobPlan Stage LagBasis Coupling PoissonGLM SpikeTrains BoostedVolterra KernelRidgeCV"""
 
 
 def noise(*shape):

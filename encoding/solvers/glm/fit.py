@@ -1,6 +1,6 @@
 """A fitted GLM. With history or coupling it holds two models of each unit."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -148,10 +148,3 @@ class CountFit(PredictorFit):
     def weights(self, index: int, targets: Indices, device: Device) -> NDArray[Any]:
         """On the link's scale, and of the model with history if there is one."""
         return self._drive.slopes(targets, device)[index]
-
-    def remarks(self) -> Iterator[str]:
-        if self.filters is not None:
-            yield (
-                "r and R² are of the prediction from the stimulus alone. The log-likelihood, bits "
-                "per spike and pseudo-R² also use the measured spike history."
-            )
