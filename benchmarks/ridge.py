@@ -53,13 +53,20 @@ def splits(groups: Any) -> list[tuple[Any, Any]]:
     return [(np.flatnonzero(groups != g), np.flatnonzero(groups == g)) for g in np.unique(groups)]
 
 
-def wide(report: Report, device: str, own_grid: bool = False, voxels: int = 20_000) -> None:
+def wide(
+    report: Report,
+    device: str,
+    own_grid: bool = False,
+    shape: Sequence[int] = (3600, 3000, 20_000, 12),
+    goal: int = 10,
+) -> None:
+    """`shape` is samples, columns, targets and runs."""
     from himalaya.kernel_ridge import KernelRidgeCV
 
-    n, p, v = (240, 200, 300) if report.quick else (3600, 3000, voxels)
+    n, p, v, runs = (240, 200, 300, 12) if report.quick else shape
     rng = np.random.default_rng(1)
     X, strength = synthetic.features(rng, n + n // 6, p), synthetic.strengths(rng, v)
-    Y, groups = synthetic.responses(rng, X, strength), np.arange(n) * 12 // n
+    Y, groups = synthetic.responses(rng, X, strength), np.arange(n) * runs // n
 
     def ours() -> tuple[Any, Any]:
         model = cal.RidgeCV(None if own_grid else WIDE_ALPHAS, device=device)
@@ -77,9 +84,9 @@ def wide(report: Report, device: str, own_grid: bool = False, voxels: int = 20_0
         return as_numpy(model.predict(X[n:] - mean)) + level, as_numpy(model.best_alphas_)
 
     peer, (their_prediction, their_alpha), back_end = on_himalaya(theirs, v, device)
-    name = f"wide, {n} x {p} x {v}, {len(alphas)} penalties" + " (our grid)" * own_grid
+    name = f"wide, {n} x {p} x {v}, {runs} runs, {len(alphas)} penalties" + " (our grid)" * own_grid
     figure = f"{seconds:.1f} s, himalaya ({back_end}) {peer:.1f} s: {peer / seconds:.1f}x"
-    report.row(name, figure, "" if own_grid else "10x", peer >= 10 * seconds)
+    report.row(name, figure, "" if own_grid else f"{goal}x", peer >= goal * seconds)
     accuracy(report, Y[n:], predicted, their_prediction)
     same = np.isclose(alpha, their_alpha, rtol=1e-2)[strength > 0.2].mean()
     report.row(
@@ -184,7 +191,7 @@ def banded(report: Report, device: str) -> None:
 CASES: dict[str, Callable[[Report, str], None]] = {
     "wide": wide,
     "wide-our-grid": lambda report, device: wide(report, device, own_grid=True),
-    "wider": lambda report, device: wide(report, device, voxels=90_000),
+    "wider": lambda report, device: wide(report, device, shape=(3600, 3000, 90_000, 12)),
     "sizes": sizes,
     "long": long,
     "banded": banded,

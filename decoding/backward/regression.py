@@ -15,12 +15,9 @@ from encoding.holdout.exact import first_of
 from encoding.holdout.folds import Folds, by_run
 from encoding.solvers.contract import PenalisedFit
 from encoding.solvers.driver import fit_penalised
-from streams.cleaning import summarize
 from streams.compute.stash import Stash
 from streams.errors import InputError
 from streams.matrices import Matrix
-
-_COMMON_PENALTIES = 8
 
 
 def fit_backward(
@@ -57,14 +54,8 @@ def fit_backward(
     given = (cells, Folds(folds.train[:, present], folds.test[:, present]))
     bands = [targets.backward(responses[0].shape[1])]
     task = Task([inputs], bands, resources, given, held=held + 24 * len(valid))
-    solution = fit_penalised(task)
-    if not targets.alike or np.isnan(solution.alpha).all():
-        return solution
     # Pixels that are shrunk by different amounts no longer make one picture.
-    alphas = np.geomspace(np.nanmin(solution.alpha), np.nanmax(solution.alpha), _COMMON_PENALTIES)
-    fits = (fit_penalised(task, np.array([alpha])) for alpha in np.unique(alphas))
-    variance = summarize(y, valid).variance
-    return max(fits, key=lambda each: float(np.nansum(each.cv_r2 * variance)))
+    return fit_penalised(task, shared=targets.alike)
 
 
 def patterns(responses: NDArray[Any], decoded: NDArray[Any]) -> NDArray[Any]:

@@ -92,10 +92,12 @@ class Calibrating:
 
     def _encoder(self, ridge: bool = False) -> Encoder:
         design, given = self.model.design, self.regressor
+        if given is None and not ridge:
+            given = regressor_of(self.model.solution).for_targets(self.shortlist)
         return Encoder(
             design.feature_spaces,
             {name: space.lags for name, space in design.spaces.items()},
-            None if ridge else regressor_of(self.model.solution) if given is None else given,
+            None if ridge else given,
             cleaning=design.cleaning,
             standardize=design.bands[0].scaling != "none",
             repeats="together" if design.tracks_repeats else "apart",

@@ -177,7 +177,8 @@ class TrainingData:
             inputs.append(
                 Inputs(each.name, each.features, response, each.group, each.valid, nuisance)
             )
-        return fit_task(regressor_of(solution), Task(inputs, solution.bands, resources))
+        regressor = regressor_of(solution).for_targets(channels)
+        return fit_task(regressor, Task(inputs, solution.bands, resources))
 
 
 def times(term: Array, values: Values, device: Device) -> Array:

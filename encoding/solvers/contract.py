@@ -66,6 +66,10 @@ class Regressor(ABC):
             values |= value if parameter.kind is parameter.VAR_KEYWORD else {name: value}
         return RegressorSettings.of(kind, values)
 
+    def for_targets(self, targets: Indices) -> Self:
+        """The regressor for only some of the targets, where a setting has a value for each."""
+        return self
+
     def check_settings(self, n_samples: int) -> None:
         """Refuse settings that cannot be used, before any feature is computed."""
         return

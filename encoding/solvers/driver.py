@@ -97,9 +97,9 @@ def fit_task(regressor: Regressor, task: Task) -> Fit:
         return _where_it_fits(_fit, regressor, replace(task, precise=True))
 
 
-def fit_penalised(task: Task, alphas: Any = None) -> PenalisedFit:
-    """By the usual linear regressor, with these `alphas` if there are any."""
-    fit = fit_task(Ridge.usual(len(task.bands), alphas), task)
+def fit_penalised(task: Task, shared: bool = False) -> PenalisedFit:
+    """By the usual linear regressor, with a penalty for each target or one that is `shared`."""
+    fit = fit_task(Ridge.usual(len(task.bands), shared), task)
     assert isinstance(fit, PenalisedFit)
     return fit
 

@@ -44,6 +44,7 @@ MODULES = {
     "semantic space": "encoding.semantics.fitted",
     "boosted volterra": "encoding.solvers.volterra.ensemble",
     "ensemble": "encoding.solvers.volterra.ensemble",
+    "poles": "encoding.solvers.ridge.krylov.fitting",
     "moment factor": "encoding.solvers.ridge.from_moments",
     "products": "encoding.solvers.ridge.from_samples",
     "general solution": "encoding.solvers.predictor",

@@ -5,6 +5,7 @@ import pytest
 from sklearn.linear_model import Ridge
 
 import calcarine as cal
+from encoding.solvers import driver
 
 SHARED = cal.Cleaning(None, "shared", False)
 TUNING = np.random.default_rng(0).standard_normal((2, 10))
@@ -41,6 +42,18 @@ def test_a_backward_model_is_ridge_on_later_responses_of_the_same_run():
     weights = (plain.coef_ / scale).reshape(2, 3, 10).transpose(1, 0, 2)
     np.testing.assert_allclose(model.weights(), weights, atol=1e-3)
     np.testing.assert_allclose(model.patterns(runs[:3])[1], TUNING, atol=0.15)
+
+
+def test_pixels_share_a_penalty_that_one_fit_finds(monkeypatch):
+    fits, fit_task = [], driver.fit_task
+    monkeypatch.setattr(driver, "fit_task", lambda *given: fits.append(1) or fit_task(*given))
+    rng, runs = np.random.default_rng(0), []
+    for frames in rng.random((4, 200, 3, 3)):
+        y = frames[:, 0] + 0.2 * rng.standard_normal((200, 3))  # only the top row is seen
+        runs.append(cal.Run(*(cal.Stream.from_array(each, 1) for each in (frames, y))))
+    model = cal.BackwardModel(lags=cal.Lags(0, 0), cleaning=SHARED).fit(runs[:3])
+    assert len(fits) == len(set(model.state.solution.alpha)) == 1
+    assert model.score(runs[3:]).r[:3].min() > 0.7
 
 
 def test_drifting_responses_are_decoded_and_shuffled_ones_are_not():

@@ -15,7 +15,7 @@ from encoding.solvers.ridge import from_samples
 from encoding.solvers.ridge.conditioning import Resolved, check_samples
 from encoding.solvers.ridge.leave_out import HeldOut, SampleFactor
 from encoding.solvers.ridge.problem import Problem
-from encoding.solvers.ridge.search import Choice
+from encoding.solvers.ridge.search import Choice, Chooser, choose
 from encoding.solvers.ridge.solver import Prepared
 from streams.compute.algebra import add_to_diagonals
 from streams.compute.devices import Array, rows_of, to_host
@@ -52,9 +52,11 @@ def prepare(
     return partial(_less_mean, solve, mean_row)
 
 
-def _less_mean(solve: Prepared, mean_row: Values, columns: slice, targets: Indices) -> Choice:
+def _less_mean(
+    solve: Prepared, mean_row: Values, columns: slice, targets: Indices, chooser: Chooser = choose
+) -> Choice:
     """With the mean prediction out of the intercept, summed in float64."""
-    choice = solve(columns, targets)
+    choice = solve(columns, targets, chooser)
     mean = np.einsum("ij,j->i", np.asarray(choice.coefficients), mean_row)
     return replace(choice, intercept=choice.intercept - mean)
 

@@ -16,6 +16,7 @@ from encoding.design.scaling import feature_statistics, with_reach
 from encoding.design.task import Task
 from encoding.solvers.contract import Regressor
 from encoding.solvers.ridge.absent.sharing import Sharing
+from encoding.solvers.ridge.choosing.grouped import with_shared_penalties
 from encoding.solvers.ridge.from_samples import SampleSolver
 from encoding.solvers.ridge.planning import choose_solver, make_plan
 from encoding.solvers.ridge.problem import Penalties, Problem, has_mixed_units
@@ -44,8 +45,8 @@ class Ridge(Regressor):
     is_linear = fits_no_target = allows_absent = True
 
     @classmethod
-    def usual(cls, n_bands: int, alphas: Any = None) -> "Ridge":
-        penalties = Penalties(alphas, default_candidates(n_bands))
+    def usual(cls, n_bands: int, shared: bool = False) -> "Ridge":
+        penalties = Penalties(None, default_candidates(n_bands), shared=shared)
         return cls(penalties, ridge_settings(penalties, n_bands))
 
     def settings(self) -> RegressorSettings:
@@ -56,12 +57,14 @@ class Ridge(Regressor):
             raise InputError(
                 "removing drift or confounds fits a baseline; leave out fit_intercept=False"
             )
+        self.penalties.groups(task.shape.targets)  # refuses labels that do not match
         summed = bool(task.earlier.state)
         plan = make_plan(task.shape, self.penalties, len(task.bands), task.resources, summed)
         return replace(plan, keeps=self._solver(task).keeps(task.updatable))
 
     def _solver(self, task: Task) -> RidgeSolver:
-        return choose_solver(task.shape, self.penalties, bool(task.earlier.state))
+        summed, device = bool(task.earlier.state), task.resources.device
+        return choose_solver(task.shape, self.penalties, summed, device)
 
     def _for_absences(self, design: LazyDesign, plan: RidgePlan) -> tuple[Workspace, RidgePlan]:
         """Planned again for the cells that absent channels add, which only a survey can know."""
@@ -154,6 +157,8 @@ def solve_targets(
     the set of all the runs, from whose factors other sets are then fitted.
     """
     patterns = sorted(_patterns(problem.recordings, faults), key=lambda each: len(each[1]))
+    if problem.penalties.is_shared and patterns:
+        prepare, sharing = with_shared_penalties(work, plan, problem, patterns, prepare), None
     patterns, shared = sharing.split(patterns) if sharing else (patterns, [])
     blocks = [slice(*span) for span in spans(0, len(faults), plan.block)]
     found: list[list[_Found]] = [[] for _ in blocks]

@@ -1,6 +1,7 @@
 """Ridge and banded ridge as scikit-learn estimators."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from numbers import Integral
 from typing import Any, Self
 
@@ -23,6 +24,8 @@ from streams.compute.devices import Device, resolve_device, to_host
 from streams.compute.memory import check_room, memory_budget, on_budget
 from streams.errors import InputError
 
+SharedAlpha = bool | Sequence[int] | Sequence[str] | NDArray[Any]
+
 
 class RidgeCV(Estimator):
     """Ridge regression with a cross-validated penalty for each target.
@@ -35,6 +38,9 @@ class RidgeCV(Estimator):
     ----------
     alphas : sequence of float, optional
         By default half-decade steps across the spectrum of X, whatever its units.
+    shared_alpha : bool, or a label for each target
+        True gives all targets one penalty, and labels give one to each group, such as an area. It
+        is the one whose held-out squared error, summed over the group, is least.
     fit_intercept : bool
     cv : int, splitter or iterable of (train, test), optional
         By default each of `groups` is held out in turn. Without groups, five contiguous blocks
@@ -71,6 +77,7 @@ class RidgeCV(Estimator):
         self,
         alphas: Sequence[float] | NDArray[Any] | None = None,
         *,
+        shared_alpha: SharedAlpha = False,
         fit_intercept: bool = True,
         cv: Any = None,
         solver: str = "auto",
@@ -79,6 +86,7 @@ class RidgeCV(Estimator):
         memory: str | float | None = None,
     ) -> None:
         self.alphas = alphas
+        self.shared_alpha = shared_alpha
         self.fit_intercept = fit_intercept
         self.cv = _reusable(cv)
         self.solver = solver
@@ -97,8 +105,13 @@ class RidgeCV(Estimator):
             raise InputError(f'solver must be "auto", "exact" or "iterative", not {self.solver!r}')
         if not 1e-6 <= self.tol < 1:
             raise InputError(f"tol must lie between 1e-6 and 1, not {self.tol!r}")
-        candidates = self._candidates(n_bands)
-        return Penalties(alphas, candidates, bool(self.fit_intercept), self.solver, float(self.tol))
+        search = self._candidates(n_bands), bool(self.fit_intercept), self.solver, float(self.tol)
+        return Penalties(alphas, *search, shared=_groups(self.shared_alpha))
+
+    def for_targets(self, targets: NDArray[np.intp]) -> Self:
+        if isinstance(groups := _groups(self.shared_alpha), bool):
+            return self
+        return copy(self).set_params(shared_alpha=groups[targets])
 
     def _candidates(self, n_bands: int) -> int:
         return 1
@@ -161,7 +174,7 @@ class BandedRidgeCV(RidgeCV):
 
     It minimises ‖y − Σ_b X_b w_b − b‖² + Σ_b α_b ‖w_b‖², with α_b = α / γ_b. Each target takes the
     weighting γ, among `n_candidates`, and the α whose held-out squared error is least.
-    Besides RidgeCV's parameters, it has two of its own.
+    Targets with a `shared_alpha` share γ too. Besides RidgeCV's parameters, it has two of its own.
 
     Parameters
     ----------
@@ -182,6 +195,7 @@ class BandedRidgeCV(RidgeCV):
         alphas: Sequence[float] | NDArray[Any] | None = None,
         *,
         n_candidates: int | None = None,
+        shared_alpha: SharedAlpha = False,
         fit_intercept: bool = True,
         cv: Any = None,
         solver: str = "auto",
@@ -191,6 +205,7 @@ class BandedRidgeCV(RidgeCV):
     ) -> None:
         super().__init__(
             alphas,
+            shared_alpha=shared_alpha,
             fit_intercept=fit_intercept,
             cv=cv,
             solver=solver,
@@ -237,6 +252,18 @@ class BandedRidgeCV(RidgeCV):
             self._predict_with(self.solution_, X, [index])
             for index in range(len(self.solution_.bands))
         ]
+
+
+def _groups(shared: Any) -> bool | NDArray[np.intp]:
+    if isinstance(shared, bool | np.bool_):
+        return bool(shared)
+    labels = to_host(shared)
+    if labels.ndim != 1:
+        raise InputError(
+            f"shared_alpha must be True, False or a label for each target, not {shared!r}"
+        )
+    labels = labels.astype(str) if labels.dtype == object else labels
+    return np.unique(labels, return_inverse=True)[1]
 
 
 def _reusable(cv: Any) -> Any:

@@ -21,9 +21,10 @@ from encoding.solvers.ridge.equations import (
     gram_spectrum,
     solve_spectral,
 )
+from encoding.solvers.ridge.krylov import fitting as krylov
 from encoding.solvers.ridge.pooling import Pooled, PooledTargets
 from encoding.solvers.ridge.problem import Problem
-from encoding.solvers.ridge.search import Choice, choose
+from encoding.solvers.ridge.search import Choice, Chooser, choose
 from encoding.solvers.ridge.solver import (
     EIGH,
     Prepared,
@@ -64,8 +65,14 @@ class MomentFactor:
     """A in the basis, where it is not diagonal."""
 
 
+@dataclass(frozen=True)
 class MomentsSolver(RidgeSolver):
-    """w = (XᵀX + αI)⁻¹ Xᵀy, from sums that one pass gives for every fold."""
+    """w = (XᵀX + αI)⁻¹ Xᵀy, from sums that one pass gives for every fold.
+
+    Unless it is `thrifty`, it diagonalises whatever the shape.
+    """
+
+    thrifty: bool = False
 
     name, method = "moments", "exact, from streamed moments"
     eagerness = 500
@@ -78,7 +85,9 @@ class MomentsSolver(RidgeSolver):
         p, v, n_folds, shared = shape.columns, shape.targets, len(shape.folds), _shares_axes(shape)
         whole = 2.0 * EIGH * n_weightings * p**3
         folds = (4.0 if shared else 4.0 + EIGH) * n_folds * n_weightings * p**3
-        if _all_at_once(shape, p):
+        if self.thrifty and krylov.suits(shape):
+            factorising = [Step("Factorising", n_weightings * p**3)]
+        elif _all_at_once(shape, p):
             factorising = [Step("Factorising", whole + folds)]
         else:
             stage = "Preparing folds" if shared else "Factorising folds"
@@ -96,6 +105,8 @@ class MomentsSolver(RidgeSolver):
 
     def prepare(self, job: RidgeJob, problem: Problem) -> Prepared:
         pooled, shape = Pooled.of(problem.without_data(), job.cells), job.plan.shape
+        if self.thrifty and krylov.suits(shape) and (ready := krylov.prepare(job, problem, pooled)):
+            return ready
         (total,) = job.work.map("Pooling moments", _total_scatter, {problem.name: (pooled,)})
         # By weighting and fold, where the fold None is all the data.
         factors: dict[_Key, MomentFactor] = {}
@@ -335,14 +346,18 @@ class _MomentCandidate:
 
 
 def solve(
-    pooled: Pooled, factors: list[list[MomentFactor]], columns: slice, targets: Indices
+    pooled: Pooled,
+    factors: list[list[MomentFactor]],
+    columns: slice,
+    targets: Indices,
+    chooser: Chooser = choose,
 ) -> Choice:
     """A `Prepared`. Each weighting has the factor of all the data, and then those of the folds."""
     block = PooledTargets(pooled, columns, targets)
     crosses = [
         (block.cross(train, train), 2 * block.cross(test, train)) for train, test in pooled.splits
     ]
-    chosen = choose(
+    chosen = chooser(
         lambda weighting, some: _MomentCandidate(block, crosses, factors[weighting], some),
         len(factors),
         len(targets),

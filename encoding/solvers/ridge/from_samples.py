@@ -31,7 +31,7 @@ from encoding.solvers.ridge.leave_out import (
 )
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.sample_scoring import SampleCandidate, tested_squares
-from encoding.solvers.ridge.search import Choice, choose
+from encoding.solvers.ridge.search import Choice, Chooser, choose
 from encoding.solvers.ridge.solver import (
     EIGH,
     Prepared,
@@ -319,14 +319,14 @@ class Factored:
     factors: list[SampleFactor]
     weightings: Values
 
-    def __call__(self, columns: slice, targets: Indices) -> Choice:
-        shares = core_count(self.problem.device)
+    def __call__(self, columns: slice, targets: Indices, chooser: Chooser = choose) -> Choice:
+        shares = core_count(self.problem.device) if chooser is choose else 1
         if shares == 1 or len(targets) < shares * _FEWEST_A_CORE:
-            return _solve(self, columns, targets)
+            return _solve(self, columns, targets, chooser)
 
         def job(some: Indices) -> Choice:
             own = slice(columns.start + int(some[0]), columns.start + int(some[-1]) + 1)
-            return _solve(self, own, some - some[0])
+            return _solve(self, own, some - some[0], choose)
 
         choices = side_by_side([partial(job, some) for some in np.array_split(targets, shares)])
         fields = zip(*(vars(choice).values() for choice in choices), strict=True)
@@ -371,7 +371,7 @@ def stacked_responses(problem: Problem, columns: slice, targets: Indices, offset
     return stacked
 
 
-def _solve(whole: Factored, columns: slice, targets: Indices) -> Choice:
+def _solve(whole: Factored, columns: slice, targets: Indices, chooser: Chooser) -> Choice:
     problem, found, folds, factors = whole.problem, whole.found, whole.folds, whole.factors
     device, edges = problem.device, run_edges(problem)
     counts = np.diff(edges)
@@ -385,7 +385,7 @@ def _solve(whole: Factored, columns: slice, targets: Indices) -> Choice:
         own = rows_of(responses, some, device), squares[some]
         return SampleCandidate(factors[index], batches, *own, problem.freedom, device)
 
-    alpha, weighting, loss, coefficients = choose(
+    alpha, weighting, loss, coefficients = chooser(
         candidate, len(factors), len(targets), problem.screened, device
     )
     coefficients = whole.without_drift(coefficients)

@@ -21,7 +21,7 @@ from encoding.solvers.ridge.from_moments import MomentFactor
 from encoding.solvers.ridge.moments import Piece
 from encoding.solvers.ridge.pooling import Pooled, PooledTargets
 from encoding.solvers.ridge.problem import Problem
-from encoding.solvers.ridge.search import Choice, choose
+from encoding.solvers.ridge.search import Choice, Chooser, choose
 from encoding.solvers.ridge.solver import (
     Prepared,
     RidgeCosts,
@@ -151,11 +151,13 @@ class _PathCandidate:
     weighting: Values
     strongest: MomentFactor
     targets: Indices
-    validated = False
 
     def __post_init__(self) -> None:
         self.problem = problem = self.streamed.pooled.problem
         self.device = problem.device
+        self.best: Array | None = None
+        # A group's best penalty may lie beyond the end of one of its targets' walks.
+        self.validated = problem.penalties.is_shared
         self.factors = self.device.put(problem.column_factors(self.weighting), problem.dtype)
         values, self.alphas = self.strongest.values, self.strongest.alphas
         assert self.strongest.axes is not None
@@ -167,22 +169,25 @@ class _PathCandidate:
     def _cross(self, cells: Flags, fitted: Flags) -> Array:
         return rows_of(self.block.cross(cells, fitted), self.targets, self.device) * self.factors
 
-    def estimate(self) -> Values:
+    def _fold(self) -> tuple[Scatter, Scatter, Array, Array]:
+        """XᵀX of the training and of the test samples, and then YᵀX of each."""
         train, test = self.streamed.split
-        fit = self.streamed.scatter(train, train, self.weighting)
-        score = self.streamed.scatter(test, train, self.weighting)
-        right, tested = self._cross(train, train), self._cross(test, train)
+        fit, score = (self.streamed.scatter(each, train, self.weighting) for each in (train, test))
+        return fit, score, self._cross(train, train), self._cross(test, train)
+
+    def estimate(self) -> Values:
+        fit, score, right, tested = self._fold()
         device, squares, active = self.device, self.squares, np.arange(len(self.targets))
         losses = np.full((len(active), len(self.alphas)), np.inf)
-        weights, self.best = device.xp.zeros_like(right), device.xp.zeros_like(right)
+        weights, best = device.xp.zeros_like(right), device.xp.zeros_like(right)
         for penalty in reversed(range(len(self.alphas))):
             alpha, tol = np.full(len(active), self.alphas[penalty]), 3 * self.problem.penalties.tol
             weights = solve_sketched(fit, right, alpha, *self.spectrum, tol, weights, device)
             change = to_host(device.xp.vecdot(weights, score(weights) - 2 * tested))
             better = squares[active] + change < losses[active].min(axis=1)
-            losses[active, penalty] = squares[active] + change
+            losses[active, : penalty + 1] = (squares[active] + change)[:, None]
             improved = rows_of(weights, np.flatnonzero(better), device)
-            self.best = with_rows(self.best, active[better], improved, device)
+            self.best = best = with_rows(best, active[better], improved, device)
             # Weak directions may still hold signal, so no target stops above the spectrum's bulk.
             going = np.flatnonzero(better | (self.alphas[penalty] > self.bulk / 3))
             if not len(active := active[going]):
@@ -193,7 +198,16 @@ class _PathCandidate:
         return losses
 
     def loss(self, penalties: Indices, targets: Indices) -> Values:
-        return np.asarray(self.estimate()[targets, penalties])
+        (fit, score, *crosses), device, losses = self._fold(), self.device, np.empty(len(targets))
+        tol = 3 * self.problem.penalties.tol
+        for penalty in np.unique(penalties):
+            some = targets[penalties == penalty]
+            right, tested = (rows_of(each, some, device) for each in crosses)
+            alpha = np.full(len(some), self.alphas[penalty])
+            weights = solve_sketched(fit, right, alpha, *self.spectrum, tol, None, device)
+            change = to_host(device.xp.vecdot(weights, score(weights) - 2 * tested))
+            losses[penalties == penalty] = self.squares[some] + change
+        return losses
 
     def coefficients(self, penalties: Indices, targets: Indices) -> Array:
         everything = self.streamed.pooled.everything
@@ -203,7 +217,7 @@ class _PathCandidate:
             self.alphas[penalties],
             *self.spectrum,
             self.problem.penalties.tol,
-            rows_of(self.best, targets, self.device),
+            None if self.best is None else rows_of(self.best, targets, self.device),
             self.device,
         )
         return weights * self.factors
@@ -215,13 +229,14 @@ def solve(
     weightings: Values,
     columns: slice,
     targets: Indices,
+    chooser: Chooser = choose,
 ) -> Choice:
     block = PooledTargets(streamed.pooled, columns, targets)
-    chosen = choose(
+    chosen = chooser(
         lambda i, some: _PathCandidate(streamed, block, weightings[i], sketches[i], some),
         len(weightings),
         len(targets),
-        screened=False,
-        device=streamed.pooled.problem.device,
+        False,
+        streamed.pooled.problem.device,
     )
     return block.choice(*chosen, [streamed.split[1]])

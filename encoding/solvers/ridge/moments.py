@@ -4,6 +4,7 @@ Those of two parts add up to those of the whole. Streaming, folds, clusters, che
 runs all rest on that.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,7 @@ BLOCK_ROWS = 8192
 """The most samples whose products are summed in single precision."""
 SPAN = 2**18
 """Samples whose moments are summed in one step."""
+_CACHED_VALUES = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +101,7 @@ def accumulate(
     size, n_targets = sum(band.size for band in bands), columns.stop - columns.start
     shifting = max(band.n_lags for band in bands) > 1 and all(b.basis is None for b in bands)
     shifts = _ShiftedGram(bands, device)
-    gram = device.zeros((size, size) if with_gram else (0, 0), np.float64)
+    gram = None
     products = device.zeros((size, n_targets), np.float64)
     sums_x = device.zeros((len(pieces), size), np.float64)
     sums_y = device.zeros((2, len(pieces), n_targets), np.float64)
@@ -119,7 +121,9 @@ def accumulate(
                 design = design if chosen.all() else design * right[1]
                 cross = crossed(design, xp.concat(right, axis=1), BLOCK_ROWS, device)
                 if with_gram:
-                    gram += crossed(design, design, BLOCK_ROWS, device)
+                    part = crossed(design, design, BLOCK_ROWS, device)
+                    gram = part if gram is None else operator.iadd(gram, part)
+                    del part
             products += cross[:, :n_targets]
             sums_x[index, :] += cross[:, n_targets]
     counts = np.array([np.count_nonzero(piece.chosen) for piece in pieces])
@@ -128,9 +132,7 @@ def accumulate(
     centred[...] = xp.astype(products.T - sums_y[0, ...].T @ means_x, centred.dtype, copy=False)
     total = None
     if with_gram:
-        shifts.add_gram_to(gram)
-        gram -= sums_x.T @ means_x
-        total = keep(device.put(gram, dtype), device)
+        total = keep(_centred_gram(gram, shifts, sums_x, means_x, dtype), device)
     sums, squares = to_host(sums_y)
     means_y = sums / counts[:, None]
     targets = TargetMoments(columns.start, keep(centred, device), means_y, squares - sums * means_y)
@@ -148,7 +150,7 @@ class _ShiftedGram:
     def __init__(self, bands: Sequence[Band], device: Device) -> None:
         self.bands, self.device = bands, device
         self.leading: Array | float = 0.0
-        self.ends: Array | float = 0.0
+        self.ends: Array | None = None
         self.waiting: list[tuple[Array, NDArray[Any]]] = []
 
     def add(
@@ -163,11 +165,14 @@ class _ShiftedGram:
             change = np.diff(np.concatenate([[0], chosen, [0]]))
             at, terms = np.flatnonzero(change)[:, None], []
             for band, window in pairs:
-                rows = self.device.put((at + band.last - np.array(band.lags)).ravel())
+                # Each lag takes the ends of the one before it. The first has no use for any.
+                rows = self.device.put((at + band.last - np.roll(band.lags, 1)).ravel())
                 terms.append(xp.reshape(xp.take(window, rows, axis=0), (len(at), band.size)))
-            self.waiting.append((xp.concat(terms, axis=1), change[change != 0]))
             if sum(len(signs) for _, signs in self.waiting) > 1024:
-                self._add_ends()
+                part = operator.matmul(*self._waiting_ends())
+                self.ends = part if self.ends is None else operator.iadd(self.ends, part)
+                del part
+            self.waiting.append((xp.concat(terms, axis=1), change[change != 0]))
         joined = xp.concat(right, axis=1)
         lagged = [term for band, window in pairs for term in band.terms_of(window[1:, :])]
         if not self.device.is_host:  # one large product is worth a copy there
@@ -177,35 +182,58 @@ class _ShiftedGram:
             self.leading = self.leading + total[:, width:]
         return total[:, :width]
 
-    def _add_ends(self) -> None:
-        xp = self.device.xp
-        rows = xp.astype(xp.concat([rows for rows, _ in self.waiting]), xp.float64)
-        signs = self.device.put(np.concatenate([signs for _, signs in self.waiting]), np.float64)
-        self.ends = self.ends + (rows.T * signs) @ rows
-        self.waiting = []
+    def _waiting_ends(self) -> tuple[Array, Array]:
+        """Two matrices whose product is what the `waiting` rows add to `ends`."""
+        xp, (rows, signs) = self.device.xp, zip(*self.waiting, strict=True)
+        ends, self.waiting = xp.astype(xp.concat(rows), xp.float64), []
+        return ends.T * self.device.put(np.concatenate(signs), np.float64), ends
 
-    def add_gram_to(self, gram: Array) -> None:
-        if isinstance(self.leading, float):
-            return
-        if self.waiting:
-            self._add_ends()
-        leading, ends = self.leading, self.ends
-        assert not isinstance(ends, float)
+    def slabs(self) -> Iterator[tuple[slice, Array]]:
+        """The rows of XᵀX in float64, as many at a time as stay in the cache."""
+        leading, size = self.leading, sum(band.size for band in self.bands)
+        assert not isinstance(leading, float)
+        left, right = self._waiting_ends()
         places = np.cumsum([0, *(band.width for band in self.bands)]).tolist()
         layout = list(zip(self.bands, band_slices(self.bands), places, strict=False))
         for band, rows, place in layout:
-            for other, columns, other_place in layout:
-                down, right = band.width, other.width
-                block, change = (
-                    self.device.empty((band.size, other.size), np.float64),
-                    ends[rows, columns],
-                )
-                block[:, :right] = leading[rows, other_place : other_place + right]
-                block[:down, :] = leading[columns, place : place + down].T
-                for top in range(down, band.size, down):
-                    before = (slice(top - down, top), slice(0, other.size - right))
-                    block[top : top + down, right:] = block[before] + change[before]
-                gram[rows, columns] += block
+            down, before = band.width, None
+            step = down * max(1, self.device.tile(_CACHED_VALUES) // (down * size))
+            for first, last in spans(rows.start, rows.stop, step):
+                slab = left[first:last, :] @ right
+                if self.ends is not None:
+                    slab += self.ends[first:last, :]
+                for other, columns, at in layout:
+                    own = slice(columns.start, columns.start + other.width)
+                    slab[:, own] = leading[first:last, at : at + other.width]
+                for top in range(0, last - first, down):
+                    term = slab[top : top + down, :]
+                    if before is None:
+                        term[...] = leading[:, place : place + down].T
+                    else:
+                        for other, columns, _ in layout:
+                            later = term[:, columns.start + other.width : columns.stop]
+                            later += before[:, columns.start : columns.stop - other.width]
+                    before = term
+                yield slice(first, last), slab
+
+
+def _centred_gram(
+    plain: Array | None, shifts: _ShiftedGram, sums: Array, means: Array, dtype: Any
+) -> Array:
+    """What was summed in either way, about each piece's `means`."""
+    device = shifts.device
+    # BLAS is not asked for a product over one row, and NumPy's own is slow.
+    sums, means = (device.xp.concat([each, 0 * each[:1, :]]) for each in (sums, means))
+    if isinstance(shifts.leading, float):
+        assert plain is not None
+        plain -= sums.T @ means
+        return device.put(plain, dtype)
+    gram = device.empty((sums.shape[1],) * 2, dtype)
+    for rows, slab in shifts.slabs():
+        change = sums[:, rows].T @ -means
+        change += slab if plain is None else slab + plain[rows, :]
+        gram[rows, :] = change if device.is_host else device.put(change, dtype)
+    return gram
 
 
 def merge(

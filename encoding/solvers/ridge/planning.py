@@ -15,6 +15,7 @@ from encoding.solvers.ridge.from_samples import DualSolver, PrimalSolver
 from encoding.solvers.ridge.iterative import IterativeSolver
 from encoding.solvers.ridge.problem import Penalties
 from encoding.solvers.ridge.solver import FEWEST_ROWS, RidgePlan, RidgeSolver
+from streams.compute.devices import Device
 from streams.errors import InputError
 from streams.sources import BLOCK_BYTES
 
@@ -37,11 +38,13 @@ _CARD_BLOCK = 2**17
 _ON_CARD, _STAGED = 1.6, 0.5
 
 
-def choose_solver(shape: Shape, penalties: Penalties, summed: bool) -> RidgeSolver:
+def choose_solver(shape: Shape, penalties: Penalties, summed: bool, device: Device) -> RidgeSolver:
     """`summed` says that earlier runs are known only by their moments."""
     n, p = shape.samples, shape.columns
+    # A card diagonalises sooner than it takes many small steps.
+    from_moments = MomentsSolver(thrifty=penalties.solver == "auto" and device.is_host)
     if summed:
-        return MomentsSolver()
+        return from_moments
     if penalties.solver == "iterative" or (penalties.solver == "auto" and min(n, p) > EXACT_LIMIT):
         return IterativeSolver()
     if min(n, p) > LAPACK_LIMIT:
@@ -53,7 +56,7 @@ def choose_solver(shape: Shape, penalties: Penalties, summed: bool) -> RidgeSolv
     # For each fold, moments cost one p x p problem; samples, one of the fold's size a penalty.
     long_folds = 9 * squares > len(shape.folds) * p**2 and len(shape.folds) <= _MANY_FOLDS
     if p < n and (long_folds or squares > 2e7):
-        return MomentsSolver()
+        return from_moments
     narrow = p <= 0.95 * (n - shape.folds.max())
     return PrimalSolver() if narrow or n > LAPACK_LIMIT else DualSolver()
 
@@ -73,7 +76,7 @@ def make_plan(
     shape: Shape, penalties: Penalties, n_bands: int, resources: Resources, summed: bool = False
 ) -> RidgePlan:
     """The chosen solver's, with the widest blocks that the budget holds, or else the narrowest."""
-    solver, budget = choose_solver(shape, penalties, summed), resources.budget
+    solver, budget = choose_solver(shape, penalties, summed, resources.device), resources.budget
     n, p, v, n_weightings = shape.samples, shape.columns, shape.targets, penalties.candidates
     n_folds, rank = len(shape.folds), min(n, p)
     n_alphas = TYPICAL_PENALTIES if penalties.alphas is None else len(penalties.alphas)

@@ -15,6 +15,7 @@ from encoding.design.scaling import column_factors
 from encoding.holdout.folds import Folds
 from encoding.solvers.ridge.spectrum import distinct_penalties, penalty_grid, sparse_grid
 from streams.compute.devices import Device
+from streams.errors import InputError
 from streams.matrices import Flags, Indices, Values
 from streams.storage.fingerprints import fingerprint
 from streams.storage.records import storable
@@ -30,6 +31,7 @@ class Penalties:
     alphas : ascending, or None for a grid that follows the spectrum
     candidates : how many weightings of the bands to try; 1 is plain ridge
     solver : "auto", "exact" or "iterative"
+    shared : whether all targets share a penalty, or the number of each one's group
     """
 
     alphas: Values | None = None
@@ -37,6 +39,22 @@ class Penalties:
     fit_intercept: bool = True
     solver: str = "auto"
     tol: float = 1e-3
+    shared: bool | Indices = False
+
+    @property
+    def is_shared(self) -> bool:
+        return self.shared is not False
+
+    def groups(self, n_targets: int) -> Indices:
+        """A number for each target, the same for those that share a penalty."""
+        if isinstance(self.shared, bool):
+            return np.zeros(n_targets, np.intp) if self.shared else np.arange(n_targets)
+        if len(self.shared) != n_targets:
+            raise InputError(
+                f"shared_alpha has {len(self.shared):,} labels, but there are {n_targets:,} "
+                "targets; give one label a target, or True for one penalty in all"
+            )
+        return self.shared
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +105,8 @@ class Problem:
     def alphas(self, values: Values, weighting: Values) -> Values:
         """The penalties to score, for a weighting of the bands with this spectrum."""
         alphas = self.penalties.alphas
+        if alphas is not None and self.penalties.is_shared:
+            return alphas  # other runs, with another spectrum, may have chosen any of them
         if alphas is None and np.allclose(weighting, 1):
             # Many columns of low rank, as a polynomial kernel has, cannot interpolate.
             interpolates = self.size >= self.freedom and 2 * int(np.sum(values > 0)) >= self.freedom

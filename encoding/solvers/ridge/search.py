@@ -41,6 +41,13 @@ class Candidate(Protocol):
         """False if there are no folds, and so only the estimate."""
 
 
+Candidates = Callable[[int, Indices], Candidate]
+"""Gives the candidate of a weighting, for some of a block's targets."""
+Chosen = tuple[Values, Indices, Values, Array]
+Chooser = Callable[[Candidates, int, int, bool, Device], Chosen]
+"""`choose`, or what takes its place where targets share a penalty."""
+
+
 @runtime_checkable
 class Bounding(Protocol):
     """A candidate for which one exact loss says much about those of nearby penalties."""
@@ -62,12 +69,12 @@ class Choice:
 
 
 def choose(
-    candidate: Callable[[int, Indices], Candidate],
+    candidate: Candidates,
     n_weightings: int,
     n_targets: int,
     screened: bool,
     device: Device = HOST,
-) -> tuple[Values, Indices, Values, Array]:
+) -> Chosen:
     """Each target's penalty, weighting, held-out loss and coefficients.
 
     When `screened`, only the weightings and penalties near the best estimate are scored exactly.

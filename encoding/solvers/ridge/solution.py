@@ -33,7 +33,10 @@ def ridge_settings(penalties: Penalties, n_bands: int) -> RegressorSettings:
         name: getattr(penalties, name) for name in ("alphas", "fit_intercept", "solver", "tol")
     }
     usual = Penalties(candidates=default_candidates(n_bands))
-    default = penalties.alphas is None and vars(penalties) == vars(usual)
+    plain = penalties.alphas is None and not penalties.is_shared
+    default = plain and vars(penalties) == vars(usual)
+    if penalties.is_shared:
+        values["shared_alpha"] = penalties.shared
     if penalties.candidates == 1:
         return RegressorSettings("RidgeCV", "calcarine", values, default)
     values["n_candidates"] = None if default else penalties.candidates

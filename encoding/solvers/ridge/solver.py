@@ -1,9 +1,9 @@
 """What every solver of ridge states: its costs, what it keeps, and how it prepares."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from encoding.design.plan import Plan, Shape, Step
 from encoding.solvers.ridge.moments import BLOCK_ROWS, SPAN
 from encoding.solvers.ridge.pooling import Cell
 from encoding.solvers.ridge.problem import Problem
-from encoding.solvers.ridge.search import Choice
+from encoding.solvers.ridge.search import Choice, Chooser
 from streams.compute.devices import HOST, Device
 from streams.compute.work import Workspace
 from streams.matrices import Indices, Values
@@ -22,8 +22,10 @@ EIGH = 10
 
 FEWEST_ROWS = 256
 
-Prepared = Callable[[slice, Indices], Choice]
-"""Given a block of the response's columns and some targets within it, fits those targets."""
+
+class Prepared(Protocol):
+    def __call__(self, columns: slice, targets: Indices, chooser: Chooser = ..., /) -> Choice:
+        """Fit some `targets` within a block of the response's `columns`."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -17,10 +17,10 @@ from scipy.linalg import lapack
 from encoding.design.bands import Band
 from encoding.design.lazy import LazyDesign
 from encoding.solvers.kernel.function import Kernel, KernelColumns, joined, tile_height
-from encoding.solvers.ridge.from_moments import MomentsSolver
+from encoding.solvers.ridge.planning import choose_solver
 from encoding.solvers.ridge.pooling import Cell
 from encoding.solvers.ridge.problem import Problem
-from encoding.solvers.ridge.search import Choice
+from encoding.solvers.ridge.search import Choice, Chooser, choose
 from encoding.solvers.ridge.solver import Prepared, RidgeJob, RidgePlan
 from encoding.solvers.ridge.summing import sum_moments
 from streams.cleaning import Summary
@@ -194,8 +194,10 @@ def direct(
     # Moments that an earlier fit summed in float32 cannot be made more precise.
     job = RidgeJob(work, plan, design.cells, np.ones((1, 1)), cells, refinable=earlier is None)
 
-    def solve(solver: Prepared, columns: slice, targets: Indices) -> Choice:
-        choice = solver(columns, targets)
+    def solve(
+        solver: Prepared, columns: slice, targets: Indices, chooser: Chooser = choose
+    ) -> Choice:
+        choice = solver(columns, targets, chooser)
         weights = fetch(choice.coefficients, device, dtype=basis.dtype)
         shift = to_host(device.put(weights, np.float64) @ device.put(near))
         dual = to_host(weights @ basis.on_device.T)
@@ -203,6 +205,7 @@ def direct(
 
     def prepare(part: Problem) -> Prepared:
         part = replace(ridge, runs=part.runs)
-        return partial(solve, MomentsSolver().prepare(job, part))
+        solver = choose_solver(plan.shape, part.penalties, True, device)
+        return partial(solve, solver.prepare(job, part))
 
     return Sums(basis.whitening, near, cells), prepare

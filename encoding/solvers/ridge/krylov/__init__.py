@@ -1,0 +1,1 @@
+"""Ridge from moments with no eigendecomposition, for few targets and many columns."""
