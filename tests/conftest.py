@@ -46,3 +46,13 @@ def other_device(request):
         return resolve_device(request.param)
     except InputError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Two one-thread workers, each a process."""
+    from distributed import LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
+    with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as started:
+        yield started

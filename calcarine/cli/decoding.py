@@ -9,12 +9,15 @@ import typer
 from calcarine.cli.display import progress_bars, show_figures, user_errors
 from calcarine.cli.options import (
     Device,
+    DryRun,
     Folder,
     Memory,
     Model,
     Overwrite,
+    Scheduler,
     Space,
     Study,
+    connected,
 )
 
 commands = typer.Typer()
@@ -37,16 +40,22 @@ def prior(
     sources: Annotated[list[Path], typer.Argument(help=_SOURCE)],
     index: Index = None,
     device: Device = None,
+    dry_run: DryRun = False,
+    scheduler: Scheduler = None,
 ) -> None:
     """Index clips or images to reconstruct from.
 
     The same command carries on after an interruption, and adds new or changed files.
     """
-    with user_errors():
+    with user_errors(), connected(scheduler):
         from calcarine.jobs.results import open_model
         from decoding.prior.library import Prior
+        from streams.compute.stages import plan
 
         library, (loaded, _) = Prior(sources, index=index), open_model(model)
+        if dry_run:
+            typer.echo(plan(library.index, loaded, device=device or "auto"))
+            return
         with progress_bars() as bars:
             found = library.index(loaded, device=device or "auto", progress=bars)
         counts = {"clips": len(found), "files": len(found.items), "newly indexed": found.added}
@@ -65,13 +74,18 @@ def decode(
     overwrite: Overwrite = False,
     memory: Memory = None,
     device: Device = None,
+    dry_run: DryRun = False,
+    scheduler: Scheduler = None,
 ) -> None:
     """Identify the moment behind each held-out response."""
-    with user_errors():
-        from calcarine.jobs.decoding import identify_study
+    with user_errors(), connected(scheduler):
+        from calcarine.jobs.decoding import identify_study, plan_decoding
         from calcarine.jobs.job import Job
         from calcarine.jobs.results import Destination
 
+        if dry_run:
+            typer.echo(plan_decoding(Job.of(study, None, device, memory), model, channels))
+            return
         with progress_bars() as bars:
             job = Job.of(study, None, device, memory, bars)
             figures = identify_study(job, model, channels, tolerance, Destination(out, overwrite))
@@ -92,15 +106,21 @@ def reconstruct(
     overwrite: Overwrite = False,
     memory: Memory = None,
     device: Device = None,
+    dry_run: DryRun = False,
+    scheduler: Scheduler = None,
 ) -> None:
     """Reconstruct and score a study's held-out stimuli."""
-    with user_errors():
-        from calcarine.jobs.decoding import reconstruct_study
+    with user_errors(), connected(scheduler):
+        from calcarine.jobs.decoding import plan_decoding, reconstruct_study
         from calcarine.jobs.job import Job
         from calcarine.jobs.results import Destination
         from decoding.prior.library import Prior
 
-        settings = {"prior": Prior(prior, index=index), "method": method.value, "top": top}
+        library = Prior(prior, index=index)
+        if dry_run:
+            typer.echo(plan_decoding(Job.of(study, None, device, memory), model, channels, library))
+            return
+        settings = {"prior": library, "method": method.value, "top": top}
         with progress_bars() as bars:
             job = Job.of(study, None, device, memory, bars)
             figures = reconstruct_study(

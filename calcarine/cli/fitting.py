@@ -1,41 +1,17 @@
 """The commands that fit a study."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from calcarine.cli.display import progress_bars, show_result, some, user_errors
-from calcarine.cli.options import Device, Memory, Overwrite, Study
-from streams.errors import InputError
+from calcarine.cli.options import Device, DryRun, Memory, Overwrite, Scheduler, Study, connected
 
 commands = typer.Typer()
 
-_CONNECT_SECONDS = 15
 
 Out = Annotated[Path | None, typer.Option(help="The output folder, in place of the study's.")]
-Scheduler = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Fit on this Dask scheduler's workers.")
-]
-
-
-@contextmanager
-def _cluster(address: str | None) -> Iterator[None]:
-    if address is None:
-        yield
-        return
-    from distributed import Client
-
-    try:
-        client = Client(address, timeout=_CONNECT_SECONDS)
-    except (OSError, ValueError) as error:
-        raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
-    with client:
-        if not client.nthreads():
-            typer.echo(f"Waiting for a worker to join {address} ...", err=True)
-        yield
 
 
 @commands.command()
@@ -43,9 +19,7 @@ def fit(
     study: Study,
     out: Out = None,
     overwrite: Overwrite = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check every file, print the plan, and stop.")
-    ] = False,
+    dry_run: DryRun = False,
     memory: Memory = None,
     device: Device = None,
     scheduler: Scheduler = None,
@@ -54,18 +28,18 @@ def fit(
 
     After an interruption, run the same command: a long fit carries on.
     """
-    with user_errors(), _cluster(scheduler):
-        from calcarine.jobs.fitting import fit_study, plan_study
-        from calcarine.study.file import read_study
+    with user_errors(), connected(scheduler):
+        from calcarine.jobs.fitting import fit_study, plans_of
+        from calcarine.jobs.job import Job
         from calcarine.study.finding import find_runs
 
         if dry_run:
-            plan = plan_study(study, device=device, memory=memory)
-            found = find_runs(read_study(study))
+            job = Job.of(study, None, device, memory)
+            (plan, stages), found = plans_of(job), find_runs(job.study)
             for role, held_out in (("to fit", False), ("held out", True)):
                 names = [run.name for run in found if run.held_out == held_out]
                 typer.echo(f"{role:<10}{some(names) or 'none'}")
-            typer.echo(plan)
+            typer.echo(f"{plan}\n\n{stages}")
             return
         with progress_bars() as bars:
             result = fit_study(
@@ -88,7 +62,7 @@ def update(
     scheduler: Scheduler = None,
 ) -> None:
     """Add the study's runs that its model lacks."""
-    with user_errors(), _cluster(scheduler):
+    with user_errors(), connected(scheduler):
         from calcarine.jobs.fitting import update_study
 
         with progress_bars() as bars:
@@ -115,7 +89,7 @@ def watch(
     scheduler: Scheduler = None,
 ) -> None:
     """Fit a study, and add each run when it is finished."""
-    with user_errors(), _cluster(scheduler):
+    with user_errors(), connected(scheduler):
         from calcarine.jobs.watch import Skipped, watch_study
 
         typer.echo(f"Watching for the runs of {study}. Ctrl-C stops.", err=True)

@@ -14,7 +14,16 @@ from calcarine.cli.display import (
     show_scores,
     user_errors,
 )
-from calcarine.cli.options import Device, Folder, Memory, Model, Overwrite, Study
+from calcarine.cli.options import (
+    Device,
+    Folder,
+    Memory,
+    Model,
+    Overwrite,
+    Scheduler,
+    Study,
+    connected,
+)
 
 commands = typer.Typer()
 
@@ -35,13 +44,14 @@ def score(
     overwrite: Overwrite = False,
     memory: Memory = None,
     device: Device = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Score a model on a study's held-out runs.
 
     If the study holds none out, all its runs are scored. A run that the model was fitted on is
     refused.
     """
-    with user_errors():
+    with user_errors(), connected(scheduler):
         from calcarine.jobs.scoring import score_study
 
         with progress_bars() as bars:
@@ -66,9 +76,10 @@ def compare(
     overwrite: Overwrite = False,
     memory: Memory = None,
     device: Device = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Test which of two studies predicts better."""
-    with user_errors():
+    with user_errors(), connected(scheduler):
         from calcarine.jobs.scoring import compare_studies
 
         with progress_bars() as bars:

@@ -1,11 +1,15 @@
 """Arguments and options that several commands share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from streams.errors import InputError
+
+_CONNECT_SECONDS = 15
 
 
 def _checked_device(name: str | None) -> str | None:
@@ -35,3 +39,27 @@ Device = Annotated[
 Space = Annotated[
     str | None, typer.Option(metavar="NAME", help="The feature space, if several suit.")
 ]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Check the inputs, print the plan, and stop.")
+]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Work on this Dask scheduler's workers.")
+]
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """A scope in which jobs run on a scheduler's workers, if one is named."""
+    if address is None:
+        yield
+        return
+    from distributed import Client
+
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS)
+    except (OSError, ValueError) as error:
+        raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
+    with client:
+        if not client.nthreads():
+            typer.echo(f"Waiting for a worker to join {address} ...", err=True)
+        yield

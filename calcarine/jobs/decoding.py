@@ -11,8 +11,10 @@ from calcarine.study.history import RunEntry, listed
 from calcarine.study.runs import open_runs
 from decoding.decoder import Decoder
 from decoding.likelihood.identification import Identification
+from decoding.prior.library import Prior
 from decoding.prior.screen import Screen
 from encoding.model import Model
+from streams.compute.stages import JobPlan, Stage, plan
 from streams.errors import InputError
 from streams.io.tables.writer import write_frame
 from streams.run import Run
@@ -32,12 +34,34 @@ def open_held_out(job: Job, path: PathLike) -> tuple[Model, list[Run], list[RunE
     return job.to_score(path)
 
 
+def _training_runs(job: Job, model: Model) -> list[Run]:
+    found = [run for run in find_runs(job.study) if not run.held_out]
+    return open_runs(job.study, found, model.channels)
+
+
 def fit_decoder(job: Job, model: Model, channels: int) -> Decoder:
     """On the study's runs that are not held out."""
-    found = [run for run in find_runs(job.study) if not run.held_out]
     decoder = Decoder(model, channels, device=job.device)
-    runs = open_runs(job.study, found, model.channels)
-    return decoder.fit(runs, memory=job.memory, progress=job.progress)
+    return decoder.fit(_training_runs(job, model), memory=job.memory, progress=job.progress)
+
+
+def plan_decoding(job: Job, path: PathLike, channels: int, prior: Prior | None = None) -> JobPlan:
+    """Of calibrating the decoder and, to reconstruct, of indexing a `prior`."""
+    model, stages = open_held_out(job, path)[0], list[Stage]()
+    if prior is not None:
+        _require_pictures(model, path)
+        stages += plan(prior.index, model, device=job.device).stages
+    runs = _training_runs(job.following(path), model)
+    found = plan(Decoder(model, channels, device=job.device).fit, runs, memory=job.memory)
+    return JobPlan([*found.stages, *stages], found.workers)
+
+
+def _require_pictures(model: Model, path: PathLike) -> None:
+    if not Screen.of(model).pictures:  # refused before any wait, as a model of events is
+        raise InputError(
+            f"{path} was not fitted on pictures, so there is no movie to write; use `calcarine "
+            "decode`, or `Decoder.reconstruct` with a prior of Streams"
+        )
 
 
 def identify_study(
@@ -78,11 +102,7 @@ def reconstruct_study(
 ) -> dict[str, Any]:
     """`settings` are arguments of `Decoder.reconstruct`."""
     model, runs, entries = open_held_out(job, path)
-    if not Screen.of(model).pictures:  # refused before any wait, as a model of events is
-        raise InputError(
-            f"{path} was not fitted on pictures, so there is no movie to write; use `calcarine "
-            "decode`, or `Decoder.reconstruct` with a prior of Streams"
-        )
+    _require_pictures(model, path)
     decoder = fit_decoder(job.following(path), model, channels)
     figures: dict[str, Any] = {}
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from dataclasses import replace
 from typing import Any
 
 import calcarine
@@ -27,10 +28,30 @@ from encoding.scorer import refuse_seen_stimuli
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
 from streams.compute.spool import spooling
+from streams.compute.stages import JobPlan, planned_by
 from streams.storage.files import PathLike
 from streams.storage.fingerprints import recall_hashes
 
 
+def plans_of(job: Job) -> tuple[Plan, JobPlan]:
+    """Of a study's model, and of all that `fit_study` does."""
+    runs = _checked_runs(job)
+    with spooling(job.memory):
+        return job.assessor.plans(runs.train, runs.test)
+
+
+def _checked_runs(job: Job) -> Opened:
+    runs = job.open(find_runs(job.study))
+    flatmap_settings(job.study, channels_of(runs.train[0].response))
+    job.check(runs)
+    return runs
+
+
+def _plan(study: Study | PathLike, device: Any, memory: Any) -> JobPlan:
+    return plans_of(Job.of(study, None, device, memory))[1]
+
+
+@planned_by(_plan)
 def fit_study(
     study: Study | PathLike,
     *,
@@ -74,11 +95,12 @@ def plan_study(
     device: str | Device | None = None,
     memory: str | float | None = None,
 ) -> Plan:
-    """How `fit_study` would go about it. Every run is opened, and nothing is fitted or written."""
+    """How the study's model would be fitted. Every run is opened, and nothing is written.
+
+    `plan(fit_study, study)` covers its features and statistics too.
+    """
     job = Job.of(study, None, device, memory)
-    runs = job.open(find_runs(job.study))
-    flatmap_settings(job.study, channels_of(runs.train[0].response))
-    job.check(runs)
+    runs = _checked_runs(job)
     return job.study.encoder(runs.train[0].response).plan(runs.train, **job.resources)
 
 
@@ -86,7 +108,7 @@ def fit(
     job: Job, found: Sequence[RunFiles], overwrite: bool = False, *, partial: bool = False
 ) -> StudyResult:
     """If the runs are `partial`, statistics wait for their held-out runs."""
-    study, assessor = job.study, job.assessor
+    study, assessor = job.study, replace(job.assessor, checkpoint=IfNeeded(job.output.steps))
     replaced, runs = results.claim(job.output, overwrite), job.open(found)
     picture = flatmap_settings(study, channels_of(runs.train[0].response))
     if not partial:
@@ -96,10 +118,10 @@ def fit(
         "settle": study.usual_settle,
         "stimuli": history.stimulus_readers(split(found, found)[0][0]),
     }
-    folds = assessor.cross_validate(runs.train) if study.settings.cross_validated else None
-    if folds is not None:
-        summary["folds"] = folds.folds
     with job.output.fitting() as steps:
+        folds = assessor.cross_validate(runs.train) if study.settings.cross_validated else None
+        if folds is not None:
+            summary["folds"] = folds.folds
         model = study.encoder(runs.train[0].response).fit(
             runs.train, **job.resources, checkpoint=IfNeeded(steps), progress=job.progress
         )

@@ -12,11 +12,16 @@ from calcarine.reports.traces import Traces
 from calcarine.study.file import Study
 from calcarine.study.kinds import SettingError
 from calcarine.study.schema import StatisticsTable
+from encoding.design.plan import Plan
+from encoding.design.resources import Checkpoint
+from encoding.encoder import contracted
 from encoding.model import Model
 from encoding.scorer import Scorer
 from encoding.scores import COUNT_METRICS, Scores
+from encoding.solvers.driver import plan_task
 from streams.compute.progress import Progress
 from streams.compute.spool import spooling
+from streams.compute.stages import JobPlan
 from streams.errors import InputError
 from streams.run import Run
 
@@ -30,6 +35,31 @@ class Assessor:
     study: Study
     resources: Mapping[str, Any]
     progress: Progress | None
+    checkpoint: Checkpoint = None
+
+    @property
+    def _for_steps(self) -> dict[str, Any]:
+        return {**self.resources, "checkpoint": self.checkpoint, "progress": self.progress}
+
+    def plans(self, train: list[Run], test: list[Run]) -> tuple[Plan, JobPlan]:
+        """Of the model's fit, and of that with its features and its statistics."""
+        from encoding.statistics.partition import subset_stage
+        from encoding.statistics.permutation import permutation_stage
+        from encoding.statistics.refitting import Refitting
+        from encoding.statistics.validation import fold_stage
+
+        settings, encoder = self.study.settings, self.study.encoder(train[0].response)
+        refitting = Refitting.of(encoder, train, test, **self.resources, planning=True)
+        fit = plan_task(contracted(encoder), refitting.task(refitting.runs))
+        stages, table = [fit.as_stage()], settings.statistics
+        if settings.cross_validated:
+            folds = (table.folds, table.by) if table else (None, None)
+            stages.insert(0, fold_stage(refitting, *folds))
+        if table and table.permutations:
+            stages.append(permutation_stage(test or train, table.permutations, refitting.resources))
+        if table and table.partition:
+            stages.append(subset_stage(refitting))
+        return fit, refitting.job_plan(*stages)
 
     def check(self, test: Sequence[Run]) -> None:
         """Refuse now what could otherwise be refused only after the fit."""
@@ -60,7 +90,7 @@ class Assessor:
     def cross_validate(self, runs: Sequence[Run]) -> "CrossValidation":
         table, encoder = self.study.settings.statistics, self.study.encoder(runs[0].response)
         folds = table.model_dump(include={"folds", "by"}) if table else {}
-        return cal.cross_validate(encoder, runs, **folds, **self.resources, progress=self.progress)
+        return cal.cross_validate(encoder, runs, **folds, **self._for_steps)
 
     def assess(
         self, model: "Model | CrossValidation", test: Sequence[Run], train: Sequence[Run] = ()
@@ -112,8 +142,7 @@ class Assessor:
                 n_permutations=table.permutations,
                 block=table.block,
                 seed=table.seed,
-                **self.resources,
-                progress=self.progress,
+                **self._for_steps,
             )
             found.add(tested)
             found.findings.append(
@@ -132,11 +161,7 @@ class Assessor:
             found.add(cal.noise_ceiling(test, model, **self.resources))
         if table.partition and train:
             encoder = self.study.encoder(train[0].response)
-            found.add(
-                cal.partition_variance(
-                    encoder, train, test, **self.resources, progress=self.progress
-                )
-            )
+            found.add(cal.partition_variance(encoder, train, test, **self._for_steps))
 
     def compare(
         self, first: "Predictor", second: "Predictor", runs: Sequence[Run], metric: Any

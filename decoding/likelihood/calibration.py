@@ -22,7 +22,7 @@ from encoding.model import Model, records_of
 from encoding.scores import Paired
 from encoding.solvers.driver import regressor_of
 from encoding.statistics.refitting import Refitting
-from encoding.statistics.validation import CrossValidation, fit_folds, fold_stages, require_room
+from encoding.statistics.validation import CrossValidation, fit_folds, fold_stage, require_room
 from streams.cleaning import SHARED
 from streams.compute.devices import Device
 from streams.compute.memory import on_budget
@@ -132,7 +132,7 @@ class Calibrating:
         operations = chosen * min(samples, chosen) * (4.0 * samples + _DECOMPOSING * chosen)
         seconds = operations * seconds_an_operation(work, refitting.device, np.float64)
         noise = Stage("Measuring the noise", 1, seconds, size, note=f"{chosen:,} channels")
-        return JobPlan([*fold_stages(refitting, self.folds, None), noise], work.workers)
+        return refitting.job_plan(fold_stage(refitting, self.folds, None), noise)
 
     def run(self, checkpoint: Checkpoint, progress: Progress | None) -> Calibration:
         model, work = self.model, on_cluster(progress)

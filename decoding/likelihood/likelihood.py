@@ -71,10 +71,14 @@ class Likelihood:
         """Where this process decodes. A cluster's client may lack its workers' card."""
         return device_here(self._asked)
 
+    @property
+    def step_device(self) -> str | Device:
+        """Where its steps run: on a cluster, the device that was named for the workers."""
+        return self.device if current_client() is None else self._asked
+
     def _calibrating(self, runs: Run | Sequence[Run], memory: str | float | None) -> Calibrating:
         Scorer.of(self.model).check_subject(runs := as_runs(runs))
-        device = self.device if current_client() is None else self._asked
-        settings = self.n_channels, self._allowed, self.regressor, device, memory
+        settings = self.n_channels, self._allowed, self.regressor, self.step_device, memory
         return Calibrating(self.model, marked(runs, self.model.design.spaces), *settings)
 
     @spooled

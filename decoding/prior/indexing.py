@@ -20,6 +20,8 @@ from decoding.prior.shards import DAMAGED, Part, Shard, read_npy
 from encoding.features.function.space import Function, function_mark
 from encoding.features.function.traits import known_by
 from streams.compute.devices import Device
+from streams.compute.stages import Stage
+from streams.compute.work import HERE, Workspace
 from streams.errors import InputError
 from streams.matrices import write_npy
 from streams.sources import BLOCK_BYTES, spans
@@ -35,9 +37,17 @@ _SAVED_EVERY_SECONDS = 60
 # To a model of movies, each still is shown for so many clips that the middle one sees no other.
 _STILL_CLIPS = 7
 _SIGNATURE_ROWS = 64
+# Each step on a cluster writes shards of its own, and a search slows if they are very small.
+_FEWEST_CLIPS, _STEPS_A_WORKER = 256, 4
+_TIMED_CLIPS = 8
+
+INDEXING = "Indexing"
+Wanted = tuple[Item, int, int | None]
+"""An item, and its clips [first, last). None is its end."""
+_Indexed = tuple[Part, NDArray[Any], NDArray[np.int8]]
 
 
-def index_folder(parent: Path, screen: Screen, device: Device) -> Path:
+def index_folder(parent: Path, screen: Screen, device: Device, create: bool = True) -> Path:
     """The folder for these features, whichever model asks.
 
     Settings do not say all: a function may be edited, or calcarine upgraded. So each folder keeps
@@ -55,6 +65,8 @@ def index_folder(parent: Path, screen: Screen, device: Device) -> Path:
     for number in itertools.count():
         folder = parent / f"features-{key}-{number}"
         if not (folder / "card.npy").exists():
+            if not create:
+                break
             with atomic(folder / "card.npy", overwrite=True) as draft:
                 write_npy(draft, card)
         with suppress(*DAMAGED):
@@ -74,50 +86,130 @@ class Indexer:
     skipped: dict[str, str]
     advance: Callable[[int], None]
     """Called with each number of items that have been dealt with."""
+    work: Workspace = HERE
     added: int = 0
     shards: list[Shard] = field(default_factory=list)
-    _pending: list[tuple[Part, NDArray[Any], NDArray[np.int8]]] = field(default_factory=list)
+    _pending: list[_Indexed] = field(default_factory=list)
     _pending_clips: int = 0
     _saved_at: float = field(default_factory=time.monotonic)
 
     def update(self, items: Sequence[Item]) -> list[tuple[Item, list[tuple[Shard, int, Part]]]]:
         """Each complete item, with its parts in order and the shard and row where each begins."""
-        self._open()
-        known = self._parts(items)
-        try:
-            for (kind, _), group in itertools.groupby(items, lambda i: (i.kind, i.archive)):
-                members = list(group)
-                todo = [item for item in members if not _complete(known[item])]
-                self.advance(len(members) - len(todo))
-                if kind == "image":
-                    self._add_stills(todo)
-                    continue
-                for item in todo:
-                    self._add_movie(item, sum(part.count for _, _, part in known[item]))
-                    self.advance(1)
-        finally:
-            self._save()
+        todo = self._lacking(items, tidy=True)
+        if self.work.client is None:
+            self.advance(len(items) - len(todo))
+            self._add(todo)
+        else:
+            steps = [(self._helper(), each) for each in self._in_steps(todo)]
+            for skipped, added in self.work.run(INDEXING, Indexer._add, steps):
+                self.skipped |= skipped
+                self.added += added
+            self._open(tidy=True)
         known = self._parts(items)
         current = {shard for parts in known.values() for shard, _, _ in parts}
         for shard in set(self.shards) - current:
             shutil.rmtree(shard.folder, ignore_errors=True)
         return [(item, parts) for item, parts in known.items() if _complete(parts)]
 
-    def _open(self) -> None:
+    def stage(self, items: Sequence[Item], name: str) -> Stage:
+        """What `update` would take. Its time is that of a few clips of each kind, scaled."""
+        steps = self._in_steps(self._lacking(items, tidy=False))
+        todo, clips, seconds = [each for step in steps for each in step if each[2]], 0, 0.0
+        for stills in (False, True):
+            if own := [each for each in todo if (each[0].kind == "image") == stills]:
+                count = sum((last or 0) - first for _, first, last in own)
+                seconds += count * self.work.call(Indexer._pace, self._helper(), own[:_TIMED_CLIPS])
+                clips += count
+        size, note = clips * (2 * self.screen.width + LENGTH), f"{clips:,} new clips"
+        return Stage(f"{INDEXING} ({name})", len(steps), seconds, disk=size, note=note)
+
+    def _pace(self, todo: Sequence[Wanted]) -> float:
+        """The seconds that a clip takes, or NaN if these cannot be read. Nothing is written."""
+        item, first, last = todo[0]
+        for count in (1, _TIMED_CLIPS):  # the first opens files and networks
+            started = time.perf_counter()
+            if item.kind == "image":
+                alike = [each for each, _, _ in todo[:count] if each.archive == item.archive]
+                pieces = list(self._stills(alike))
+            else:
+                pieces = list(self._pieces(item, first, min(first + count, last or 0)))
+        return (time.perf_counter() - started) / (sum(each[0].count for each in pieces) or math.nan)
+
+    def _helper(self) -> "Indexer":
+        """For a step, which knows of no other shard."""
+        return Indexer(self.folder, self.screen, self.device, {}, lambda _: None)
+
+    def _lacking(self, items: Sequence[Item], tidy: bool) -> list[Wanted]:
+        self._open(tidy)
+        return [
+            (item, sum(part.count for _, _, part in parts), None)
+            for item, parts in self._parts(items).items()
+            if not _complete(parts)
+        ]
+
+    def _in_steps(self, todo: Sequence[Wanted]) -> list[list[Wanted]]:
+        """Long movies in pieces, and short ones together. An unreadable one has no clips."""
+        movies = [item for item, _, _ in todo if item.kind != "image"]
+        count = min(len(movies), _STEPS_A_WORKER * self.work.workers)
+        groups = [movies[at::count] for at in range(count)]
+        counted = self.work.quiet.run("", _count_clips, [(self.screen, each) for each in groups])
+        totals = dict(zip(itertools.chain(*groups), itertools.chain(*counted), strict=True))
+        # Steps finish in any order, so an interruption can leave gaps.
+        kept, pieces = self._stored(), list[tuple[Item, int, int]]()
+        for item, done, _ in todo:
+            for first, last in list(spans(done, totals.get(item, 1), self._capacity)) or [(0, 0)]:
+                parts = (part for _, _, part in kept.get((item.label, first), []))
+                if not any(_is_of(part, item) and part.count == last - first for part in parts):
+                    pieces.append((item, first, last))
+        share = sum(last - first for _, first, last in pieces) // self.work.workers
+        most = min(max(share // _STEPS_A_WORKER, _FEWEST_CLIPS), self._capacity)
+        steps, clips = list[list[Wanted]](), most
+        for item, first, last in pieces:
+            if clips >= most:
+                steps.append([])
+                clips = 0
+            steps[-1].append((item, first, last or None))
+            clips += last - first
+        return steps
+
+    def _add(self, todo: Sequence[Wanted]) -> tuple[dict[str, str], int]:
+        """Returns `skipped` and `added`."""
+        try:
+            for (kind, _), group in itertools.groupby(todo, lambda w: (w[0].kind, w[0].archive)):
+                if kind == "image":
+                    for piece in self._stills([item for item, _, _ in group]):
+                        self._keep(*piece)
+                    continue
+                for wanted in group:
+                    # Only reading is guarded: a full disk is not the movie's fault.
+                    for piece in self._pieces(*wanted):
+                        self._keep(*piece)
+                    self.advance(1)
+        finally:
+            self._save()
+        return self.skipped, self.added
+
+    def _open(self, tidy: bool) -> None:
+        self.shards = []
         for folder in sorted([*self.folder.glob("shard-*"), *self.folder.glob(".partial-*")]):
             if shard := Shard.open(folder, self.screen.width):
                 self.shards.append(shard)
-            else:
+            elif tidy:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _parts(self, items: Sequence[Item]) -> dict[Item, list[tuple[Shard, int, Part]]]:
-        """For each item, the unbroken run of its current parts from its first clip."""
+    def _stored(self) -> dict[tuple[str, int], list[tuple[Shard, int, Part]]]:
+        """Every part, by its item's label and its first clip."""
         stored: dict[tuple[str, int], list[tuple[Shard, int, Part]]] = {}
         for shard in self.shards:
             rows = itertools.accumulate((part.count for part in shard.parts), initial=0)
             for row, part in zip(rows, shard.parts, strict=False):
                 stored.setdefault((part.label, part.first), []).append((shard, row, part))
+        return stored
+
+    def _parts(self, items: Sequence[Item]) -> dict[Item, list[tuple[Shard, int, Part]]]:
+        """For each item, the unbroken run of its current parts from its first clip."""
         known: dict[Item, list[tuple[Shard, int, Part]]] = {}
+        stored = self._stored()
         for item in items:
             known[item], done = [], 0
             while found := [p for p in stored.get((item.label, done), []) if _is_of(p[2], item)]:
@@ -129,20 +221,10 @@ class Indexer:
     def _capacity(self) -> int:
         return max(16, min(_SHARD_CLIPS, _SHARD_VALUES // self.screen.width))
 
-    def _add_movie(self, item: Item, done: int) -> None:
-        # Only reading is guarded: a full disk is not the movie's fault.
-        for piece in self._pieces(item, done):
-            self._keep(*piece)
-
-    def _pieces(self, item: Item, done: int) -> Iterator[tuple[Part, NDArray[Any], NDArray[Any]]]:
-        screen = self.screen
+    def _pieces(self, item: Item, done: int, stop: int | None) -> Iterator[_Indexed]:
         try:
-            if item.stream is None and not screen.pictures:
-                raise InputError(_NO_PICTURES)
-            movie = item.movie(screen.size) if item.stream is None else item.stream
-            if not (total := screen.clips_in(movie)):
-                raise InputError(f"it is shorter than a clip, {float(1 / screen.clip_rate):g} s")
-            for first, last in spans(done, total, self._capacity):
+            movie, total = _opened(self.screen, item)
+            for first, last in spans(done, min(stop or total, total), self._capacity):
                 part = Part(item.label, item.stamp, item.content, first, last - first, total)
                 yield part, *self._measure(movie, range(first, last))
         except (InputError, OSError) as error:
@@ -150,7 +232,7 @@ class Indexer:
                 raise
             self.skipped[item.label] = str(error)
 
-    def _add_stills(self, items: Sequence[Item]) -> None:
+    def _stills(self, items: Sequence[Item]) -> Iterator[_Indexed]:
         screen = self.screen
         if not screen.pictures:
             self.skipped.update(dict.fromkeys((item.label for item in items), _NO_PICTURES))
@@ -165,7 +247,7 @@ class Indexer:
                 for number, item in enumerate(item for batch, _ in read for item in batch):
                     row = slice(number * hold + hold // 2, number * hold + hold // 2 + 1)
                     part = Part(item.label, item.stamp, item.content, 0, 1, 1)
-                    self._keep(part, features[row], marks[row])
+                    yield part, features[row], marks[row]
             self.advance(last - first)
 
     def _readable(self, items: Sequence[Item]) -> list[tuple[Sequence[Item], NDArray[Any]]]:
@@ -218,6 +300,24 @@ class Indexer:
 
 
 _NO_PICTURES = "the model was not fitted on pictures; give the prior streams like its stimulus"
+
+
+def _opened(screen: Screen, item: Item) -> tuple[Stream, int]:
+    """A movie, and how many clips it has."""
+    if item.stream is None and not screen.pictures:
+        raise InputError(_NO_PICTURES)
+    movie = item.movie(screen.size) if item.stream is None else item.stream
+    if not (total := screen.clips_in(movie)):
+        raise InputError(f"it is shorter than a clip, {float(1 / screen.clip_rate):g} s")
+    return movie, total
+
+
+def _count_clips(screen: Screen, movies: Sequence[Item]) -> list[int]:
+    counts = [0] * len(movies)
+    for at, item in enumerate(movies):
+        with suppress(InputError, OSError):  # the step that indexes it says why
+            counts[at] = _opened(screen, item)[1]
+    return counts
 
 
 def _is_of(part: Part, item: Item) -> bool:

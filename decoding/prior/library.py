@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from decoding.prior.indexing import Indexer, index_folder
+from decoding.prior.indexing import INDEXING, Indexer, index_folder
 from decoding.prior.items import Item, list_items
 from decoding.prior.likeness import occurs_in
 from decoding.prior.screen import Screen
@@ -19,6 +19,8 @@ from decoding.prior.shards import Packed, Part, Shard
 from encoding.model import Model
 from streams.compute.devices import Device, resolve_device
 from streams.compute.progress import Progress
+from streams.compute.stages import JobPlan, planned_by
+from streams.compute.work import on_cluster
 from streams.errors import InputError
 from streams.storage.files import PathLike, cache_folder, existing
 from streams.storage.fingerprints import fingerprint
@@ -62,33 +64,60 @@ class Prior:
     def __repr__(self) -> str:
         return f"Prior({[s.name if isinstance(s, Stream) else str(s) for s in self.sources]})"
 
+    def _listed(
+        self, parent: Path, screen: Screen, skipped: dict[str, str]
+    ) -> Iterator[tuple[str, Path, list[Item]]]:
+        """Each source's name, the folder of its index, and what it holds."""
+        for source in self.sources:
+            items = list_items(
+                screen.paced(source) if isinstance(source, Stream) else source, skipped
+            )
+            key = str(source) if isinstance(source, Path) else (source.name, items[0].stamp)
+            yield source.name, parent / f"source-{fingerprint(key)}", items
+
+    @property
+    def _root(self) -> Path:
+        return self.folder or cache_folder() / "priors"
+
+    def _plan(self, model: Model, device: str | Device) -> JobPlan:
+        screen, work = Screen.of(model), on_cluster()
+        chosen = work.call(resolve_device, device)
+        parent = work.call(index_folder, self._root, screen, chosen, False)
+        stages = [
+            Indexer(folder, screen, chosen, {}, lambda _: None, work).stage(items, name)
+            for name, folder, items in self._listed(parent, screen, {})
+        ]
+        return JobPlan(stages, work.workers)
+
+    @planned_by(_plan)
     def index(
         self, model: Model, *, device: str | Device = "auto", progress: Progress | None = None
     ) -> "Index":
-        """Bring the index for `model`'s features up to date. An interrupted call carries on."""
+        """Bring the index for `model`'s features up to date. An interrupted call carries on.
+
+        With a dask.distributed Client in scope, its workers do so, on their `device`.
+        """
         import filelock
 
-        screen, chosen = Screen.of(model), resolve_device(device)
-        root = self.folder or cache_folder() / "priors"
+        screen, root = Screen.of(model), self._root
         root.mkdir(parents=True, exist_ok=True, mode=0o700 if self.folder is None else 0o777)
-        parent = index_folder(root, screen, chosen)
+        work = on_cluster(progress, root)
+        chosen = work.call(resolve_device, device)
+        parent = work.call(index_folder, root, screen, chosen)
         skipped: dict[str, str] = {}
-        sources = [screen.paced(s) if isinstance(s, Stream) else s for s in self.sources]
-        listings = [list_items(source, skipped) for source in sources]
-        total, done, added = sum(map(len, listings)), 0, 0
+        listings = list(self._listed(parent, screen, skipped))
+        total, done, added = sum(len(items) for _, _, items in listings), 0, 0
 
         def advance(count: int) -> None:
             nonlocal done
             done += count
             if progress:
-                progress("Indexing", done, total)
+                progress(INDEXING, done, total)
 
         found: dict[str, tuple[Item, list[tuple[Shard, int, Part]]]] = {}
-        for source, items in zip(sources, listings, strict=True):
-            name = str(source) if isinstance(source, Path) else (source.name, items[0].stamp)
-            folder = parent / f"source-{fingerprint(name)}"
+        for _, folder, items in listings:
             with filelock.FileLock(f"{folder}.lock"):
-                indexer = Indexer(folder, screen, chosen, skipped, advance)
+                indexer = Indexer(folder, screen, chosen, skipped, advance, work)
                 for item, parts in indexer.update(items):
                     found.setdefault(item.stamp if item.stream else item.label, (item, parts))
             added += indexer.added

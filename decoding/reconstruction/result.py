@@ -67,7 +67,7 @@ def reconstruct(
     if shown is None and isinstance(response, Run) and response.stimulus != {}:
         shown = response.stimulus
     seen = None if shown is None else _the_stream(shown, Screen.of(model))
-    index = prior.index(model, device=decoder.device, progress=progress)
+    index = prior.index(model, device=decoder.step_device, progress=progress)
     renderer = Renderer.of(index, size)
     left_out = index.occurring_in(seen) if seen is not None and exclude_shown else None
     if left_out is not None and left_out.all():

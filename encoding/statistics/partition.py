@@ -27,7 +27,7 @@ from streams.channels import Channels
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
 from streams.compute.spool import spooled
-from streams.compute.stages import JobPlan, planned_by
+from streams.compute.stages import JobPlan, Stage, planned_by
 from streams.errors import InputError
 from streams.matrices import Flags
 from streams.run import Run
@@ -102,13 +102,19 @@ def _subsets(encoder: Encoder, train: list[Run], test: list[Run]) -> list[Subset
 @spooled
 def _plan(encoder: Encoder, train: Any, test: Any, device: Any, memory: Any) -> JobPlan:
     train, test = as_runs(train), as_runs(test)
-    subsets = _subsets(encoder, train, test)
+    _subsets(encoder, train, test)
     refitting = Refitting.of(encoder, train, test, device, memory, planning=True)
+    return refitting.job_plan(subset_stage(refitting))
+
+
+def subset_stage(refitting: Refitting) -> Stage:
+    """What fitting every subset would take."""
+    encoder = refitting.encoder
     fits = [
         plan_task(contracted(_restricted(encoder, each)), refitting.task(refitting.runs, each))
-        for each in subsets
+        for each in _subsets(encoder, refitting.runs, refitting.test)
     ]
-    return JobPlan(refitting.stages(_STAGE, fits), refitting.resources.work.workers)
+    return refitting.stage(_STAGE, fits)
 
 
 @planned_by(_plan)

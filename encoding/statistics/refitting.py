@@ -29,7 +29,7 @@ from streams.compute.crew import alone
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
 from streams.compute.spool import spooling
-from streams.compute.stages import Stage
+from streams.compute.stages import JobPlan, Stage
 from streams.compute.work import Workspace, on_cluster
 from streams.io.arrays import read_array
 from streams.matrices import Flattened
@@ -187,23 +187,26 @@ class Refitting:
         inputs = design.inputs(runs, self.device)
         return Task(inputs, design.bands, self.resources, updatable=True, rate=design.rate)
 
-    def stages(self, name: str, fits: Sequence[Plan], disk: int = 0) -> list[Stage]:
-        """The features, and then the `fits`, which write `disk` bytes besides their own."""
+    def job_plan(self, *stages: Stage) -> JobPlan:
+        """The features, and then the `stages`."""
+        work = self.resources.work
+        features = extraction_stages(self.design, self.runs + self.test, self.device, work)
+        return JobPlan([*features, *stages], work.workers)
+
+    def stage(self, name: str, fits: Sequence[Plan], disk: int = 0) -> Stage:
+        """Of some `fits`, which write `disk` bytes besides their own."""
         work = self.resources.work
         side_by_side = work.workers <= _MOST_WORKERS_A_FIT * len(fits)
         own = max(each.disk * each.spills for each in fits)
         chunks = max(each.chunks for each in fits)
-        return [
-            *extraction_stages(self.design, self.runs + self.test, self.device, work),
-            Stage(
-                name,
-                len(fits) if side_by_side else None,
-                sum(each.seconds_at(fits[0].pace) for each in fits),
-                max(each.memory for each in fits),
-                disk + chunks + own * (min(work.workers, len(fits)) if side_by_side else 1),
-                f"{len(fits)} fits ({', '.join(dict.fromkeys(each.solver for each in fits))})",
-            ),
-        ]
+        return Stage(
+            name,
+            len(fits) if side_by_side else None,
+            sum(each.seconds_at(fits[0].pace) for each in fits),
+            max(each.memory for each in fits),
+            disk + chunks + own * (min(work.workers, len(fits)) if side_by_side else 1),
+            f"{len(fits)} fits ({', '.join(dict.fromkeys(each.solver for each in fits))})",
+        )
 
     @contextmanager
     def workspace(self, largest: Plan, fits: int, *settings: Any) -> Iterator[Workspace]:

@@ -68,7 +68,7 @@ def _checked(encoder: Encoder, runs: Run | Sequence[Run]) -> list[Run]:
 @spooled
 def _plan(encoder: Encoder, runs: Any, folds: Any, by: Any, device: Any, memory: Any) -> JobPlan:
     refitting = Refitting.of(encoder, _checked(encoder, runs), [], device, memory, planning=True)
-    return JobPlan(fold_stages(refitting, folds, by), refitting.resources.work.workers)
+    return refitting.job_plan(fold_stage(refitting, folds, by))
 
 
 @planned_by(_plan)
@@ -111,7 +111,7 @@ def require_room(runs: Sequence[Run]) -> None:
     require(_EACH_SAMPLE * count, f"cross-validating {count:,} samples", "pass fewer runs")
 
 
-def fold_stages(refitting: Refitting, folds: int | None, by: str | None) -> list[Stage]:
+def fold_stage(refitting: Refitting, folds: int | None, by: str | None) -> Stage:
     """What `fit_folds` would take, if no stimulus were repeated."""
     runs, regressor = refitting.runs, contracted(refitting.encoder)
     require_room(runs)
@@ -120,7 +120,7 @@ def fold_stages(refitting: Refitting, folds: int | None, by: str | None) -> list
     tasks = (refitting.task(outer.training(fold)[1]) for fold in range(len(outer.splits.names)))
     parts = 1 + (count := len(refitting.design.spaces)) * (count > 1)
     size = 4 * len(outer.splits.fold) * len(refitting.design.channels) * (1 + parts)
-    return refitting.stages(_STAGE, [plan_task(regressor, task) for task in tasks], size)
+    return refitting.stage(_STAGE, [plan_task(regressor, task) for task in tasks], size)
 
 
 def fit_folds(

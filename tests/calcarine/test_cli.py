@@ -145,3 +145,32 @@ def test_a_scheduler_gives_the_same_model(lab, command):
         command("fit", lab.study(), "--scheduler", cluster.scheduler_address)
         assert cluster.scheduler.n_tasks > 3
     lab.assert_fitted_on(1, 2)
+
+
+STATISTICS = "[features.again]\nkind = 'events'\n[statistics]\npermutations = 20\n"
+
+
+def test_a_dry_run_lists_the_statistics(lab, command):
+    printed = command("fit", lab.study(bottom=STATISTICS + "partition = true"), "--dry-run")
+    assert "20 permutations of 10 channels" in printed and "3 fits" in printed
+    study = lab.study(bottom=STATISTICS, swap=("[10]", "'cross-validation'"))
+    stages = {each.name: each.steps for each in cal.plan(cal.fit_study, study).stages}
+    assert stages == {"Cross-validating": 3, "Fitting": None, "Permuting": 1}
+    assert lab.leftovers() == []
+
+
+def test_a_study_s_folds_are_kept_beside_its_output(lab, monkeypatch):
+    monkeypatch.setattr("encoding.solvers.driver._CHECKPOINT_ABOVE", 0)
+    study, reports = lab.study(swap=("[10]", "'cross-validation'")), []
+
+    def progress(*report):
+        reports.append(report)
+        if report == ("Cross-validating", 2, 3) and reports.count(report) == 1:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cal.fit_study(study, progress=progress)
+    assert lab.leftovers() == ["study-results.checkpoint"]
+    assert cal.fit_study(study, progress=progress).scores.r[:6].min() > 0.5
+    assert [done for stage, done, _ in reports if stage == "Cross-validating"] == [0, 1, 2, 2, 3]
+    assert lab.leftovers() == ["study-results"]

@@ -45,6 +45,15 @@ def test_prior_decode_and_reconstruct(tmp_path):
     model, out = tmp_path / "fit", tmp_path / "seen"
     command("fit", study, "--out", model)
 
+    options = ("--prior", tmp_path / "clips", "--out", out, "--dry-run")
+    plans = [
+        command("prior", model, tmp_path / "clips", "--dry-run"),
+        command("decode", model, study, "--dry-run"),
+        command("reconstruct", model, study, *options),
+    ]
+    assert ["200 new clips" in each for each in plans] == [True, False, True]
+    assert ["measuring the noise" in each for each in plans] == [False, True, True]
+    assert not out.exists()
     first, second = (command("prior", model, tmp_path / "clips") for _ in range(2))
     assert "newly indexed  200" in first and "newly indexed  0" in second and "bad.mp4" in second
 

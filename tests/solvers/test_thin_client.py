@@ -2,15 +2,14 @@
 
 import os
 import tracemalloc
-from dataclasses import dataclass
 
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client
 from sklearn.base import clone
 from sklearn.linear_model import Ridge
-from strict_device import StrictDevice
+from strict_device import FarDevice
 
 import calcarine as cal
 from encoding.solvers.kernel import engine
@@ -27,36 +26,6 @@ REGRESSORS = {
     "iterative": cal.KernelRidgeCV(n_centers=100, solver="iterative", tol=1e-5, gamma="scale"),
     "boosting": cal.BoostedVolterra(order=1, n_units=4, max_rounds=1),
 }
-
-
-@dataclass(frozen=True)
-class FarDevice(StrictDevice):
-    """A card that the process `client` cannot reach."""
-
-    client: int = 0
-
-    def _reach(self):
-        assert os.getpid() != self.client, "the client used the workers' card"
-
-    @property
-    def xp(self):
-        self._reach()
-        return super().xp
-
-    def put(self, values, dtype=None):
-        self._reach()
-        return super().put(values, dtype)
-
-    def free_memory(self):
-        self._reach()
-        return 10**9
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-    with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as started:
-        yield started
 
 
 def recorded(folder, length, width):

@@ -8,20 +8,13 @@ from collections import Counter
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster, wait
+from distributed import Client, wait
 
 import calcarine as cal
 from streams.compute import work
 
 ENCODER = cal.Encoder(cal.Raw(), cal.Lags(0, 0.02))
 LENGTH, WIDTH, CHUNK = 40_000, 32, 10_000
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-    with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as started:
-        yield started
 
 
 @pytest.fixture
