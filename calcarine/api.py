@@ -57,6 +57,7 @@ from encoding.features.base import FeatureSpace
 from encoding.features.bases.space import Basis
 from encoding.features.categories.space import Categories
 from encoding.features.categories.taxonomy import Taxonomy
+from encoding.features.cochleagram import Cochleagram, Envelope
 from encoding.features.events import Events
 from encoding.features.function.space import Function
 from encoding.features.gabors import Gabors
@@ -95,8 +96,12 @@ from encoding.statistics.permutation import Significance, permutation_test
 from encoding.statistics.resampling import Estimate
 from encoding.statistics.rescaling import TimeRescaling, time_rescaling
 from encoding.statistics.validation import CrossValidation, cross_validate
+from encoding.tuning.course import ScoresOverTime, scores_over_time
+from encoding.tuning.curves import TuningCurves, tuning_curves
 from encoding.tuning.experiments.battery import Tuning, probe
 from encoding.tuning.fields import ReceptiveFields, receptive_fields
+from encoding.tuning.rasters import Rasters, rasters
+from encoding.tuning.spectrotemporal import STRF, strf
 from encoding.tuning.spike_filters import Coupling, SpikeFilters, spike_filters
 from encoding.tuning.volterra.orders import OrderScores, score_orders
 from encoding.tuning.volterra.series import Components, Volterra, volterra
@@ -105,7 +110,10 @@ from streams.cleaning import Cleaning
 from streams.compute.memory import OutOfMemoryError
 from streams.compute.stages import JobPlan, Stage, plan
 from streams.ephys.detection import bandpass, detect_spikes
+from streams.ephys.factors import read_factors
 from streams.ephys.frames import transfer_times
+from streams.ephys.pulses import edge_times, find_frames
+from streams.ephys.sessions import match_units
 from streams.ephys.spike_files.nwb import read_trials
 from streams.ephys.spike_files.reader import read_spikes
 from streams.ephys.spikes import Spikes
@@ -123,6 +131,7 @@ from streams.io.brain.maps import write_map, write_stream
 from streams.io.events import read_events
 from streams.io.images import read_images
 from streams.io.labels.reader import read_labels
+from streams.io.signals import read_signal
 from streams.io.video.frames import read_video, write_video
 from streams.io.words.reader import read_words
 from streams.resampling import resample

@@ -32,6 +32,7 @@ from streams.compute.resident import resident_matrix
 from streams.compute.spool import spooled
 from streams.errors import InputError
 from streams.run import Run, Stimuli
+from streams.signals.gaps import all_bridged
 from streams.storage.archive import save_archive
 from streams.storage.files import PathLike
 from streams.storage.records import storable
@@ -143,6 +144,7 @@ class Model:
         duration: Number | None = None,
         space: str | None = None,
         history: bool = False,
+        fill_gaps: bool = False,
         device: str | Device = "auto",
     ) -> Stream:
         """The predicted response, lazily, at the response's rate and in its cleaned units.
@@ -151,8 +153,9 @@ class Model:
         passed, or for `duration` seconds. With `space`, it is what that feature space adds.
         It is from the stimulus alone. With `history`, a model with spike history also sees the
         Run's spikes before each sample.
+        It is NaN where a lag reaches a gap in a signal, unless `fill_gaps` holds the last value.
         """
-        source, clock = self._prediction(stimulus, duration, space, history, device)
+        source, clock = self._prediction(stimulus, duration, space, history, fill_gaps, device)
         return Stream(source, clock.rate, clock.start, self.channels)
 
     def simulate(
@@ -167,7 +170,8 @@ class Model:
     ) -> SpikeTrains:
         """Counts drawn from a model of counts. History and coupling act on the drawn spikes.
 
-        Of a Run it takes only the stimulus, the clock and the day.
+        Of a Run it takes only the stimulus, the clock and the day. In a gap, a signal holds its
+        last value.
 
         Parameters
         ----------
@@ -176,7 +180,7 @@ class Model:
             unit's largest in training, and the result's `runaway` names the units that stay there.
             "error" refuses such a result.
         """
-        source, clock = self._prediction(stimulus, duration, None, False, device)
+        source, clock = self._prediction(stimulus, duration, None, False, True, device)
         return spike_trains(source, clock, self.channels, seed, runaway, memory)
 
     def _prediction(
@@ -185,6 +189,7 @@ class Model:
         duration: Number | None,
         space: str | None,
         history: bool,
+        fill_gaps: bool,
         device: str | Device,
     ) -> tuple[Prediction, Clock]:
         chosen, stimulus, fit = resolve_device(device), streams_of(stimulus), self.solution
@@ -205,6 +210,7 @@ class Model:
             stimulus = stimulus.stimulus
         else:
             clock = prediction_clock(self.design, stimulus, duration)
+            stimulus = all_bridged(stimulus, clock)
         if not clock.length:
             raise InputError(
                 f"the stimulus must last a response sample, {1 / self.rate:g} s, or more"
@@ -212,7 +218,8 @@ class Model:
         features = self.design.features(stimulus, clock, chosen)
         only = None if space is None else [self.design.space_index(space)]
         name = stimulus_for(next(iter(self.design.spaces)), stimulus).name
-        return Prediction(fit, features, only, chosen, name), clock
+        gaps = None if fill_gaps else self.design.gaps(stimulus, clock)
+        return Prediction(fit, features, only, chosen, name, gaps), clock
 
     @spooled
     def score(

@@ -6,6 +6,7 @@ from functools import partial
 
 from encoding.counts import Counted, count_scores
 from encoding.design.bands import reach_of
+from encoding.design.observation import rows_in
 from encoding.design.recipe import Design
 from encoding.holdout.record import without
 from encoding.holdout.showings import first_showings
@@ -46,7 +47,8 @@ class Predicted:
         self, memory: str | float | None, device: Device = HOST, work: Workspace = HERE
     ) -> Paired:
         """The other samples' cleaned responses, beside the predictions."""
-        kept, left_out = without(self.runs, self.seen, self.design.cleaning)
+        runs = list(map(self.design.without_gaps, self.runs))
+        kept, left_out = without(runs, self.seen, self.design.cleaning)
         runs = list(kept.values())
         inputs = replace(self.design, spaces={}).inputs(runs, Device())
         if not self.baselines:
@@ -60,7 +62,8 @@ class Predicted:
             device,
             work,
         )
-        paired.numbers, paired.n_left_out, paired.checked = list(kept), left_out, self.checked
+        paired.numbers = [list(kept)[run] for run in paired.numbers]
+        paired.n_left_out, paired.checked = left_out, self.checked
         return paired
 
     def scored(
@@ -74,7 +77,11 @@ class Predicted:
         whole = None
         if self.with_history is not None:
             series, noise = self.with_history
-            own, budget = [series[n] for n in paired.numbers], memory_budget(memory, HOST)
+            pairs, budget = (
+                zip(paired.numbers, paired.inputs, strict=True),
+                memory_budget(memory, HOST),
+            )
+            own = [rows_in(each.piece, series[number], each.length) for number, each in pairs]
             beside = Paired(paired.inputs, [own], paired.days.tolist(), budget, None, device, work)
             whole = Counted(beside, noise, history=True)
         try:

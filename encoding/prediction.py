@@ -2,15 +2,18 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from encoding.solvers.contract import Fit
 from streams.compute.devices import Device
-from streams.matrices import LazyMatrix, Matrix
+from streams.matrices import Flags, LazyMatrix, Matrix
 from streams.sources import Origins, Source
 
 
 class Prediction(Source):
+    """NaN at the samples that `gaps` flags."""
+
     computed = True
 
     def __init__(
@@ -20,9 +23,10 @@ class Prediction(Source):
         only: list[int] | None,
         device: Device,
         name: str,
+        gaps: Flags | None = None,
     ) -> None:
         self.solution, self.features, self.only = solution, features, only
-        self.device, self.name = device, name
+        self.device, self.name, self.gaps = device, name, gaps
         self.shape, self.dtype = (len(features[0]), len(solution.faults)), solution.dtype
 
     @property
@@ -39,6 +43,9 @@ class Prediction(Source):
         return self.read_columns(start, stop, slice(None))
 
     def read_columns(self, start: int, stop: int, columns: slice) -> NDArray[Any]:
-        return self.solution.predict(
+        values = self.solution.predict(
             self.features, start, stop, self.device, columns, self.only, self.name
+        )
+        return (
+            values if self.gaps is None else np.where(self.gaps[start:stop, None], np.nan, values)
         )

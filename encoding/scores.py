@@ -6,12 +6,13 @@ from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from encoding.design.baselines import group_means, group_sums
+from encoding.design.observation import in_pieces, rows_in, spread
 from encoding.design.recording import Inputs
 from encoding.holdout.record import and_left_out
 from encoding.notebook import distributions_table
@@ -25,9 +26,6 @@ from streams.compute.work import HERE, Workspace
 from streams.errors import InputError
 from streams.matrices import Flattened, LazyMatrix, Matrix, Values, rows_a_block
 from streams.sources import block_bytes, spans
-
-if TYPE_CHECKING:
-    pass
 
 BLOCK_VALUES = 2**20
 _ON_CARD = 2**14, 2**25
@@ -190,7 +188,8 @@ class ReadAhead(LazyMatrix):
 class Paired:
     """Runs' responses and one or more predictions of them, cleaned alike and read by blocks.
 
-    `predictions[i][run]` is a lazy (samples, channels) matrix. Each is computed once.
+    `predictions[i][run]` is a lazy (samples, channels) matrix. Each is computed once. A run in
+    which a unit is found or lost counts as several here, as `in_pieces` cuts it.
     """
 
     def __init__(
@@ -204,16 +203,16 @@ class Paired:
         work: Workspace = HERE,
     ) -> None:
         self.inputs, self.width = list(inputs), inputs[0].response.shape[1]
-        self.numbers = list(range(len(inputs)))
-        """The runs' places among those that were given, of which some may have been left out."""
         self.n_left_out, self.checked, self._find_origins = 0, True, find_origins
-        self.days = np.unique([str(day) for day in days], return_inverse=True)[1]
-        self.groups = np.unique([each.group for each in inputs], return_inverse=True)[1]
         series = [[each.response for each in inputs], *predictions]
         size = sum(matrix.dtype.itemsize * np.prod(matrix.shape) for s in series for matrix in s)
         work = work.quiet
         work = work.on_scratch() if size > budget / 4 or work.client is not None else work
         self.series = _cleaned(self.inputs, series, budget, device, work)
+        self.numbers = self._cut(device, work)
+        """The runs' places among those that were given, of which some may have been left out."""
+        self.days = np.unique([str(days[run]) for run in self.numbers], return_inverse=True)[1]
+        self.groups = np.unique([each.group for each in self.inputs], return_inverse=True)[1]
         summaries = [each.summary for each in self.series[0]]
         self.counts = np.array([each.count * ~each.absent for each in summaries])
         """Valid samples, (runs, channels): zero where a run lacks the channel."""
@@ -224,10 +223,22 @@ class Paired:
         ]
         self.usable = ~np.any(broken, axis=0) & self.counts.any(axis=0)
 
+    def _cut(self, device: Device, work: Workspace) -> list[int]:
+        """Put pieces in place of the runs that need it, and give the run that each is from."""
+        pairs = zip(self.inputs, self.series[0], strict=True)
+        cut = [in_pieces(whole, own.summary) for whole, own in pairs]
+        parts = [(run, each) for run, own in enumerate(cut) for each in own]
+        if len(parts) > len(cut):
+            self.inputs = [each for _, each in parts]
+            values = ([cast(Matrix, each.values) for each in own] for own in self.series)
+            series = [[rows_in(i.piece, own[run], i.length) for run, i in parts] for own in values]
+            self.series = _summarised(self.inputs, series, device, work)
+        return [run for run, _ in parts]
+
     @cached_property
     def origins(self) -> list[NDArray[np.intp]] | None:
         """For each run, where among all samples each one's stimulus is first shown, if known."""
-        return None if self._find_origins is None else self._find_origins()
+        return None if self._find_origins is None else spread(self._find_origins(), self.inputs)
 
     def for_steps(self) -> "Paired":
         """Without the runs that its `origins` come from, which a step need not be sent."""
@@ -311,10 +322,19 @@ def _cleaned(
                 ahead = index and isinstance(matrix, Flattened)
                 wanted[name] = ReadAhead(matrix, budget) if ahead else matrix  # type: ignore[arg-type]
     matrices |= zip(wanted, work.copy("Predicting", wanted), strict=True)
+    held = [
+        [matrices[f"{index}-{run}"] for run in range(len(inputs))] for index in range(len(series))
+    ]
+    return _summarised(inputs, held, device, work)
+
+
+def _summarised(
+    inputs: Sequence[Inputs], series: Sequence[Sequence[Matrix]], device: Device, work: Workspace
+) -> list[list[Cleaned]]:
     steps = [
-        (matrices[f"{index}-{run}"], each.valid, each.nuisance, each.standardize and not index)
-        for index in range(len(series))
-        for run, each in enumerate(inputs)
+        (matrix, each.valid, each.nuisance, each.standardize and not index)
+        for index, own in enumerate(series)
+        for matrix, each in zip(own, inputs, strict=True)
     ]
     summaries = work.run("Summarising", partial(summarize, device=device), steps)
     cleaned = [Cleaned(step[0], own, *step[2:]) for step, own in zip(steps, summaries, strict=True)]

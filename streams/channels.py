@@ -62,3 +62,24 @@ class Columns(Channels):
 
     def describe(self) -> dict[str, NDArray[Any]]:
         return self.properties
+
+
+MATCHED = "matched"
+"""The sorting of units whose names say which cell they are."""
+
+
+@storable("units")
+@dataclass(frozen=True, eq=False)
+class Units(Columns):
+    """Sorted units, whose names mean something only within one `sorting`."""
+
+    sorting: str
+
+    def difference(self, other: Channels) -> str | None:
+        if isinstance(other, Units) and other.sorting != self.sorting:
+            return (
+                "they come from two sortings, in which equal cluster numbers are not one cell. "
+                "Join the sessions with `match_units`, or if they were sorted together, give "
+                "`read_spikes` the same `sorting` for each"
+            )
+        return super().difference(other)

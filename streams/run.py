@@ -11,6 +11,8 @@ from streams.clock import Clock
 from streams.compute.devices import to_host
 from streams.errors import InputError
 from streams.events import EventTable
+from streams.signals.alignment import beside, frames_of, is_on_recording_clock, refuse_two_clocks
+from streams.signals.gaps import bridged, in_gaps
 from streams.sources import SlicedSource
 from streams.stream import Stream, streams_of
 
@@ -25,13 +27,14 @@ class Run:
     Parameters
     ----------
     stimulus : Stream, EventTable, or a mapping of them
-        At any rate. In a mapping, each feature space gets the stimulus that has its name.
+        At any rate. In a mapping, each feature space gets the stimulus that has its name. A
+        signal from `Stream.from_samples` is cut to the response, and its gaps make samples invalid.
     response : Stream
         An xarray object with a time coordinate is taken as a Stream, here and as a stimulus.
     labels : mapping
         Such as `{"day": 3}`.
     valid : array of bool, one a response sample
-        False for samples to leave out, such as censored volumes.
+        False for samples to leave out, such as censored volumes. A signal may be NaN there.
     confounds : array, (response samples, signals)
         Projected out of the responses and of the lagged features.
     identity : a label, an array with one for each response sample, or an EventTable
@@ -69,7 +72,8 @@ class Run:
         kept = self._covered(stimuli, trim)
         if kept != slice(0, len(response)):
             self.response = response[kept]
-        self.valid = None if flags is None or flags[kept].all() else flags[kept]
+        self.valid = None if flags is None else flags[kept]
+        self._align(stimuli)
         self.confounds = None if signals is None else signals[kept]
         self.identity = shown[kept] if isinstance(shown, np.ndarray) else shown
         if self.valid is not None and not self.valid.any():
@@ -80,6 +84,25 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({self.stimulus!r}, {self.response!r}, labels={self.labels!r})"
+
+    def _align(self, stimuli: list[Stimulus]) -> None:
+        """Put signals with time stamps on the response's clock, and leave out any signal's gaps."""
+        clock, made = self.response.clock, {}
+        valid = np.ones(clock.length, bool) if self.valid is None else self.valid.copy()
+        for given in stimuli:
+            if isinstance(given, Stream) and id(given) not in made:
+                signal = beside(given, self.response) if self._is_stamped(given) else given
+                made[id(given)] = signal = bridged(signal, clock, self.valid)
+                if (gaps := in_gaps(signal, clock)) is not None:
+                    valid &= ~gaps
+        if not isinstance(self.stimulus, Mapping):
+            self.stimulus = made.get(id(self.stimulus), self.stimulus)
+        elif any(made.get(id(each), each) is not each for each in stimuli):
+            self.stimulus = {name: made.get(id(each), each) for name, each in self.stimulus.items()}
+        self.valid = None if valid.all() else valid
+
+    def _is_stamped(self, stimulus: Stream) -> bool:
+        return stimulus.clock != self.response.clock and is_on_recording_clock(stimulus)
 
     def _check_length(self, values: NDArray[Any], what: str) -> None:
         if values.ndim == 0 or len(values) != len(self.response):
@@ -152,10 +175,13 @@ class Run:
                 slack = Fraction(0)  # on one grid, a missing row is a mistake and not rounding
             else:
                 slack = 1 / min(shown.rate, clock.rate)
-            if (
-                not trim
-                and max(abs(shown.start - clock.start), abs(shown.stop - clock.stop)) > slack
-            ):
+            differs = max(abs(shown.start - clock.start), abs(shown.stop - clock.stop)) > slack
+            if self._is_stamped(stimulus):
+                if not trim or frames_of(self.response) is not None:
+                    continue
+            elif differs and not _are_frames(stimulus, stimuli, clock):
+                refuse_two_clocks(stimulus, self.response)
+            if differs and not trim:
                 raise InputError(
                     f"{self}: the stimulus {stimulus.name} {_extent(shown)} but the response "
                     f"{_extent(clock)}; check their rates, or pass trim=True to use only the time "
@@ -176,6 +202,12 @@ class Run:
                 f"{float(clock.stop):g} s (the last at {events.onset[-1]:g} s); onsets must be in "
                 "seconds. Pass trim=True if the recording stopped early"
             )
+
+
+def _are_frames(stimulus: Stream, stimuli: list[Stimulus], clock: Clock) -> bool:
+    """Whether a response on `clock` can have been counted by the frames of this stimulus."""
+    alike = [each for each in stimuli if isinstance(each, Stream) and each.rate == clock.rate]
+    return stimulus in alike and (stimulus.ndim > 2 or stimulus is alike[0])
 
 
 def _as_text(label: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import calcarine
 from calcarine.jobs import results
 from calcarine.jobs.job import Job, Opened
+from calcarine.jobs.pictures import add_pictures
 from calcarine.jobs.placement import flatmap_settings, placement
 from calcarine.jobs.report.writing import report_fit, report_name
 from calcarine.jobs.results import MODEL, StudyResult
@@ -193,6 +194,7 @@ def _write(
     added: Sequence[RunEntry],
 ) -> StudyResult:
     scored.maps |= training_scores(model)
+    add_pictures(scored, model, job.study, runs.train)
     folder = job.output.folder
     record = {
         **results.outcome(scored),

@@ -12,7 +12,7 @@ from calcarine.jobs.job import Job
 from calcarine.jobs.results import Destination
 from calcarine.study.finding import find_runs
 from calcarine.study.runs import RunFiles, split
-from calcarine.study.spikes import SpikeFiles, trials_of
+from calcarine.study.spikes import SpikeFiles, trials_for
 from streams.errors import InputError
 from streams.io.tables.writer import write_frame
 from streams.run import Run
@@ -41,6 +41,8 @@ def judge_study(job: Job, blank: Window | None, destination: Destination) -> dic
             enough = len(_repeated(runs.train)) >= 2
             table = _by_days(job, runs.train if enough else [*runs.train, *runs.test])
             scored = not enough or job.study.settings.cross_validated
+    if spikes.matched:  # a session is not expected to have the cells of the others
+        table = table[~table["verdict"].isin(["absent", "no trials"])]
     # Runs that are to be scored may show that a cell was lost, but not pick those that did well.
     weak = ["unclear", "unreliable"] if scored else []
     good = table["verdict"].isin(["included", "reference", "same", *weak])
@@ -77,7 +79,8 @@ def _by_trials(
             rests += [_rates(trials, blank)] if blank else []
             # An image's number means the same only among runs that show the same files.
             images = repr([each.paths for each in files.stimuli.values()])
-            shown.append(trials.shown * len(runs) + sets.setdefault(images, len(sets)))
+            number = sets.setdefault(images if trials.shown.dtype.kind in "iu" else "", len(sets))
+            shown.append(np.char.add(f"{number} ", np.char.zfill(trials.shown.astype(str), 15)))
         repeats = cal.stack_repeats(np.concatenate(rates), np.concatenate(shown))
         if len(repeats) < 2:
             raise InputError(f"{files.name}: no image is shown twice, so sites cannot be judged")
@@ -91,7 +94,8 @@ def _by_trials(
 def _used(files: RunFiles, run: Run, spikes: SpikeFiles) -> "cal.Trials":
     """The trials behind the run's valid samples, which leaves out other parts and `censor`."""
     options = files.response.options
-    trials = trials_of(spikes[files.response], options["trial_table"])
+    assert isinstance(run.stimulus, dict)
+    trials = trials_for(spikes[files.response], run.stimulus, options["trial_table"])
     samples = trials.shown if options.get("average") else np.arange(len(trials))
     used = (each := np.unique(samples))[files.rows(len(each))]
     return trials[np.isin(samples, used if run.valid is None else used[run.valid])]

@@ -11,7 +11,7 @@ import numpy as np
 
 import calcarine as cal
 from calcarine.jobs.output import Output
-from calcarine.reports.assessment import Assessment
+from calcarine.reports.assessment import Assessment, left_out
 from encoding.loading import load
 from encoding.model import Model
 from encoding.results import STANDARD, Maps, Quantities, Result
@@ -174,6 +174,10 @@ def write_maps(
     elif picture and "cv_r2" in maps:
         options = {"label": STANDARD["cv_r2"].label, "vmin": 0, **picture}
         cal.flatmap(maps["cv_r2"], channels=channels, **options).savefig(folder / FLATMAP)
+    for name, result in found.pictures.items():
+        with left_out(name, found.findings):
+            if (figure := result.plot()) is not None:
+                figure.savefig(folder / name, dpi=150)
     if found.orders is not None:
         found.orders.plot().savefig(folder / ORDERS, dpi=150)
 

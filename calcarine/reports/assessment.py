@@ -37,6 +37,8 @@ class Assessment:
     traces: Traces | None = None
     results: dict[str, Any] = field(default_factory=dict)
     quantities: dict[str, Quantity] = field(default_factory=dict)
+    pictures: dict[str, Result] = field(default_factory=dict)
+    """Results whose plots become files, by the file's name."""
 
     @classmethod
     def of(cls, scores: Scores) -> "Assessment":

@@ -28,8 +28,8 @@ def checks_of(
         yield "warning", f"Not fitted: {count:,} of {total:,} {plural}, which are {reason}."
     if model.solution.takes_runs or Scorer.of(model).knows_stimuli:
         runs = model.solution.earlier.recordings if model.solution.takes_runs else model.runs
-        length, valid = np.sum([(len(f := each.flags()), f.sum()) for each in runs], axis=0)
-        yield _censored("training", int(length), int(valid))
+        length = sum(run.samples for run in model.runs)
+        yield _censored("training", length, sum(int(each.flags().sum()) for each in runs))
     if traces is not None:
         yield _censored("held-out", traces.length, traces.valid)
         if traces.valid < _FEW_SAMPLES:

@@ -59,7 +59,10 @@ class Traces:
                     out[low:high, start + rows] = np.where(present, values, np.nan).T
         length = sum(len(each.response) for each in paired.inputs)
         count = sum(each.count for each in paired.inputs)
-        pieces = [(paired.numbers[run], first, last) for run, first, last in pieces]
+        pieces = [
+            (paired.numbers[run], paired.inputs[run].first + first, paired.inputs[run].first + last)
+            for run, first, last in pieces
+        ]
         return cls(channels, both[0], both[1], pieces, length, count)
 
     def packed(self, rate: float, names: list[str]) -> Packed | None:

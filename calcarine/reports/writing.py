@@ -99,7 +99,11 @@ def _assess(
             held_out,
             held_out.paired if isinstance(held_out, CrossValidation) else None,
         )
-        names = [] if paired is None else [each.name for each in paired.inputs]
+        names = (
+            [str(run) for run in held_out.predicted.runs]
+            if isinstance(held_out, CrossValidation)
+            else []
+        )
     else:
         runs = as_runs(held_out)
         Scorer.of(model).refuse_fitted(

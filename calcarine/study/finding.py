@@ -141,8 +141,9 @@ class _Finder:
             paths = [self.path(text, labels, key) for text in table.path]
         if not paths:
             raise SettingError(f"{list(tables)[-1]}.path", "is missing")
-        if isinstance(options.get("key"), str):
-            options["key"] = fill(options["key"], labels)
+        for key in ("key", "times", "sorting"):
+            if isinstance(options.get(key), str):
+                options[key] = fill(options[key], labels)
         for key in TIME_FILES:
             if isinstance(times := options.get(key), str):
                 options[key] = self.path(times, labels, f"response.{key}")

@@ -9,6 +9,7 @@ from typing import Any
 from calcarine.study.kinds import (
     ENDINGS,
     READERS,
+    SOUND_SPACES,
     TABLE_READERS,
     TIME_FILES,
     SettingError,
@@ -45,11 +46,16 @@ class Input:
         name = self.paths[0].name.lower()
         if self.options.keys() & TIME_FILES or (self.paths[0] / "spike_times.npy").exists():
             return "spikes"
+        if "factors" in self.options:
+            return "factors"
+        timed = is_table(self.paths[0]) and self.use == "basis" and "rate" not in self.options
+        if timed or self.options.keys() & {"columns", "times", "max_gap"}:
+            return "signal"
         if name.endswith(".nwb") and self.use != "response":
             return "trials"
         for reader, endings in ENDINGS.items():
             if name.endswith(endings):
-                return "audio" if (reader, self.use) == ("video", "spectrogram") else reader
+                return "audio" if reader == "video" and self.use in SOUND_SPACES else reader
         if is_table(self.paths[0]):
             return TABLE_READERS.get(self.use, "array")
         if self.paths[0].is_dir() or not self.paths[0].exists():

@@ -30,6 +30,8 @@ FEATURES = {
     "language_model": "LanguageModel",
     "word_rate": "WordRate",
     "spectrogram": "Spectrogram",
+    "cochleagram": "Cochleagram",
+    "envelope": "Envelope",
 }
 LEARNT = ("learnt", "digest", "module", "known", "projection")
 """Fields of feature spaces that a fit fills in."""
@@ -42,6 +44,7 @@ PATHS = {
 }
 """The settings of feature spaces that may name files."""
 WORD_SPACES = ("word_embedding", "cooccurrence", "language_model")
+SOUND_SPACES = ("spectrogram", "cochleagram", "envelope")
 REGRESSORS = {
     "ridge": "RidgeCV",
     "banded_ridge": "BandedRidgeCV",
@@ -58,6 +61,8 @@ READERS = {
     "array": "read_array",
     "spikes": "read_spikes",
     "trials": "read_trials",
+    "factors": "read_factors",
+    "signal": "read_signal",
     "labels": "read_labels",
     "words": "read_words",
     "audio": "read_audio",
@@ -71,7 +76,7 @@ ENDINGS = {
     "words": (".textgrid", ".srt", ".vtt"),
     "audio": (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff"),
 }
-TIME_FILES = ("frame_times", "trial_table")
+TIME_FILES = ("frame_times", "trial_table", "matches")
 """The settings of a response of spikes that name a further file."""
 TABLE_READERS = {
     "events": "events",

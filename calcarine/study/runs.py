@@ -12,6 +12,7 @@ from calcarine.study.file import Study
 from calcarine.study.inputs import Input
 from calcarine.study.kinds import SettingError
 from calcarine.study.schema import ConfoundsTable
+from calcarine.study.sessions import match_sessions
 from calcarine.study.spikes import Counted, SpikeFiles, read_counts
 from streams.channels import Channels
 from streams.geometry import Voxels
@@ -175,6 +176,7 @@ def open_runs(
     wholes: dict[int, Run] = {}  # parts of one recording share it
     with study.blamed():
         spikes = spikes or SpikeFiles(study.usual_settle)
+        match_sessions(found, spikes, study.path.parent, like)
         for run in found:
             if id(run.response) not in wholes:
                 wholes[id(run.response)] = run.open(mask, spikes)

@@ -139,7 +139,8 @@ class Calibrating:
         inputs, _ = self._check(work)
         held, device = self._validated(self._narrowed(work), checkpoint, progress)
         best = _best(held, self.count)
-        level = np.average(held.paired.baselines(0, slice(None)), axis=0, weights=self.counts)
+        counts = [each.count for each in held.paired.inputs]
+        level = np.average(held.paired.baselines(0, slice(None)), axis=0, weights=counts)
         r, paired = held.r[best], [held.paired.for_steps()]
         del held  # the covariance needs its memory
         valid = [flags(run) for run in self.runs]

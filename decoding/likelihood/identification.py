@@ -142,6 +142,7 @@ def identify(
     if not (isinstance(tolerance, Real) and 0 <= tolerance < np.inf):
         raise InputError(f"`tolerance` must be 0 or more seconds, not {tolerance!r}")
     design, device = decoder.model.design, decoder.device
+    runs = list(map(design.without_gaps, runs))
     inputs = design.inputs(runs, device)
     signatures = Signatures(design.bands, [each.features for each in inputs])
     samples = [complete(design.bands, len(run.response)) for run in runs]

@@ -78,6 +78,7 @@ class Likelihood:
 
     def _calibrating(self, runs: Run | Sequence[Run], memory: str | float | None) -> Calibrating:
         Scorer.of(self.model).check_subject(runs := as_runs(runs))
+        runs = list(map(self.model.design.without_gaps, runs))
         settings = self.n_channels, self._allowed, self.regressor, self.step_device, memory
         return Calibrating(self.model, marked(runs, self.model.design.spaces), *settings)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 
 from encoding.design.bands import Band, design_rows, reach_of
 from encoding.design.baselines import group_means
+from encoding.design.observation import spread, spread_origins, whole_lengths
 from encoding.design.plan import Plan
 from encoding.design.recording import Recording
 from encoding.design.resources import Resources
 from encoding.design.scaling import all_scaled, column_factors, feature_statistics
-from encoding.design.survey import FAULTS, find_faults, survey_runs, with_copies
+from encoding.design.survey import FAULTS, find_faults, survey_runs, where_observed, with_copies
 from encoding.design.task import Task
 from encoding.holdout import format_1
-from encoding.holdout.folds import Folds, by_run
+from encoding.holdout.folds import Folds, by_run, lone_folds
 from encoding.holdout.showings import Showings
 from streams.compute.algebra import zeroed
 from streams.compute.devices import HOST, Array, Device
@@ -75,8 +76,11 @@ class LazyDesign:
         added, shown = survey_runs(
             work, inputs, surveyed, task.folds is None, task.resources.device
         )
+        if task.folds is None and not earlier.identities:
+            inputs, added = where_observed(work, inputs, added, surveyed, task.resources.device)
+            task = replace(task, inputs=inputs) if any(each.piece for each in added) else task
         recordings, identities = earlier.recordings + added, earlier.identities
-        lengths, span = [each.length for each in recordings], max(b.n_lags for b in bands) - 1
+        lengths, span = whole_lengths(recordings), max(b.n_lags for b in bands) - 1
         if task.folds is not None:
             labels, folds = [task.folds[0]], task.folds[1]
         else:
@@ -85,7 +89,13 @@ class LazyDesign:
                 origins = format_1.origins(identities, lengths)
             else:
                 origins = Showings([*earlier.shown, *shown], reach_of(bands)).origins()
-            labels, folds = by_run(lengths, origins, span, format_1=bool(identities))  # type: ignore[assignment]
+            divide = partial(by_run, lengths, origins, span)
+            labels, folds = divide(format_1=bool(identities))  # type: ignore[assignment]
+            counts = inputs[0].kind == "counts" and not identities
+            if counts and (lone := _lone(recordings, labels)):
+                labels, folds = divide(blocked=lone)  # type: ignore[assignment]
+            if any(each.piece for each in recordings):
+                labels, origins = spread(labels, recordings), spread_origins(origins, recordings)
         faults = find_faults(recordings)
         if (count := sum(each.count for each in recordings)) < 2:
             raise InputError(f"cross-validation needs more data than {count} sample")
@@ -227,3 +237,9 @@ class LazyDesign:
         rows += -rows.mean(axis=0) if projected else each.feature_level(self.bands, self.centres)
         targets = self.targets(run, 0, each.length, np.float64)[each.flags()]
         return rows * self.factors.astype(self.dtype), targets + self.level
+
+
+def _lone(recordings: list[Recording], cells: list[NDArray[np.integer]]) -> list[int]:
+    """The folds that must be cut into blocks, as some unit is in hardly any other."""
+    present = ~np.array([each.response.summary.absent for each in recordings])
+    return [] if present.all() else lone_folds(spread(cells, recordings), present)

@@ -1,6 +1,7 @@
 """From runs to the matrices that the solvers take. A model carries this to new data unchanged."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
@@ -19,8 +20,9 @@ from streams.clock import Clock
 from streams.compute.devices import Device, is_device_array, to_host
 from streams.compute.resident import resident_matrix
 from streams.errors import InputError
-from streams.matrices import Matrix
+from streams.matrices import Flags, Matrix
 from streams.run import Run, Stimuli, Stimulus
+from streams.signals.gaps import in_gaps
 from streams.storage.cache import CachedFeatures
 from streams.storage.records import storable
 from streams.stream import Stream
@@ -188,11 +190,32 @@ class Design:
                 f"training run every {float(1 / self.rate):g} s; resample one of them"
             )
 
+    def gaps(self, stimuli: Stimuli, clock: Clock) -> Flags | None:
+        """The samples of `clock` whose lags reach a gap in a signal. None if there is no gap."""
+        each = (
+            in_gaps(stimulus_for(k, stimuli), clock, s.band.lags) for k, s in self.spaces.items()
+        )
+        found = [flags for flags in each if flags is not None]
+        return np.asarray(np.any(found, axis=0)) if found else None
+
+    def without_gaps(self, run: Run) -> Run:
+        """`run`, with the samples in `gaps` invalid."""
+        if (gaps := self.gaps(run.stimulus, run.response.clock)) is None:
+            return run
+        run = copy(run)
+        run.valid = ~gaps if run.valid is None else run.valid & ~gaps
+        if not run.valid.any():
+            raise InputError(
+                f"{run}: the lags of every sample reach a gap in a signal; shorten the lags, or "
+                "fill the gaps in"
+            )
+        return run
+
     def inputs(self, runs: Sequence[Run], device: Device, first: int = 0) -> list[Inputs]:
         """Checked runs, numbered from `first`."""
         refuse_pooling(runs)
         inputs = []
-        for index, run in enumerate(runs, first):
+        for index, run in enumerate(map(self.without_gaps, runs), first):
             name, response = f"run {index} ({run})", run.response
             self.check_rate(name, response)
             if difference := self.channels.difference(channels_of(response)):
@@ -209,6 +232,7 @@ class Design:
                     nuisance_of(self.cleaning, run),
                     self.cleaning.standardize,
                     LazyShown.of(run, self.spaces) if self.tracks_repeats else None,
+                    response.kind,
                 )
             )
         return inputs

@@ -15,6 +15,17 @@ from streams.compute.resident import fetch
 from streams.errors import InputError, first_true
 from streams.matrices import Matrix
 from streams.storage.records import storable
+from streams.stream import Kind
+
+
+@storable("piece")
+@dataclass(frozen=True)
+class RunPiece:
+    """Piece `number` of a run of `whole` samples, from its sample `first`. See `observation.py`."""
+
+    number: int
+    first: int
+    whole: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +41,18 @@ class Inputs:
     standardize: bool = False
     shown: LazyShown | None = None
     """What its stimuli are. Without it, repeats are looked for among the features."""
+    kind: Kind | None = None
+    """That of the response, if it is a Run's."""
+    piece: RunPiece | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.response)
+
+    @property
+    def first(self) -> int:
+        """Where in its whole run it starts."""
+        return self.piece.first if self.piece else 0
 
     @property
     def count(self) -> int:
@@ -46,6 +69,7 @@ class Recording:
     features: list[Matrix]
     feature_summaries: list[Summary]
     response: Cleaned
+    piece: RunPiece | None = None
 
     @property
     def count(self) -> int:
@@ -137,5 +161,6 @@ def not_finite(
     sample, feature = places[0]
     return InputError(
         f"{name}: column {column + feature} of {band.name} holds NaN or infinity at sample "
-        f"{row + sample}; features must be finite"
+        f"{row + sample}; features must be finite. If that is a gap in a signal, such as a blink, "
+        "mark it with the Run's `valid`, or make the signal with Stream.from_samples"
     )

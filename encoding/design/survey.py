@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.design.bands import Band
+from encoding.design.observation import in_pieces
 from encoding.design.plan import Plan
 from encoding.design.recording import Inputs, Recording, survey
 from encoding.holdout.shown import LazyShown, Shown
@@ -72,6 +73,7 @@ def survey_runs(
     bands: list[Band],
     find_repeats: bool,
     device: Device = HOST,
+    stage: str = "Surveying runs",
 ) -> tuple[list[Recording], list[Shown]]:
     """The runs' summaries and, to `find_repeats`, what they show."""
 
@@ -84,7 +86,7 @@ def survey_runs(
     inputs = [replace(each, shown=to_mark(each)) for each in inputs]
     steps = {f"{run}": (each, bands, device) for run, each in enumerate(inputs)}
     recordings, shown = [], []
-    for each, found in zip(inputs, work.map("Surveying runs", survey, steps), strict=True):
+    for each, found in zip(inputs, work.map(stage, survey, steps), strict=True):
         response = Cleaned(each.response, found[1], each.nuisance, each.standardize)
         length = len(each.response)
         recordings.append(
@@ -92,6 +94,26 @@ def survey_runs(
         )
         shown.append(each.shown.keep(found[2]) if each.shown and found[2] else Shown(length, {}))
     return recordings, shown
+
+
+def where_observed(
+    work: Workspace,
+    inputs: Sequence[Inputs],
+    recordings: Sequence[Recording],
+    bands: list[Band],
+    device: Device = HOST,
+) -> tuple[list[Inputs], list[Recording]]:
+    """The runs, with those in which a unit is found or lost cut up, and surveyed again."""
+    pairs = zip(inputs, recordings, strict=True)
+    cut = [in_pieces(each, recording.response.summary, bands) for each, recording in pairs]
+    if not (pieces := [each for own in cut for each in own if each.piece]):
+        return list(inputs), list(recordings)
+    surveyed = iter(survey_runs(work, pieces, bands, False, device, "Surveying pieces of runs")[0])
+    return [each for own in cut for each in own], [
+        replace(next(surveyed), piece=each.piece) if each.piece else recording
+        for own, recording in zip(cut, recordings, strict=True)
+        for each in own
+    ]
 
 
 def find_faults(recordings: list[Recording]) -> NDArray[np.int8]:

@@ -128,14 +128,19 @@ def holds_out_runs(new_samples: NDArray[np.integer]) -> bool:
 
 
 def by_run(
-    lengths: Sequence[int], origins: NDArray[np.intp] | None, span: int, format_1: bool = False
+    lengths: Sequence[int],
+    origins: NDArray[np.intp] | None,
+    span: int,
+    format_1: bool = False,
+    blocked: Sequence[int] = (),
 ) -> tuple[list[NDArray[np.int16]], Folds]:
     """Whole runs held out or, where one has most of the data, blocks of it with gaps beside them.
 
     `origins` says where, among all samples, each one's stimulus is first shown, and a repeat joins
     that sample's cell. Adding runs leaves the old ones' moments valid, as a run that has most of
     the data had them when it came. `span` is that of the lags. Models in `format_1` cut all their
-    runs into blocks, unless they ever held out whole ones.
+    runs into blocks, unless they ever held out whole ones. The runs of the `blocked` folds are cut
+    into blocks in any case, and the others held out whole.
     """
     starts = np.cumsum([0, *lengths])
     origins = np.arange(starts[-1]) if origins is None else origins
@@ -155,7 +160,7 @@ def by_run(
     for run, (again, first) in enumerate(repeats):
         own = cells[starts[run] : starts[run + 1]]
         own[:] = run % MOST_FOLDS * _PARTS
-        if not whole_runs and (format_1 or run == longest):
+        if run % MOST_FOLDS in blocked or (not whole_runs and (format_1 or run == longest)):
             new = np.ones(len(own), bool)
             new[again] = False
             own[new] = own[0] + _parts(int(new.sum()), span)
@@ -168,15 +173,32 @@ def by_run(
             if strays.mean() < _STRAY_SHARE:
                 own[strays] = _STRAYS
     run_of, part_of = np.divmod(np.arange(MOST_FOLDS * _PARTS), _PARTS)
-    if whole_runs:
+    distance = np.abs(part_of - 2 * np.arange(BLOCKS)[:, None])
+    if len(blocked):
+        cut = np.isin(run_of, blocked)
+        test = (run_of == np.arange(MOST_FOLDS)[:, None]) & ~cut
+        folds = Folds(
+            np.vstack([(distance > 1) | ~cut, ~test]), np.vstack([(distance == 0) & cut, test])
+        )
+    elif whole_runs:
         test = run_of == np.arange(MOST_FOLDS)[:, None]
         folds = Folds(~test, test)
     else:
-        distance = np.abs(part_of - 2 * np.arange(BLOCKS)[:, None])
         others = (run_of != longest % MOST_FOLDS) & (not format_1)
         folds = Folds((distance > 1) | others, (distance == 0) & ~others)
     folds = Folds(*(np.pad(each, ((0, 0), (0, 1))) for each in (folds.train, folds.test)))
     return np.split(cells, starts[1:-1]), folds
+
+
+def lone_folds(cells: Sequence[NDArray[np.integer]], present: NDArray[np.bool_]) -> list[int]:
+    """The folds of whole runs that hold most of some target, as that of a one-run session does.
+
+    `cells` are `by_run`'s for each run, and `present` is (runs, targets).
+    """
+    sizes = [np.bincount(own // _PARTS, minlength=MOST_FOLDS + 1)[:MOST_FOLDS] for own in cells]
+    counts = np.unique(present, axis=1).T @ np.array(sizes)
+    lone = counts.max(axis=1) > _MOST_IN_A_RUN * counts.sum(axis=1)
+    return sorted(set(counts[lone].argmax(axis=1).tolist()))
 
 
 def _parts(length: int, span: int) -> NDArray[np.int16]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 
 from encoding.holdout.folds import BLOCKS, deal, gap_beside_blocks
 from encoding.holdout.showings import Showings
+from streams.channels import MATCHED, Units
 from streams.errors import InputError
 from streams.matrices import Flags
 from streams.run import Run
+from streams.signals.gaps import stretches
 
 _MOST_BY_DEFAULT = 10
+_MOST_IN_A_FOLD = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +49,8 @@ class Splits:
         barred[self.origin[self.fold == fold]] = True
         if self.gap:
             new = np.flatnonzero(self.origin == np.arange(len(self.origin)))
-            first, last = np.flatnonzero(self.fold[new] == fold)[[0, -1]]
-            barred[new[max(0, first - self.gap) : last + 1 + self.gap]] = True
+            for first, last in stretches(self.fold[new] == fold):
+                barred[new[max(0, first - self.gap) : last + self.gap]] = True
         return ~barred[self.origin]
 
     def training_apart(self, fold: int) -> Flags:
@@ -67,6 +70,7 @@ def make_splits(
 ) -> Splits:
     """Hold out labels, or runs, or if there are too few distinct runs, contiguous blocks.
 
+    If a session's units would all be held out at once, a fold is a block of every run instead.
     The gap beside a block is at least the lags' span, or `span`.
     """
     if folds is not None and not (isinstance(folds, Integral) and folds >= 2):
@@ -90,7 +94,9 @@ def make_splits(
         chosen = np.zeros(len(runs), np.int32)
         chosen[distinct] = deal(len(distinct), folds or min(len(distinct), _MOST_BY_DEFAULT))
         names = _names("run", distinct.tolist(), chosen[distinct])
-        return Splits(names, np.repeat(chosen, lengths)[origin], origin, showings)
+        splits = Splits(names, np.repeat(chosen, lengths)[origin], origin, showings)
+        if not _strands_units(runs, splits):
+            return splits
     new, count = np.flatnonzero(origin == np.arange(len(origin))), folds or BLOCKS
     span = max(span, showings.span)
     gap = max(gap_beside_blocks(len(new), span), span, 1)
@@ -101,7 +107,27 @@ def make_splits(
         )
     fold = np.zeros(len(origin), np.int32)
     fold[new] = deal(len(new), count)
-    return Splits([f"block {i}" for i in range(count)], fold[origin], origin, showings, gap)
+    splits = Splits([f"block {i}" for i in range(count)], fold[origin], origin, showings, gap)
+    if len(distinct) < 2 or not (len(distinct) >= (folds or 2) or _strands_units(runs, splits)):
+        return splits
+    for own in np.split(new, np.searchsorted(new, showings.starts[1:-1])):
+        fold[own] = deal(len(own), count)
+    gap = max(gap_beside_blocks(len(new) // len(distinct), span), span, 1)
+    return replace(splits, fold=fold[origin], gap=gap)
+
+
+def _strands_units(runs: Sequence[Run], splits: Splits) -> bool:
+    """Whether some cell of matched sessions has nearly all its samples in one fold."""
+    channels = runs[0].response.channels
+    if not isinstance(channels, Units) or channels.sorting != MATCHED:
+        return False
+    counts = np.zeros((len(splits.names), len(channels)))
+    for run, own in zip(runs, splits.by_run(splits.fold), strict=True):
+        rows = np.arange(len(own)) if run.valid is None else np.flatnonzero(run.valid)
+        probes = np.unique(rows[[0, len(rows) // 2, -1]])
+        held = np.isfinite(run.response.source.pick(probes)).any(axis=0)
+        counts += np.outer(np.bincount(own[rows], minlength=len(counts)), held)
+    return bool(np.any(counts.max(axis=0) > _MOST_IN_A_FOLD * counts.sum(axis=0)))
 
 
 def _origins(showings: Showings) -> tuple[NDArray[np.intp], Flags]:

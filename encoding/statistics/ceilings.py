@@ -184,20 +184,21 @@ def _run_blocks(
     paired: Paired, table: RepeatTable, columns: slice, device: Device
 ) -> Iterator[list[Array]]:
     """Invalid samples are gaps, as are those that a repeat does not show."""
-    places = {number: place for place, number in enumerate(paired.numbers)}
     baselines = [paired.baselines(series, columns) for series in range(len(paired.series))]
     xp, gap = device.xp, device.put(np.full((1, columns.stop - columns.start), np.nan))
     for first, last in _rows(table.runs.shape[1], len(table.runs), columns, device):
         runs, times = table.runs[:, first:last], table.times[:, first:last]
         # Each series is gathered run by run after the `gap`, and then laid out as the table is.
         gathered, layout, count = [[gap] for _ in paired.series], np.zeros(runs.shape, int), 1
-        for number in places.keys() & set(np.unique(runs).tolist()):
-            run, here = places[number], runs == number
-            if (valid := paired.inputs[run].valid) is not None:
-                here[here] = valid[times[here]]
+        for run in np.flatnonzero(np.isin(paired.numbers, runs)):
+            each = paired.inputs[run]
+            at = times - each.first
+            here = (runs == paired.numbers[run]) & (at >= 0) & (at < each.length)
+            if each.valid is not None:
+                here[here] = each.valid[at[here]]
             if not here.any():
                 continue
-            rows, order = np.unique(times[here], return_inverse=True)
+            rows, order = np.unique(at[here], return_inverse=True)
             layout[here], count = count + order, count + len(rows)
             for parts, series, baseline in zip(gathered, paired.series, baselines, strict=True):
                 own = series[run]

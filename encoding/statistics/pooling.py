@@ -23,7 +23,8 @@ def prediction_scale(model: Model, runs: Sequence[Run], device: Device) -> Value
     counts, means, variances = [], [], []
     for place in np.unique(np.arange(_PROBES) * starts[-1] // _PROBES).tolist():
         run = int(np.searchsorted(starts, place, "right")) - 1
-        predicted, first = Flattened(model.predict(runs[run], device=device)), place - starts[run]
+        predicted = Flattened(model.predict(runs[run], fill_gaps=True, device=device))
+        first = place - starts[run]
         block = predicted[first : first + _PROBE_ROWS]
         counts.append(len(block))
         means.append(block.mean(axis=0, dtype=np.float64))

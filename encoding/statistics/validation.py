@@ -247,7 +247,7 @@ class _OuterFolds:
         for at, (run, flags) in enumerate(zip(self.refitting.runs, held, strict=True)):
             rows = np.flatnonzero(flags)
             for number, options in kinds.items() if len(rows) else ():
-                whole = Flattened(model.predict(run, **options, device=device))
+                whole = Flattened(model.predict(run, **options, fill_gaps=True, device=device))
                 wanted[f"{number}-{at}"] = ChosenRows(ReadAhead(whole, budget), rows)
         # Each is let go of once it is copied, with the samples that it has read ahead.
         batches = [list(wanted)] if work.client is not None else [[name] for name in wanted]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.channels import Columns
+from streams.channels import Columns, Units
 from streams.clock import Clock
 from streams.ephys.coverage import Coverage, Span
 from streams.ephys.store import Batch, SpikeStore
@@ -33,6 +33,8 @@ class UnitTimes:
     properties: dict[str, NDArray[Any]] = field(default_factory=dict)
     observed: tuple[NDArray[np.float64] | None, ...] = ()
     """For each unit, the (n, 2) intervals in which it was held, or None if it always was."""
+    sorting: str | None = None
+    """What the names belong to. None if they mean the same in any recording, as electrodes do."""
 
     def __post_init__(self) -> None:
         if not self.names:
@@ -45,7 +47,8 @@ class UnitTimes:
     @property
     def units(self) -> Columns:
         # Only names: a sorter's labels and measures change by day, and the units do not.
-        return Columns.of(name=list(self.names))
+        named = Columns.of(name=list(self.names))
+        return named if self.sorting is None else Units(len(named), named.properties, self.sorting)
 
     @cached_property
     def _columns(self) -> NDArray[np.intp]:
@@ -76,6 +79,11 @@ class CountSource(Source):
         }
         self.shape = (len(bins), len(spikes.names))
         self.dtype = np.dtype(np.float32 if self.gaps else np.int32)
+        # Among matched sessions, most units are another session's, and need no counting.
+        counted = np.ones(self.shape[1], bool)
+        counted[[at for at, each in self.gaps.items() if not len(each)]] = False
+        self.counted = counted = counted | (spikes.totals > 0)
+        self.held, self.places = np.flatnonzero(counted), np.cumsum(counted) - 1
 
     @property
     def block(self) -> int:
@@ -88,15 +96,21 @@ class CountSource(Source):
         """Count between neighbouring edges, so that a bin is a difference of running totals."""
         starts, stops = self.bins.edges(first, last)
         edges, places = np.unique(np.r_[starts, stops] - ROUNDING, return_inverse=True)
-        totals = np.zeros((len(edges), self.shape[1]), np.int32)
+        totals = np.zeros((len(edges), len(self.held)), np.int32)
         for times, units in self.spikes.between(edges[0], edges[-1]):
-            cells = np.searchsorted(edges, times, side="right") * self.shape[1] + units
+            cells = (
+                np.searchsorted(edges, times, side="right") * len(self.held) + self.places[units]
+            )
             np.add.at(totals.ravel(), cells, np.int32(1))
         np.cumsum(totals, axis=0, out=totals)
         counts = totals[places[len(starts) :]] - totals[places[: len(starts)]]
         counts = counts.astype(self.dtype, copy=False)
+        if len(self.held) < self.shape[1]:
+            counts, own = np.full((len(counts), self.shape[1]), np.nan, self.dtype), counts
+            counts[:, self.held] = own
         for column, intervals in self.gaps.items():
-            counts[~within(intervals, starts, stops), column] = np.nan
+            if len(intervals) or self.counted[column]:
+                counts[~within(intervals, starts, stops), column] = np.nan
         return np.asarray(counts)
 
     def observed(self) -> NDArray[np.bool_]:

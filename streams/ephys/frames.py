@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from streams.clock import Clock
 from streams.errors import InputError, first_true
+from streams.events import EventTable
 from streams.io.frame_times import read_frame_times
-from streams.signals.bins import Bins
+from streams.signals.bins import FrameBins
 from streams.storage.files import PathLike
 from streams.stream import Stream
 
@@ -30,7 +32,7 @@ class FrameTimes:
     its row and gets the time at which it was due.
     """
 
-    bins: Bins
+    bins: FrameBins
     irregular: NDArray[np.bool_]
     """Frames that were skipped, held, or cut short."""
     period: float
@@ -82,7 +84,20 @@ class FrameTimes:
         held = lengths > _LONGEST
         stops = np.where(held, edges[:-1] + period, edges[1:])
         irregular = held | (lengths < _SHORTEST) | np.isnan(given[:count])
-        return cls(Bins(edges[:-1], stops), irregular, period)
+        return cls(FrameBins(edges[:-1], stops), irregular, period)
+
+    def events(self, events: EventTable, clock: Clock) -> EventTable:
+        """Those of the recording's `events` that have begun by the end, on the frames' `clock`."""
+        shown, own = self.bins.starts, clock.times
+
+        def moved(times: NDArray[np.float64]) -> NDArray[np.float64]:
+            beyond = times - np.clip(times, shown[0], shown[-1])
+            return np.asarray(np.interp(times, shown, own) + beyond)
+
+        kept = events.onset < self.bins.extent[1]
+        onset, end = moved(events.onset[kept]), moved((events.onset + events.duration)[kept])
+        what = events.type[kept], events.amplitude[kept]
+        return EventTable(onset, end - onset, *what, name=events.name)
 
     def valid(self, settle: float) -> NDArray[np.bool_]:
         """False at each irregular frame, and for the `settle` seconds in which lags reach it."""

@@ -30,6 +30,7 @@ def write_spikes(
     properties: Mapping[str, NDArray[Any]],
     observed: tuple[NDArray[np.float64] | None, ...],
     overwrite: bool,
+    sorting: str | None = None,
 ) -> Path:
     import h5py
 
@@ -46,6 +47,8 @@ def write_spikes(
                 column[len(column) - len(values) :] = values
         record = encode([names, span, properties, observed], lambda a: [a.tolist(), a.dtype.str])
         file["record"], file.attrs[MARK] = json.dumps(record), VERSION
+        if sorting is not None:
+            file.attrs["sorting"] = sorting
     return existing(path, "file of spikes")
 
 
@@ -57,10 +60,11 @@ def read_saved(path: Path, kind: type[T]) -> T:
             raise InputError(f"{path} was written by a later calcarine; upgrade calcarine")
         record = decode(json.loads(file["record"][()]), lambda stored: np.array(*stored))
         names, span, properties, observed = record
+        sorting = file.attrs.get("sorting")
         empty = not len(file["times"])
     times, units = (
         None if empty else read_array(path, 1, key=k).source for k in ("times", "units")
     )
     store = SpikeStore.scan(times, units, 1.0)
     observed = tuple(None if each is None else each.reshape(-1, 2) for each in observed)
-    return kind(store, np.arange(len(names)), names, str(path), span, properties, observed)
+    return kind(store, np.arange(len(names)), names, str(path), span, properties, observed, sorting)

@@ -20,6 +20,7 @@ from streams.errors import InputError, listed
 from streams.events import EventTable
 from streams.io.frame_times import read_frame_times
 from streams.run import Run
+from streams.signals.alignment import beside
 from streams.signals.bins import ROUNDING, EvenBins
 from streams.storage.files import PathLike
 from streams.stream import Stream
@@ -44,6 +45,7 @@ class Spikes(UnitTimes):
         sample_rate: float | None = None,
         span: Span | None = None,
         name: str = "spikes",
+        sorting: str | None = None,
     ) -> "Spikes":
         """Spikes from arrays, in any order.
 
@@ -57,9 +59,12 @@ class Spikes(UnitTimes):
             seconds, and are refused if they do not look it.
         span : (float, float)
             When the recording started and stopped. By default the spikes themselves show it.
+        sorting : str
+            Names the spike sorting, so that its units are not taken for those of another. Without
+            it, the names that you give the units say which cells they are.
         """
         store, names = store_trains(times, units, sample_rate, name)
-        return cls(store, np.arange(len(names)), names, name, span)
+        return cls(store, np.arange(len(names)), names, name, span, sorting=sorting)
 
     def __repr__(self) -> str:
         silent = f", {len(self.silent)} silent" if self.silent else ""
@@ -84,12 +89,12 @@ class Spikes(UnitTimes):
         if wanted.dtype == bool and wanted.shape == (len(self.names),):
             places = np.flatnonzero(wanted).tolist()
         else:
-            names = list(map(unit_name, wanted))
-            if unknown := [name for name in names if name not in self.names]:
+            names, known = list(map(unit_name, wanted)), {n: k for k, n in enumerate(self.names)}
+            if unknown := [name for name in names if name not in known]:
                 raise InputError(
                     f"{self.name} has no unit {unknown[0]!r}; it has {listed(self.names)}"
                 )
-            places = list(map(self.names.index, names))
+            places = [known[name] for name in names]
         return replace(
             self,
             codes=self.codes[places],
@@ -147,13 +152,15 @@ class Spikes(UnitTimes):
         labels: Mapping[str, Any] | None = None,
         *,
         settle: float = SETTLE,
+        signals: Mapping[str, Stream | EventTable] | None = None,
     ) -> Run:
         """The stimulus and its counts, with one bin a frame and dropped frames marked invalid.
 
         Parameters
         ----------
         stimulus : Stream, or a mapping of them
-            The frame times are those of the first.
+            The frame times are those of the first. The others are on its clock, unless they
+            have time stamps of their own, from `Stream.from_samples`.
         frame_times : array, float or path
             When each frame appeared, in seconds on the recording's clock, or NaN if it was
             skipped. One number is the first frame's time, and corrects no drift. A path is a file
@@ -161,13 +168,34 @@ class Spikes(UnitTimes):
         settle : float
             Seconds to leave out after a frame that was skipped, held or cut short, as the
             response still remembers it. It should be no less than the longest lag.
+        signals : mapping of Streams and EventTables
+            More stimuli by name, such as running speed or licks, on the recording's clock. A
+            Stream is averaged over each frame's bin. `stimulus` must then be a mapping too.
         """
         shown = next(iter(stimulus.values())) if isinstance(stimulus, Mapping) else stimulus
         frames = FrameTimes.of(shown, frame_times)
         counts = self._by_frame(shown, frames)
         assert isinstance(counts.source, CountSource)
         valid = frames.valid(settle) & counts.source.observed()
-        return Run(stimulus, counts, labels, valid=valid)
+        if not signals:
+            return Run(stimulus, counts, labels, valid=valid)
+        if not isinstance(stimulus, Mapping) or stimulus.keys() & signals.keys():
+            raise InputError(
+                f"beside the signals {listed(list(signals))} the stimulus needs a name of its "
+                'own, which is that of its feature space: give it as {"movie": stimulus}'
+            )
+        stimuli: dict[str, Stream | EventTable] = dict(stimulus)
+        for name, each in signals.items():
+            if isinstance(each, EventTable):
+                stimuli[name] = frames.events(each, counts.clock)
+            elif isinstance(each, Stream):
+                stimuli[name] = beside(each, counts)
+            else:
+                raise TypeError(
+                    f"the signal {name!r} is a {type(each).__name__}; wrap it with "
+                    "Stream.from_samples(values, times)"
+                )
+        return Run(stimuli, counts, labels, valid=valid)
 
     def repeats(
         self, clip: Stream, frame_times: Sequence[ArrayLike | PathLike], *, settle: float = SETTLE
@@ -187,15 +215,32 @@ class Spikes(UnitTimes):
         repeats.rate, repeats.names = clip.rate, self.names
         return repeats
 
-    def trials(self, onsets: ArrayLike | EventTable, stimuli: ArrayLike | None = None) -> Trials:
-        """Trials that begin at `onsets`, in seconds, each showing one of `stimuli`."""
+    def trials(self, onsets: Any, stimuli: ArrayLike | None = None) -> Trials:
+        """Trials that begin at `onsets`, in seconds, each showing one of `stimuli`.
+
+        Parameters
+        ----------
+        onsets : array, EventTable or table
+            A table is a path, a DataFrame or a mapping, with a column `onset`. Its other columns
+            are the trials' factors.
+        stimuli : array, or the names of factors
+            What groups the trials. For a table it is by default the column `image`, and without
+            that all trials are one group.
+        """
         return make_trials(self, onsets, stimuli)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write an HDF5 file that `read_spikes` opens."""
         batches = self.between(-np.inf, np.inf)
         write_spikes(
-            path, batches, self.names, self.span, self.properties, self.observed, overwrite
+            path,
+            batches,
+            self.names,
+            self.span,
+            self.properties,
+            self.observed,
+            overwrite,
+            self.sorting,
         )
 
     def _by_frame(self, stimulus: Stream, frames: FrameTimes) -> Stream:

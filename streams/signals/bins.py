@@ -44,6 +44,10 @@ class Bins:
         return np.maximum(np.searchsorted(self.starts, times, side="right") - 1, 0)
 
 
+class FrameBins(Bins):
+    """When each frame of a stimulus was shown, on the recording's clock."""
+
+
 @dataclass(frozen=True)
 class EvenBins:
     """The samples of a clock. Days of them take no memory."""

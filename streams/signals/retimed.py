@@ -92,3 +92,12 @@ def _plain(bins: Bins | EvenBins) -> Any:
     if isinstance(bins, EvenBins):
         return bins.clock.rate, bins.clock.start, bins.clock.length
     return bins.starts, bins.stops
+
+
+def is_stamped(source: Source) -> bool:
+    """Whether it comes from a signal on the recording's clock, in which NaN means a gap."""
+    while isinstance(source, DerivedSource):
+        if isinstance(source, Retimed) and not source.holds:
+            return True
+        source = source.parent
+    return False

@@ -6,6 +6,7 @@ Modules are imported only when a file needs them, and a file can name no other.
 
 MODULES = {
     "columns": "streams.channels",
+    "units": "streams.channels",
     "cleaned": "streams.cleaning",
     "cleaning": "streams.cleaning",
     "profile": "streams.profiles",
@@ -19,6 +20,8 @@ MODULES = {
     "basis": "encoding.features.bases.space",
     "categories": "encoding.features.categories.space",
     "category vocabulary": "encoding.features.categories.space",
+    "cochleagram": "encoding.features.cochleagram",
+    "envelope": "encoding.features.cochleagram",
     "cooccurrence": "encoding.features.words.cooccurrence",
     "events": "encoding.features.events",
     "function": "encoding.features.function.space",
@@ -66,6 +69,7 @@ MODULES = {
     "polynomial network": "encoding.solvers.polynomial",
     "cell": "encoding.solvers.ridge.pooling",
     "penalties": "encoding.solvers.ridge.problem",
+    "piece": "encoding.design.recording",
     "recording": "encoding.design.recording",
     "choice": "encoding.solvers.ridge.search",
     "history": "encoding.solvers.ridge.solution",

@@ -141,12 +141,18 @@ def statistics(page, _):
 @set_up
 def electrophysiology(page, _):
     made.write_phy_folder("day1/kilosort", seconds=60)
+    made.write_phy_folder("day2/kilosort", seconds=59)
+    made.write_rows("matches.csv", "cell session unit", [("a", 1, 7), ("a", 2, 12)])
+    rows = [(1 + k, ["car", "face"][k % 2], k % 3) for k in range(48)]
+    made.write_rows("trials.csv", "onset object position", rows)
     made.write_intan_folder("day1")
     made.write_movie("movie.mp4", 0, count=10)
     made.write_images("images", made.patches(6, 0)[0])
     movie = cal.read_video("movie.mp4")
     sent = movie.times[::60]
     page.give(movie=movie, frame_times=1 + movie.times, logged=movie.times[:120])
+    patch = np.searchsorted(1 + movie.times, np.arange(22_000) / 1000) % 2
+    page.give(photodiode=cal.Stream.from_array(patch, 1000))
     page.give(pulses_sent=sent, pulses_received=1 + 1.0001 * sent)
     page.give(onsets=np.arange(1.0, 49), image_numbers=np.arange(48) % 6)
     # Two units that fire within 100 ms of each onset, and more for later images.
@@ -158,6 +164,15 @@ def electrophysiology(page, _):
     shown = [start + movie.times[:48] for start in (1, 7, 13, 19)]
     days = {"days": ["a", "b"], "shown": {"a": shown, "b": shown}, "clip": movie[:48]}
     page.give_at("spikes[day]", spikes={"a": driven, "b": driven}, **days)
+
+
+@set_up
+def behaviour(page, _):
+    made.write_phy_folder("kilosort", seconds=60)
+    made.write_movie("movie.mp4", 0, count=10)
+    times = np.arange(0, 60, 0.03)
+    made.write_rows("tracking.csv", "time x y", np.c_[times, np.sin(times), np.cos(0.7 * times)])
+    page.give(wheel_speed=np.sin(times) ** 2, wheel_times=times, frame_times=1 + np.arange(160) / 8)
 
 
 @set_up

@@ -180,8 +180,9 @@ def _recorded(repeats: Mapping[Any, ArrayLike]) -> tuple[Any, tuple[str, ...] | 
         if counts.names != first.names:
             raise InputError(
                 f"day {day} has the units {listed(counts.names or (), 8)}, but day {first_day} "
-                f"has {listed(first.names or (), 8)}; read each day with read_spikes(..., "
-                'units=[...], absent="nan"). If the columns do match, pass np.asarray(counts)'
+                f"has {listed(first.names or (), 8)}; give the days one list of units with "
+                'match_units, or with read_spikes(..., units=[...], absent="nan"). If the '
+                "columns do match, pass np.asarray(counts)"
             )
     return first.rate, first.names
 

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from streams.clock import exact_rate
 from streams.ephys.coverage import Span
 from streams.ephys.saved import MARK, read_saved
+from streams.ephys.sessions import with_units
 from streams.ephys.spike_files.nwb import read_nwb
 from streams.ephys.spike_files.phy import read_phy
 from streams.ephys.spikes import Spikes
-from streams.ephys.trains import unit_name
 from streams.ephys.trials import as_labels
 from streams.errors import InputError, first_true, listed
 from streams.io.binary import parsing
@@ -22,6 +22,7 @@ from streams.io.containers import Hdf5, open_container
 from streams.io.tables.cells import MISSING, TIME_NAMES, named_unit, plain, time_name
 from streams.io.tables.table import Table, is_table, read_table
 from streams.storage.files import PathLike, existing
+from streams.storage.fingerprints import fingerprint
 
 _TIMES = time_name(f"(?:spike_?)?{name}" for name in TIME_NAMES)
 _TRIALS = ("trial", "trials", "trial_id", "trial_number", "sweep")
@@ -46,6 +47,7 @@ def read_spikes(
     labels: str | Sequence[str] | None = None,
     sample_rate: float | None = None,
     span: Span | None = None,
+    sorting: str | None = None,
 ) -> Spikes:
     """The spikes in an NWB file, a Phy or Kilosort folder, a table, or a file of arrays.
 
@@ -58,7 +60,7 @@ def read_spikes(
         The names of those to keep, in order.
     absent
         With "nan", one of `units` that this recording lacks counts as NaN, so that a fit uses the
-        days that have it.
+        days of the same `sorting` that have it.
     labels
         The Phy labels to keep, such as "good". By default all but "noise".
     sample_rate
@@ -67,6 +69,9 @@ def read_spikes(
         look it.
     span
         When the recording started and stopped, in seconds. By default the spikes show it.
+    sorting
+        A name that files share if they were sorted together. By default each file of numbered
+        units is a sorting of its own, and one model takes several only through `match_units`.
     """
     found = existing(path, "file or folder of spikes")
     if absent not in ("error", "nan"):
@@ -75,7 +80,7 @@ def read_spikes(
     if found.name in ("params.py", "spike_times.npy") and _is_phy(found.parent):
         found = found.parent
     if found.is_dir():
-        spikes = read_phy(found, rate)
+        spikes = _numbered(read_phy(found, rate))
         if labels is not None or units is None:
             spikes = _with_labels(spikes, labels)
     elif labels is not None:
@@ -85,7 +90,9 @@ def read_spikes(
     else:
         spikes = _from_arrays(found, rate, units if absent == "error" else None)
     if units is not None:
-        spikes = spikes.select(units) if absent == "error" else _with_units(spikes, units)
+        spikes = spikes.select(units) if absent == "error" else with_units(spikes, units)
+    if sorting is not None:
+        spikes = replace(spikes, sorting=str(sorting))
     return spikes if span is None else replace(spikes, span=span)
 
 
@@ -138,7 +145,8 @@ def _from_table(table: Table, rate: float | None) -> Spikes:
             )
         names = as_labels(np.array(texts))[which]
     _require_one_clock(table, times)
-    return Spikes.from_times(times, names, sample_rate=rate, name=str(table.path))
+    spikes = Spikes.from_times(times, names, sample_rate=rate, name=str(table.path))
+    return spikes if unit in (None, table.find("channel")) else _numbered(spikes)
 
 
 def _require_one_clock(table: Table, times: NDArray[np.float64]) -> None:
@@ -164,7 +172,7 @@ def _from_arrays(path: Path, rate: float | None, units: Sequence[str | int] | No
         with parsing(path), h5py.File(path, "r") as file:
             marks = set(file.attrs)
         if "nwb_version" in marks:
-            return read_nwb(path, rate)
+            return _numbered(read_nwb(path, rate))
         if MARK in marks:
             return read_saved(path, Spikes)
     trains = {}
@@ -189,22 +197,14 @@ def _from_arrays(path: Path, rate: float | None, units: Sequence[str | int] | No
             f"{path} holds {listed(keys)}, which do not look like one array a unit; name those "
             "that are with units=, or load them and pass them to Spikes.from_times(times, units)"
         )
-    return Spikes.from_times(trains, sample_rate=rate, name=str(path))
+    spikes = Spikes.from_times(trains, sample_rate=rate, name=str(path))
+    return spikes if keys == [""] else _numbered(spikes)
 
 
-def _with_units(spikes: Spikes, units: Sequence[str | int]) -> Spikes:
-    """As `select`, but a unit that is not here was never observed, and so counts as NaN."""
-    names = list(map(unit_name, units))
-    absent = [name for name in names if name not in spikes.names]
-    if not 0 < len(absent) < len(names):
-        return spikes.select(names)
-    return replace(
-        spikes,
-        codes=np.r_[spikes.codes, -1 - np.arange(len(absent))],
-        names=(*spikes.names, *absent),
-        properties={},
-        observed=(
-            *(spikes.observed or [None] * len(spikes.names)),
-            *[np.zeros((0, 2))] * len(absent),
-        ),
-    ).select(names)
+def _numbered(spikes: Spikes) -> Spikes:
+    """Known by a hash of its spikes, if its units are numbered. It may then be moved or copied."""
+    if not any(map(str.isdigit, "".join(spikes.names))):
+        return spikes
+    store = spikes.store
+    ends = np.round([store.zones.min(initial=np.inf), store.zones.max(initial=-np.inf)], 6)
+    return replace(spikes, sorting=fingerprint(store.known, store.totals, ends))

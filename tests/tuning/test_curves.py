@@ -1,0 +1,56 @@
+"""Tuning curves and maps of simulated units."""
+
+import numpy as np
+import pytest
+
+import calcarine as cal
+
+RATE = 10
+
+
+def run_of(signal, hertz, names=None):
+    counts = np.random.default_rng(1).poisson(hertz / RATE).astype(np.float32)
+    stamped = cal.Stream.from_samples(signal, np.arange(len(signal)) / RATE, channels=names)
+    return cal.Run(stamped, cal.Stream.from_array(counts[:, None], RATE, kind="counts"))
+
+
+def heading_rate(degrees):
+    return 5 + 40 * np.exp(2 * (np.cos(np.radians(degrees - 350)) - 1))
+
+
+@pytest.mark.parametrize(
+    ("lags", "regressor"), [(cal.Lags(0, 0), cal.PoissonGLM()), (cal.LagBasis(0, 0.4, 3), None)]
+)
+def test_a_heading_curve_wraps_and_is_in_spikes_a_second(lags, regressor):
+    heading = np.cumsum(np.random.default_rng(0).normal(0, 15, 8000)) % 360
+    run = run_of(heading, heading_rate(heading), ["heading"])
+    model = cal.Encoder(cal.Basis("circular", 10, (0, 360)), lags, regressor).fit(run)
+    curves = cal.tuning_curves(model, run)
+    assert (curves.unit, curves.signals) == ("spikes/s", ["heading"])
+    np.testing.assert_allclose(curves.values[:, 0], heading_rate(curves.grid[0]), atol=2.5)
+    np.testing.assert_allclose(curves.measured, curves.values, atol=6)
+    assert curves.occupancy.sum() == pytest.approx(800)
+    assert curves.preferred.item() == pytest.approx(350, abs=10)
+    np.testing.assert_allclose(curves.plot().axes[0].lines[0].get_ydata(), curves.values[:, 0])
+
+
+def test_a_place_field_is_mapped_only_where_the_animal_went():
+    place = np.random.default_rng(0).random((12_000, 2)) * [100, 50]
+    place = place[(place[:, 0] < 50) | (place[:, 1] < 25)]
+    run = run_of(place, 1 + 40 * np.exp(-np.sum((place - [25, 35]) ** 2, 1) / 200), ["x", "y"])
+    model = cal.Encoder(cal.Basis(n=(10, 8)), cal.Lags(0, 0)).fit(run)
+    for maps in (cal.tuning_curves(model, run), cal.tuning_curves(model)):
+        np.testing.assert_allclose(maps.preferred, [[25, 35]], atol=4)
+        assert np.isnan(maps.values[-3:, -3:]).all()
+        assert np.isfinite(maps.values[2:12, 2:-2]).all()
+        maps.plot().canvas.draw()
+
+
+def test_each_of_several_signals_has_a_curve():
+    both = np.random.default_rng(0).random((4000, 2))
+    run = run_of(both, 10 + 40 * both[:, 1] ** 2, ["pupil", "speed"])
+    model = cal.Encoder(cal.Basis("raised_cosine", 6), cal.Lags(0, 0)).fit(run)
+    spans = [np.ptp(cal.tuning_curves(model, run, signal=s).values) for s in ("pupil", "speed")]
+    assert spans[0] < 4 < 33 < spans[1]
+    with pytest.raises(cal.InputError, match="choose with signal="):
+        cal.tuning_curves(model)
