@@ -23,6 +23,7 @@ from streams.compute.devices import Device
 from streams.compute.memory import OutOfMemoryError, format_size, with_room
 from streams.errors import InputError
 from streams.matrices import Indices, Values
+from streams.sources import BLOCK_BYTES
 
 Models = Model | Iterable[Model] | Mapping[str, Model]
 
@@ -30,6 +31,8 @@ MOST_FEATURES = 16_384
 _FEWEST_CHANNELS = 8
 _REFITTED_CHANNELS = 4096
 _NUISANCES, _CHANNELS_A_NUISANCE = 10, 20
+# A block of the design is mixed into several arrays, some of them wider.
+_BLOCKS_A_BUDGET = 32
 _HELD_BYTES = 2**29
 _ROWS_AT_ONCE = 1024
 
@@ -97,6 +100,8 @@ class SubjectGroup:
             else TrainingData.of(each, given, resources.device)
             for each, given in zip(subjects, _for_each(subjects, runs, "runs"), strict=True)
         ]
+        block = min(BLOCK_BYTES, resources.budget // _BLOCKS_A_BUDGET)
+        trainings = [each and replace(each, block_bytes=block) for each in trainings]
         return cls(subjects, features, chosen, tunings, trainings, resources)
 
     def present(self, scatters: Sequence[Scatter]) -> NDArray[np.bool_]:

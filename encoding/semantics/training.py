@@ -37,11 +37,15 @@ _GAP = 10
 
 @dataclass(frozen=True, eq=False)
 class TrainingData:
-    """A subject's training data, as samples in `recordings` or as moments in `cells`."""
+    """A subject's training data, as samples in `recordings` or as moments in `cells`.
+
+    Its design is built `block_bytes` at a time.
+    """
 
     subject: Subject
     recordings: list[Recording]
     cells: list[Any]
+    block_bytes: int = BLOCK_BYTES
 
     @classmethod
     def kept(cls, subject: Subject) -> Self | None:
@@ -122,7 +126,7 @@ class TrainingData:
                 each, features=each.features[which], feature_summaries=each.feature_summaries[which]
             )
             whole = each.response.nuisance is not None  # its projection needs the whole run
-            step = each.length if whole else max(1024, BLOCK_BYTES // (4 * size))
+            step = each.length if whole else max(1024, self.block_bytes // (4 * size))
             for first, last in spans(0, each.length, step):
                 if len(valid := np.flatnonzero(each.flags()[first:last])):
                     rows = alone.design(bands, first, last, device, solution.dtype)
