@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.ndimage import gaussian_filter1d
 
 import calcarine as cal
 
@@ -54,3 +55,19 @@ def test_each_of_several_signals_has_a_curve():
     assert spans[0] < 4 < 33 < spans[1]
     with pytest.raises(cal.InputError, match="choose with signal="):
         cal.tuning_curves(model)
+
+
+def test_bursts_do_not_leave_a_glm_of_place_unpenalised():
+    rng = np.random.default_rng(0)
+    along = 0.5 + 0.5 * np.sin(np.cumsum(rng.uniform(0, 0.1, 4000)))
+    place = along[:, None] + 0.03 * gaussian_filter1d(rng.normal(0, 4, (4000, 2)), 5, axis=0)
+    field = 0.02 + 0.2 * np.exp(-((along[:, None] - [0.2, 0.4, 0.6, 0.8]) ** 2) / 0.01)
+    bursts = rng.exponential(1, (400, 4)).repeat(10, axis=0) ** 2
+    counts = cal.Stream.from_array(rng.poisson(3 * field * bursts), RATE, kind="counts")
+    signal = cal.Stream.from_samples(place, counts.times)
+    encoder = cal.Encoder(cal.Basis(n=(10, 10)), cal.Lags(0, 0), cal.PoissonGLM())
+    model = encoder.fit(cal.Run(signal, counts[:3000]))
+    assert model.alpha.min() > 1
+    bits = model.score(cal.Run(signal, counts[3000:])).bits_per_spike
+    assert bits.min() > -5
+    assert np.median(bits) > 0

@@ -25,6 +25,8 @@ MOST_OWN = 1024
 _SAMPLES_A_WEIGHT, _FEWEST_SAMPLES, _FEWEST_PASSES = 20, 4000, 7
 # Keeps the Hessian invertible where a unit never fires, or is absent.
 _LEAST_CURVATURE = 1e-4
+# A search starts at a penalty of no less than this many times a column's mean variance.
+_LEAST_START = 30
 
 Spectrum = tuple[Values, Matrix | None, Matrix]
 """The covariance of X within baselines, as eigenvalues and eigenvectors by row, and X's means."""
@@ -170,4 +172,8 @@ class Hessians:
             kept = curvature * damped
             risks.append(np.sum(2 * kept - signal * damped * (2 - kept), axis=1))
         # Where any large penalty is as good as another, a search could not tell which way to go.
-        return np.argmax(np.array(risks) <= np.min(risks, axis=0) + 0.5, axis=0)
+        places = np.argmax(np.array(risks) <= np.min(risks, axis=0) + 0.5, axis=0)
+        # Bursts look like signal here, and under faint penalties the held-out loss is erratic. So
+        # a search reaches those only from above, and only while it gains.
+        firm = np.searchsorted(alphas, _LEAST_START * self.values.mean())
+        return np.maximum(places, min(firm, len(alphas) - 1))
