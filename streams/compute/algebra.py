@@ -117,11 +117,12 @@ def conjugate_gradients(
     start: Array | None,
     tol: float,
     device: Device,
+    enough: int | None = None,
 ) -> Array:
     """Solve apply(x) = right, row by row, until the preconditioned residual is `tol` of `right`'s.
 
     A row stops when it has converged, so it does not depend on the others. `apply` then gets zeros
-    in its place.
+    in its place. After `enough` steps, the solution is taken as it is.
     """
     xp = device.xp
     direction = precondition(right)
@@ -132,9 +133,9 @@ def conjugate_gradients(
         solution, residual = start, right - apply(start)
         direction = precondition(residual)
         size = xp.vecdot(residual, direction)
-    for _ in range(_MOST_STEPS):
+    for count in range(_MOST_STEPS):
         going = (size > goal) & (goal > 0)
-        if not xp.any(going):
+        if count == enough or not xp.any(going):
             return solution
         size, ones = xp.where(going, size, xp.zeros_like(size)), xp.ones_like(size)
         direction = direction * xp.astype(going, right.dtype)[..., None]

@@ -47,6 +47,7 @@ MODULES = {
     "semantic space": "encoding.semantics.fitted",
     "boosted volterra": "encoding.solvers.volterra.ensemble",
     "ensemble": "encoding.solvers.volterra.ensemble",
+    "band axes": "encoding.solvers.ridge.choosing.learnt",
     "poles": "encoding.solvers.ridge.krylov.fitting",
     "moment factor": "encoding.solvers.ridge.from_moments",
     "products": "encoding.solvers.ridge.from_samples",

@@ -21,10 +21,9 @@ from encoding.solvers.ridge.from_samples import SampleSolver
 from encoding.solvers.ridge.planning import choose_solver, make_plan
 from encoding.solvers.ridge.problem import Penalties, Problem, has_mixed_units
 from encoding.solvers.ridge.search import Choice
-from encoding.solvers.ridge.solution import History, Solution, ridge_settings
+from encoding.solvers.ridge.solution import History, Solution, ridge_settings, usual_penalties
 from encoding.solvers.ridge.solver import Prepared, RidgeJob, RidgePlan, RidgeSolver
 from encoding.solvers.ridge.summing import count_cells, sum_moments
-from encoding.solvers.ridge.weightings import band_weightings, default_candidates
 from encoding.solvers.settings import RegressorSettings
 from streams.compute.scratch import Scratch
 from streams.compute.work import Workspace
@@ -46,7 +45,7 @@ class Ridge(Regressor):
 
     @classmethod
     def usual(cls, n_bands: int, shared: bool = False) -> "Ridge":
-        penalties = Penalties(None, default_candidates(n_bands), shared=shared)
+        penalties = replace(usual_penalties(n_bands), shared=shared)
         return cls(penalties, ridge_settings(penalties, n_bands))
 
     def settings(self) -> RegressorSettings:
@@ -87,7 +86,7 @@ class Ridge(Regressor):
         centres, scales, sizes = feature_statistics(bands, recordings, penalties.fit_intercept)
         if solver.is_dual and plan.dtype == np.float32 and has_mixed_units(recordings, scales):
             raise TooCoarseError
-        weightings = band_weightings(sizes, penalties.candidates)
+        weightings = solver.weightings(sizes, penalties.candidates)
         problem = replace(problem_of(design, penalties, plan), centres=centres)
         _check_enough(problem)
         cells = design.task.earlier.state or []
@@ -103,6 +102,12 @@ class Ridge(Regressor):
         def joined(field: str) -> Any:
             return np.concatenate([getattr(choice, field) for choice in choices])
 
+        if any(choice.is_learnt for choice in choices):
+            own = [np.asarray(choice.weighting) for choice in choices]
+            weightings = np.concatenate([w if w.ndim > 1 else weightings[w] for w in own])
+            taken = np.arange(len(weightings))
+        else:
+            taken = joined("weighting")
         history = None
         if design.task.updatable and solver.is_exact:
             summed = [each.without_data() if cells else each for each in recordings]
@@ -118,7 +123,7 @@ class Ridge(Regressor):
             intercept=joined("intercept"),
             alpha=joined("alpha"),
             priors=weightings,
-            prior=joined("weighting"),
+            prior=taken,
             cv_r2=joined("cv_r2"),
             faults=design.faults,
             solver=plan.solver,
@@ -237,9 +242,9 @@ def _solve_block(
     if len(targets) == count:
         return others[0][1]
     alpha, cv_r2, intercept = np.full((3, count), np.nan)
-    block = Choice(
-        alpha, np.zeros(count, np.intp), cv_r2, intercept, np.zeros((count, width), dtype)
-    )
+    rows_of_gamma = [each.weighting.shape[1] for _, each, _ in others if each.is_learnt]
+    weighting = np.ones((count, rows_of_gamma[0])) if rows_of_gamma else np.zeros(count, np.intp)
+    block = Choice(alpha, weighting, cv_r2, intercept, np.zeros((count, width), dtype))
     for some, choice, rows in others:
         for field, values in vars(choice).items():
             getattr(block, field)[some - columns.start] = np.asarray(values)[rows]

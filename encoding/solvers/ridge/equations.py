@@ -9,6 +9,7 @@ Solver     Decomposes by      Solves by
 dual       `kernel_spectrum`  `solve_spectral`
 primal     `design_spectrum`  `solve_spectral`
 moments    `gram_spectrum`    `solve_spectral`
+learning   `band_spectra`     `solve_banded`
 iterative  `sketch_spectrum`  `solve_sketched`
 =========  =================  ================
 
@@ -16,19 +17,20 @@ Arrays of eigenvalues, penalties and factors are NumPy's, and the others lie on 
 the precision of the products that made a matrix. It sets which eigenvalues are only rounding error.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from streams.compute.algebra import conjugate_gradients, eigh, resolved_spectrum
 from streams.compute.devices import HOST, Array, Device, dtype_of, rows_of, to_host, with_rows
-from streams.matrices import Values
+from streams.matrices import Indices, Values
 
 Scatter = Callable[[Array], Array]
 """W → W XᵀX, for any number of rows W of length p."""
 
 _FEW_TARGETS = 256
+_MOST_BANDED_STEPS = 300
 
 
 def kernel_spectrum(
@@ -147,6 +149,72 @@ def solve_spectral(
     return shrunk @ basis
 
 
+def band_spectra(
+    gram: Array, bands: Sequence[slice], factors: Values, dtype: Any, device: Device = HOST
+) -> tuple[Values, Indices, Array]:
+    """`gram_spectrum` of each band's own block of XᵀX, which is given unscaled.
+
+    Returns
+    -------
+    values, owners : (r,)
+        λ, and the band of each.
+    axes : (r, p)
+        Zero outside that band.
+    """
+    found = [
+        gram_spectrum(
+            gram[b, b] * device.put(np.outer(factors[b], factors[b])), factors[b], dtype, device
+        )
+        for b in bands
+    ]
+    owners = np.repeat(np.arange(len(bands)), [len(values) for values, _ in found])
+    axes = device.zeros((len(owners), len(factors)), dtype)
+    for index, (band, (_, own)) in enumerate(zip(bands, found, strict=True)):
+        axes[slice(*owners.searchsorted([index, index + 1]).tolist()), band] = own
+    return np.concatenate([values for values, _ in found]), owners, axes
+
+
+def solve_banded(
+    gram: Array,
+    cross: Array,
+    ridge: Array,
+    tol: float,
+    start: Array | None = None,
+    device: Device = HOST,
+) -> Array:
+    """w = (XᵀX + diag(ridge))⁻¹ Xᵀy by conjugate gradients, with its own `ridge` for each target.
+
+    Parameters
+    ----------
+    gram : (r, r)
+        XᵀX in the axes of `band_spectra`, where its diagonal undoes each band by itself.
+    cross, ridge, start : (v, r)
+    tol : float
+        As for `solve_sketched`. Bands that nearly repeat each other may end above it.
+    """
+    gains = 1 / (device.xp.abs(device.xp.linalg.diagonal(gram)) + ridge)
+    apply = _penalised(lambda rows: rows @ gram, ridge, device)
+    return conjugate_gradients(
+        apply, lambda rows: rows * gains, cross, start, tol, device, _MOST_BANDED_STEPS
+    )
+
+
+def _penalised(scatter: Scatter, penalty: Array, device: Device) -> Scatter:
+    """W → W XᵀX + `penalty` W, with no product for the rows of zeros that have converged."""
+
+    def apply(rows: Array) -> Array:
+        # Leaving them out costs a card a wait, which few targets do not repay.
+        if not device.is_host and rows.shape[0] <= _FEW_TARGETS:
+            return rows * penalty + scatter(rows)
+        image, going = rows * penalty, np.flatnonzero(to_host(device.xp.any(rows != 0, axis=1)))
+        if not len(going):
+            return image
+        added = rows_of(image, going, device) + scatter(rows_of(rows, going, device))
+        return with_rows(image, going, added, device)
+
+    return apply
+
+
 def sketch_spectrum(scatter: Scatter, probes: Array, device: Device = HOST) -> tuple[Values, Array]:
     """XᵀX ≈ V diag(λ) Vᵀ along its strongest directions: Nyström's sketch, from two passes.
 
@@ -225,17 +293,8 @@ def solve_sketched(
         device.put(alpha[:, None], dtype),
     )
 
-    def apply(rows: Array) -> Array:
-        # Leaving out the targets that have converged costs a card a wait, which few do not repay.
-        if not device.is_host and len(alpha) <= _FEW_TARGETS:
-            return rows * penalty + scatter(rows)
-        image, going = rows * penalty, np.flatnonzero(to_host(xp.any(rows != 0, axis=1)))
-        if not len(going):
-            return image
-        added = rows_of(image, going, device) + scatter(rows_of(rows, going, device))
-        return with_rows(image, going, added, device)
-
     def precondition(rows: Array) -> Array:
         return rows + (rows @ axes.T * damping) @ axes
 
+    apply = _penalised(scatter, penalty, device)
     return conjugate_gradients(apply, precondition, cross, start, tol, device)

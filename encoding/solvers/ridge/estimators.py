@@ -19,7 +19,7 @@ from encoding.solvers.estimator import Estimator
 from encoding.solvers.ridge.engine import Ridge
 from encoding.solvers.ridge.problem import Penalties
 from encoding.solvers.ridge.solution import Solution
-from encoding.solvers.ridge.weightings import default_candidates
+from encoding.solvers.ridge.weightings import default_candidates, learns_weightings
 from streams.compute.devices import Device, resolve_device, to_host
 from streams.compute.memory import check_room, memory_budget, on_budget
 from streams.errors import InputError
@@ -106,7 +106,9 @@ class RidgeCV(Estimator):
         if not 1e-6 <= self.tol < 1:
             raise InputError(f"tol must lie between 1e-6 and 1, not {self.tol!r}")
         search = self._candidates(n_bands), bool(self.fit_intercept), self.solver, float(self.tol)
-        return Penalties(alphas, *search, shared=_groups(self.shared_alpha))
+        return Penalties(
+            alphas, *search, shared=_groups(self.shared_alpha), learns=self._learns(n_bands)
+        )
 
     def for_targets(self, targets: NDArray[np.intp]) -> Self:
         if isinstance(groups := _groups(self.shared_alpha), bool):
@@ -115,6 +117,9 @@ class RidgeCV(Estimator):
 
     def _candidates(self, n_bands: int) -> int:
         return 1
+
+    def _learns(self, n_bands: int) -> bool:
+        return False
 
     def _search(self, task: Task) -> Ridge:
         if self.cv is not None and task.folds is None:
@@ -182,7 +187,8 @@ class BandedRidgeCV(RidgeCV):
         How many consecutive columns of X each band has. An Encoder makes each of its feature
         spaces a band, and needs none.
     n_candidates : int, optional
-        By default four a band, and two for each band beyond the eighth.
+        By default four a band, and two for each band beyond the eighth. With six bands or more,
+        and samples enough, each target instead learns its own γ unless this is given.
 
     Attributes
     ----------
@@ -222,6 +228,9 @@ class BandedRidgeCV(RidgeCV):
         if not isinstance(self.n_candidates, Integral) or not 1 <= self.n_candidates <= 1000:
             raise InputError(f"n_candidates must lie between 1 and 1000, not {self.n_candidates!r}")
         return int(self.n_candidates)
+
+    def _learns(self, n_bands: int) -> bool:
+        return self.n_candidates is None and learns_weightings(n_bands)
 
     def _search(self, task: Task) -> Ridge:
         choices = [[band.width for band in task.bands], [band.size for band in task.bands]]

@@ -167,8 +167,13 @@ def _total_scatter(pooled: Pooled) -> Matrix:
     return keep(pooled.within(pooled.everything), pooled.problem.device)
 
 
-def _in_basis(pooled: Pooled, axes: Array, cells: Flags) -> Array:
+def _within_in_basis(pooled: Pooled, axes: Array, cells: Flags) -> Array:
     return axes @ pooled.problem.device.put(pooled.within(cells), pooled.problem.dtype) @ axes.T
+
+
+def in_basis(pooled: Pooled, axes: Array, cells: Flags, fitted: Flags) -> Array:
+    """XᵀX of `cells`, about baselines from `fitted` cells."""
+    return _within_in_basis(pooled, axes, cells) + _between_in_basis(pooled, axes, cells, fitted)
 
 
 def _between_in_basis(pooled: Pooled, axes: Array, cells: Flags, fitted: Flags) -> Array:
@@ -196,9 +201,7 @@ def factor(
     del gram
     tested = None
     if test is not None:
-        tested = keep(
-            _in_basis(pooled, axes, test) + _between_in_basis(pooled, axes, test, train), device
-        )
+        tested = keep(in_basis(pooled, axes, test, train), device)
     return MomentFactor(values, problem.alphas(values, weighting), keep(axes, device), tested)
 
 
@@ -207,8 +210,8 @@ def rotate(pooled: Pooled, whole: MomentFactor, fold: int) -> MomentFactor:
     device, dtype = pooled.problem.device, pooled.problem.dtype
     axes = _axes(whole, device)
     (train, test), everything = pooled.splits[fold], pooled.everything
-    left_out = _in_basis(pooled, axes, ~train)
-    tested = left_out if np.array_equal(test, ~train) else _in_basis(pooled, axes, test)
+    left_out = _within_in_basis(pooled, axes, ~train)
+    tested = left_out if np.array_equal(test, ~train) else _within_in_basis(pooled, axes, test)
     tested = tested + _between_in_basis(pooled, axes, test, train)
     change = _between_in_basis(pooled, axes, train, train) - left_out
     trained = change - _between_in_basis(pooled, axes, everything, everything)

@@ -10,6 +10,7 @@ import numpy as np
 
 from encoding.design.plan import Shape, Step
 from encoding.design.resources import Resources
+from encoding.solvers.ridge.choosing.learnt import LearningSolver, affordable
 from encoding.solvers.ridge.from_moments import MomentsSolver
 from encoding.solvers.ridge.from_samples import DualSolver, PrimalSolver
 from encoding.solvers.ridge.iterative import IterativeSolver
@@ -42,10 +43,12 @@ def choose_solver(shape: Shape, penalties: Penalties, summed: bool, device: Devi
     """`summed` says that earlier runs are known only by their moments."""
     n, p = shape.samples, shape.columns
     # A card diagonalises sooner than it takes many small steps.
-    from_moments = MomentsSolver(thrifty=penalties.solver == "auto" and device.is_host)
+    auto = penalties.solver == "auto"
+    learns = auto and penalties.learns and not penalties.is_shared
+    from_moments = (LearningSolver if learns else MomentsSolver)(thrifty=auto and device.is_host)
     if summed:
         return from_moments
-    if penalties.solver == "iterative" or (penalties.solver == "auto" and min(n, p) > EXACT_LIMIT):
+    if penalties.solver == "iterative" or (auto and min(n, p) > EXACT_LIMIT):
         return IterativeSolver()
     if min(n, p) > LAPACK_LIMIT:
         raise InputError(
@@ -56,6 +59,8 @@ def choose_solver(shape: Shape, penalties: Penalties, summed: bool, device: Devi
     # For each fold, moments cost one p x p problem; samples, one of the fold's size a penalty.
     long_folds = 9 * squares > len(shape.folds) * p**2 and len(shape.folds) <= _MANY_FOLDS
     if p < n and (long_folds or squares > 2e7):
+        return from_moments
+    if learns and affordable(shape, penalties.candidates):
         return from_moments
     narrow = p <= 0.95 * (n - shape.folds.max())
     return PrimalSolver() if narrow or n > LAPACK_LIMIT else DualSolver()
@@ -77,7 +82,8 @@ def make_plan(
 ) -> RidgePlan:
     """The chosen solver's, with the widest blocks that the budget holds, or else the narrowest."""
     solver, budget = choose_solver(shape, penalties, summed, resources.device), resources.budget
-    n, p, v, n_weightings = shape.samples, shape.columns, shape.targets, penalties.candidates
+    n, p, v = shape.samples, shape.columns, shape.targets
+    n_weightings = solver.most_weightings(penalties.candidates)
     n_folds, rank = len(shape.folds), min(n, p)
     n_alphas = TYPICAL_PENALTIES if penalties.alphas is None else len(penalties.alphas)
     double = 2.0 * n * (rank * p + v * p) + 2.0 * v * min(n, n_folds * p) * rank < _DOUBLE_BELOW

@@ -136,7 +136,7 @@ class PooledTargets:
         return np.asarray(self.squares[self.pooled.pieces(cells)].sum(0) + (between**2).sum(0))
 
     def choice(
-        self, alpha: Any, weighting: Indices, loss: Any, weights: Array, tested: list[Flags]
+        self, alpha: Any, weighting: Any, loss: Any, weights: Array, tested: list[Flags]
     ) -> Choice:
         pooled, device = self.pooled, self.pooled.problem.device
         share = pooled.counts / pooled.counts.sum() * pooled.problem.penalties.fit_intercept

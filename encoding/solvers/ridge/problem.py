@@ -32,6 +32,7 @@ class Penalties:
     candidates : how many weightings of the bands to try; 1 is plain ridge
     solver : "auto", "exact" or "iterative"
     shared : whether all targets share a penalty, or the number of each one's group
+    learns : whether targets may learn their own weightings, in place of the `candidates`
     """
 
     alphas: Values | None = None
@@ -40,6 +41,7 @@ class Penalties:
     solver: str = "auto"
     tol: float = 1e-3
     shared: bool | Indices = False
+    learns: bool = False
 
     @property
     def is_shared(self) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streams.compute.devices import HOST, Array, Device, dtype_of, with_rows
 from streams.matrices import Flags, Indices, Matrix, Values
@@ -59,13 +60,17 @@ class Bounding(Protocol):
 @storable("choice")
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """One entry, or one row, a target."""
+    """One entry, or one row, a target. A `weighting` is the number of one, or else itself."""
 
     alpha: Values
-    weighting: Indices
+    weighting: NDArray[Any]
     cv_r2: Values
     intercept: Values
     coefficients: Matrix
+
+    @property
+    def is_learnt(self) -> bool:
+        return len(self.weighting.shape) > 1
 
 
 def choose(

@@ -15,11 +15,13 @@ from encoding.holdout.format_1 import Identities
 from encoding.solvers.contract import PenalisedFit
 from encoding.solvers.ridge.dual import Windows, dual_centres, lagged_kernel, training_windows
 from encoding.solvers.ridge.equations import (
+    band_spectra,
+    solve_banded,
     solve_spectral,
 )
 from encoding.solvers.ridge.pooling import Cell
 from encoding.solvers.ridge.problem import Penalties
-from encoding.solvers.ridge.weightings import default_candidates
+from encoding.solvers.ridge.weightings import default_candidates, learns_weightings
 from encoding.solvers.settings import RegressorSettings
 from streams.compute.devices import Array, Device, add_up, to_host
 from streams.matrices import Indices, Matrix, Values, stored_rows
@@ -27,19 +29,22 @@ from streams.sources import BLOCK_BYTES, block_bytes, spans
 from streams.storage.records import storable
 
 
+def usual_penalties(n_bands: int) -> Penalties:
+    return Penalties(candidates=default_candidates(n_bands), learns=learns_weightings(n_bands))
+
+
 def ridge_settings(penalties: Penalties, n_bands: int) -> RegressorSettings:
     """Those of the estimator that would search so."""
     values = {
         name: getattr(penalties, name) for name in ("alphas", "fit_intercept", "solver", "tol")
     }
-    usual = Penalties(candidates=default_candidates(n_bands))
     plain = penalties.alphas is None and not penalties.is_shared
-    default = plain and vars(penalties) == vars(usual)
+    default = plain and vars(penalties) == vars(usual_penalties(n_bands))
     if penalties.is_shared:
         values["shared_alpha"] = penalties.shared
     if penalties.candidates == 1:
         return RegressorSettings("RidgeCV", "calcarine", values, default)
-    values["n_candidates"] = None if default else penalties.candidates
+    values["n_candidates"] = None if default or penalties.learns else penalties.candidates
     return RegressorSettings("BandedRidgeCV", "calcarine", values, default)
 
 
@@ -63,8 +68,8 @@ class Solution(PenalisedFit):
     `blocks` hold w, a row a target. In the dual form they hold a instead, and w = γ Xᵀa / scale²
     is made on demand from the training features in `support`.
 
-    `priors` are the weightings of the bands that were tried, and `prior` says which each target
-    took. Those two names are a part of the stored format.
+    `priors` are the weightings of the bands that were tried or learnt, and `prior` says which each
+    target took. Those two names are a part of the stored format.
     """
 
     bands: list[Band]
@@ -148,7 +153,10 @@ class Solution(PenalisedFit):
             gram += np.asarray(moments.gram)
             for where, rows in stored_rows([each.products for each in moments.targets], targets):
                 weights[where] += rows
-        for number in np.unique(self.prior[targets]):
+        numbers = np.unique(self.prior[targets])
+        if len(numbers) > self.penalties.candidates and self.penalties.learns:
+            weights, numbers = self._each_its_own(gram, weights, targets, device), numbers[:0]
+        for number in numbers:
             among = self.prior[targets] == number
             factors = column_factors(self.bands, self.scales, np.asarray(self.priors)[number])
             with device.checked():
@@ -160,6 +168,17 @@ class Solution(PenalisedFit):
         by_target = ("intercept", "alpha", "prior", "cv_r2", "faults")
         kept = {name: getattr(self, name)[targets] for name in by_target}
         return replace(self, blocks=[weights], history=None, **kept)
+
+    def _each_its_own(
+        self, gram: Values, cross: Values, targets: Indices, device: Device
+    ) -> Values:
+        """The weights of targets with too many weightings among them to diagonalise each."""
+        factors = column_factors(self.bands, self.scales, np.ones(len(self.bands)))
+        whole, places = device.put(gram), band_slices(self.bands)
+        _, owners, axes = band_spectra(whole, places, factors, np.float64, device)
+        ridge = device.put((self.alpha[targets, None] / self.band_weights[targets])[:, owners])
+        right = device.put(cross) @ axes.T
+        return to_host(solve_banded(axes @ whole @ axes.T, right, ridge, 1e-7, None, device) @ axes)
 
     def _support_windows(self, index: int, device: Device) -> Windows:
         assert self.support is not None

@@ -13,6 +13,7 @@ from encoding.solvers.ridge.moments import BLOCK_ROWS, SPAN
 from encoding.solvers.ridge.pooling import Cell
 from encoding.solvers.ridge.problem import Problem
 from encoding.solvers.ridge.search import Choice, Chooser
+from encoding.solvers.ridge.weightings import band_weightings
 from streams.compute.devices import HOST, Device
 from streams.compute.work import Workspace
 from streams.matrices import Indices, Values
@@ -123,6 +124,13 @@ class RidgeSolver(ABC):
 
         Raises TooCoarseError if float32 loses a part of the design.
         """
+
+    def weightings(self, sizes: Values, count: int) -> Values:
+        """Those that it prepares, for bands of these `sizes`, when `count` are asked for."""
+        return band_weightings(sizes, count)
+
+    def most_weightings(self, count: int) -> int:
+        return count
 
     def rows(self, shape: Shape, device: Device = HOST) -> int:
         """How many samples it reads at a time. A card's are a tile, which `costs` leave out."""

@@ -5,11 +5,17 @@ import numpy as np
 from streams.matrices import Values
 
 # A band that is "off" keeps this share, so that its penalty stays finite.
-_OFF = 1e-4
+OFF = 1e-4
+_MANY_BANDS = 6
 
 
 def default_candidates(n_bands: int) -> int:
     return 1 if n_bands == 1 else min(4 * n_bands, 2 * n_bands + 16)
+
+
+def learns_weightings(n_bands: int) -> bool:
+    """Whether by default each target learns its own, as no list could cover so many bands."""
+    return n_bands >= _MANY_BANDS
 
 
 def band_weightings(sizes: Values, count: int) -> Values:
@@ -26,8 +32,8 @@ def band_weightings(sizes: Values, count: int) -> Values:
     shares = [sizes / sizes.sum()]
     pool = np.random.default_rng(0).exponential(size=(64 * count, n_bands))
     pool = np.concatenate([pool, pool**3])
-    fixed = [np.ones(n_bands), *np.maximum(np.eye(n_bands), _OFF)]
-    pool = np.maximum(pool / pool.sum(axis=1, keepdims=True), _OFF)
+    fixed = [np.ones(n_bands), *np.maximum(np.eye(n_bands), OFF)]
+    pool = np.maximum(pool / pool.sum(axis=1, keepdims=True), OFF)
     shares += [
         share / share.sum() for share in fixed if not np.allclose(share / share.sum(), shares[0])
     ]
