@@ -219,15 +219,17 @@ class Encoder:
         *,
         planning: bool = False,
         progress: Progress | None = None,
+        vetted: bool = False,
     ) -> Design:
         """What the training `runs` lead to: learnt feature spaces, their lags, and the cleaning.
 
-        When `planning`, only those features are computed that a measure needs.
+        When `planning`, only those features are computed that a measure needs. Runs that are
+        `vetted` are known to have no feature that is made of the response.
         """
         counts = self._contracted.takes_counts
         cleaning = self.cleaning is None and not counts and measures_cleaning(runs)
         lags = self.lags is None and lags_of_kind(runs) is None
-        wanted = Measures(cleaning, lags, self._unseen_by_scan())
+        wanted = Measures(cleaning, lags, self._unseen_by_scan(), vetted)
         return completed(self._learnt(runs, device), runs, device, wanted, planning, progress)
 
     def _learnt(self, runs: list[Run], device: Device) -> Design:

@@ -34,11 +34,15 @@ _LOG = logging.getLogger("calcarine")
 
 
 class Measures(NamedTuple):
-    """Whether the `cleaning` and the `lags` are to be measured. `risk` is as for `lags_from`."""
+    """Whether the `cleaning` and the `lags` are to be measured. `risk` is as for `lags_from`.
+
+    If the runs are `vetted`, no feature is looked for in the response unless lags are measured.
+    """
 
     cleaning: bool
     lags: bool
     risk: str | None
+    vetted: bool = False
 
 
 def completed(
@@ -65,7 +69,8 @@ def _measured(
     design: Design, runs: Sequence[Run], device: Device, wanted: Measures
 ) -> tuple[dict[str, Delays], Cleaning, dict[str, str]]:
     found = with_measured_cleaning(design, runs, device) if wanted.cleaning else design
-    found = with_safe_lags(found, runs, device, wanted.lags, wanted.risk)
+    if wanted.lags or not wanted.vetted:
+        found = with_safe_lags(found, runs, device, wanted.lags, wanted.risk)
     lags = {n: s.lags for n, s in found.spaces.items() if s is not design.spaces[n]}
     return lags, found.cleaning, found.notes
 

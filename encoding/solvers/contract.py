@@ -74,6 +74,10 @@ class Regressor(ABC):
         """Refuse settings that cannot be used, before any feature is computed."""
         return
 
+    def delegate(self, task: Task) -> "Regressor":
+        """The regressor to which it hands all of a task. As a rule, itself."""
+        return self
+
     def plan_design(self, task: Task) -> Plan:
         """Its steps and their costs. By default one product of X with itself and with Y."""
         shape = task.shape

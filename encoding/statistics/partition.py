@@ -21,7 +21,9 @@ from encoding.model import records_of
 from encoding.results import Maps, Quantities, Result, of_space
 from encoding.scorer import Scorer, refuse_seen_stimuli
 from encoding.scores import Scores, score, scoring_on
+from encoding.solvers.contract import Fit
 from encoding.solvers.driver import plan_task
+from encoding.solvers.parts import Part
 from encoding.statistics.refitting import Refitting, checked_encoder
 from streams.channels import Channels
 from streams.compute.devices import Device
@@ -109,12 +111,20 @@ def _plan(encoder: Encoder, train: Any, test: Any, device: Any, memory: Any) -> 
 
 def subset_stage(refitting: Refitting) -> Stage:
     """What fitting every subset would take."""
-    encoder = refitting.encoder
+    subsets = _subsets(refitting.encoder, refitting.runs, refitting.test)
+    parts = _parts(refitting, subsets)
     fits = [
-        plan_task(contracted(_restricted(encoder, each)), refitting.task(refitting.runs, each))
-        for each in _subsets(encoder, refitting.runs, refitting.test)
+        plan_task(part.regressor, refitting.task(refitting.runs, subset))
+        for part, subset in zip(parts, subsets, strict=True)
     ]
-    return refitting.stage(_STAGE, fits)
+    return refitting.stage(_STAGE, fits, parts)
+
+
+def _parts(refitting: Refitting, subsets: list[Subset]) -> list[Part]:
+    encoder, runs = refitting.encoder, list(range(len(refitting.runs)))
+    places = [list(map(refitting.design.space_index, each)) for each in subsets]
+    pairs = zip(subsets, places, strict=True)
+    return [Part(contracted(_restricted(encoder, each)), runs, own) for each, own in pairs]
 
 
 @planned_by(_plan)
@@ -143,12 +153,14 @@ def partition_variance(
     if design.tracks_repeats:
         records = records_of(refitting.runs, task.inputs)
         seen = trained_on(refitting.test, records, reach_of(design.bands))
-    steps = {str(at): each for at, each in reversed(list(enumerate(subsets)))}  # the largest first
+    order = subsets[::-1]  # the largest first
     (regressor := contracted(encoder)).check_settings(task.shape.samples)
     with refitting.workspace(regressor.plan_design(task), len(subsets) // 2, seen) as work:
+        fits = refitting.fit_shared(work, _parts(refitting, order)) or [None] * len(order)
+        steps = {str(at): each for at, each in enumerate(zip(order, fits, strict=True))}
         found = refitting.map(work, _STAGE, partial(_scored, refitting, seen), steps)
     scores = Scores(channels=design.channels, **found[0])
-    r2 = {subset: each["r2"] for subset, each in zip(steps.values(), found, strict=True)}
+    r2 = {subset: each["r2"] for subset, each in zip(order, found, strict=True)}
     # What the model loses without a subset is the sum of the parts that lie wholly inside it.
     parts: dict[Subset, NDArray[np.float64]] = {}
     for subset in subsets:
@@ -158,11 +170,15 @@ def partition_variance(
 
 
 def _scored(
-    refitting: Refitting, seen: list[Flags], subset: Subset, checkpoint: Checkpoint
+    refitting: Refitting, seen: list[Flags], step: tuple[Subset, Fit | None], checkpoint: Checkpoint
 ) -> dict[str, Any]:
-    """The fields of a subset's Scores."""
-    encoder = _restricted(_settled(refitting.encoder, refitting.design), subset)
-    scorer = Scorer.of(refitting.fit(encoder, refitting.runs, checkpoint))
+    """The fields of a subset's Scores. It is fitted here, unless it comes with its fit."""
+    (subset, fit), design = step, refitting.design
+    if fit is None:
+        encoder = _restricted(_settled(refitting.encoder, design), subset)
+        scorer = Scorer.of(refitting.fit(encoder, refitting.runs, checkpoint))
+    else:
+        scorer = Scorer(replace(design, spaces={n: design.spaces[n] for n in subset}), fit, [])
     whole = len(subset) == len(refitting.design.spaces) and scorer.solution.splits_by_band
     parts, work, memory = list(subset) if whole else [], refitting.resources.work, refitting.memory
     with scoring_on(refitting.device, memory, work=work) as device:

@@ -1,6 +1,6 @@
 """One prediction of each run, from the rows that each fold of a cross-validation held out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,24 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.model import Model
+from encoding.solvers.contract import PenalisedFit
 from streams.compute.devices import Device
 from streams.matrices import Flattened, LazyMatrix, Matrix, Values
 from streams.run import Run
-from streams.sources import spans
+from streams.sources import block_bytes, spans
 
 _PROBES, _PROBE_ROWS = 16, 48
+# With more weights than this, full probes would cost more than a fold's own predictions.
+_MANY_WEIGHTS, _SHORT_PROBE_ROWS = 10**7, 16
 _COUNTED = 2**16
 
 
 def prediction_scale(model: Model, runs: Sequence[Run], device: Device) -> Values:
     """(2, channels): of its predictions of stretches from all the runs. No response is read."""
-    starts = np.cumsum([0, *(len(run.response) for run in runs)])
     counts, means, variances = [], [], []
-    for place in np.unique(np.arange(_PROBES) * starts[-1] // _PROBES).tolist():
-        run = int(np.searchsorted(starts, place, "right")) - 1
-        predicted = Flattened(model.predict(runs[run], fill_gaps=True, device=device))
-        first = place - starts[run]
-        block = predicted[first : first + _PROBE_ROWS]
+    for block in _probed(model, runs, device):
         counts.append(len(block))
         means.append(block.mean(axis=0, dtype=np.float64))
         variances.append(block.var(axis=0, dtype=np.float64))
@@ -34,6 +32,48 @@ def prediction_scale(model: Model, runs: Sequence[Run], device: Device) -> Value
     # What is left of a constant is rounding.
     varies = variance > (np.finfo(block.dtype).eps * level) ** 2
     return np.array([level, np.sqrt(variance * varies)])
+
+
+def _probed(model: Model, runs: Sequence[Run], device: Device) -> Iterator[NDArray[Any]]:
+    starts, probes = np.cumsum([0, *(len(run.response) for run in runs)]), []
+    fit = model.solution
+    many = len(fit.faults) * sum(band.size for band in fit.bands) > _MANY_WEIGHTS
+    for place in np.unique(np.arange(_PROBES) * starts[-1] // _PROBES).tolist():
+        run = int(np.searchsorted(starts, place, "right")) - 1
+        last = min(place + (_SHORT_PROBE_ROWS if many else _PROBE_ROWS), starts[run + 1])
+        probes.append((runs[run], int(place - starts[run]), int(last - starts[run])))
+    before, after = max(0, *(b.last for b in fit.bands)), -min(0, *(b.first for b in fit.bands))
+    width = 4 * len(fit.faults) + 2 * sum(band.width for band in fit.bands)
+    together = block_bytes() // (width * (before + after + max(b - a for _, a, b in probes)))
+    if not isinstance(fit, PenalisedFit) or together < 2 or before + after > _PROBE_ROWS:
+        for own, first, last in probes:
+            yield Flattened(model.predict(own, fill_gaps=True, device=device))[first:last]
+        return
+    # Each call reads all the weights, so stretches go end to end, with what their lags see.
+    for some in (probes[slice(*span)] for span in spans(0, len(probes), together)):
+        pieces = [
+            [
+                _padded(features, first - before, last + after, centre)
+                for features, centre in zip(
+                    model.design.features(own.stimulus, own.response.clock, device),
+                    fit.centres,
+                    strict=True,
+                )
+            ]
+            for own, first, last in some
+        ]
+        joined = [np.concatenate(band) for band in zip(*pieces, strict=True)]
+        values, top = fit.predict(joined, 0, len(joined[0]), device), 0
+        for _, first, last in some:
+            yield values[top + before : top + before + last - first]
+            top += before + last - first + after
+
+
+def _padded(features: Matrix, start: int, stop: int, centre: Values) -> Values:
+    rows = np.tile(centre, (stop - start, 1))
+    first, last = max(start, 0), min(stop, len(features))
+    rows[first - start : last - start] = features[first:last]
+    return rows
 
 
 @dataclass(frozen=True, eq=False)

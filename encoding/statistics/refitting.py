@@ -23,7 +23,9 @@ from encoding.features.base import Stimulus, WrappedSpace
 from encoding.features.function.traits import known_by
 from encoding.holdout.shown import LazyShown, marked, read_on_workers
 from encoding.model import Model
+from encoding.solvers.contract import Fit
 from encoding.solvers.driver import takes_long, work_name
+from encoding.solvers.parts import Part, fit_parts, plan_parts
 from streams.clock import Clock
 from streams.compute.crew import alone
 from streams.compute.devices import Device
@@ -36,6 +38,7 @@ from streams.matrices import Flattened
 from streams.run import Run
 from streams.sources import ArraySource
 from streams.storage.cache import compute_cached
+from streams.storage.fingerprints import fingerprint
 from streams.stream import Stream
 
 T = TypeVar("T")
@@ -187,14 +190,39 @@ class Refitting:
         inputs = design.inputs(runs, self.device)
         return Task(inputs, design.bands, self.resources, updatable=True, rate=design.rate)
 
+    def is_design_of(self, runs: list[Run]) -> bool:
+        """Whether some `runs` lead to the same feature spaces, lags and cleaning as all do."""
+
+        def traits(design: Design) -> Any:
+            bands = [(b.first, b.last, b.basis, b.scaling, b.floor) for b in design.bands]
+            return fingerprint(bands, design.cleaning)
+
+        # Had any feature been made of the response, its lags would now differ.
+        own = self.encoder.design(runs, self.device, vetted=True)
+        pairs = zip(own.feature_spaces.values(), self.design.feature_spaces.values(), strict=True)
+        return traits(own) == traits(self.design) and all(
+            a is b or fingerprint(known_by(_unwrapped(a))) == fingerprint(known_by(_unwrapped(b)))
+            for a, b in pairs
+        )
+
+    def plan_shared(self, parts: Sequence[Part]) -> Plan | None:
+        """Of fits that share their work, if these can."""
+        return plan_parts(contracted(self.encoder), self.task(self.runs), parts)
+
+    def fit_shared(self, work: Workspace, parts: Sequence[Part]) -> Sequence[Fit] | None:
+        return fit_parts(contracted(self.encoder), self.task(self.runs), parts, work)
+
     def job_plan(self, *stages: Stage) -> JobPlan:
         """The features, and then the `stages`."""
         work = self.resources.work
         features = extraction_stages(self.design, self.runs + self.test, self.device, work)
         return JobPlan([*features, *stages], work.workers)
 
-    def stage(self, name: str, fits: Sequence[Plan], disk: int = 0) -> Stage:
-        """Of some `fits`, which write `disk` bytes besides their own."""
+    def stage(self, name: str, fits: Sequence[Plan], parts: Sequence[Part], disk: int = 0) -> Stage:
+        """Of some `fits`, or those `parts` together, which write `disk` bytes besides their own."""
+        if shared := self.plan_shared(parts):
+            note = f"{len(parts)} fits that share their work ({shared.solver})"
+            return Stage(name, None, shared.seconds, shared.memory, disk + shared.disk, note)
         work = self.resources.work
         side_by_side = work.workers <= _MOST_WORKERS_A_FIT * len(fits)
         own = max(each.disk * each.spills for each in fits)

@@ -19,8 +19,10 @@ from encoding.model import Model
 from encoding.pairing import Predicted
 from encoding.scorer import refuse_seen_stimuli
 from encoding.scores import Paired, ReadAhead, Scores, scoring_on
+from encoding.solvers.contract import Fit
 from encoding.solvers.driver import plan_task
 from encoding.solvers.noise import CountNoise
+from encoding.solvers.parts import Part
 from encoding.statistics.pooling import ChosenRows, Merged, OneScale, prediction_scale
 from encoding.statistics.refitting import Refitting, checked_encoder
 from streams.compute.devices import Device
@@ -120,7 +122,9 @@ def fold_stage(refitting: Refitting, folds: int | None, by: str | None) -> Stage
     tasks = (refitting.task(outer.training(fold)[1]) for fold in range(len(outer.splits.names)))
     parts = 1 + (count := len(refitting.design.spaces)) * (count > 1)
     size = 4 * len(outer.splits.fold) * len(refitting.design.channels) * (1 + parts)
-    return refitting.stage(_STAGE, [plan_task(regressor, task) for task in tasks], size)
+    return refitting.stage(
+        _STAGE, [plan_task(regressor, task) for task in tasks], outer.parts(), size
+    )
 
 
 def fit_folds(
@@ -198,6 +202,24 @@ class _OuterFolds:
             self.refitting.runs, splits.by_run(allowed), splits.names[fold]
         )
 
+    def parts(self) -> list[Part]:
+        """What each fold trains on, or nothing unless that is whole runs."""
+        regressor, bands = contracted(self.refitting.encoder), self.refitting.design.bands
+        parts = []
+        for fold in range(len(self.splits.names)):
+            flags = self.splits.by_run(self.training(fold)[0])
+            if any(own.any() != own.all() for own in flags):
+                return []
+            runs = [run for run, own in enumerate(flags) if own.all()]
+            parts.append(Part(regressor, runs, list(range(len(bands)))))
+        return parts
+
+    def _shared_fits(self, work: Workspace) -> Sequence[Fit] | None:
+        refitting, parts = self.refitting, self.parts()
+        designs = (refitting.is_design_of([refitting.runs[at] for at in p.runs]) for p in parts)
+        shares = refitting.plan_shared(parts) and all(designs)
+        return refitting.fit_shared(work, parts) if shares else None
+
     def predict(self) -> list[dict[str, Any]]:
         """`predict_fold` of each."""
         refitting, splits = self.refitting, self.splits
@@ -206,7 +228,10 @@ class _OuterFolds:
         regressor.check_settings(task.shape.samples)
         settings = splits.fold, splits.origin, splits.gap, splits.whole, self.strict
         with refitting.workspace(regressor.plan_design(task), count, *settings) as work:
-            steps = {str(fold): fold for fold in range(count)}
+            steps = {
+                str(at): (at, fit)
+                for at, fit in enumerate(self._shared_fits(work) or [None] * count)
+            }
             found = refitting.map(work, _STAGE, partial(_OuterFolds.predict_fold, self), steps)
         if work.keeper is None and isinstance(refitting.resources.checkpoint, IfNeeded):
             own = refitting.resources.work.quiet.on_scratch()  # as that folder goes with the job
@@ -214,11 +239,19 @@ class _OuterFolds:
                 fold["rows"] = dict(zip(fold["rows"], own.copy("", fold["rows"]), strict=True))
         return found
 
-    def predict_fold(self, fold: int, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Its predictions of its own "rows" by part and run, and what else its model tells."""
+    def predict_fold(self, step: tuple[int, Fit | None], checkpoint: Checkpoint) -> dict[str, Any]:
+        """A fold's predictions of its own "rows" by part and run, and what else its model tells.
+
+        It is fitted here, unless it comes with its fit.
+        """
+        fold, fit = step
         refitting, splits, runs = self.refitting, self.splits, self.refitting.runs
         allowed, training = self.training(fold)
-        model = refitting.fit(refitting.encoder, training, checkpoint)
+        model = (
+            Model(refitting.design, fit, [])
+            if fit
+            else refitting.fit(refitting.encoder, training, checkpoint)
+        )
         # A fold's intercept is low just where its held-out mean is high, which would give every
         # weak channel a negative score.
         model = replace(model, solution=model.solution.about_zero().without_history(), runs=[])

@@ -76,7 +76,7 @@ def test_a_singular_fold_spoils_no_other_penalty():
     rows = np.random.default_rng(0).standard_normal((3, 60, 90))
     matrices = rows @ rows.mT
     matrices[1] = 1
-    inverses = leave_out._inverses(matrices, HOST)
+    inverses = leave_out.definite_inverses(matrices, HOST)
     np.testing.assert_allclose(inverses[::2], np.linalg.inv(matrices[::2]), atol=1e-12)
     assert np.isnan(inverses[1]).all()
 

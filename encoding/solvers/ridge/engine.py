@@ -1,7 +1,7 @@
 """Ridge and banded ridge as a Regressor, without scikit-learn, which is slow to import."""
 
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -28,7 +28,7 @@ from encoding.solvers.settings import RegressorSettings
 from streams.compute.scratch import Scratch
 from streams.compute.work import Workspace
 from streams.errors import InputError
-from streams.matrices import Indices
+from streams.matrices import Indices, Values
 from streams.sources import spans
 
 _Found = tuple[Indices, Choice, Indices | slice]
@@ -87,8 +87,8 @@ class Ridge(Regressor):
         if solver.is_dual and plan.dtype == np.float32 and has_mixed_units(recordings, scales):
             raise TooCoarseError
         weightings = solver.weightings(sizes, penalties.candidates)
-        problem = replace(problem_of(design, penalties, plan), centres=centres)
-        _check_enough(problem)
+        problem = replace(problem_of(design, penalties, plan), centres=centres, scales=scales)
+        check_enough(problem)
         cells = design.task.earlier.state or []
         # Moments that an earlier fit summed in float32 cannot be made more precise.
         refinable = all(cell.moments.targets[0].products.dtype == "f8" for cell in cells)
@@ -98,38 +98,51 @@ class Ridge(Regressor):
         sharing = Sharing(solver, job, problem) if isinstance(solver, SampleSolver) else None
         prepare = partial(solver.prepare, job)
         choices = solve_targets(work, plan, problem, design.faults, prepare, sharing)
-
-        def joined(field: str) -> Any:
-            return np.concatenate([getattr(choice, field) for choice in choices])
-
-        if any(choice.is_learnt for choice in choices):
-            own = [np.asarray(choice.weighting) for choice in choices]
-            weightings = np.concatenate([w if w.ndim > 1 else weightings[w] for w in own])
-            taken = np.arange(len(weightings))
-        else:
-            taken = joined("weighting")
         history = None
         if design.task.updatable and solver.is_exact:
             summed = [each.without_data() if cells else each for each in recordings]
             history = History(summed, design.identities, cells, uuid.uuid4().hex)
-        support = [each.without_data().holding(each.features, None) for each in recordings]
-        return Solution(
-            bands=with_reach(bands, recordings, penalties.fit_intercept),
-            centres=centres,
-            scales=scales,
-            blocks=[choice.coefficients for choice in choices],
-            support=support if solver.is_dual else None,
-            fit_intercept=penalties.fit_intercept,
-            intercept=joined("intercept"),
-            alpha=joined("alpha"),
-            priors=weightings,
-            prior=taken,
-            cv_r2=joined("cv_r2"),
-            faults=design.faults,
-            solver=plan.solver,
-            history=history,
-            penalties=penalties,
+        return replace(
+            solution_of(problem, plan, weightings, choices, design.faults), history=history
         )
+
+
+def solution_of(
+    problem: Problem,
+    plan: RidgePlan,
+    weightings: Values,
+    choices: Sequence[Choice],
+    faults: NDArray[np.int8],
+) -> Solution:
+    """From the `choices` of each block of targets."""
+
+    def joined(field: str) -> Any:
+        return np.concatenate([getattr(choice, field) for choice in choices])
+
+    if any(choice.is_learnt for choice in choices):
+        own = [np.asarray(choice.weighting) for choice in choices]
+        weightings = np.concatenate([w if w.ndim > 1 else weightings[w] for w in own])
+        taken = np.arange(len(weightings))
+    else:
+        taken = joined("weighting")
+    penalties = problem.penalties
+    support = [each.without_data().holding(each.features, None) for each in problem.present]
+    return Solution(
+        bands=with_reach(problem.bands, problem.present, penalties.fit_intercept),
+        centres=problem.centres,
+        scales=problem.scales,
+        blocks=[choice.coefficients for choice in choices],
+        support=support if plan.is_dual else None,
+        fit_intercept=penalties.fit_intercept,
+        intercept=joined("intercept"),
+        alpha=joined("alpha"),
+        priors=weightings,
+        prior=taken,
+        cv_r2=joined("cv_r2"),
+        faults=faults,
+        solver=plan.solver,
+        penalties=penalties,
+    )
 
 
 def problem_of(design: LazyDesign, penalties: Penalties, plan: RidgePlan) -> Problem:
@@ -187,7 +200,7 @@ def solve_targets(
     return work.map("Fitting", _solve_block, steps)
 
 
-def _check_enough(problem: Problem) -> None:
+def check_enough(problem: Problem) -> None:
     count = sum(each.count for each in problem.recordings)
     if problem.freedom < 1:
         raise InputError(f"cross-validation needs more data than {count} samples")
@@ -239,8 +252,12 @@ def _solve_block(
     count = columns.stop - columns.start
     if solver is not None and len(targets):
         others = [*others, (targets, _solve_span(solver, targets), slice(None))]
-    if len(targets) == count:
-        return others[0][1]
+    return others[0][1] if len(targets) == count else gathered(columns, others, width, dtype)
+
+
+def gathered(columns: slice, others: list[_Found], width: int, dtype: np.dtype[Any]) -> Choice:
+    """A block of columns, NaN but for the targets that `others` have."""
+    count = columns.stop - columns.start
     alpha, cv_r2, intercept = np.full((3, count), np.nan)
     rows_of_gamma = [each.weighting.shape[1] for _, each, _ in others if each.is_learnt]
     weighting = np.ones((count, rows_of_gamma[0])) if rows_of_gamma else np.zeros(count, np.intp)

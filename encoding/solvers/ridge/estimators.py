@@ -14,7 +14,7 @@ from encoding.design.lazy import LazyDesign
 from encoding.design.plan import Plan
 from encoding.design.task import GivenFolds, Task
 from encoding.holdout.folds import from_splits
-from encoding.solvers.contract import Fit
+from encoding.solvers.contract import Fit, Regressor
 from encoding.solvers.estimator import Estimator
 from encoding.solvers.ridge.engine import Ridge
 from encoding.solvers.ridge.problem import Penalties
@@ -125,6 +125,10 @@ class RidgeCV(Estimator):
         if self.cv is not None and task.folds is None:
             raise InputError("an Encoder holds out whole runs; leave out the regressor's `cv`")
         return Ridge(self.penalties(len(task.bands)), self.settings())
+
+    def delegate(self, task: Task) -> Regressor:
+        as_ours = type(self).fit_design is RidgeCV.fit_design
+        return self._search(task) if as_ours else self
 
     def plan_design(self, task: Task) -> Plan:
         return self._search(task).plan_design(task)

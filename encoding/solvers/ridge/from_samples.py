@@ -100,9 +100,12 @@ class SampleSolver(RidgeSolver):
             kept=products + n_weightings * (factor + corrections) + size * v * order,
         )
 
-    def prepare(self, job: RidgeJob, problem: Problem) -> Prepared:
+    def form(self, job: RidgeJob, problem: Problem) -> Products:
         form = _kernel_products if self.is_dual else _design_products
-        (found,) = job.work.map("Forming products", form, {problem.name: (problem,)})
+        return job.work.map("Forming products", form, {problem.name: (problem,)})[0]
+
+    def prepare(self, job: RidgeJob, problem: Problem) -> Prepared:
+        found = job.products or self.form(job, problem)
         folds, slim = held_out(problem, list(job.labels)), problem.without_data()
         # One decomposition in float64 is cheap beside the rest. Banded ridge has many,
         # and the grids of its further weightings stop short of the weakest penalties.

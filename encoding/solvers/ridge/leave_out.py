@@ -172,7 +172,7 @@ def spectral_filter(values: Values, alpha: float, n_samples: int, dtype: Any) ->
     return 1, -np.where(fitted < 1e-12, 0, fitted)
 
 
-def _inverses(matrices: Array, device: Device) -> Array:
+def definite_inverses(matrices: Array, device: Device) -> Array:
     """Of a stack of positive definite matrices, by halves, so that products do the work.
 
     One that rounding has made singular gives values that are not finite.
@@ -181,9 +181,9 @@ def _inverses(matrices: Array, device: Device) -> Array:
         return device.inverses(matrices)
     xp, half = device.xp, matrices.shape[-1] // 2
     top, low = slice(half), slice(half, None)
-    first = _inverses(matrices[:, top, top], device)
+    first = definite_inverses(matrices[:, top, top], device)
     carried = matrices[:, low, top] @ first
-    last = _inverses(matrices[:, low, low] - carried @ matrices[:, top, low], device)
+    last = definite_inverses(matrices[:, low, low] - carried @ matrices[:, top, low], device)
     corner = -(last @ carried)
     inverses = xp.empty_like(matrices)
     inverses[:, top, top], inverses[:, top, low] = first - carried.mT @ corner, corner.mT
@@ -230,7 +230,7 @@ def _correct(
         if unseen is not None:  # a baseline with no training samples is fitted to the held-out ones
             blocks += unseen.mT @ unseen
         with np.errstate(all="ignore"):
-            flat = _inverses(xp.reshape(blocks, (-1, count, count)), device)
+            flat = definite_inverses(xp.reshape(blocks, (-1, count, count)), device)
             flat = xp.reshape(flat, (*sizes.shape, count**2))
             errors.append(xp.max(xp.sqrt(xp.vecdot(flat, flat)) * sizes, axis=1))
             inverses = xp.reshape(flat, blocks.shape)

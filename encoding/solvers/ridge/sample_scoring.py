@@ -23,7 +23,7 @@ _PROBES = 24
 # About four standard deviations of a bound's error.
 _MARGIN = 12
 # With λ / α above this, a residual is so small that rounding spoils the dual weights r / α.
-_MOST_FIT = 1e4
+MOST_FIT = 1e4
 # How many rows of residuals are kept for each target, on average and at most.
 _KEPT = 1.5
 
@@ -248,7 +248,7 @@ class SampleCandidate:
         values = self.factor.values
         strongest = values[np.isfinite(values)].max(initial=0)
         room = _KEPT * len(self.squares) - sum(len(kept) for _, kept, _ in self.residuals)
-        usable = self.factor.to_weights is None and strongest < _MOST_FIT * self.alphas[penalty]
+        usable = self.factor.to_weights is None and strongest < MOST_FIT * self.alphas[penalty]
         if usable and len(targets) <= room and self.device.is_host:
             self.residuals.append((penalty, targets, filtered))
 

@@ -83,6 +83,7 @@ class RidgeJob:
     weightings : γ, (candidates, bands).
     cells : The moments of every cell, if the solver `needs_moments`.
     refinable : Whether the fit could start again in float64.
+    products : A sample solver's, if another fit has formed them.
     """
 
     work: Workspace
@@ -91,6 +92,7 @@ class RidgeJob:
     weightings: Values
     cells: Sequence[Cell] = ()
     refinable: bool = True
+    products: Any = None
 
 
 class RidgeSolver(ABC):

@@ -1,0 +1,1 @@
+"""Several fits to parts of one design, which share their work."""
