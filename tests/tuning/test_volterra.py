@@ -11,6 +11,7 @@ from encoding.solvers.factored import FactoredWeights
 from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.solvers.volterra import descent as boosting_descent
 from encoding.tuning.volterra.decomposition import decompose
+from encoding.tuning.volterra.series import Components
 
 
 def series_at(kernels, x):
@@ -112,6 +113,28 @@ def test_eigenvectors_are_the_planted_filters_in_the_stimulus_units(colour_cell)
     drawn = found.plot().axes
     assert [axes.get_title() for axes in drawn[:3]] == ["0 ms", "100 ms", "200 ms"]
     assert drawn[3].get_ylabel().startswith("suppressive")
+
+
+def drawn(shape, **options):
+    vector = np.random.default_rng(0).standard_normal((1, *shape))
+    lags = {"X": np.arange(shape[0]) / 100}
+    return vector, Components(2, np.ones(1), vector, 1.0, {"X": shape}, lags).plot(**options)
+
+
+@pytest.mark.parametrize("shape", [(13, 1), (13, 1, 1), (1, 1)])
+def test_a_stimulus_of_one_value_is_drawn_against_its_lags(shape):
+    vector, figure = drawn(shape)
+    line = figure.axes[0].lines[0]
+    assert line.get_xdata() == pytest.approx(10 * np.arange(shape[0]))
+    assert line.get_ydata() == pytest.approx(vector.ravel())
+    assert line.get_marker() == "."
+
+
+def test_no_lag_is_left_out_in_silence():
+    whole, cut = drawn((13, 2, 2))[1], drawn((13, 2, 2), most_lags=5)[1]
+    assert [axes.get_title() for axes in whole.axes] == [f"{10 * lag} ms" for lag in range(13)]
+    assert "lags" not in whole.get_suptitle()
+    assert len(cut.axes) == 5 and "5 of 13 lags" in cut.get_suptitle()
 
 
 def test_orders_of_a_model_are_scored(colour_cell):

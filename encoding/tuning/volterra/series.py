@@ -89,12 +89,17 @@ class Components(Result):
         pairs = zip(self.shapes.items(), parts, strict=True)
         return {name: part.reshape(len(self), *shape) for (name, shape), part in pairs}
 
-    def plot(self, space: str | None = None) -> "Figure":
-        """A picture of each vector: for frames, one for each lag. By default the first space's."""
+    def plot(self, space: str | None = None, *, most_lags: int = 24) -> "Figure":
+        """A picture of each vector: for frames, one for each lag. By default the first space's.
+
+        Of more frames than `most_lags`, the strongest stretch is drawn, and the title says so.
+        """
+        check_count("most_lags", most_lags, 1)
         name = next(iter(self.shapes)) if space is None else space
         if name not in self.shapes:
             raise InputError(f"name one of the feature spaces, {list(self.shapes)}, not {name!r}")
-        return draw_components(self.by_space[name], self.values, self.k, self.lags.get(name))
+        vectors, lags = self.by_space[name], self.lags.get(name)
+        return draw_components(vectors, self.values, self.k, lags, most_lags)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
