@@ -79,15 +79,17 @@ def problem(name: str, folder: Path, share: float) -> tuple[Recordings, Any]:
             8,
             cal.KernelRidgeCV(n_centers=600, solver="iterative", gamma="scale"),
         ),
-        "volterra": (2000, 32, cal.BoostedVolterra(order=2)),
+        "volterra": (25_000, 32, cal.BoostedVolterra(order=2)),
+        "volterra-apart": (2000, 32, cal.BoostedVolterra(order=2, share=False)),
     }[name]
     return Recordings(folder, 10, int(share * length), units).write(), encoder_of(regressor)
 
 
 def smaller(name: str, folder: Path, share: float) -> tuple[Recordings, Any]:
     """Boosting takes nearly as long on few samples, so it gets smaller networks."""
-    data, encoder = problem(name, folder, max(share, 0.25 * (name == "volterra")))
-    if name == "volterra":
+    least = {"volterra": 0.02, "volterra-apart": 0.25}
+    data, encoder = problem(name, folder, max(share, least.get(name, 0)))
+    if name in least:
         encoder.regressor.set_params(n_units=8, max_rounds=1)
     return data, encoder
 
@@ -219,7 +221,7 @@ def days(report: Report, folder: Path, options: Namespace) -> None:
     report.row("  adding the tenth day to a saved model", figure, "25%", met)
 
 
-MODELS = ("nystrom", "iterative", "volterra")
+MODELS = ("nystrom", "iterative", "volterra", "volterra-apart")
 CASES = {
     **{name: partial(workers, name) for name in MODELS},
     **{f"{name}-kills": partial(killed_processes, name) for name in MODELS},

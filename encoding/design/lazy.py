@@ -199,7 +199,7 @@ class LazyDesign:
         return design_rows(self.bands, self.windows(run, start, stop, dtype), self.resources.device)
 
     def observed(
-        self, run: int, start: int, stop: int, which: slice = slice(None)
+        self, run: int, start: int, stop: int, which: slice | NDArray[np.intp] = slice(None)
     ) -> NDArray[np.bool_]:
         """(samples, targets): which values of `targets` count."""
         return np.outer(self.cells[run][start:stop] >= 0, self.present[run, which])
@@ -210,7 +210,7 @@ class LazyDesign:
         start: int,
         stop: int,
         dtype: Any = None,
-        which: slice = slice(None),
+        which: slice | NDArray[np.intp] = slice(None),
         device: Device = HOST,
     ) -> Array:
         """Y, (samples, targets), cleaned and about its baseline. Zero where it is not observed.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from encoding.design.lazy import LazyDesign
 from streams.errors import InputError
-from streams.matrices import Flags, Values
+from streams.matrices import Flags, Indices, Values
 from streams.storage.records import storable
 
 NoiseName = Literal["poisson", "bernoulli", "negative_binomial"]
@@ -111,7 +111,7 @@ def read_counts(
     run: int,
     start: int,
     stop: int,
-    which: slice = slice(None),
+    which: slice | Indices = slice(None),
     noise: CountNoise | None = None,
 ) -> tuple[NDArray[Any], Flags]:
     """Y as it was recorded, and which of it is observed, both (samples, targets) on the host.

@@ -18,6 +18,7 @@ from encoding.holdout.folds import one_group_out
 from encoding.solvers.driver import fit_task
 from encoding.solvers.volterra import descent as boosting_descent
 from encoding.solvers.volterra import engine as boosting
+from encoding.solvers.volterra import needs
 from encoding.solvers.volterra.network import VolterraNetwork
 from encoding.solvers.volterra.samples import STOP, TRAIN, RowLayout, Samples, roles
 from encoding.solvers.volterra.stores import FramesOnDisk
@@ -141,7 +142,7 @@ def test_the_number_of_cores_changes_nothing(brief, monkeypatch):
     X = causes @ np.random.default_rng(1).standard_normal((6, 300), np.float32)
     run = run_of(X, causes + 0.2 * causes**2)
     encoder = cal.Encoder(cal.Raw(), cal.Lags(0, 0), small(max_rounds=1))
-    monkeypatch.setattr(boosting, "_HOST_GROUP", 2)
+    monkeypatch.setattr(needs, "_HOST_GROUP", 2)
     found, reports = [], []
     for cores in (1, 2):
         reports.clear()
@@ -247,7 +248,7 @@ def test_another_device_agrees(other_device, monkeypatch):
 @pytest.mark.parametrize("held", [True, False], ids=["held", "streamed"])
 def test_days_and_absent_units_agree_wherever_the_frames_lie(other_device, held, monkeypatch):
     monkeypatch.setattr(boosting_descent, "_MOST_CHECKS", 1)
-    monkeypatch.setattr(boosting, "_CARD_FRAMES_SHARE", 0.75 * held)
+    monkeypatch.setattr(needs, "_CARD_FRAMES_SHARE", 0.75 * held)
     rng = np.random.default_rng(0)
 
     def day(number):
@@ -327,6 +328,28 @@ def test_the_gradient_matches_finite_differences(units):
         assert np.vdot(gradient[name], nudge) == pytest.approx(np.vdot(errors, change), rel=1e-3)
     network.paths[0] = replace(network.paths[0], multiplied_out=units == 4)
     assert network.forward(layers, batch).values == pytest.approx(seen.values, abs=1e-5)
+
+
+def test_tempered_networks_are_turned_into_the_same_function_of_whitened_frames():
+    rng = np.random.default_rng(0)
+    bands = [Band("wide", 9, -1, 2), Band("narrow", 2, 0, 4, rng.standard_normal((5, 2)))]
+    design = design_of([[rng.standard_normal((90, n)).cumsum(axis=0) for n in (9, 2)]], bands)
+    whitenings = learn_whitenings(design, None, rng)
+    frames = whitened_frames(design, whitenings, RowLayout(bands, [90], 90).heights)
+    samples = Samples(design, roles(design, rng), frames, np.inf)
+    gains = [each.tempering() for each in whitenings]
+    assert gains[0][-1] > 2 * gains[0][0]
+
+    def values(samples, layers):
+        batch = samples.batches(samples.segments[None])[0]
+        return VolterraNetwork(samples, 4, 2).forward(layers, batch).values
+
+    network = VolterraNetwork(samples, 4, 2)
+    layers = network.random(rng, 0.5) | {"outputs": rng.standard_normal((1, 2, 4))}
+    expected = values(samples.variant(None, gains), layers)
+    assert values(samples, network.from_tempered(layers, gains)) == pytest.approx(
+        expected, abs=1e-3
+    )
 
 
 @pytest.mark.parametrize(("fall", "components", "width"), [(1, 8, 8), (1, None, 60), (0, 8, 60)])

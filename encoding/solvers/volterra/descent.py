@@ -4,15 +4,17 @@ import math
 from collections.abc import Generator
 from dataclasses import dataclass
 from itertools import accumulate, groupby, islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from encoding.solvers.volterra.losses import Left
 from encoding.solvers.volterra.network import Parameters, VolterraNetwork
-from encoding.solvers.volterra.nuisance import Baselines, Nuisance, RunningNuisance, Share, inner
+from encoding.solvers.volterra.nuisance import Baselines, Nuisance, RunningNuisance, Share
 from encoding.solvers.volterra.samples import BATCH, STOP, Batch, Samples
 from streams.compute.devices import Array, Device, to_host
-from streams.matrices import Indices
+from streams.matrices import Indices, Values
 from streams.sources import spans
 
 TOLERANCE = 3e-4
@@ -68,7 +70,8 @@ class Learner:
 
     def predict(self, layers: Parameters, segments: Indices) -> Array:
         """Series that hold those `segments`."""
-        samples, xp, targets = self.samples, self.device.xp, layers["units"].shape[0]
+        samples, xp, outputs = self.samples, self.device.xp, layers["outputs"]
+        targets = outputs.shape[0] * outputs.shape[2] // self.network.units
         fitting = self.device.tile(0) // (samples.segment * self.network.widest(targets))
         parts = []
         for first, last in spans(0, len(segments), max(samples.per_batch, fitting)):
@@ -87,15 +90,10 @@ class Learner:
         whole = self.predict(layers, self.samples.segments)
         return self.samples.part(self.nuisance.without_signals(whole, observed), self._held)
 
-    def _squares(self, errors: Array, stopping: Array, shares: Array) -> Array:
-        """On the host, each target's sum of them over the stopping set, about its baselines."""
-        errors = self._baselines.removed(errors, stopping, shares)
-        return np.array(to_host(inner(errors, errors, self.device)))
-
     def fit(
         self,
         start: Networks,
-        residuals: Array,
+        left: Left,
         observed: Array,
         segments: Indices,
         generator: np.random.Generator,
@@ -103,12 +101,12 @@ class Learner:
     ) -> Generator[None, None, Networks]:
         """Each target's parameters from when its error on the stopping set was least.
 
-        Training is on `segments`. `residuals` are series of about unit variance.
+        Training is on `segments`. A shared network is judged by all its targets' errors together.
         A network that is `searching` for new directions is given time to find one.
         It pauses before each look at the stopping set, which is the only time that a card waits.
         """
         samples, device, xp = self.samples, self.device, self.device.xp
-        count = residuals.shape[0]
+        count = start.values.shape[0]
         best = device.zeros(start.values.shape, np.float32)
         # Times are counted in usual batches, of which a step is worth so many.
         worth = max(1.0, samples.per_batch * samples.segment / BATCH)
@@ -117,21 +115,26 @@ class Learner:
         # Steps are scaled to the noise of a batch, and decay must match that of the whole sample.
         # Large batches were measured to need a little more.
         decay = _DECAY * worth**0.25 / math.sqrt(epoch)
-        descent = _Descent(self, start, decay, 2 * interval, worth)
+        descent = _Descent(self, start, left, observed.shape[0], decay, 2 * interval, worth)
         # Decay prunes slowly, so the longer a fit has kept gaining, the longer it may pause.
         longest_pause = max(_PATIENCE, round(1 / (_STEP * descent.decay * interval)))
         batches, training = samples.shuffled(segments, generator), observed & samples.training
-        wanted = samples.part(residuals, self._held)
+        wanted = left.of_samples(lambda series: samples.part(series, self._held))
         stopping = samples.part(observed & samples.stopping, self._held)
         shares = self._baselines.shares(stopping)
-        least = self._squares(wanted, stopping, shares)
+
+        def errors(values: Array | None) -> Values:
+            totals = to_host(wanted.total(values, stopping, self._baselines, shares))
+            return np.asarray(totals.reshape(len(descent.rates), -1).sum(axis=1))
+
+        least = errors(None)
         active, stalled = np.arange(count), np.zeros(count, int)
         for check in range(1, _MOST_CHECKS + 1):
             for _, equal in groupby(islice(batches, interval), len):
-                descent.run(np.array(list(equal)), residuals, training)
+                descent.run(np.array(list(equal)), left, training)
             yield
             averages = Networks(descent.means, start.shapes).layers(device)
-            error = self._squares(wanted - self._predict_held(averages, observed), stopping, shares)
+            error = errors(self._predict_held(averages, observed))
             descent.primed = descent.primed or bool(xp.min(descent.powers) > _NO_POWER)
             progress = error < least[active] * (1 - TOLERANCE)
             stalled = np.where(progress, 0, stalled + (descent.steps > warm_up))
@@ -150,9 +153,9 @@ class Learner:
             if len(going) < len(active):
                 descent.keep(going)
                 active, stalled, chosen = active[going], stalled[going], device.put(going)
-                residuals, observed, training, wanted, stopping, shares = (
-                    xp.take(each, chosen, axis=0)
-                    for each in (residuals, observed, training, wanted, stopping, shares)
+                left, wanted = left.of_targets(chosen), wanted.of_targets(chosen)
+                observed, training, stopping, shares = (
+                    xp.take(each, chosen, axis=0) for each in (observed, training, stopping, shares)
                 )
         return Networks(best, start.shapes)
 
@@ -171,7 +174,14 @@ class _Descent:
     """
 
     def __init__(
-        self, learner: Learner, start: Networks, decay: float, window: int, worth: float
+        self,
+        learner: Learner,
+        start: Networks,
+        left: Left,
+        series: int,
+        decay: float,
+        window: int,
+        worth: float,
     ) -> None:
         self.network, self.samples, self.device = learner.network, learner.samples, learner.device
         self.decay, self.window, self.steps, self.shapes = decay, window, 0, start.shapes
@@ -184,31 +194,36 @@ class _Descent:
         edges = device.put(np.cumsum([0, *start.sizes])[:, None])
         places = xp.cumulative_sum(device.zeros((size,), np.int64) + 1)
         self.membership = xp.astype((places > edges[:-1, :]) & (places <= edges[1:, :]), xp.float32)
-        self.strides = np.array([_OUTPUT_STEP if n == "outputs" else _STEP for n in start.shapes])
+        self.readers = series // targets
+        """The targets that each network serves."""
+        stride = _OUTPUT_STEP * math.sqrt(self.readers)
+        self.strides = np.array([stride if n == "outputs" else _STEP for n in start.shapes])
         self.weights, self.means = (xp.astype(start.values, xp.float32) for _ in range(2))
         self.momenta = device.zeros((targets, size), np.float32)
         self.powers = device.zeros((targets, len(start.sizes)), np.float32)
-        self.nuisance = RunningNuisance(learner.nuisance, targets)
+        self.nuisance = RunningNuisance(learner.nuisance, series)
+        self.follows = self.nuisance.needed or not left.is_linear
         self.rates = np.ones(targets, np.float32)
 
-    def run(self, batches: Indices, residuals: Array, training: Array) -> None:
+    def run(self, batches: Indices, left: Left, training: Array) -> None:
         """A step for each row of segments. What they need is gathered for several at once."""
-        samples, targets = self.samples, len(self.rates)
+        samples, targets = self.samples, training.shape[0]
         rows = batches.shape[1] * (samples.segment + samples.overhang)
         columns = sum(samples.widths) + 4 * targets + self.nuisance.loadings.shape[2]
         at_once = max(1, self.device.tile(GATHERED) // (rows * columns))
         for first, last in spans(0, len(batches), at_once):
-            self._steps(batches[first:last], residuals, training)
+            self._steps(batches[first:last], left, training)
 
-    def _steps(self, segments: Indices, residuals: Array, training: Array) -> None:
+    def _steps(self, segments: Indices, left: Left, training: Array) -> None:
         samples, device, xp = self.samples, self.device, self.device.xp
-        there, shape = samples.numbers(segments), (len(self.rates), len(segments), -1)
+        there, shape = samples.numbers(segments), (training.shape[0], len(segments), -1)
         places = samples.places_of(there)
-        wanted = xp.reshape(xp.take(residuals, places, axis=1), shape)
+        wanted = left.of_samples(lambda series: xp.reshape(xp.take(series, places, axis=1), shape))
         used = xp.astype(xp.reshape(xp.take(training, places, axis=1), shape), xp.float32)
         counts = xp.sum(used, axis=2, keepdims=True)
         shown = counts > 0
         shares = used / xp.where(shown, counts, 1.0)
+        shown = xp.any(shown, axis=0, keepdims=True) if self.readers > 1 else shown
         numbers, rates = self.steps + 1 + np.arange(len(segments)), self.rates[:, None, None]
         # Momenta and powers are sums, which these factors turn into means.
         strides = (1 - self.inertia) * np.outer(np.sqrt(self._summed(numbers)), self.strides)
@@ -217,22 +232,27 @@ class _Descent:
         kept = xp.where(shown, device.put(1 - _STEP * self.decay * rates, np.float32), 1.0)
         # What is left at the end of the running average, and of each step's part in it.
         news = np.maximum(1 / self.window, 3 / (numbers + 3))
-        left = np.cumprod(np.append(1 - news, 1)[::-1])[::-1]
-        self.means *= float(left[0])
-        parts = (news * left[1:]).tolist()
-        nuisance = self.nuisance.shares(there, used) if self.nuisance.needed else None
+        rest = np.cumprod(np.append(1 - news, 1)[::-1])[::-1]
+        self.means *= float(rest[0])
+        parts = (news * rest[1:]).tolist()
+        nuisance = self.nuisance.shares(there, used) if self.follows else None
         layers = Networks(self.weights, self.shapes).layers(device)
         for step, batch in enumerate(samples.batches(segments, there)):
-            known = wanted[:, step, :], shares[:, step, :], nuisance[step] if nuisance else None
+            own = wanted.of_samples(itemgetter((slice(None), step, slice(None))))
+            known = own, shares[:, step, :], nuisance[step] if nuisance else None
             self._move(self._slopes(layers, batch, *known), strides[:, step, :], kept[:, step, :])
             self.means += parts[step] * self.weights
 
     def _slopes(
-        self, layers: Parameters, batch: Batch, wanted: Array, shares: Array, told: Share | None
+        self, layers: Parameters, batch: Batch, wanted: Left, shares: Array, told: Share | None
     ) -> Array:
-        """The gradient of the mean squared error, in which each sample has one of the `shares`."""
+        """The gradient of the mean loss, in which each sample has one of the `shares`."""
         xp, seen = self.device.xp, self.network.forward(layers, batch)
-        errors = seen.values - wanted
+        if told is None or wanted.is_linear:
+            errors = wanted.slopes(seen.values)
+        else:  # the baselines act within the link, and are taken from these errors again below
+            levels = self.nuisance.levels(told)
+            errors = wanted.slopes(seen.values - levels) + levels
         if told is not None:
             errors = self.nuisance.removed(errors, told)
         errors *= shares

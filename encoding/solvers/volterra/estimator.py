@@ -15,7 +15,7 @@ from encoding.design.plan import Plan
 from encoding.design.task import Task
 from encoding.solvers.estimator import Estimator
 from encoding.solvers.predictor import PredictorFit
-from encoding.solvers.volterra import engine
+from encoding.solvers.volterra import engine, needs
 from encoding.solvers.volterra.rounds import Settings
 from encoding.solvers.volterra.whitening import COMPONENTS
 from streams.compute.devices import Device
@@ -36,13 +36,18 @@ class BoostedVolterra(Estimator):
     ŷ = h₀ + H₁·x + H₂·(x ⊗ x) + ... up to `order`, held as a sum of small networks of polynomial
     kernel units, so that time and memory grow with the inputs and not with the coefficients. X is
     (samples, features) and y is (samples,) or (samples, targets): NumPy, CuPy, memory-mapped, Zarr
-    or Dask. Each target has its own ensemble. A model of an Encoder carries on boosting with
-    `Model.update`.
+    or Dask. A model of an Encoder carries on boosting with `Model.update`.
 
     Parameters
     ----------
     order : int
         From 1 to 8. Every lower order is fitted on the way, and kept.
+    loss : {"squared", "poisson"}
+        With "poisson", y is counts, and their expected value is the polynomial passed through a
+        softplus. The kernels are then those of the polynomial.
+    share : bool
+        Eight or more targets first fit networks together. One gets networks of its own only if a
+        quick search finds more in it. False fits each target as if it were alone.
     n_units : int
         In each network. They share half as many directions of the input.
     learning_rate : float
@@ -62,7 +67,8 @@ class BoostedVolterra(Estimator):
     Attributes
     ----------
     stopping_r2_ : (targets, orders)
-        R² on the stopping set, which guided the fit and so is optimistic.
+        R² on the stopping set, which guided the fit and so is optimistic. Under the Poisson loss,
+        the share of the deviance that is explained.
     unfitted_ : dict
         Why each constant or non-finite target was not fitted. Such targets predict NaN.
 
@@ -78,6 +84,8 @@ class BoostedVolterra(Estimator):
 
     order: int = 2
     _: KW_ONLY
+    loss: str = "squared"
+    share: bool = True
     n_units: int = 32
     learning_rate: float = 0.9
     subsample: float = 0.9
@@ -88,6 +96,10 @@ class BoostedVolterra(Estimator):
     memory: str | float | None = None
 
     def check_settings(self, n_samples: int) -> None:
+        if self.loss not in ("squared", "poisson"):
+            raise InputError(f'loss must be "squared" or "poisson", not {self.loss!r}')
+        if not isinstance(self.share, bool | np.bool_):
+            raise InputError(f"share must be True or False, not {self.share!r}")
         limits = {"order": MOST_ORDER, "n_units": 4096, "max_rounds": 10_000}
         if self.n_components is not None:
             limits["n_components"] = 8192
@@ -105,9 +117,13 @@ class BoostedVolterra(Estimator):
     def is_linear(self) -> bool:
         return self.order == 1
 
+    @property
+    def takes_counts(self) -> bool:
+        return self.loss == "poisson"
+
     def plan_design(self, task: Task) -> Plan:
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        return engine.plan(task, self._settings(task, seed))
+        return needs.plan(task, self._settings(task, seed))
 
     def fit_design(self, design: LazyDesign) -> PredictorFit:
         found = engine.fit(design, self._settings(design.task, design.plan.seed))
@@ -121,7 +137,8 @@ class BoostedVolterra(Estimator):
         order = len(earlier.ensembles[0].intercepts) if earlier else int(self.order)
         shares = float(self.learning_rate), float(self.subsample)
         rounds, components = int(self.max_rounds), self.n_components and int(self.n_components)
-        return Settings(order, int(self.n_units), *shares, rounds, components, seed)
+        kinds = bool(self.share), self.takes_counts
+        return Settings(order, int(self.n_units), *shares, rounds, components, seed, *kinds)
 
     @property
     def stopping_r2_(self) -> NDArray[np.float64]:

@@ -49,7 +49,7 @@ class _Path:
     multiplied_out: bool
     """Whether temporal · spatial is formed first: one large product, not several thin ones."""
     to_terms: NDArray[np.float64]
-    """(terms, terms): whitens over time."""
+    """(terms, terms): whitens over time, unless the samples have gains that undo whitening."""
     to_lags: Array
     """(lags, terms), the last lag first, as the rows lie."""
 
@@ -106,7 +106,9 @@ class VolterraNetwork:
         self.paths = []
         for index, (band, width) in enumerate(zip(bands, samples.widths, strict=True)):
             basis = np.eye(band.n_lags) if band.basis is None else np.asarray(band.basis)
-            to_terms = _inverse_root(basis.T @ _lag_correlations(samples, index) @ basis)
+            to_terms = np.eye(basis.shape[1])
+            if samples.gains is None:
+                to_terms = _inverse_root(basis.T @ _lag_correlations(samples, index) @ basis)
             to_lags = self.device.put((basis @ to_terms)[::-1].copy(), np.float32)
             filters = self.narrow if self.timeless or width > units else 0
             self.paths.append(
@@ -161,25 +163,34 @@ class VolterraNetwork:
         powers, outputs = [layers["units"] @ narrow], layers["outputs"]
         if order > 1:  # a line is its own Hermite polynomial, and its slope
             outputs = self._hermite[order] @ outputs
-        values = outputs[:, :1, :] @ powers[0]
-        for k in range(1, order):
+        for _ in range(1, order):
             powers.append(powers[-1] * powers[0])
-            values += outputs[:, k : k + 1, :] @ powers[k]
-        return _Pass(lagged, narrow, powers, outputs, values[:, 0, :])
+        return _Pass(lagged, narrow, powers, outputs, self._read_out(powers, outputs))
 
-    def backward(self, layers: Parameters, batch: Batch, seen: _Pass, errors: Array) -> Parameters:
-        """The gradient of Σ errors · f, for `errors` of (targets, samples)."""
-        xp, (targets, count) = self.device.xp, errors.shape
+    def _read_out(self, powers: list[Array], outputs: Array) -> Array:
+        """(targets, samples)."""
+        values = outputs[:, :1, :] @ powers[0]
+        for k in range(1, len(powers)):
+            values += outputs[:, k : k + 1, :] @ powers[k]
+        return values[:, 0, :]
+
+    def _read_back(self, seen: _Pass, errors: Array) -> tuple[list[Array], Array]:
+        """The gradient at the outputs of each power, and that at the units' drives."""
         errors, order = errors[:, None, :], len(seen.powers)
-        by_power = [(power @ errors.mT).mT for power in seen.powers]
-        at_outputs = by_power[0]
-        if order > 1:
-            at_outputs = self._hermite[order][:order, :].T @ xp.concat(by_power, axis=1)
         # By Horner's rule, in one array.
         slopes = seen.outputs[:, -1, :, None] * (seen.powers[0] if order > 1 else errors)
         for k in range(order - 2, -1, -1):
             slopes += seen.outputs[:, order + k, :, None]
             slopes *= seen.powers[0] if k else errors
+        return [(power @ errors.mT).mT for power in seen.powers], slopes
+
+    def backward(self, layers: Parameters, batch: Batch, seen: _Pass, errors: Array) -> Parameters:
+        """The gradient of Σ errors · f, for `errors` of (targets, samples)."""
+        xp, targets, count = self.device.xp, layers["units"].shape[0], errors.shape[1]
+        (by_power, slopes), order = self._read_back(seen, errors), len(seen.powers)
+        at_outputs = by_power[0]
+        if order > 1:
+            at_outputs = self._hermite[order][:order, :].T @ xp.concat(by_power, axis=1)
         gradient = {"outputs": at_outputs, "units": slopes @ seen.narrow.mT}
         at_narrow = layers["units"].mT @ slopes
         for index, (path, frames) in enumerate(zip(self.paths, batch.frames, strict=True)):
@@ -215,6 +226,17 @@ class VolterraNetwork:
         xp = self.device.xp
         stacked = xp.reshape(slopes, (-1, inputs.shape[0])) @ inputs
         return xp.reshape(stacked, (slopes.shape[0], self.narrow, -1))
+
+    def from_tempered(self, layers: Parameters, gains: list[Array]) -> Parameters:
+        """The same networks, from `layers` on the host that saw the frames times `gains`."""
+        found = dict(layers)
+        for index, (path, own) in enumerate(zip(self.paths, gains, strict=True)):
+            temporal = f"temporal {index}"
+            first = f"spatial {index}" if path.filters else temporal
+            found[first] = own * found[first]
+            if not self.timeless:
+                found[temporal] = np.linalg.solve(path.to_terms, found[temporal])
+        return {name: each.astype(np.float32) for name, each in found.items()}
 
     def unfactored(
         self, layers: dict[str, NDArray[np.float32]]
@@ -257,6 +279,31 @@ class VolterraNetwork:
             layers |= {f"temporal {index}": part for index, part in enumerate(parts)}
         usual = self.random(np.random.default_rng(0), 0)
         return {name: layers[name].reshape(each.shape) for name, each in usual.items()}
+
+
+class SharedNetwork(VolterraNetwork):
+    """One set of units that all the targets read out.
+
+    The layers' leading axis has length 1, and the outputs are (1, order, targets × units).
+    """
+
+    def widest(self, targets: int) -> int:
+        return max(targets, super().widest(1))
+
+    def _by_target(self, outputs: Array) -> Array:
+        return self.device.xp.reshape(outputs, (outputs.shape[1], -1, self.units))
+
+    def _read_out(self, powers: list[Array], outputs: Array) -> Array:
+        outputs = self._by_target(outputs)
+        return add_up(outputs[k, ...] @ power[0, ...] for k, power in enumerate(powers))
+
+    def _read_back(self, seen: _Pass, errors: Array) -> tuple[list[Array], Array]:
+        xp, order, outputs = self.device.xp, len(seen.powers), self._by_target(seen.outputs)
+        pulls = outputs[-order:, ...].mT @ errors
+        slopes = pulls[:1, ...]
+        for k in range(1, order):
+            slopes += pulls[k : k + 1, ...] * seen.powers[k - 1]
+        return [xp.reshape(errors @ power.mT, (1, 1, -1)) for power in seen.powers], slopes
 
 
 def _split(matrix: Array, rank: int, share: float) -> tuple[Array, Array]:

@@ -28,11 +28,12 @@ def inner(a: Array, b: Array, device: Device) -> Array:
 
 
 class Baselines:
-    """The means of series that hold these `segments`, over each group of runs."""
+    """The means of series that hold these `segments`, over each group of runs, or `pooled`."""
 
-    def __init__(self, samples: Samples, segments: Indices) -> None:
+    def __init__(self, samples: Samples, segments: Indices, pooled: bool = False) -> None:
         self.device, self.segment = samples.device, samples.segment
-        groups = np.unique(samples.design.groups[samples.runs[segments]], return_inverse=True)[1]
+        groups = samples.design.groups[samples.runs[segments]] * (not pooled)
+        groups = np.unique(groups, return_inverse=True)[1]
         ends = np.flatnonzero(np.diff(groups, append=-1))
         members = np.eye(groups.max(initial=0) + 1)[groups[ends]]
         self.groups, self.ends = samples.numbers(groups), samples.numbers(ends)
@@ -56,13 +57,25 @@ class Baselines:
         counts = self._sums(xp.astype(self._by_segment(used), xp.float32))
         return 1 / xp.where(counts > 0, counts, 1.0)
 
+    def sums(self, values: Array, used: Array) -> Array:
+        """(targets, groups), of the `values` that are `used`."""
+        return self._sums(self._by_segment(self.device.xp.where(used, values, 0.0)))
+
+    def less(self, values: Array, means: Array) -> Array:
+        """Series, less a value for each target and group."""
+        moved = self._by_segment(values) - self._spread(means)
+        return self.device.xp.reshape(moved, values.shape)
+
+    def _spread(self, means: Array) -> Array:
+        xp = self.device.xp
+        return (xp.take(means, self.groups, axis=1) if means.shape[1] > 1 else means)[:, :, None]
+
     def removed(self, values: Array, used: Array, shares: Array | None = None) -> Array:
         """`values` about the means of those that are `used`, and zero elsewhere."""
         xp, shares = self.device.xp, self.shares(used) if shares is None else shares
         used = self._by_segment(used)
         values = xp.where(used, self._by_segment(values), 0.0)
-        means = self._sums(values) * shares
-        values -= (xp.take(means, self.groups, axis=1) if means.shape[1] > 1 else means)[:, :, None]
+        values -= self._spread(self._sums(values) * shares)
         return xp.reshape(xp.where(used, values, 0.0), (values.shape[0], -1))
 
 
@@ -150,6 +163,12 @@ class RunningNuisance:
             signals = xp.reshape(signals, (steps, count, *signals.shape[1:]))
         parts = used, members, 1 - gains * counts, gains, signals
         return [Share(*(each[step, ...] for each in parts)) for step in range(steps)]
+
+    def levels(self, share: Share) -> Array:
+        """The baseline of each of a batch's samples, (targets, samples)."""
+        xp = self.device.xp
+        levels = xp.broadcast_to((self.baselines @ share.members.T)[:, None, :], share.used.shape)
+        return xp.reshape(levels, (levels.shape[0], -1))
 
     def removed(self, errors: Array, share: Share) -> Array:
         """A batch's `errors`, (targets, samples), less the estimate, which they first improve."""

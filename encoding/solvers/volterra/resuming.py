@@ -22,7 +22,7 @@ from encoding.solvers.volterra.samples import READ_ROWS, Samples
 from encoding.solvers.volterra.whitening import Frames, Whitening
 from streams.compute.devices import Array, to_host
 from streams.compute.threads import steady_rounding
-from streams.matrices import Indices, LazyMatrix, Matrix, Values
+from streams.matrices import Flags, Indices, LazyMatrix, Matrix, Values
 from streams.sources import BLOCK_BYTES, spans
 
 _JOINED_AT_ONCE = 8  # targets in a step on a cluster
@@ -33,9 +33,10 @@ class _Predicted(LazyMatrix):
 
     seeks_columns = False
 
-    def __init__(self, design: LazyDesign, ensembles: list[Ensemble]) -> None:
-        self.design, self.orders = design, len(ensembles[0].intercepts)
-        self.ensembles = [replace(each, intercepts=0 * each.intercepts) for each in ensembles]
+    def __init__(self, design: LazyDesign, fit: Boosted) -> None:
+        self.design, self.orders = design, len(fit.ensembles[0].intercepts)
+        ensembles = [replace(each, intercepts=0 * each.intercepts) for each in fit.ensembles]
+        self.fit = replace(fit, ensembles=ensembles)
         self.shape = (design.recordings[0].length, len(ensembles) * self.orders)
         self.dtype = np.dtype(np.float32)
 
@@ -47,8 +48,8 @@ class _Predicted(LazyMatrix):
         for first, last in spans(start, stop, rows):
             windows = design.windows(0, first, last)
             for order in range(self.orders):
-                fit = Boosted(design.bands, self.ensembles, order + 1)
-                found = to_host(fit.predict_windows(design.bands, windows, device))
+                fit = replace(self.fit, order=order + 1)
+                found = to_host(fit.polynomials(design.bands, windows, device))
                 values[first - start : last - start, order :: self.orders] = found
         return values[:, columns]
 
@@ -60,39 +61,40 @@ class Start:
     Attributes
     ----------
     ensembles : Their earlier ones, which are empty for those that had a fault.
+    found : (targets, orders): where the earlier fit is more than a constant.
     shares : Of each one's samples, the share that its ensemble has seen.
     predicted : For each new run, what `_Predicted` gives for all the targets.
     """
 
     ensembles: list[Ensemble]
+    found: Flags
     shares: Values
     predicted: list[Matrix]
     which: slice
 
     @classmethod
-    def of(cls, whole: LazyDesign, added: LazyDesign, known: dict[int, Ensemble]) -> "Start":
-        """For the targets of the `added` runs. The `known` ensembles go by channel."""
+    def of(cls, whole: LazyDesign, added: LazyDesign, fit: Boosted, known: Indices) -> "Start":
+        """For the targets of the `added` runs. Of their `fit`, the `known` channels have one."""
         channels, first = np.flatnonzero(added.faults == 0), -len(added.recordings)
         counts = whole.present.T * [each.count for each in whole.recordings]
         counts = counts[added.faults[whole.faults == 0] == 0]
-        shares = counts[:, :first].sum(axis=1) / counts.sum(axis=1) * np.isin(channels, list(known))
-        empty = _empty(next(iter(known.values())))
-        ensembles = [known.get(channel, empty) for channel in channels.tolist()]
+        shares = counts[:, :first].sum(axis=1) / counts.sum(axis=1) * np.isin(channels, known)
         lazy = {
-            f"predicted-{run}": _Predicted(added.only_run(run), ensembles)
+            f"predicted-{run}": _Predicted(added.only_run(run), fit)
             for run in range(len(added.recordings))
         }
         predicted = added.work.copy("Predicting", lazy)
-        return cls(ensembles, shares, predicted, slice(0, len(ensembles)))
+        return cls(fit.ensembles, fit.found(), shares, predicted, slice(0, len(channels)))
 
     def part(self, which: slice) -> "Start":
-        return Start(self.ensembles[which], self.shares[which], self.predicted, which)
+        return Start(
+            self.ensembles[which], self.found[which], self.shares[which], self.predicted, which
+        )
 
     def give_to(self, booster: Booster, whitenings: list[Whitening]) -> None:
         samples, network = booster.learner.samples, booster.learner.network
-        found = np.array([each.outputs.any(axis=(1, 2, 3)) for each in self.ensembles])
         first = [_directions(each, samples.design, network, whitenings) for each in self.ensembles]
-        booster.carry_on(partial(self._series, samples), found, first)
+        booster.carry_on(partial(self._series, samples), self.found, first)
 
     def _series(self, samples: Samples, order: int) -> Array:
         orders = len(self.ensembles[0].intercepts)
@@ -106,19 +108,14 @@ class Start:
 
     def weigh(self, added: list[Ensemble], targets: list[Target], levels: Values) -> None:
         """Shrink the `added` ensembles, and give them the intercepts of all the runs."""
-        for old, share, new, target, level in zip(
-            self.ensembles, self.shares, added, targets, levels, strict=True
+        for old, found, share, new, target, level in zip(
+            self.ensembles, self.found, self.shares, added, targets, levels, strict=True
         ):
-            weight = 1 - share if old.outputs.any() else 1.0
+            weight = 1 - share if found.any() else 1.0
             without = level - target.spread * np.array(target.starting_means)  # on the new runs
             pooled = share * old.intercepts + (1 - share) * without
             new.outputs[:] *= weight
             new.intercepts[:] = pooled + weight * (new.intercepts - without)
-
-
-def _empty(like: Ensemble) -> Ensemble:
-    filters: list[Matrix] = [each[:0] for each in like.filters]
-    return Ensemble(filters, like.weights[:0], like.outputs[:, :0], *[0 * like.intercepts] * 2)
 
 
 def _by_band(ensemble: Ensemble, bands: list[Band]) -> list[tuple[Values, NDArray[Any]]]:

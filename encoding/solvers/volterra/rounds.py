@@ -1,6 +1,6 @@
 """Stochastic gradient boosting for a few targets at once, one order after another.
 
-Each round fits a network f to the residuals of a subsample, finds ρ = ⟨residual, f⟩ / ⟨f, f⟩ there,
+Each round fits a network f to the residuals of a subsample, finds the best step ρ along it there,
 and adds learning_rate · ρ · f. Volterra terms are not orthogonal, so each order is boosted afresh,
 from the first network of the order below. It then takes that order's place as far as the stopping
 set bears it out. Later rounds take turns: one looks for new directions from a random start, and the
@@ -9,16 +9,17 @@ next works in those of the first network. An order ends when both have failed.
 
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from encoding.solvers.volterra.descent import TOLERANCE, Learner, Networks, with_rows
+from encoding.solvers.volterra.losses import LineSearch, Loss
 from encoding.solvers.volterra.network import Parameters
-from encoding.solvers.volterra.nuisance import inner
 from encoding.solvers.volterra.samples import TRAIN
 from streams.compute.devices import HOST, Array, rows_of, to_host
-from streams.matrices import Flags, Indices
+from streams.matrices import Flags, Indices, Values
 
 # Standard errors by which a target's first network, and a later one, must match the stopping set.
 _FIRST_EVIDENCE, _EVIDENCE = 3.0, 2.0
@@ -35,6 +36,8 @@ class Settings:
     max_rounds: int
     components: int | None
     seed: int
+    share: bool = False
+    poisson: bool = False
 
 
 @dataclass(eq=False)
@@ -51,29 +54,23 @@ class Target:
     starting_means: list[float] = field(default_factory=list)
     """Of the earlier fit's part in each order, if it carries on from one."""
     scores: list[float] = field(default_factory=list)
-    """R² on the stopping set."""
+    """The share of the stopping set's loss that is explained."""
+    trust: list[float] = field(default_factory=list)
+    """How much each order counts, against that of the shared networks."""
 
 
 class Booster:
     """Some `targets`, which share only their minibatches, and their series on the device."""
 
-    def __init__(self, learner: Learner, response: Array, observed: Array, settings: Settings):
-        self.learner, self.settings, self.device = learner, settings, learner.device
-        samples, xp, count = learner.samples, learner.device.xp, response.shape[0]
-        self.observed, self.stopping = observed, observed & samples.stopping
-        masks = observed, observed & samples.training, self.stopping
-        self.counts, trained, self.held, squares = self._totals(
-            *(xp.sum(xp.astype(each, xp.float32), axis=1, dtype=xp.float64) for each in masks),
-            xp.vecdot(response, response),
-        )
-        spreads = np.where(squares > 0, np.sqrt(squares / self.counts), 1)
-        self.targets = [Target(spread) for spread in spreads.tolist()]
-        self.response = xp.astype(response / self.device.put(spreads[:, None]), xp.float32)
-        self.below, self.fit = xp.zeros_like(self.response), xp.zeros_like(self.response)
-        left = self._held(self.response)
-        (self.total,) = self._totals(self._dot(left, left))
-        self.open = (trained > 0) & (self.total > 0)
+    def __init__(self, learner: Learner, loss: Loss, settings: Settings):
+        self.learner, self.loss, self.settings = learner, loss, settings
+        self.device, xp, count = learner.device, learner.device.xp, len(loss.spreads)
+        self.targets = [Target(spread) for spread in loss.spreads.tolist()]
+        self.below, self.fit = xp.zeros_like(loss.response), xp.zeros_like(loss.response)
+        self.open = (loss.trained > 0) & (loss.total > 0)
         """Whether there is anything left to fit."""
+        self.rival: Callable[[int], Array] | None = None
+        """Another fit's series at each order, with which this one's will be mixed."""
         self.first: Array | None = None
         """The first network of each target's latest order above 1, with outputs for every order."""
         self.has_first, self.keeps_first = np.zeros((2, count), bool)
@@ -101,20 +98,8 @@ class Booster:
                 self.keeps_first.copy(),
             )
 
-    def _dot(self, a: Array, b: Array) -> Array:
-        return inner(a, b, self.device)
-
-    def _totals(self, *columns: Array) -> NDArray[np.float64]:
-        """On the host, for one wait."""
-        return to_host(self.device.xp.stack(columns))
-
     def _column(self, values: Array) -> Array:
         return self.device.put(values[:, None], np.float32)
-
-    def _held(self, values: Array) -> Array:
-        """Series cleaned, and zero outside the stopping set."""
-        cleaned = self.learner.nuisance.removed(values, self.observed)
-        return self.device.xp.where(self.stopping, cleaned, 0.0)
 
     def boost(self) -> Iterator[None]:
         """Grow the ensembles. It pauses every so often."""
@@ -132,43 +117,51 @@ class Booster:
 
     def _start_from(self, predicted: Array) -> None:
         self.fit = predicted / self._column(np.array([each.spread for each in self.targets]))
-        (sums,) = self._totals(self._sums(self.fit))
-        for each, mean in zip(self.targets, sums / self.counts, strict=True):
+        for each, mean in zip(self.targets, self.loss.levels(self.fit), strict=True):
             each.starting_means.append(float(mean))
-
-    def _sums(self, values: Array) -> Array:
-        xp = self.device.xp
-        return xp.sum(xp.where(self.observed, values, 0.0), axis=1, dtype=xp.float64)
 
     def _round(self, active: Indices, order: int, number: int) -> Generator[None, None, Flags]:
         """Fit a network to each `active` target's residuals. Returns which gained much."""
-        learner, device, xp = self.learner, self.device, self.device.xp
+        fitted, values, search = yield from self.attempt(active, order, number)
+        known = self.carried[active, -1] | [bool(self.targets[each].networks) for each in active]
+        taken = self.borne_out(search, active, np.where(known, _EVIDENCE, _FIRST_EVIDENCE))
+        self.open[active] = ~(taken & (search.after < _EXACT * self.loss.total[active]))
+        if (steps := np.where(taken, search.steps, 0)).any():
+            self._add(active, fitted, values, steps)
+        return taken & (search.after < search.before * (1 - TOLERANCE))
+
+    def borne_out(
+        self, search: LineSearch, active: Indices, evidence: Any = _FIRST_EVIDENCE
+    ) -> Flags:
+        """Which networks help on the stopping set, and match it by so many standard errors."""
+        needed = np.minimum(evidence, 0.8 * np.sqrt(self.loss.held[active]))
+        return np.asarray((search.after < search.before) & (search.evidence > needed))
+
+    def attempt(
+        self, active: Indices, order: int, number: int
+    ) -> Generator[None, None, tuple[Networks, Array, LineSearch]]:
+        """Networks for what is left of the `active` targets, their series, and the line search."""
+        learner, device = self.learner, self.device
         samples, training = learner.samples, learner.samples.holding(TRAIN)
         generator = np.random.default_rng([self.settings.seed, order, number])
         count = max(1, round(self.settings.subsample * len(training)))
         sample, anew = generator.permutation(training)[:count], number % 2 == 1
         # Powers above 2 vanish at a small start, so a search for them needs a large one.
         fresh = learner.network.random(generator, 1.0 if anew and order > 2 else _SMALL_START)
-        observed = rows_of(self.observed, active, device)
-        residuals = rows_of(self.response - self.fit, active, device)
-        residuals = learner.nuisance.removed(residuals, observed)
-        # At unit variance, every round is the same problem to the learner.
-        spreads = xp.sqrt(self._dot(residuals, residuals) / device.put(self.counts[active]))
-        spreads = xp.astype(xp.where(spreads > 0, spreads, 1.0), xp.float32)[:, None]
-        residuals /= spreads
+        observed, left = (
+            rows_of(self.loss.observed, active, device),
+            self.loss.left(self.fit, active),
+        )
         start, searching = self._grown(active, fresh, order, anew), anew or number == 0
         fitted = yield from learner.fit(
-            start, residuals, observed, sample, generator, searching and order > 1
+            start, left, observed, sample, generator, searching and order > 1
         )
-        residuals *= spreads
         values = learner.predict(fitted.layers(device), samples.segments)
         sampled = samples.where(
             samples.training, device.put(np.isin(samples.segments, sample)[None])
         )
-        steps, gained = self._search(active, residuals, values, observed, sampled)
-        if steps.any():
-            self._add(active, fitted, values, steps)
-        return gained
+        rate = self.settings.learning_rate
+        return fitted, values, self.loss.search(left, values, active, sampled, rate)
 
     def _grown(self, active: Indices, fresh: Parameters, order: int, anew: bool) -> Networks:
         """Networks with the directions of each target's first, and room for new ones.
@@ -187,32 +180,14 @@ class Booster:
             values[:, cut:] += first[:, cut:] * self._column(whole)
         return Networks(values, start.shapes)
 
-    def _search(
-        self, active: Indices, residuals: Array, values: Array, observed: Array, sampled: Array
-    ) -> tuple[NDArray[np.float64], Flags]:
-        """The step along each network, or zero unless the stopping set gains, and whether much."""
-        xp, stopping = self.device.xp, self.learner.samples.stopping
-        offered = self.learner.nuisance.removed(values, observed)
-        seen = xp.where(sampled, offered, 0.0)
-        power, steps = self._dot(seen, seen), self._dot(seen, residuals)
-        del seen
-        steps *= self.settings.learning_rate / xp.where(power > 0, power, xp.inf)
-        offered, held = xp.where(stopping, offered, 0.0), xp.where(stopping, residuals, 0.0)
-        sums = self._dot(held, held), self._dot(offered, offered), self._dot(held, offered)
-        held -= xp.astype(steps, xp.float32)[:, None] * offered
-        steps, before, size, match, after = self._totals(steps, *sums, self._dot(held, held))
-        chance = np.sqrt(before * size / np.maximum(self.held[active], 1))
-        known = self.carried[active, -1] | [bool(self.targets[each].networks) for each in active]
-        evidence = np.where(known, _EVIDENCE, _FIRST_EVIDENCE)
-        needed = np.minimum(evidence, 0.8 * np.sqrt(self.held[active]))
-        taken = (after < before) & (np.abs(match) > needed * chance)
-        self.open[active] = ~(taken & (after < _EXACT * self.total[active]))
-        return np.where(taken, steps, 0), taken & (after < before * (1 - TOLERANCE))
-
-    def _add(self, active: Indices, fitted: Networks, values: Array, steps: Array) -> None:
+    def _add(self, active: Indices, fitted: Networks, values: Array, steps: Values) -> None:
         device, taken = self.device, np.flatnonzero(steps)
         moved = rows_of(self.fit, active, device) + self._column(steps) * values
         self.fit = with_rows(self.fit, active[taken], moved, taken, device)
+        self._keep(active, fitted, steps)
+
+    def _keep(self, active: Indices, fitted: Networks, steps: Values) -> None:
+        device, taken = self.device, np.flatnonzero(steps)
         firsts = taken[[not self.targets[each].own for each in active[taken]]]
         firsts = firsts[~self.keeps_first[active[firsts]]]
         order, units = fitted.shapes["outputs"]
@@ -230,25 +205,25 @@ class Booster:
             target.own.append(float(steps[index]))
 
     def _finish_order(self, order: int) -> None:
-        xp, change = self.device.xp, self.fit - self.below
-        left, offered = self._held(self.response - self.below), self._held(change)
-        match, size = self._totals(self._dot(left, offered), self._dot(offered, offered))
-        shares = np.clip(match / np.where(size > 0, size, 1), 0, 1)
+        loss, change = self.loss, self.fit - self.below
+        shares = loss.share_of(change, self.below)
         for index, each in enumerate(self.targets):
             if not (each.own and each.steps and each.steps[-1].any()):
                 shares[index] = bool(each.own)
         shares[self.carried[:, order - 1]] = 1  # the earlier networks count as they did
-        column = self._column(shares)
-        self.below += column * change
-        left -= column * offered
-        sums, errors = self._totals(self._sums(self.below), self._dot(left, left))
-        scores = 1 - errors / np.where(self.total > 0, self.total, np.nan)
-        for each, share, mean, score in zip(
-            self.targets, shares, sums / self.counts, scores, strict=True
-        ):
+        self.below += self._column(shares) * change
+        self.fit = self.device.xp.zeros_like(change)
+        del change
+        mixed, trust = self.below, np.ones(len(shares))
+        if self.rival is not None:
+            mixed = self.rival(order)
+            trust = loss.share_of(self.below - mixed, mixed)
+            mixed += self._column(trust) * (self.below - mixed)
+        figures = shares, trust, loss.levels(self.below), loss.explained(mixed)
+        for each, share, trusted, mean, score in zip(self.targets, *figures, strict=True):
             earlier = each.steps[-1] if each.steps else np.zeros(0)
             each.steps.append(np.concatenate([(1 - share) * earlier, share * np.array(each.own)]))
             each.means.append(float(mean))
             each.scores.append(float(score))
+            each.trust.append(float(trusted))
             each.own = []
-        self.fit = xp.zeros_like(self.fit)

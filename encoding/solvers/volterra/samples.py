@@ -9,8 +9,10 @@ that only lags reach. Series lie on the device, as (targets, samples).
 """
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +20,7 @@ from numpy.typing import NDArray
 from encoding.design.bands import Band
 from encoding.design.lazy import LazyDesign
 from encoding.holdout.folds import BLOCKS, gap_beside_blocks
+from encoding.solvers.noise import CountNoise, read_counts
 from encoding.solvers.volterra.stores import FramesInMemory, FramesOnDisk
 from streams.compute.devices import HOST, Array, Device
 from streams.matrices import Indices, Matrix, NpyFile
@@ -26,13 +29,17 @@ UNUSED, TRAIN, STOP = 0, 1, 2
 BATCH, READ_ROWS = 1024, 2**14
 # A narrow design takes larger batches and fewer steps, or each step would be mostly small calls.
 _BATCH_VALUES, _LARGEST_BATCH, _LARGEST_SHARE = 2**18, 8 * BATCH, 0.36
+_PHASES = 0.5, 0.9, 0.2  # blocks of a fifth that lie there do not overlap
 
 
-def roles(design: LazyDesign, generator: np.random.Generator) -> list[NDArray[np.int8]]:
+def roles(
+    design: LazyDesign, generator: np.random.Generator, turn: int = 0
+) -> list[NDArray[np.int8]]:
     """For each run, whether each sample is for training, for the stopping set, or for neither.
 
     The stopping set is whole groups if the caller gave any. Otherwise it is contiguous blocks from
-    all over the runs, with a gap on either side, and a repeat goes with its first showing.
+    all over the runs, with a gap on either side, and a repeat goes with its first showing. Each
+    of three `turn`s has other blocks.
     """
     share = float(np.clip(10_000 / design.shape[0], 0.05, 0.2))
     cells, lengths = np.concatenate(design.cells), [len(each) for each in design.cells]
@@ -49,7 +56,7 @@ def roles(design: LazyDesign, generator: np.random.Generator) -> list[NDArray[np
     new[first[cells[again] >= 0]] = True
     new[again] = False
     reach = max(band.n_lags for band in design.bands) - 1
-    role[new] = _blocks(int(new.sum()), share, len(lengths), reach)
+    role[new] = _blocks(int(new.sum()), share, len(lengths), reach, _PHASES[turn])
     role[again] = role[first]
     role[cells < 0] = UNUSED
     return np.split(role, starts[1:-1])
@@ -65,15 +72,15 @@ def _nearest(sizes: NDArray[np.intp], wanted: float) -> list[int]:
     return chosen or [int(sizes.argmin())]
 
 
-def _blocks(length: int, share: float, runs: int, reach: int) -> NDArray[np.int8]:
+def _blocks(length: int, share: float, runs: int, reach: int, phase: float) -> NDArray[np.int8]:
     held = max(1, round(share * length))
     count = min(max(5, 2 * runs), max(1, held // (1 + 8 * reach)))
     size = held // count
     gap = max(gap_beside_blocks(BLOCKS * size, reach), min(reach, size // 2))
     role = np.full(length, TRAIN, np.int8)
     for block in range(count):
-        first = int((block + 0.5) * length / count - size / 2)
-        role[first - gap : first + size + gap] = UNUSED
+        first = int((block + phase) * length / count - size / 2)
+        role[max(0, first - gap) : first + size + gap] = UNUSED
         role[first : first + size] = STOP
     return role
 
@@ -141,8 +148,9 @@ class Samples(RowLayout):
         super().__init__(design.bands, [len(each) for each in role], design.shape[0])
         self.design, self.widths = design, [runs[0].shape[1] for runs in frames]
         self.device = device = design.resources.device
-        self.role = self._series(role)
-        self.training, self.stopping = (device.put(self.role == each) for each in (TRAIN, STOP))
+        self._take_roles(role)
+        self.gains: list[Array] | None = None
+        """For each band, what its whitened features are multiplied by as they are read."""
         self.valid = device.put(self._series([cells >= 0 for cells in design.cells]))
         size = 4 * len(self) * sum(self.widths)
         self.home: Device = device if size <= card_room or device.is_host else HOST
@@ -158,19 +166,36 @@ class Samples(RowLayout):
         self._reach = self.home.put(np.arange(self.segment + self.overhang)[:, None])
         self._within = device.put(np.arange(self.segment)[:, None])
 
+    def _take_roles(self, role: list[NDArray[np.int8]]) -> None:
+        self.role = self._series(role)
+        self.training, self.stopping = (self.device.put(self.role == at) for at in (TRAIN, STOP))
+
+    def variant(self, role: list[NDArray[np.int8]] | None, gains: list[Array] | None) -> "Samples":
+        """The same frames, with another stopping set or with `gains`."""
+        other = copy(self)
+        other.gains = gains and [self.device.put(each, np.float32) for each in gains]
+        if role is not None:
+            other._take_roles(role)
+        return other
+
     def _series(self, runs: Sequence[Array]) -> Array:
         series = np.zeros(len(self.segments) * self.segment, runs[0].dtype)
         for first, each in zip(self.places, runs, strict=True):
             series[first : first + len(each)] = each
         return series
 
-    def responses(self, which: slice) -> tuple[Array, Array]:
-        """Some targets' series in float64, and where they are observed."""
-        design, device, count = self.design, self.device, which.stop - which.start
-        values = device.zeros((count, len(self.role)), np.float64)
-        for run, start, stop in design.blocks(max(READ_ROWS, device.tile(0) // (2 * count))):
+    def responses(self, which: Any, as_counts: bool = False) -> tuple[Array, Array]:
+        """The series of the targets with these ascending indices, and where they are observed."""
+        design, device, width = self.design, self.device, int(which[-1] - which[0]) + 1
+        values = device.zeros((len(which), len(self.role)), np.float64)
+        rows = max(READ_ROWS // -(-width // 4), device.tile(0) // (2 * width), 1)
+        for run, start, stop in design.blocks(rows):
             at = slice(self.places[run] + start, self.places[run] + stop)
-            values[:, at] = design.targets(run, start, stop, np.float64, which, device).T
+            if as_counts:
+                counts = read_counts(design, run, start, stop, which, CountNoise())[0]
+                values[:, at] = device.put(device.put(counts), np.float64).T
+            else:
+                values[:, at] = design.targets(run, start, stop, np.float64, which, device).T
         present = device.put(design.present[:, which].T)
         present = device.xp.take(present, self.numbers(self.runs), axis=1)
         return values, self.where(self.valid, present)
@@ -208,6 +233,8 @@ class Samples(RowLayout):
         starts = xp.take(self._starts, xp.reshape(there, (-1,)), axis=0)
         rows = xp.reshape(starts, (-1, 1, count)) + self._reach
         frames = [self.device.put(store.read(rows)) for store in self.stores]
+        if self.gains:
+            frames = [each * gains for each, gains in zip(frames, self.gains, strict=True)]
         return [
             Batch([each[index, ...] for each in frames], count * self.segment, count)
             for index in range(len(segments))

@@ -20,6 +20,7 @@ from streams.matrices import LazyMatrix, Matrix
 from streams.sources import BLOCK_BYTES, spans
 
 COMPONENTS = 512
+_TEMPER = 0.7
 _PLACES = 512  # a sample comes from this many stretches of the runs
 _PIECE_WORK, _PIECE_SIDE = 2**26, 128  # the least that repays a thread: products, and rows
 
@@ -98,6 +99,13 @@ class Whitening(NamedTuple):
     @property
     def width(self) -> int:
         return int(self.basis.shape[1 if self.rest else 0])
+
+    def tempering(self) -> NDArray[np.float64]:
+        """Gains on the whitened features that give strong components back most of their lead."""
+        if self.rest:  # their spectrum is flat
+            return np.ones(self.width)
+        gains = np.asarray(to_host(self.gains), np.float64) ** -_TEMPER
+        return np.asarray(gains / np.sqrt(np.mean(gains**2)))
 
     def on(self, device: Device) -> "Whitening":
         if not isinstance(self.basis, np.ndarray | LazyMatrix):
