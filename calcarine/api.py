@@ -73,6 +73,7 @@ from encoding.features.words.space import WordRate, WordSpace
 from encoding.lags import HRF, LagBasis, Lags
 from encoding.loading import load
 from encoding.model import Model, Weights
+from encoding.nonlinearity.result import Nonlinearity
 from encoding.quality.identity.days import Fingerprints, compare_days
 from encoding.quality.sites import SiteQuality, site_quality
 from encoding.results import Quantity, Result

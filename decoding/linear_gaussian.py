@@ -116,8 +116,7 @@ class LinearGaussian:
         decoder, model, gains = self.decoder, self.decoder.model, []
         for (name, space), prior in zip(model.design.spaces.items(), priors, strict=True):
             margins = (space.band.first - self.lags[0], self.lags[-1] - space.band.last)
-            weights = model.weights(name, channels=decoder.channels, device=decoder.device)
-            through = decoder.whiten(np.asarray(prior.axes) @ weights.values)
+            through = decoder.whiten(np.asarray(prior.axes) @ decoder.linear_weights(name))
             gains.append(np.pad(through, (margins, (0, 0), (0, 0))))
         joined = np.concatenate(gains, axis=1)
         # The stimulus moves the responses along these directions only.

@@ -15,7 +15,8 @@ from encoding.features.base import FeatureSpace
 from encoding.features.function.space import as_feature_space
 from encoding.lags import Delays, Lags
 from encoding.model import Model, records_of
-from encoding.solvers.contract import Regressor
+from encoding.nonlinearity.learning import fit_curved, with_folds
+from encoding.solvers.contract import Fit, Regressor
 from encoding.solvers.driver import as_regressor, fit_task, plan_task
 from streams.cleaning import Cleaning, kind_of, usual_cleaning
 from streams.compute.devices import Device
@@ -54,6 +55,9 @@ class Encoder:
         "together" holds a repeated stimulus out with its first showing, and scores only new
         stimuli. "apart" is for retests, as in retinotopy: repeats stay in their own runs, penalties
         suit the same stimuli shown again, and all are scored.
+    nonlinearity : bool
+        Pass each channel's prediction through a rising curve. It is learnt from held-out
+        predictions, which take three more fits, and `model.nonlinearity` shows it.
     """
 
     def __init__(
@@ -65,6 +69,7 @@ class Encoder:
         cleaning: Cleaning | None = None,
         standardize: bool = True,
         repeats: str = "together",
+        nonlinearity: bool = False,
     ) -> None:
         named = features if isinstance(features, Mapping) else {"features": features}
         self.features = {name: as_feature_space(space) for name, space in named.items()}
@@ -81,7 +86,9 @@ class Encoder:
                 )
         if repeats not in ("together", "apart"):
             raise InputError(f'repeats must be "together" or "apart", not {repeats!r}')
-        self.lags, self._regressor = lags, regressor
+        if nonlinearity not in (True, False):
+            raise InputError(f"nonlinearity must be True or False, not {nonlinearity!r}")
+        self.lags, self._regressor, self.nonlinearity = lags, regressor, bool(nonlinearity)
         self.cleaning, self.standardize, self.repeats = cleaning, standardize, repeats
 
     @property
@@ -100,7 +107,8 @@ class Encoder:
         return as_regressor(self._regressor, len(self.features))
 
     def __repr__(self) -> str:
-        return f"Encoder({self.features!r}, lags={self.lags!r}, regressor={self.regressor!r})"
+        more = ", nonlinearity=True" * self.nonlinearity
+        return f"Encoder({self.features!r}, lags={self.lags!r}, regressor={self.regressor!r}{more})"
 
     def _plan_extract(self, runs: Any, device: Any, memory: Any) -> JobPlan:
         runs, work = as_runs(runs), on_cluster()
@@ -142,7 +150,7 @@ class Encoder:
     def _plan_fit(self, runs: Any, *, device: Any, memory: Any) -> JobPlan:
         runs, resources = as_runs(runs), self._resources(device, memory, False, None)
         task, design = self._task(runs, resources, planning=True)
-        fit = plan_task(self._contracted, task).as_stage()
+        fit = plan_of(self, task).as_stage()
         features = extraction_stages(design, runs, resources.device, resources.work)
         return JobPlan([*features, fit], resources.work.workers)
 
@@ -178,7 +186,11 @@ class Encoder:
         with spooling(resources.budget, checkpoint):
             task, design = self._task(runs, resources)
             announce(design)
-            return Model(design, fit_task(self._contracted, task), records_of(runs, task.inputs))
+            if self.nonlinearity:
+                fit: Fit = fit_curved(self._contracted, task, design, runs)
+            else:
+                fit = fit_task(self._contracted, task)
+            return Model(design, fit, records_of(runs, task.inputs))
 
     def _task(
         self, runs: list[Run], resources: Resources, planning: bool = False
@@ -199,7 +211,7 @@ class Encoder:
         """How `fit` would go about it, with its memory and a time estimate. Nothing is fitted."""
         resources = self._resources(device, memory, False, None)
         task, _ = self._task(as_runs(runs), resources, planning=True)
-        plan = plan_task(self._contracted, task)
+        plan = plan_of(self, task)
         if task.resources.client is not None:
             _ = plan.seconds  # measured on a worker, while there is one
         return plan
@@ -253,6 +265,12 @@ class Encoder:
 def contracted(encoder: Encoder) -> Regressor:
     """Its regressor, as the driver takes it."""
     return encoder._contracted
+
+
+def plan_of(encoder: Encoder, task: Task) -> Plan:
+    """How it would fit a task, with all that its nonlinearity takes."""
+    plan = plan_task(encoder._contracted, task)
+    return with_folds(plan) if encoder.nonlinearity else plan
 
 
 def setting_of(encoder: Encoder, name: str) -> Any:

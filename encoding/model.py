@@ -14,6 +14,8 @@ from encoding.design.resources import Resources
 from encoding.design.survey import FAULTS
 from encoding.design.task import Task
 from encoding.holdout.record import UNCHECKED, RunRecord
+from encoding.nonlinearity.fit import CurvedFit
+from encoding.nonlinearity.result import Nonlinearity
 from encoding.notebook import pairs_table
 from encoding.prediction import Prediction
 from encoding.scorer import Scorer
@@ -131,6 +133,21 @@ class Model:
     def at_order(self, order: int) -> "Model":
         """A BoostedVolterra model as it stood at a lower order."""
         return replace(self, solution=self.solution.at_order(order))
+
+    @property
+    def nonlinearity(self) -> Nonlinearity | None:
+        """The output curves, if it was fitted with `Encoder(nonlinearity=True)`."""
+        if not isinstance(fit := self.solution, CurvedFit):
+            return None
+        curves = fit.curves.of_channels(slice(None))
+        return Nonlinearity(curves.knots, curves(curves.knots.T).T, curves.bent, self.channels)
+
+    def without_nonlinearity(self) -> "Model":
+        """The model that the regressor alone gives."""
+        fit = self.solution
+        if not isinstance(fit, CurvedFit):
+            return self
+        return replace(self, solution=replace(fit.inner, settings=fit.settings))  # type: ignore[type-var]
 
     def _kept(self, values: NDArray[np.float64] | None, what: str) -> NDArray[np.float64]:
         if values is None:
@@ -281,6 +298,7 @@ class Model:
         - A Nyström KernelRidgeCV keeps its centres, its kernel and the features' scaling. For
           those it gives the fit to all the runs, with penalties chosen again.
         - BoostedVolterra carries on boosting, on `runs` alone. That is not a fresh fit.
+        - An output nonlinearity stays as it was.
         """
         earlier = replace(self.solution.earlier, shown=[r.shown for r in self.runs if r.shown])
         runs, resources = as_runs(runs), Resources.of(device, memory, checkpoint, progress)
@@ -289,6 +307,8 @@ class Model:
         Scorer.of(self).refuse_fitted(runs, "they would count twice; pass only the new runs")
         task = Task(inputs, self.design.bands, resources, earlier=earlier, updatable=True)
         solution = fit_task(regressor_of(self.solution), task)
+        if isinstance(self.solution, CurvedFit):
+            solution = self.solution.around(solution)
         return replace(self, solution=solution, runs=self.runs + records_of(runs, inputs))
 
     def save(self, path: PathLike, *, overwrite: bool = False, updatable: bool = True) -> None:
@@ -313,6 +333,8 @@ class Model:
             "cleaning": repr(self.design.cleaning),
             "solver": self.solution.solver,
         }
+        if (curves := self.nonlinearity) is not None:
+            record["nonlinearity"] = f"bent for {curves.bent.sum():,} of the channels"
         if self.solution.update_note:
             record["updated"] = self.solution.update_note
         for name, space in self.design.spaces.items():

@@ -14,11 +14,10 @@ from calcarine.study.kinds import SettingError
 from calcarine.study.schema import StatisticsTable
 from encoding.design.plan import Plan
 from encoding.design.resources import Checkpoint
-from encoding.encoder import contracted
+from encoding.encoder import plan_of
 from encoding.model import Model
 from encoding.scorer import Scorer
 from encoding.scores import COUNT_METRICS, Scores
-from encoding.solvers.driver import plan_task
 from streams.compute.progress import Progress
 from streams.compute.spool import spooling
 from streams.compute.stages import JobPlan
@@ -50,7 +49,7 @@ class Assessor:
 
         settings, encoder = self.study.settings, self.study.encoder(train[0].response)
         refitting = Refitting.of(encoder, train, test, **self.resources, planning=True)
-        fit = plan_task(contracted(encoder), refitting.task(refitting.runs))
+        fit = plan_of(encoder, refitting.task(refitting.runs))
         stages, table = [fit.as_stage()], settings.statistics
         if settings.cross_validated:
             folds = (table.folds, table.by) if table else (None, None)

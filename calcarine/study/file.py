@@ -152,6 +152,7 @@ class Study:
             cleaning=replace(usual_cleaning(response.kind), **chosen) if chosen else None,
             standardize=self.settings.standardize,
             repeats=self.settings.repeats,
+            nonlinearity=self.settings.nonlinearity,
         )
 
 

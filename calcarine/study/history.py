@@ -151,6 +151,7 @@ def model_settings(study: Study) -> dict[str, Any]:
         "parts": settings.parts,
         "standardize": settings.standardize,
         "repeats": settings.repeats,
+        "nonlinearity": settings.nonlinearity or None,
         "identity": settings.identity and (settings.identity.label or settings.identity.column),
         "censor": sorted(set(settings.censor)),
     }

@@ -88,7 +88,7 @@ TABLE_READERS = {
 _TOP_LEVEL = (
     *("output", "held_out", "lags", "regressor", "standardize", "repeats", "memory", "device"),
     *("stimulus", "response", "confounds", "censor", "trim", "exclude", "parts", "flatmap"),
-    "identity",
+    *("identity", "nonlinearity"),
 )
 
 

@@ -200,6 +200,7 @@ class StudySettings(_Table):
     cleaning: CleaningTable = CleaningTable()
     standardize: bool = True
     repeats: Literal["together", "apart"] = "together"
+    nonlinearity: bool = False
     identity: IdentityTable | None = None
     memory: str | None = None
     device: str = "auto"

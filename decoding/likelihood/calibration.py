@@ -101,6 +101,7 @@ class Calibrating:
             cleaning=design.cleaning,
             standardize=design.bands[0].scaling != "none",
             repeats="together" if design.tracks_repeats else "apart",
+            nonlinearity=self.model.nonlinearity is not None,
         )
 
     def _check(self, work: Workspace) -> tuple[list[Inputs], int]:

@@ -186,8 +186,18 @@ class Likelihood:
         Sample t is predicted as Σ_k (features[t − lags[k]] − centre) @ filters[k], with the
         `lags` of `model.design.bands` and the centre in `model.solution.centres`.
         """
-        weights = self.model.weights(space, channels=self.channels, device=self.device)
-        return self.whiten(weights.values)
+        return self.whiten(self.linear_weights(space))
+
+    def linear_weights(self, space: str | None = None) -> NDArray[Any]:
+        """(lags, features, chosen). The weights of a model with a link or a curve are refused."""
+        model = self.model
+        weights = model.weights(space, channels=self.channels, device=self.device)
+        if not model.solution.is_linear:
+            raise InputError(
+                "this needs a linear model, but this one's prediction passes through a link or a "
+                "nonlinearity; fit one by ridge, without nonlinearity=True"
+            )
+        return weights.values
 
 
 @contextmanager

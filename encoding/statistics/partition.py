@@ -14,7 +14,7 @@ from encoding.defaults.completion import announce
 from encoding.design.bands import reach_of
 from encoding.design.recipe import Design, as_runs
 from encoding.design.resources import Checkpoint
-from encoding.encoder import Encoder, contracted, setting_of
+from encoding.encoder import Encoder, contracted, plan_of, setting_of
 from encoding.holdout.record import none_seen, trained_on
 from encoding.holdout.recordings import all_stretches, refuse_seen
 from encoding.model import records_of
@@ -22,7 +22,6 @@ from encoding.results import Maps, Quantities, Result, of_space
 from encoding.scorer import Scorer, refuse_seen_stimuli
 from encoding.scores import Scores, score, scoring_on
 from encoding.solvers.contract import Fit
-from encoding.solvers.driver import plan_task
 from encoding.solvers.parts import Part
 from encoding.statistics.refitting import Refitting, checked_encoder
 from streams.channels import Channels
@@ -114,8 +113,8 @@ def subset_stage(refitting: Refitting) -> Stage:
     subsets = _subsets(refitting.encoder, refitting.runs, refitting.test)
     parts = _parts(refitting, subsets)
     fits = [
-        plan_task(part.regressor, refitting.task(refitting.runs, subset))
-        for part, subset in zip(parts, subsets, strict=True)
+        plan_of(_restricted(refitting.encoder, each), refitting.task(refitting.runs, each))
+        for each in subsets
     ]
     return refitting.stage(_STAGE, fits, parts)
 

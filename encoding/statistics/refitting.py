@@ -207,9 +207,13 @@ class Refitting:
 
     def plan_shared(self, parts: Sequence[Part]) -> Plan | None:
         """Of fits that share their work, if these can."""
+        if self.encoder.nonlinearity:  # each needs its own held-out predictions
+            return None
         return plan_parts(contracted(self.encoder), self.task(self.runs), parts)
 
     def fit_shared(self, work: Workspace, parts: Sequence[Part]) -> Sequence[Fit] | None:
+        if self.encoder.nonlinearity:
+            return None
         return fit_parts(contracted(self.encoder), self.task(self.runs), parts, work)
 
     def job_plan(self, *stages: Stage) -> JobPlan:
@@ -243,7 +247,8 @@ class Refitting:
 
         def name() -> str:
             spaces = [(key, known_by(_unwrapped(each))) for key, each in encoder.features.items()]
-            given = encoder.lags, encoder.cleaning, encoder.standardize, encoder.repeats
+            given = [encoder.lags, encoder.cleaning, encoder.standardize, encoder.repeats]
+            given.append(encoder.nonlinearity)
             found = [(str(run.labels), run.response.kind, run.response.rate) for run in runs]
             recipe = [spaces, given, found, len(self.runs), self.design.bands, settings]
             return work_name(contracted(encoder), self.inputs(runs), self.resources, recipe)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from encoding.design.bands import reach_of
 from encoding.design.recipe import as_runs
 from encoding.design.resources import Checkpoint, IfNeeded
-from encoding.encoder import Encoder, contracted
+from encoding.encoder import Encoder, contracted, plan_of
 from encoding.holdout.recordings import refuse_overlap
 from encoding.holdout.showings import no_repeats, showings_of
 from encoding.holdout.splits import Splits, make_splits, training_runs
@@ -20,7 +20,6 @@ from encoding.pairing import Predicted
 from encoding.scorer import refuse_seen_stimuli
 from encoding.scores import Paired, ReadAhead, Scores, scoring_on
 from encoding.solvers.contract import Fit
-from encoding.solvers.driver import plan_task
 from encoding.solvers.noise import CountNoise
 from encoding.solvers.parts import Part
 from encoding.statistics.pooling import ChosenRows, Merged, OneScale, prediction_scale
@@ -115,16 +114,14 @@ def require_room(runs: Sequence[Run]) -> None:
 
 def fold_stage(refitting: Refitting, folds: int | None, by: str | None) -> Stage:
     """What `fit_folds` would take, if no stimulus were repeated."""
-    runs, regressor = refitting.runs, contracted(refitting.encoder)
+    runs, encoder = refitting.runs, refitting.encoder
     require_room(runs)
     unseen = no_repeats([len(run.response) for run in runs], reach_of(refitting.design.bands))
     outer = _OuterFolds(refitting, make_splits(runs, unseen, folds, by), strict=False)
     tasks = (refitting.task(outer.training(fold)[1]) for fold in range(len(outer.splits.names)))
     parts = 1 + (count := len(refitting.design.spaces)) * (count > 1)
     size = 4 * len(outer.splits.fold) * len(refitting.design.channels) * (1 + parts)
-    return refitting.stage(
-        _STAGE, [plan_task(regressor, task) for task in tasks], outer.parts(), size
-    )
+    return refitting.stage(_STAGE, [plan_of(encoder, task) for task in tasks], outer.parts(), size)
 
 
 def fit_folds(

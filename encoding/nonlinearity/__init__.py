@@ -1,0 +1,1 @@
+"""A monotone curve after any regressor, learnt from its held-out predictions."""
