@@ -121,13 +121,19 @@ def poisson_glm(scale: Scale) -> Case:
 
 
 def _features(
-    scale: Scale, kind: str, space: Any, stimuli: Part, peer: tuple[str, Job], settings: str = ""
+    scale: Scale,
+    kind: str,
+    space: Any,
+    stimuli: Part,
+    peer: tuple[str, Job],
+    settings: str = "",
+    regressor: Any = None,
 ) -> Case:
     """On arrays the features alone are timed. The fits are to 100 channels of noise."""
     folder, shape = scale.folder(kind), (RUNS, stimuli.seconds, 100)
     noise = np.random.default_rng(3).standard_normal(shape, np.float32)
     responses = studies.arrays(folder / "y{run}.npy", noise)
-    study = Study(folder, stimuli, responses, space, f"[features.{kind}]\n{settings}")
+    study = Study(folder, stimuli, responses, space, f"[features.{kind}]\n{settings}", regressor)
     return _fitting(study, stimuli.size, partial(studies.features_of, space, stimuli), peer)
 
 
@@ -224,7 +230,7 @@ def spectrogram(scale: Scale) -> Case:
     return _features(scale, "spectrogram", cal.Spectrogram(), sounds, ("SciPy", transform))
 
 
-def network(scale: Scale) -> Case:
+def network(scale: Scale, kind: str = "network") -> Case:
     import torch
 
     folder, images = studies.vision_network(scale), studies.photographs(scale)
@@ -233,7 +239,13 @@ def network(scale: Scale) -> Case:
     peer = "torch, on tensors", torch.no_grad()(lambda: [module(t) for t in ready.split(16)])
     space = cal.Network(str(folder), "stages.3")
     settings = f"network = '{folder}'\nlayers = 'stages.3'"
-    return _features(scale, "network", space, images, peer, settings)
+    ridge = kind == "network"  # otherwise the default, which is the readout
+    settings += "\nkind = 'network'" + "\n[regressor]\nkind = 'ridge'" * ridge
+    return _features(scale, kind, space, images, peer, settings, cal.RidgeCV() if ridge else None)
+
+
+def gaussian_readout(scale: Scale) -> Case:
+    return network(scale, "gaussian_readout")
 
 
 MODELS = {
@@ -249,5 +261,5 @@ _OF_MOVIES = {
 }
 _OTHERS = events, categories, word_rate, word_embedding, cooccurrence, language_model, spectrogram
 FEATURES = {kind: partial(_of_movies, kind, make) for kind, make in _OF_MOVIES.items()} | {
-    each.__name__: each for each in (network, *_OTHERS)
+    each.__name__: each for each in (network, gaussian_readout, *_OTHERS)
 }

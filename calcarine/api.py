@@ -88,6 +88,7 @@ from encoding.solvers.glm.estimator import PoissonGLM
 from encoding.solvers.kernel.estimator import KernelRidgeCV
 from encoding.solvers.polynomial import count_coefficients
 from encoding.solvers.predictor import Predictor, PredictorFit
+from encoding.solvers.readout.engine import GaussianReadout
 from encoding.solvers.ridge.estimators import BandedRidgeCV, RidgeCV
 from encoding.solvers.volterra.estimator import BoostedVolterra
 from encoding.statistics.ceilings import NoiseCeiling, noise_ceiling

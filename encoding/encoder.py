@@ -18,6 +18,7 @@ from encoding.model import Model, records_of
 from encoding.nonlinearity.learning import fit_curved, with_folds
 from encoding.solvers.contract import Fit, Regressor
 from encoding.solvers.driver import as_regressor, fit_task, plan_task
+from encoding.solvers.usual import usual_regressor
 from streams.cleaning import Cleaning, kind_of, usual_cleaning
 from streams.compute.devices import Device
 from streams.compute.progress import Progress
@@ -45,7 +46,8 @@ class Encoder:
         others, they are measured, and `model.info()` shows them. Features that are made of the
         response see only its past.
     regressor : Regressor, or any of scikit-learn's
-        By default RidgeCV for one feature space, and BandedRidgeCV for several.
+        By default RidgeCV for one feature space, and BandedRidgeCV for several. With a `Network`
+        that has no `field`, GaussianReadout.
     cleaning : Cleaning
         By default what the response's `kind` implies, or else what the training runs need.
     standardize : bool
@@ -104,7 +106,9 @@ class Encoder:
 
     @property
     def _contracted(self) -> Regressor:
-        return as_regressor(self._regressor, len(self.features))
+        if self._regressor is None:
+            return usual_regressor(self.features.values())
+        return as_regressor(self._regressor)
 
     def __repr__(self) -> str:
         more = ", nonlinearity=True" * self.nonlinearity
@@ -251,9 +255,10 @@ class Encoder:
         counts = self._contracted.takes_counts
         cleaning = self.cleaning or usual_cleaning("counts" if counts else kind_of(runs))
         together = self.repeats == "together"
-        return Design.learn(
-            self.features, by_space, cleaning, self.standardize, together, runs, device
-        )
+        spaces = self.features
+        if self._contracted.reads_maps:
+            spaces = {name: space.with_maps() for name, space in spaces.items()}
+        return Design.learn(spaces, by_space, cleaning, self.standardize, together, runs, device)
 
     def _unseen_by_scan(self) -> str | None:
         """Why the regressor may find what the linear measure of the delay cannot."""

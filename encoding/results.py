@@ -166,6 +166,9 @@ STANDARD = {
     "unique": Quantity("unique R²", scale="accuracy"),
     "shared": Quantity("shared R²", scale="accuracy"),
     "penalty": Quantity("Penalty", scale="log"),
+    "field_x": Quantity("field's x", "frame heights"),
+    "field_y": Quantity("field's y", "frame heights"),
+    "field_size": Quantity("field's size", "frame heights"),
 }
 """The columns of a fit's output folder. Their names are part of its format."""
 

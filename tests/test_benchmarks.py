@@ -5,6 +5,7 @@ import doctest
 import gpu
 import interfaces
 import pytest
+import readout
 import scale_nonlinear
 import statistics_errors
 from harness import Report
@@ -50,6 +51,12 @@ def test_the_table_of_interfaces_has_a_row_a_job(capsys):
 def test_the_table_of_error_rates_has_a_row_a_design(capsys):
     assert statistics_errors.main(["--quick", "--only", "offsets"]) == 0
     assert capsys.readouterr().out.count("own offsets") == 4
+
+
+def test_the_readout_is_compared_with_ridge_and_a_control(capsys):
+    assert readout.main(["--quick"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "All" in line]
+    assert len(rows) == 4 and float(rows[0][-1]) > float(rows[3][-1])
 
 
 def test_a_tenth_day_is_added_to_a_nystrom_model(capsys):

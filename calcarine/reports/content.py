@@ -58,7 +58,7 @@ def content_of(fit: ReportedModel, resources: Mapping[str, Any]) -> dict[str, An
     """All but the `sections` of other results."""
     model, traces = fit.model, fit.traces
     noun, plural = _NOUNS.get(type(model.channels), ("channel", "channels"))
-    maps = {**fit.maps, **training_scores(model), **penalties_of(model)}
+    maps = {**fit.maps, **training_scores(model), **penalties_of(model), **model.solution.fields}
     checks: list[Check] = list(checks_of(model, maps, traces, plural))
     views = views_of(model.channels, fit.picture)
     reached = views[0].get("reached") if views else None

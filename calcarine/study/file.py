@@ -127,6 +127,8 @@ class Study:
 
     @property
     def _usual_regressor(self) -> str:
+        if any(space.needs_readout for space in self.features().values()):
+            return "gaussian_readout"
         return "ridge" if len(self.settings.features) == 1 else "banded_ridge"
 
     @property

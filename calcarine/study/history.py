@@ -198,6 +198,9 @@ def refuse_other_settings(
 ) -> None:
     """The fit's `model` is opened only if there seems to be a difference."""
     now, then = _plain(model_settings(study)), summary["settings"]
+    if study.settings.regressor.kind is None and now["regressor"] == "GaussianReadout":
+        # A network's default used to be ridge, and such a model carries on as it was fitted.
+        now["regressor"] = then["regressor"] if "RidgeCV" in then["regressor"] else now["regressor"]
     if now != then:  # a default may be spelt out on one side only
         known = inspect.signature(maker(REGRESSORS, study.regressor_kind)).parameters.values()
         usual = _plain({f"regressor.{each.name}": each.default for each in known})

@@ -33,7 +33,7 @@ FEATURES = {
     "cochleagram": "Cochleagram",
     "envelope": "Envelope",
 }
-LEARNT = ("learnt", "digest", "module", "known", "projection")
+LEARNT = ("learnt", "digest", "module", "known", "projection", "keeps_maps")
 """Fields of feature spaces that a fit fills in."""
 PATHS = {
     "network": ("network",),
@@ -48,6 +48,7 @@ SOUND_SPACES = ("spectrogram", "cochleagram", "envelope")
 REGRESSORS = {
     "ridge": "RidgeCV",
     "banded_ridge": "BandedRidgeCV",
+    "gaussian_readout": "GaussianReadout",
     "kernel_ridge": "KernelRidgeCV",
     "boosted_volterra": "BoostedVolterra",
     "poisson_glm": "PoissonGLM",

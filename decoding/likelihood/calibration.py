@@ -20,7 +20,7 @@ from encoding.holdout.record import RunRecord
 from encoding.holdout.recordings import Stretch, all_stretches
 from encoding.model import Model, records_of
 from encoding.scores import Paired
-from encoding.solvers.driver import regressor_of
+from encoding.solvers.driver import as_regressor, regressor_of
 from encoding.statistics.refitting import Refitting
 from encoding.statistics.validation import CrossValidation, fit_folds, fold_stage, require_room
 from streams.cleaning import SHARED
@@ -97,7 +97,7 @@ class Calibrating:
         return Encoder(
             design.feature_spaces,
             {name: space.lags for name, space in design.spaces.items()},
-            None if ridge else given,
+            as_regressor(None, len(design.spaces)) if ridge else given,
             cleaning=design.cleaning,
             standardize=design.bands[0].scaling != "none",
             repeats="together" if design.tracks_repeats else "apart",

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.features.maps import FeatureMap
 from streams.cleaning import centred
 from streams.compute.devices import HOST, Array, Device, dtype_of
 from streams.compute.resident import fetch
@@ -41,6 +42,8 @@ class Band:
     """The least robust scale, as a share of the root mean square of them all."""
     reach: NDArray[np.float64] | None = None
     """How far from its centre each feature counts in full. Beyond, it fades back to the centre."""
+    maps: tuple[FeatureMap, ...] = ()
+    """How all the features lie over the frame, for a regressor that `reads_maps`."""
 
     @property
     def lags(self) -> range:

@@ -115,6 +115,7 @@ class Design:
                 repeats_together,
                 3 * float(np.finfo(np.result_type(example.dtype, np.float32)).eps),
                 floor=space.scale_floor,
+                maps=space.maps(stimuli[0]),
             )
             spaces[name] = Space(space, lags[name], channels_of(example), band)
             if isinstance(stimuli[0], Stream):

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from numpy.typing import NDArray
 
+from encoding.features.maps import FeatureMap
 from streams.clock import Clock
 from streams.compute.devices import Device
 from streams.resampling import resample
@@ -69,6 +70,19 @@ class FeatureSpace(Extensible, ABC):
         """Whether all columns are in one unit, as pixels are, and so get one scale factor."""
         return False
 
+    @property
+    def needs_readout(self) -> bool:
+        """Whether it gives maps, on which each channel's place is still to be found."""
+        return False
+
+    def with_maps(self) -> Self:
+        """A copy for a regressor that reads maps."""
+        return self
+
+    def maps(self, stimulus: Stimulus) -> tuple[FeatureMap, ...]:
+        """After `with_maps`, all its columns as maps, if any of them have places."""
+        return ()
+
 
 @dataclass(frozen=True, eq=False)
 class WrappedSpace(FeatureSpace):
@@ -92,3 +106,14 @@ class WrappedSpace(FeatureSpace):
 
     def shares_scale(self, stimulus: Stimulus) -> bool:
         return self.space.shares_scale(stimulus)
+
+    @property
+    def needs_readout(self) -> bool:
+        return self.space.needs_readout
+
+    def with_maps(self) -> Self:
+        mapped = self.space.with_maps()
+        return self if mapped is self.space else replace(self, space=mapped)
+
+    def maps(self, stimulus: Stimulus) -> tuple[FeatureMap, ...]:
+        return self.space.maps(stimulus)

@@ -60,7 +60,7 @@ class Subject:
             raise InputError(f"lags must be such as Lags(4, 6), in seconds, not {lags!r}")
         if not isinstance(model.solution, PenalisedFit):
             raise InputError(
-                f"{name} was fitted by {model.solution.solver}, which is no linear fit with "
+                f"{name} was fitted by {model.solution.solver}, which is no ridge fit with "
                 "cross-validated scores to choose channels by; fit it with RidgeCV or BandedRidgeCV"
             )
         try:

@@ -41,9 +41,10 @@ class Regressor(ABC):
     fits_no_target : Whether `fit_design` is called even if every target has a fault.
     allows_absent : Whether it fits each target only on the runs in which it is `design.present`.
         Otherwise, a target that some run lacks is left unfitted.
+    reads_maps : Whether it wants a network's maps unprojected, and described in `Band.maps`.
     """
 
-    scales_features = fits_no_target = allows_absent = False
+    scales_features = fits_no_target = allows_absent = reads_maps = False
 
     @property
     def is_linear(self) -> bool:
@@ -164,6 +165,11 @@ class Fit(ABC):
     def band_weights(self) -> Values:
         """(targets, bands): a band's penalty is `alpha` over this."""
         return np.ones((len(self.faults), len(self.bands)))
+
+    @property
+    def fields(self) -> dict[str, Values]:
+        """Each target's "field_x", "field_y" and "field_size", if it found them on maps."""
+        return {}
 
     @property
     def offered_alphas(self) -> Values | None:

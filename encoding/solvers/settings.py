@@ -16,6 +16,7 @@ OURS = {
     "BandedRidgeCV": "encoding.solvers.ridge.estimators",
     "KernelRidgeCV": "encoding.solvers.kernel.estimator",
     "PoissonGLM": "encoding.solvers.glm.estimator",
+    "GaussianReadout": "encoding.solvers.readout.engine",
     "BoostedVolterra": "encoding.solvers.volterra.estimator",
 }
 """Each regressor's name in saved models, and the module that defines it today."""

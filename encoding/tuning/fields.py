@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from encoding.design.bands import Band
 from encoding.model import Model
 from encoding.results import Maps, Quantities, Quantity, Result
 from streams.channels import Channels
@@ -71,9 +72,14 @@ def receptive_fields(
     not move it, and an unclear field falls between its candidates. Positions come from the
     features' table, or from `x` and `y`, one value a feature. Those of `Raw` frames are pixels from
     the top left one.
+
+    A `GaussianReadout` has found its fields already. They are in frame heights from the top left
+    corner, and NaN for a channel that reads the whole map.
     """
     index = model.design.space_index(space)
     used = list(model.design.spaces.values())[index]
+    if used.band.maps and model.solution.fields and x is None and y is None:
+        return _of_readout(model, used.band)
     described = used.columns.describe()
     given = [
         described.get(key, described.get(in_pixels)) if value is None else value
@@ -106,6 +112,16 @@ def receptive_fields(
         fields = np.vstack([gaussians.T, weights.lags[course.argmax(axis=1)]])
         found[:, first:last] = np.where(course.max(axis=1) > 0, fields, np.nan)
     return ReceptiveFields(found[0], found[1], found[2], found[3], model.channels)
+
+
+def _of_readout(model: Model, band: Band) -> ReceptiveFields:
+    lag = np.full(len(model.channels), band.first / model.rate)
+    step = max(1, BLOCK_BYTES // (8 * band.n_lags * band.width))
+    for first, last in spans(0, len(lag), step) if band.n_lags > 1 else ():
+        weights = model.weights(band.name, channels=slice(first, last))
+        lag[first:last] = weights.lags[(weights.values**2).sum(axis=1).argmax(axis=0)]
+    x, y, size = model.solution.fields.values()
+    return ReceptiveFields(x, y, size, np.where(np.isnan(size), np.nan, lag), model.channels)
 
 
 class _Matcher:

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from encoding.features.maps import FeatureMap
 from streams.errors import InputError
 
 Tensor = Any
 """A torch tensor. Only its methods are used, so that this module loads without torch."""
 
-_COARSEST = 3
+_COARSEST, _USUAL_WIDTH = 3, 5000
+# For a readout: the finest grid, the most cells of a map that stays whole, and the width aimed at.
+_FINEST, _WHOLE_CELLS, _MAP_WIDTH = 7, 64, 13_000
 _PATCH_SIZES = (16, 14, 32, 8, 4, 7, 64)
 _MOST_EXTRA_TOKENS = 9
 
@@ -23,8 +26,9 @@ class Pooling:
     """`Network`'s settings of the same names."""
 
     grid: int | None
-    width: int
+    width: int | None
     field: Sequence[float] | None
+    keeps_maps: bool
 
 
 class PooledLayer:
@@ -44,16 +48,20 @@ class PooledLayer:
         self.x, self.y = column / self.cells[1] * frame[1] / frame[0], row / self.cells[0]
         self.weights = self._weights(pooling.field)
         pooled = self.channels * len(self.x)
-        self.width = min(pooled, pooling.width)
+        whole = pooling.keeps_maps and pooling.width is None and self.places
+        self.width = pooled if whole else min(pooled, pooling.width or _USUAL_WIDTH)
         self.projection = _projection(pooled, self.width) if pooled > self.width else None
 
     def _cells(self, pooling: Pooling) -> tuple[int, int]:
         assert self.places is not None
         rows, columns = self.places
-        side = pooling.grid
-        if side is None and self.channels * rows * columns > pooling.width:
+        side, width = pooling.grid, pooling.width or _USUAL_WIDTH
+        if side is None and pooling.keeps_maps and pooling.width is None:
+            if rows * columns > min(_WHOLE_CELLS, _MAP_WIDTH // self.channels):
+                side = max(_COARSEST, min(_FINEST, math.isqrt(_MAP_WIDTH // self.channels)))
+        elif side is None and self.channels * rows * columns > width:
             # An odd grid has a cell at the centre, where the eyes usually are.
-            side = max(_COARSEST, (math.isqrt(pooling.width // self.channels) - 1) | 1)
+            side = max(_COARSEST, (math.isqrt(width // self.channels) - 1) | 1)
         return min(side or rows, rows), min(side or columns, columns)
 
     def _weights(self, field: Sequence[float] | None) -> NDArray[np.float32] | None:
@@ -81,6 +89,12 @@ class PooledLayer:
             picks, signs = self.projection
             values = (values[:, picks] * values.new_tensor(signs)).sum(1)
         return values
+
+    @property
+    def map(self) -> FeatureMap:
+        if self.projection is not None:
+            return FeatureMap(self.name, self.width)
+        return FeatureMap(self.name, self.channels, *self.cells, self.frame[1] / self.frame[0])
 
     def describe(self) -> dict[str, NDArray[Any]]:
         """Each column's name, layer, channel and centre, of which a projection has only two."""

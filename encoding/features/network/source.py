@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from encoding.alignment.networks.seen import refuse_aligned
 from encoding.features.framewise import FramewiseSource
-from encoding.features.network.pooling import PooledLayer, Pooling
+from encoding.features.network.pooling import PooledLayer, Pooling, Tensor
 from streams.channels import Columns
 from streams.compute.devices import HOST, Array, Device, Torch, dtype_of, to_host
 from streams.compute.sources import block_on, blocks_on
@@ -106,6 +106,29 @@ class NetworkSource(FramewiseSource):
         rest = spans(edge, stop, batch * (_BATCHES_A_READ if device.is_host else 1))
         return read_ahead(partial(decode, *span) for span in [(start, edge), *rest])
 
+    def gradient(self, weights: NDArray[Any]) -> NDArray[np.float32] | None:
+        """Of `weights` · features, at each pixel of the first frame. None if torch has none."""
+        from encoding.alignment.networks.backend import as_input, torch
+
+        frame, place = self.frames.read(0, 1), self.place
+        with torch.enable_grad():
+            image = as_input(resize(frame, self.size), place).requires_grad_()
+            # A copy, as a network may change its input in place.
+            features = self._activations(image.clone())[0]
+            if not features.requires_grad:
+                return None
+            (slope,) = torch.autograd.grad(features @ features.new_tensor(weights), image)
+        values = slope.permute(0, 2, 3, 1).cpu().numpy()
+        values = values if frame.shape[3:] == (3,) else values.sum(axis=3)
+        # Scaling back stands for the transpose of scaling, but for a factor.
+        return np.asarray(resize(values, frame.shape[1:3])[0])
+
+    def _activations(self, images: Tensor) -> Tensor:
+        from encoding.alignment.networks.backend import torch
+
+        found = self.opened.reader(self.layers, str(self.place))(images)
+        return torch.cat([layer(found[layer.name]) for layer in self.pooled], 1)
+
     def _features(self, frames: Array, device: Device) -> Array:
         from encoding.alignment.networks.backend import as_input, torch
 
@@ -116,6 +139,4 @@ class NetworkSource(FramewiseSource):
                 "give a network uint8, or floats from 0 to 1"
             )
         with torch.no_grad():
-            place = self.place
-            found = self.opened.reader(self.layers, str(place))(as_input(frames, place))
-            return device.put(torch.cat([layer(found[layer.name]) for layer in self.pooled], 1))
+            return device.put(self._activations(as_input(frames, self.place)))

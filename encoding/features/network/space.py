@@ -15,6 +15,7 @@ from encoding.alignment.networks.seen import refuse_aligned
 from encoding.features.base import FeatureSpace, Stimulus
 from encoding.features.checks import distinct_names
 from encoding.features.framewise import require_frames, working_shape
+from encoding.features.maps import FeatureMap
 from encoding.features.network.pooling import Pooling
 from encoding.features.network.source import UNLESS_SHARED, NetworkSource
 from streams.clock import Clock
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 class Network(FeatureSpace):
     """Each frame's activations in named layers of a network, pooled to a bounded width.
 
+    With no `field`, an Encoder's default is a `GaussianReadout`: each channel finds its own.
     A fitted model keeps the network's name and a hash of its weights, and refuses other weights.
 
     Parameters
@@ -54,10 +56,12 @@ class Network(FeatureSpace):
     grid : int, optional
         Average each channel over a grid of this many cells a side. By default the whole map if it
         fits `width`, or else the finest odd grid that does, and at least 3.
-    width : int
+    width : int, optional
         The most columns a layer. One with more after pooling is projected at random to this many.
+        By default 5,000, but a `GaussianReadout` gets maps of 3 to 8 cells a side, unprojected.
     field : (x, y, width), optional
-        Weigh the cells by a Gaussian receptive field, in frame heights from the top left corner.
+        Weigh the cells by a Gaussian receptive field that all channels share, in frame heights
+        from the top left corner.
     shared_images : bool
         Allow scores on images that the network was aligned on. Fitting on them is always allowed.
     """
@@ -68,12 +72,13 @@ class Network(FeatureSpace):
     step: int | None = None
     size: Size | None = None
     grid: int | None = None
-    width: int = 5000
+    width: int | None = None
     field: Sequence[float] | None = None
     shared_images: bool = False
     band: str | None = None
     """Of `layers`, the only one to return: see `bands`."""
     digest: str | None = None
+    keeps_maps: bool = False
     module: Any = dataclasses.field(default=None, compare=False, metadata={"stored": False})
 
     def __post_init__(self) -> None:
@@ -92,7 +97,7 @@ class Network(FeatureSpace):
             raise InputError("Network needs a network's name or folder, or a torch module")
         for key, least in (("step", 0), ("grid", 1), ("width", 1)):
             value: Any = getattr(self, key)
-            if value is not None or key == "width":
+            if value is not None:
                 if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
                     raise InputError(f"{key} must be a whole number from {least}, not {value!r}")
                 checked[key] = int(value)
@@ -116,7 +121,22 @@ class Network(FeatureSpace):
 
     def shares_scale(self, stimulus: Stimulus) -> bool:
         # Scaling each column would magnify rarely active units, and undo `field`'s weighting.
-        return self.band is not None or self.field is not None or len(self._layers()) == 1
+        alone = self.band is not None or len(self._layers()) == 1
+        return alone or self.field is not None or bool(self.maps(stimulus))
+
+    @property
+    def needs_readout(self) -> bool:
+        return self.field is None and self.grid != 1
+
+    def with_maps(self) -> Self:
+        return replace(self, keeps_maps=True)
+
+    def maps(self, stimulus: Stimulus) -> tuple[FeatureMap, ...]:
+        if not self.keeps_maps:
+            return ()
+        source = self._source(require_frames(stimulus, self), "cpu")
+        maps = tuple(layer.map for layer in source.pooled)
+        return maps if any(each.cells > 1 for each in maps) else ()
 
     def bands(self) -> dict[str, Self]:
         """A feature space for each layer, all from one pass through the network.
@@ -140,13 +160,24 @@ class Network(FeatureSpace):
         return moved
 
     def __call__(self, stimulus: Stimulus, *, device: str | Device = "auto") -> Stream:
-        stream, opened = require_frames(stimulus, self), self._opened()
-        layers = self._layers() if self.band is None else (self.band,)
-        pooling = Pooling(self.grid, self.width, self.field)
-        source = NetworkSource(
-            stream, self._shape(stream), opened, layers, pooling, device, self.shared_images
-        )
+        stream = require_frames(stimulus, self)
+        source = self._source(stream, device)
         return Stream(source, stream.rate, stream.start, source.columns, chunk=stream.chunk)
+
+    def _source(self, stream: Stream, device: str | Device) -> NetworkSource:
+        layers = self._layers() if self.band is None else (self.band,)
+        pooling = Pooling(self.grid, self.width, self.field, self.keeps_maps)
+        shape, opened = self._shape(stream), self._opened()
+        return NetworkSource(stream, shape, opened, layers, pooling, device, self.shared_images)
+
+    def gradient(
+        self, frame: NDArray[Any], weights: NDArray[Any], device: str | Device = "auto"
+    ) -> NDArray[np.float32] | None:
+        """The slope of `weights` · features at each pixel of a `frame`, up to a positive factor.
+
+        None if the network's code passes no gradient.
+        """
+        return self._source(Stream.from_array(frame[None], 1), device).gradient(weights)
 
     def on_clock(self, stimulus: Stimulus, clock: Clock, device: Device) -> Stream:
         if self.band is None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy.fft import idct
 
 from encoding.design.recipe import stimulus_for
+from encoding.tuning.experiments.gradients import backpropagated
 from encoding.tuning.experiments.rig import Responses, Rig, pictured_spaces
 from encoding.tuning.probes.stimuli import Picture, Place
 from streams.errors import InputError
@@ -18,8 +19,9 @@ from streams.stream import Stream
 
 # In field radii: how far a synthesised stimulus may reach, and the disc whose contrast is limited.
 _REACH, _CONTRAST_DISC = 2.0, 1.3
-_COSINES = 16
-_ROUNDS, _ENOUGH_GAIN = 10, 0.005
+# Cosines a side, and rounds: by differences, and by backpropagation, which costs far less.
+_COSINES, _FINE_COSINES = 16, 40
+_ROUNDS, _MANY_ROUNDS, _ENOUGH_GAIN = 10, 40, 0.005
 _STEPS = (0.1, 0.25, 0.5, 1, 2, 4, 16)
 _NUDGE = 0.2
 
@@ -108,9 +110,14 @@ def best_stimulus(rig: Rig, field: Place, starts: Sequence[Picture]) -> BestStim
     window = field.window(_CONTRAST_DISC, _REACH)
     starts = [window * (start - screen.background) for start in starts]
     pattern, response = best_of([allowed(scale * start) for start in starts for scale in (1, 4)])
-    history = [response]
-    for _ in range(_ROUNDS):
-        slope = _gradient(rig, field, pattern, _NUDGE * budget)
+    history, gradient = [response], backpropagated(rig)
+    while len(history) <= _MANY_ROUNDS:
+        if (exact := gradient(screen.background + pattern)) is not None:
+            slope = _smoothed(rig, field, exact)
+        elif len(history) <= _ROUNDS:
+            slope = _gradient(rig, field, pattern, _NUDGE * budget)
+        else:
+            break
         if not slope.any():
             break
         slope *= budget / np.linalg.norm(slope)
@@ -121,16 +128,22 @@ def best_stimulus(rig: Rig, field: Place, starts: Sequence[Picture]) -> BestStim
     return BestStimulus(screen.frame(screen.background + pattern), response, np.array(history))
 
 
+def _smoothed(rig: Rig, field: Place, slope: Picture) -> Picture:
+    """Its part along the cosines in a window on the field, and so without pixel noise."""
+    down, across = _bases(rig, field, _FINE_COSINES)
+    window = field.window(_CONTRAST_DISC, _REACH)
+    terms = down @ np.moveaxis(window * slope, 2, 0) @ across.T
+    terms *= np.indices(terms.shape[1:]).sum(axis=0) < _FINE_COSINES
+    return np.asarray(window * np.moveaxis(down.T @ terms @ across, 0, 2))
+
+
 def _gradient(rig: Rig, field: Place, pattern: Picture, nudge: float) -> Picture:
     """By central differences, along the smoothest cosines in a window on the field.
 
     That needs only predictions, and leaves out the pixel noise that a fit's own gradient has.
     """
     screen = rig.screen
-    down, across = (
-        _cosines(length, centre, _REACH * field.radius)
-        for length, centre in zip(screen.size, (field.row, field.column), strict=True)
-    )
+    down, across = _bases(rig, field, _COSINES)
     terms = [(i, j) for i in range(len(down)) for j in range(len(across)) if i + j < _COSINES]
     window = field.window(_CONTRAST_DISC, _REACH)
     planes = [window * plane for plane in np.eye(screen.shape[2], dtype=np.float32)]
@@ -144,9 +157,15 @@ def _gradient(rig: Rig, field: Place, pattern: Picture, nudge: float) -> Picture
     return np.asarray(sum(slope * wave for slope, wave in zip(slopes, waves(), strict=True)))
 
 
-def _cosines(length: int, centre: float, reach: float) -> NDArray[np.float32]:
+def _bases(rig: Rig, field: Place, count: int) -> list[NDArray[np.float32]]:
+    """The first `count` cosines down the field, and across it."""
+    pairs = zip(rig.screen.size, (field.row, field.column), strict=True)
+    return [_cosines(length, centre, _REACH * field.radius, count) for length, centre in pairs]
+
+
+def _cosines(length: int, centre: float, reach: float, count: int) -> NDArray[np.float32]:
     first, last = max(0, round(centre - reach)), min(length, round(centre + reach) + 1)
-    basis = idct(np.eye(last - first)[:_COSINES], norm="ortho")
+    basis = idct(np.eye(last - first)[:count], norm="ortho")
     return np.pad(basis, ((0, 0), (first, length - last))).astype(np.float32)
 
 

@@ -1,0 +1,1 @@
+"""Ridge on maps of features, through a Gaussian field that each channel finds for itself."""
