@@ -148,6 +148,7 @@ def main(argv: list[str] | None = None) -> int:
     arguments.add_argument("--networks", type=Path, help="a folder to keep the networks in")
     arguments.add_argument("--held-out", choices=DAYS, help="test on this day, in place of RA")
     arguments.add_argument("--base-weight", type=float, default=0.25, help="0: no distillation")
+    arguments.add_argument("--steps", type=int, default=TRAINING["steps"])
     arguments.add_argument("--only", choices=CONDITIONS, help="train this one, and score nothing")
     options = arguments.parse_args(argv)
     if options.only and not options.networks:
@@ -162,8 +163,8 @@ def main(argv: list[str] | None = None) -> int:
     where = "a simulation" if options.quick else f"day {options.held_out or RA}"
     report = Report(f"Alignment, tested on {where}", options.quick or bool(options.held_out))
     with tempfile.TemporaryDirectory() as scratch:
-        settings = TRAINING | {"base_weight": options.base_weight}
-        settings |= {"steps": 2} if options.quick else {}
+        steps = 2 if options.quick else options.steps
+        settings = TRAINING | {"base_weight": options.base_weight, "steps": steps}
         networks, folder = {"unaligned": start}, options.networks or Path(scratch)
         for name in [options.only] if options.only else CONDITIONS:
             own = settings | CONDITIONS[name]

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from encoding.alignment.training.base import BaseTask
 from encoding.alignment.training.data import Population, checked_recordings
 from encoding.alignment.training.losses import Losses
 from encoding.alignment.training.settings import Training
-from encoding.alignment.training.state import Checkpoint
+from encoding.alignment.training.state import Checkpoint, holds
 from encoding.alignment.training.validation import Validation, hold_out
 from streams.compute.progress import Progress
 from streams.errors import InputError
@@ -95,7 +95,14 @@ def align_network(
     distils = bool(training.base_weight) and not task.classifies
     start = network_hash(network)
     contents = [each.fingerprint() for each in checked], task.fingerprint()
-    key = fingerprint(start, repr(network), layer, training.as_key(), contents)
+    older = replace(training, validation=0.0)
+    key, older_key = (
+        fingerprint(start, repr(network), layer, each.as_key(), contents)
+        for each in (training, older)
+    )
+    # The first release did not validate, and what it began ends as it would have.
+    if "validation" not in settings and holds(checkpoint, older_key):
+        training, key = older, older_key
     trained, held = hold_out(checked, training)
     with (
         torch.random.fork_rng(devices=[where] if where.type == "cuda" else []),

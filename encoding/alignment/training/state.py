@@ -15,6 +15,23 @@ from streams.storage.files import PathLike, atomic, cache_folder
 SECONDS_BETWEEN = 60.0
 
 
+def _file_of(place: PathLike | bool | None, key: str) -> Path | None:
+    if not isinstance(place, bool | None):
+        return Path(place).expanduser().absolute() / "checkpoint.safetensors"
+    return None if place is False else cache_folder() / "alignment" / f"{key}.safetensors"
+
+
+def holds(place: PathLike | bool | None, key: str) -> bool:
+    """Whether there is a checkpoint of this `key`."""
+    if (file := _file_of(place, key)) is None or not file.exists():
+        return False
+    try:
+        notes = read_tensors(file)[1]
+    except InputError:
+        return False
+    return isinstance(notes, dict) and notes.get("key") == key
+
+
 class Checkpoint:
     """The present and the best weights, the optimiser and the history, under a key of their inputs.
 
@@ -31,13 +48,9 @@ class Checkpoint:
     ) -> None:
         self.key, self.optimiser, self.scaler = key, optimiser, scaler
         self.validation, self.parts = validation, validation.losses
-        self.file: Path | None = None
-        self.kept = not isinstance(place, bool | None)
-        if not isinstance(place, bool | None):
-            self.file = Path(place).expanduser().absolute() / "checkpoint.safetensors"
+        self.file, self.kept = _file_of(place, key), not isinstance(place, bool | None)
+        if self.file and self.kept:
             self.file.parent.mkdir(parents=True, exist_ok=True)
-        elif place is not False:
-            self.file = cache_folder() / "alignment" / f"{key}.safetensors"
         self.saved_at = time.monotonic()
 
     def restore(self) -> list[dict[str, float]]:

@@ -111,7 +111,7 @@ def probe(  # type: ignore[misc]
     random_state: int | None = 0,
     device: str | Device = "auto",
 ) -> Tuning | list[Tuning]:
-    """Find a channel's field and latency, and measure its tuning there, by prediction alone.
+    """Find a channel's field and latency, and measure its tuning there, by prediction.
 
     Parameters
     ----------

@@ -151,17 +151,22 @@ def sweep_alignment(
     scoring |= {"probe_layer": probe_layer, "debiased": debiased_scores}
     attacks = as_attacks(attacks)
     testing: dict[str, Any] = {"attacks": attacks, "shared_images": True}
-    scale = scored_responses or training.responses
-    # Out of the key if raw, which is how the first release scored its sweeps.
-    (testing if scale == "raw" else scoring)["responses"] = scale
     testing |= {"device": device, "batch_size": batch_size}
-    key = fingerprint(
-        [network_hash(network), repr(network), layer, training.as_key()],
-        [scoring, list(map(asdict, attacks))],
-        [each.fingerprint() for each in checked] + [each.fingerprint() for each in sets],
-        BaseTask(base, checked, training).fingerprint(),
-    )
-    place = Path(folder).expanduser().absolute()
+    start = [network_hash(network), repr(network), layer]
+    data = [each.fingerprint() for each in checked] + [each.fingerprint() for each in sets]
+    task = BaseTask(base, checked, training).fingerprint()
+
+    def key_of(given: dict[str, Any], scale: Scale) -> str:
+        scored = scoring if scale == "raw" else scoring | {"responses": scale}
+        trained = [*start, Training.of(preset, given).as_key()]
+        return fingerprint(trained, [scored, list(map(asdict, attacks))], data, task)
+
+    place, scale = Path(folder).expanduser().absolute(), scored_responses or training.responses
+    # The first release did not validate, and scored raw responses. Its sweeps carry on so.
+    older = {"validation": 0.0} | settings, scored_responses or "raw"
+    if (place / _KEY_FILE).exists() and _read(place / _KEY_FILE) == {"key": key_of(*older)}:
+        settings, scale = older
+    key, testing["responses"] = key_of(settings, scale), scale
     _check_folder(place, key)
     tables = []
     for done, cell in enumerate([{}, *cells]):
