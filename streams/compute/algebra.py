@@ -1,6 +1,7 @@
 """Sums, eigendecompositions and conjugate gradients, on any device."""
 
 from collections.abc import Callable
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -37,12 +38,18 @@ def column_dots(left: Array, right: Array, device: Device) -> Array:
     return column_sums(left * right, device)
 
 
-def crossed(left: Array, right: Array, step: int, device: Device) -> Array:
-    """leftᵀ right in float64. About `step` rows at a time are summed in their own precision."""
+def crossed(
+    left: Array, right: Array, step: int, device: Device, onto: Array | None = None
+) -> Array:
+    """leftᵀ right in float64, added `onto` a sum so far if there is one.
+
+    About `step` rows at a time are summed in their own precision.
+    """
     xp, count = device.xp, left.shape[0] // step
     if count < 2:
-        return xp.astype(left.T @ right, xp.float64, copy=False)
-    total, most = None, max(1, device.tile(0) // (left.shape[1] * right.shape[1]))
+        part = left.T @ right
+        return xp.astype(part, xp.float64, copy=False) if onto is None else iadd(onto, part)
+    total, most = onto, max(1, device.tile(0) // (left.shape[1] * right.shape[1]))
     for first in range(0, count, most):
         rows = slice(first * step, min(first + most, count) * step)
         parts = [xp.reshape(each[rows, :], (-1, step, each.shape[1])) for each in (left, right)]

@@ -14,7 +14,7 @@ from streams.compute.algebra import add_to_diagonals
 from streams.compute.devices import HOST, Array, Device, dtype_of
 from streams.sources import spans
 
-_PANEL = 192
+_PANEL, _WHOLE = 192, 48
 
 
 def cholesky(matrix: Array, ridge: NDArray[np.float64], device: Device = HOST) -> Array:
@@ -30,9 +30,21 @@ def cholesky(matrix: Array, ridge: NDArray[np.float64], device: Device = HOST) -
         corner = device.put(panel[:, :width], np.float64)
         corner = add_to_diagonals(corner, device.put(ridge[own]), device)
         with device.checked():
-            inverse = device.put(xp.linalg.inv(xp.linalg.cholesky(corner)), dtype)
+            inverse = device.put(_inverse_factor(corner, xp), dtype)
         factor[own, own], factor[own, last:] = inverse.T, inverse @ panel[:, width:]
     return factor
+
+
+def _inverse_factor(matrix: Array, xp: Any) -> Array:
+    """L⁻¹ for LLᵀ = `matrix`, by halves."""
+    if (half := matrix.shape[0] // 2) * 2 <= _WHOLE:
+        return xp.linalg.inv(xp.linalg.cholesky(matrix))
+    inverse, first = xp.zeros_like(matrix), _inverse_factor(matrix[:half, :half], xp)
+    below = matrix[half:, :half] @ first.T
+    last = _inverse_factor(matrix[half:, half:] - below @ below.T, xp)
+    inverse[:half, :half], inverse[half:, half:] = first, last
+    inverse[half:, :half] = -(last @ below) @ first
+    return inverse
 
 
 def solve_cholesky(factor: Array, rows: Array, device: Device = HOST) -> Array:
@@ -46,12 +58,22 @@ def solve_cholesky(factor: Array, rows: Array, device: Device = HOST) -> Array:
     rows = device.xp.astype(rows, factor.dtype)
     panels = [slice(*span) for span in spans(0, factor.shape[0], _PANEL)]
     for own in panels:
-        rows[:, own] = rows[:, own] @ factor[own, own]
-        rows[:, own.stop :] -= rows[:, own] @ factor[own, own.stop :]
+        rest = rows[:, own] - rows[:, : own.start] @ factor[: own.start, own]
+        rows[:, own] = rest @ factor[own, own]
     for own in reversed(panels):
         rest = rows[:, own] - rows[:, own.stop :] @ factor[own, own.stop :].T
         rows[:, own] = rest @ factor[own, own].T
     return rows
+
+
+def quadratic_forms(matrix: NDArray[Any], rows: NDArray[Any]) -> NDArray[np.float64]:
+    """wᵀMw for each of the `rows`, from one half of a symmetric `matrix`."""
+    total = np.zeros(len(rows))
+    for first, last in spans(0, len(matrix), _PANEL):
+        own = slice(first, last)
+        image = rows[:, own] @ matrix[own, own] + 2 * (rows[:, :first] @ matrix[:first, own])
+        total += np.vecdot(image, rows[:, own])
+    return total
 
 
 def top_eigenvalue(

@@ -8,7 +8,7 @@ from sklearn.model_selection import ShuffleSplit
 import calcarine as cal
 from encoding.solvers.ridge import from_moments, planning
 from encoding.solvers.ridge.krylov import fitting
-from streams.compute.cholesky import cholesky, solve_cholesky
+from streams.compute.cholesky import cholesky, quadratic_forms, solve_cholesky
 from streams.compute.devices import resolve_device, to_host
 
 N, P = 2000, 220
@@ -110,3 +110,5 @@ def test_cholesky(size, other_device):
     factor = cholesky(device.put(rows.T @ rows), np.full(size, 2.0), device)
     found = to_host(solve_cholesky(factor, device.put(rows), device))
     np.testing.assert_allclose(found @ (rows.T @ rows + 2 * np.eye(size)), rows, atol=1e-9)
+    forms = quadratic_forms(rows.T @ rows, rows)
+    np.testing.assert_allclose(forms, np.sum((rows @ rows.T) ** 2, axis=1))

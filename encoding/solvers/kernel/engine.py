@@ -150,7 +150,7 @@ class Search:
         if method == "iterative":
             plan = _iterative_plan(replace(task, resources=rest), inner, shape)
         else:
-            plan = make_plan(inner, self.penalties, 1, rest, summed=True)
+            plan = make_plan(inner, replace(self.penalties, guesses=True), 1, rest, summed=True)
             plan = replace(plan, remedy=f'{_FEWER_CENTRES} or solver="iterative"')
         plan = replace(plan, memory=plan.memory + on_host, budget=resources.budget)
         if not task.updatable or self.summed:

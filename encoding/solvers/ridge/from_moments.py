@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from encoding.design.plan import Shape, Step
+from encoding.solvers.ridge.choosing import estimated
 from encoding.solvers.ridge.conditioning import Resolved, check_columns
 from encoding.solvers.ridge.equations import (
     gram_spectrum,
@@ -47,6 +48,8 @@ _CACHED_VALUES = 2**15
 _SMALL_GRAM = 1000
 _FEW_COLUMNS = 200
 _SMALLEST_THREADED = 150
+# The weakest eigenvalue that an eigendecomposition gets well enough, in its rounding errors.
+_RESOLVED = 30
 
 _Key = tuple[int, int | None]
 
@@ -69,10 +72,11 @@ class MomentFactor:
 class MomentsSolver(RidgeSolver):
     """w = (XᵀX + αI)⁻¹ Xᵀy, from sums that one pass gives for every fold.
 
-    Unless it is `thrifty`, it diagonalises whatever the shape.
+    Unless it is `thrifty`, it diagonalises whatever the shape. It `guesses` as `estimated` does.
     """
 
     thrifty: bool = False
+    guesses: bool = False
 
     name, method = "moments", "exact, from streamed moments"
     eagerness = 500
@@ -87,6 +91,8 @@ class MomentsSolver(RidgeSolver):
         folds = (4.0 if shared else 4.0 + EIGH) * n_folds * n_weightings * p**3
         if self.thrifty and krylov.suits(shape):
             factorising = [Step("Factorising", n_weightings * p**3)]
+        elif self._estimates(shape, n_weightings):
+            factorising = [Step("Factorising", whole)]
         elif _all_at_once(shape, p):
             factorising = [Step("Factorising", whole + folds)]
         else:
@@ -98,14 +104,20 @@ class MomentsSolver(RidgeSolver):
             fitting=2 * n_weightings * scoring,
             scoring=scoring,
             setting_up=streaming + 48 * p**2,
-            solving=3 * size * p**2,
+            solving=(6 if self._estimates(shape, n_weightings) else 3) * size * p**2,
             each_target=each_target,
             kept=size * p * (sums * (p + v) + 2 * n_weightings * (n_folds + 1) * p + v),
         )
 
+    def _estimates(self, shape: Shape, n_weightings: int) -> bool:
+        wide = shape.columns > _SMALL_GRAM and not _shares_axes(shape)
+        return self.guesses and n_weightings == 1 and wide and estimated.suits(shape)
+
     def prepare(self, job: RidgeJob, problem: Problem) -> Prepared:
         pooled, shape = Pooled.of(problem.without_data(), job.cells), job.plan.shape
         if self.thrifty and krylov.suits(shape) and (ready := krylov.prepare(job, problem, pooled)):
+            return ready
+        if self._estimates(shape, len(job.weightings)) and (ready := _estimated(job, pooled)):
             return ready
         (total,) = job.work.map("Pooling moments", _total_scatter, {problem.name: (pooled,)})
         # By weighting and fold, where the fold None is all the data.
@@ -142,6 +154,21 @@ class MomentsSolver(RidgeSolver):
             precise = [small or _is_ill_conditioned(problem, whole) for whole in wholes]
             factorise("Factorising folds", pairs, precise)
         return partial(solve, pooled, [[factors[i, f] for f in (None, *folds)] for i in indices])
+
+
+def _estimated(job: RidgeJob, pooled: Pooled) -> Prepared | None:
+    """None if the design is too ill-conditioned to be diagonalised in the working precision."""
+    problem = pooled.problem
+    if not pooled.splits:
+        return None
+    (total,) = job.work.map("Pooling moments", krylov.sum_cells, {problem.name: (pooled,)})
+    step = {problem.name: (pooled, total, job.weightings[0], None, False)}
+    (whole,) = job.work.map("Factorising", factor, step)
+    values, eps = whole.values, float(np.finfo(problem.dtype).eps)
+    if len(values) < problem.size or values[0] < _RESOLVED * eps * values[-1]:
+        return None
+    assert whole.axes is not None
+    return partial(estimated.solve, pooled, total, Resolved(values, whole.axes), whole.alphas)
 
 
 def _shares_axes(shape: Shape) -> bool:
@@ -193,7 +220,8 @@ def factor(
     between = device.put(pooled.between(pooled.feature_means, train, train))
     gram = between.T @ between
     gram += fetch(total, device)
-    gram -= pooled.within(~train)
+    if not train.all():
+        gram -= pooled.within(~train)
     gram *= device.put(factors)
     gram *= device.put(factors[:, None])
     gram = device.put(gram, np.float64 if precise else dtype)

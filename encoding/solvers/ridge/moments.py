@@ -121,9 +121,7 @@ def accumulate(
                 design = design if chosen.all() else design * right[1]
                 cross = crossed(design, xp.concat(right, axis=1), BLOCK_ROWS, device)
                 if with_gram:
-                    part = crossed(design, design, BLOCK_ROWS, device)
-                    gram = part if gram is None else operator.iadd(gram, part)
-                    del part
+                    gram = crossed(design, design, BLOCK_ROWS, device, gram)
             products += cross[:, :n_targets]
             sums_x[index, :] += cross[:, n_targets]
     counts = np.array([np.count_nonzero(piece.chosen) for piece in pieces])
@@ -224,14 +222,15 @@ def _centred_gram(
     device = shifts.device
     # BLAS is not asked for a product over one row, and NumPy's own is slow.
     sums, means = (device.xp.concat([each, 0 * each[:1, :]]) for each in (sums, means))
-    if isinstance(shifts.leading, float):
-        assert plain is not None
-        plain -= sums.T @ means
-        return device.put(plain, dtype)
-    gram = device.empty((sums.shape[1],) * 2, dtype)
-    for rows, slab in shifts.slabs():
+    size = sums.shape[1]
+    gram, step = device.empty((size, size), dtype), max(1, device.tile(_CACHED_VALUES) // size)
+    unshifted = ((slice(*span), None) for span in spans(0, size, step))
+    for rows, slab in unshifted if isinstance(shifts.leading, float) else shifts.slabs():
         change = sums[:, rows].T @ -means
-        change += slab if plain is None else slab + plain[rows, :]
+        if slab is not None:
+            change += slab
+        if plain is not None:
+            change += plain[rows, :]
         gram[rows, :] = change if device.is_host else device.put(change, dtype)
     return gram
 

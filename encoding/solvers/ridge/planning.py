@@ -45,7 +45,10 @@ def choose_solver(shape: Shape, penalties: Penalties, summed: bool, device: Devi
     # A card diagonalises sooner than it takes many small steps.
     auto = penalties.solver == "auto"
     learns = auto and penalties.learns and not penalties.is_shared
-    from_moments = (LearningSolver if learns else MomentsSolver)(thrifty=auto and device.is_host)
+    thrifty = auto and device.is_host
+    from_moments = (LearningSolver if learns else MomentsSolver)(
+        thrifty, thrifty and penalties.guesses
+    )
     if summed:
         return from_moments
     if penalties.solver == "iterative" or (auto and min(n, p) > EXACT_LIMIT):

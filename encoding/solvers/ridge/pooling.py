@@ -47,6 +47,11 @@ class Pooled:
         folds = self.problem.folds.among(labels)
         return list(zip(folds.train[:, labels], folds.test[:, labels], strict=True))
 
+    @cached_property
+    def sizes(self) -> Indices:
+        """How many samples each fold trains on and tests, (folds, 2)."""
+        return np.array([[self.counts[self.pieces(c)].sum() for c in each] for each in self.splits])
+
     @property
     def everything(self) -> Flags:
         return np.ones(len(self.cells), bool)
@@ -116,19 +121,20 @@ class PooledTargets:
         for products in self.products:
             self.total += products
 
-    def cross(self, cells: Flags, fitted: Flags) -> Array:
-        """YᵀX of `cells`, about baselines from `fitted` cells, on the device."""
+    def cross(self, cells: Flags, fitted: Flags, some: Indices | None = None) -> Array:
+        """YᵀX of `cells`, about baselines from `fitted` cells, on the device. Of `some` targets."""
         pooled, device = self.pooled, self.pooled.problem.device
+        some = np.arange(self.means.shape[1]) if some is None else some
         rows = device.put(pooled.between(self.feature_means, cells, fitted))
-        cross = device.put(pooled.between(self.means, cells, fitted)).T @ rows
+        cross = device.put(pooled.between(self.means[:, some], cells, fitted)).T @ rows
         most = cells.mean() > 0.5
         if most:
-            cross += self.total
+            cross += rows_of(self.total, some, device)
         for index in np.flatnonzero(cells != most):
             if most:
-                cross -= self.products[index]
+                cross -= rows_of(self.products[index], some, device)
             else:
-                cross += self.products[index]
+                cross += rows_of(self.products[index], some, device)
         return device.put(cross, pooled.problem.dtype)
 
     def sum_of_squares(self, cells: Flags, fitted: Flags) -> Values:

@@ -33,6 +33,7 @@ class Penalties:
     solver : "auto", "exact" or "iterative"
     shared : whether all targets share a penalty, or the number of each one's group
     learns : whether targets may learn their own weightings, in place of the `candidates`
+    guesses : whether an estimate may choose the penalty, where the folds bear it out to `tol`
     """
 
     alphas: Values | None = None
@@ -42,6 +43,7 @@ class Penalties:
     tol: float = 1e-3
     shared: bool | Indices = False
     learns: bool = False
+    guesses: bool = False
 
     @property
     def is_shared(self) -> bool:

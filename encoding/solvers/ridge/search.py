@@ -99,7 +99,7 @@ def choose(
         targets = everyone[tried[weighting]]
         each = candidate(weighting, targets)
         losses = _losses(each, len(targets), screened, device)
-        penalty = _last_minimum(losses)
+        penalty = last_minimum(losses)
         better = np.flatnonzero(~(losses.min(axis=1) >= best[targets]))
         if not len(better):
             continue
@@ -117,7 +117,7 @@ def choose(
     return alpha, chosen, np.where(np.isfinite(best), best, np.nan), coefficients
 
 
-def _last_minimum(losses: Values) -> Indices:
+def last_minimum(losses: Values) -> Indices:
     """Ties go to the stronger penalty."""
     return np.asarray(losses.shape[1] - 1 - np.argmin(losses[:, ::-1], axis=1))
 
@@ -141,7 +141,7 @@ def _losses(candidate: Candidate, n_targets: int, screened: bool, device: Device
         candidate if screened and device.is_host and isinstance(candidate, Bounding) else None
     )
     estimate = candidate.estimate() if screened else losses
-    centre, active = _last_minimum(estimate), np.arange(n_targets)
+    centre, active = last_minimum(estimate), np.arange(n_targets)
     while True:
         found, unknown, squares = losses[active], ~known[active], candidate.squares[active]
         unscored, least = ~scored[active, centre], found.min(axis=1)
@@ -171,7 +171,7 @@ def _losses(candidate: Candidate, n_targets: int, screened: bool, device: Device
         else:
             losses[asked, tried] = candidate.loss(tried, asked)
         losses[np.isnan(losses)] = np.inf
-        centre = _last_minimum(losses[active])
+        centre = last_minimum(losses[active])
 
 
 def _shallow(losses: Any, least: Any, squares: Any) -> Flags:

@@ -138,7 +138,9 @@ class RidgeSolver(ABC):
         """How many samples it reads at a time. A card's are a tile, which `costs` leave out."""
         width = shape.features if self.reads_once else shape.columns
         on_card = min(device.tile(0) // max(shape.columns, shape.targets), SPAN)
-        usual = shape.most_rows or int(np.clip(2**22 // width, FEWEST_ROWS, BLOCK_ROWS))
+        # Adding a block's products to the sums costs as much as a few hundred of its rows.
+        wanted = max(2**22 // width, 2 * width * self.reads_once)
+        usual = shape.most_rows or int(np.clip(wanted, FEWEST_ROWS, BLOCK_ROWS))
         return min(shape.samples, max(usual, on_card))
 
     def keeps(self, updatable: bool) -> tuple[str, ...]:

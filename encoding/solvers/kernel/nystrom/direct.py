@@ -113,7 +113,7 @@ class CentreBasis:
         if not self.kernel.definite:
             return tile
         least = self.device.tile(0) // (32 * tile.shape[0])  # a card gains nothing on few rows
-        cuts = spans(0, size, max(256, -(-size // 6), least))
+        cuts = spans(0, size, max(256, -(-size // (12 if self.device.is_host else 6)), least))
         parts = [tile[:, :last] @ self.on_device[:last, first:last] for first, last in cuts]
         return joined(parts, self.device, axis=1)
 
@@ -205,7 +205,7 @@ def direct(
 
     def prepare(part: Problem) -> Prepared:
         part = replace(ridge, runs=part.runs)
-        solver = choose_solver(plan.shape, part.penalties, True, device)
+        solver = choose_solver(plan.shape, replace(part.penalties, guesses=True), True, device)
         return partial(solve, solver.prepare(job, part))
 
     return Sums(basis.whitening, near, cells), prepare

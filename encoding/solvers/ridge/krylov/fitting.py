@@ -70,7 +70,7 @@ def prepare(job: RidgeJob, problem: Problem, pooled: Pooled) -> Prepared | None:
     """As `RidgeSolver.prepare`. None if this design needs an eigendecomposition after all."""
     if not pooled.splits:
         return None
-    (total,) = job.work.map("Pooling moments", _sum_cells, {problem.name: (pooled,)})
+    (total,) = job.work.map("Pooling moments", sum_cells, {problem.name: (pooled,)})
     steps = {f"{problem.name}-{i}": (pooled, total, each) for i, each in enumerate(job.weightings)}
     found = [each for each in job.work.map("Factorising", _find_poles, steps) if each is not None]
     if len(found) < len(steps):
@@ -80,7 +80,8 @@ def prepare(job: RidgeJob, problem: Problem, pooled: Pooled) -> Prepared | None:
     return partial(solve, pooled, total, found, job.weightings)
 
 
-def _sum_cells(pooled: Pooled) -> Matrix:
+def sum_cells(pooled: Pooled) -> Matrix:
+    """`Pooled.within` all the cells, in the working precision."""
     first, *others = (cell.moments.gram for cell in pooled.cells)
     total = np.array(first, pooled.problem.dtype)
     for gram in others:
@@ -186,7 +187,7 @@ class _KrylovCandidate:
         self.squares = np.sum(squares, axis=0)[targets]
 
     def _cross(self, cells: Flags, fitted: Flags, targets: Indices) -> Array:
-        return self.block.cross(cells, fitted)[self.targets[targets]] * self.factors
+        return self.block.cross(cells, fitted, self.targets[targets]) * self.factors
 
     def _subspaces(self, splits: Sequence[Split], targets: Indices) -> tuple[Subspaces, Array]:
         """And each a, (splits, targets, columns)."""
@@ -213,11 +214,10 @@ class _KrylovCandidate:
 
     def _score(self, targets: Indices, wanted: Flags | None) -> Values:
         """(targets, penalties), exact where `wanted` or else wherever it may be the least."""
-        splits, counts = self.pooled.splits, self.pooled.counts
+        splits = self.pooled.splits
         spaces, right = self._subspaces(splits, targets)
         tested = np.array([self._cross(test, train, targets) for train, test in splits])
-        sizes = np.array([[counts[self.pooled.pieces(c)].sum() for c in both] for both in splits])
-        shares = (sizes[:, 1] / sizes[:, 0])[:, None, None]
+        shares = (self.pooled.sizes[:, 1] / self.pooled.sizes[:, 0])[:, None, None]
         squares, tol = self.squares[targets, None], 2 * self.problem.penalties.tol
         gains = self._column_gains()
         for _ in range(_MOST_STEPS):
