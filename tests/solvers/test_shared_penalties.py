@@ -67,6 +67,32 @@ def test_the_iterative_solver():
     np.testing.assert_allclose(model.coef_, Ridge(model.alpha_).fit(X, Y).coef_, atol=1e-5)
 
 
+@pytest.mark.parametrize("solver", ["exact", "direct", "iterative"])
+def test_kernel_ridge(solver):
+    X, Y, runs = problem(600, 20)
+    settings = {"gamma": 0.01, "tol": 1e-5}
+    if solver != "exact":
+        settings |= {"solver": solver, "n_centers": 60}
+
+    def fit(**more):
+        return cal.KernelRidgeCV(**settings, **more).fit(X, Y, groups=runs)
+
+    found, each = fit(alphas=ALPHAS, shared_alpha=LABELS), [fit(alphas=[a]) for a in ALPHAS]
+    held = runs == 2 if solver == "iterative" else runs >= 0
+    squares = np.sum((Y - Y.mean(axis=0))[held] ** 2, axis=0)
+    losses = np.array([(1 - one.cv_r2_) * squares for one in each])
+    np.testing.assert_array_equal(found.alpha_, best(losses, LABELS))
+    assert len(set(found.alpha_)) > 1
+    alone = each[ALPHAS.searchsorted(found.alpha_[0])]
+    np.testing.assert_allclose(found.predict(X)[:, ::3], alone.predict(X)[:, ::3], atol=1e-3)
+    np.testing.assert_allclose(found.cv_r2_[::3], alone.cv_r2_[::3], atol=1e-4)
+
+
+def test_a_kernel_must_be_given():
+    with pytest.raises(cal.InputError, match="need one kernel"):
+        cal.KernelRidgeCV(shared_alpha=True).fit(*problem(60, 5)[:2])
+
+
 def test_a_group_shares_its_weighting_of_the_bands():
     X, Y = reference.simulate(300, 20, 6)
     Y[:, :3], Y[:, 3:] = Y[:, :3] / 9 + X[:, :3] * 9, Y[:, 3:] / 9 + X[:, -3:] * 9
@@ -81,8 +107,8 @@ def recorded(X, Y, runs):
     return [cal.Run(*pair) for pair in streams]
 
 
-def encoder(shared):
-    regressor = cal.RidgeCV(shared_alpha=shared)
+def encoder(shared=False, regressor=None):
+    regressor = regressor or cal.RidgeCV(shared_alpha=shared)
     return cal.Encoder(
         cal.Raw(), cal.Lags(0, 0), regressor, cleaning=cal.Cleaning(None, "run", False)
     )
@@ -95,6 +121,17 @@ def test_absent_and_faulty_channels(solver):
     Y[runs == 1, 3:9], Y[runs == 4, 8:11], Y[:, 23] = np.nan, np.nan, 7
     alpha = encoder(LABELS).fit(recorded(X, Y, runs)).alpha
     np.testing.assert_array_equal(alpha, [*np.tile(alpha[:3], 8)[:23], np.nan])
+    np.testing.assert_allclose(np.log10(alpha[:2]), np.log10(whole[:2]), atol=1.1)
+
+
+def test_absent_channels_under_the_iterative_nystrom_solver():
+    X, Y, runs = problem(600, 20)
+    regressor = cal.KernelRidgeCV(gamma=0.01, n_centers=60, solver="iterative", shared_alpha=LABELS)
+    model = encoder(regressor=regressor)
+    whole = model.fit(recorded(X, Y, runs)).alpha
+    Y[runs == 1, 3:9] = np.nan
+    alpha = model.fit(recorded(X, Y, runs)).alpha
+    np.testing.assert_array_equal(alpha, np.tile(alpha[:3], 8))
     np.testing.assert_allclose(np.log10(alpha[:2]), np.log10(whole[:2]), atol=1.1)
 
 

@@ -78,6 +78,7 @@ class Search:
 
     def plan(self, task: Task, seed: int) -> Plan:
         shape, double = _shape(task), task.dtype == np.float64
+        self.penalties.groups(shape.targets)  # refuses labels that do not match
         if self.centres(shape) < shape.samples and not self.summed:
             # The centres may turn out to need float64, so the budget must hold that too.
             self.ridge_plan(task, replace(shape, precise=True)).within_budget()

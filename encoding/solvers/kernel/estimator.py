@@ -19,7 +19,7 @@ from encoding.solvers.kernel import engine as kernel_engine
 from encoding.solvers.kernel.function import Kernel
 from encoding.solvers.kernel.nystrom.direct import Sums
 from encoding.solvers.predictor import PredictorFit
-from encoding.solvers.ridge.estimators import RidgeCV
+from encoding.solvers.ridge.estimators import RidgeCV, SharedAlpha, with_labels_of
 from encoding.solvers.ridge.planning import LAPACK_LIMIT
 from streams.compute.devices import Device
 from streams.errors import InputError
@@ -55,6 +55,8 @@ class KernelRidgeCV(Estimator):
         unless `gamma` is a number, so that a kernel spelled out is the one that scikit-learn
         computes.
     fit_intercept : bool
+    shared_alpha : bool, or a label for each target
+        As for RidgeCV. It needs a `gamma`, so that the targets have one kernel.
     solver : {"auto", "direct", "iterative"}
         For the Nyström system. "auto" takes the one with fewer operations.
     tol : float
@@ -95,6 +97,7 @@ class KernelRidgeCV(Estimator):
     fit_intercept: bool = True
     solver: str = "auto"
     tol: float = 1e-3
+    shared_alpha: SharedAlpha = False
     random_state: int | np.random.RandomState | None = 0
     device: str | Device = "auto"
     memory: str | float | None = None
@@ -128,6 +131,9 @@ class KernelRidgeCV(Estimator):
         if min(self.n_centers or 0, n_samples) > LAPACK_LIMIT:
             raise InputError(f"n_centers can be at most {LAPACK_LIMIT:,}, not {self.n_centers:,}")
 
+    def for_targets(self, targets: NDArray[np.intp]) -> Self:
+        return with_labels_of(targets, self)
+
     def _kernel_for(self, design: LazyDesign) -> Kernel:
         name, bands = _OTHER_NAMES.get(self.kernel, self.kernel), design.bands
         centres, scales, spreads = feature_statistics(bands, design.recordings, fit_intercept=True)
@@ -156,6 +162,9 @@ class KernelRidgeCV(Estimator):
     def _search(self, name: str, coef0: float, earlier: Earlier) -> kernel_engine.Search:
         solver = "exact" if self.solver == "direct" else self.solver
         ridge = RidgeCV(self.alphas, fit_intercept=self.fit_intercept, solver=solver, tol=self.tol)
+        ridge.shared_alpha = self.shared_alpha
+        if ridge.penalties(1).is_shared and self.gamma is None and name != "linear":
+            raise InputError('targets that share a penalty need one kernel; pass gamma="scale"')
         definite = name != "tanh" and (coef0 >= 0 or name != "polynomial")
         centres = None if self.n_centers is None else int(self.n_centers)
         centres = len(earlier.predictor.centres) if earlier.predictor else centres

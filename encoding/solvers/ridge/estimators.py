@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from copy import copy
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ from streams.compute.devices import Device, resolve_device, to_host
 from streams.compute.memory import check_room, memory_budget, on_budget
 from streams.errors import InputError
 
+E = TypeVar("E", bound=Estimator)
 SharedAlpha = bool | Sequence[int] | Sequence[str] | NDArray[Any]
 
 
@@ -111,9 +112,7 @@ class RidgeCV(Estimator):
         )
 
     def for_targets(self, targets: NDArray[np.intp]) -> Self:
-        if isinstance(groups := _groups(self.shared_alpha), bool):
-            return self
-        return copy(self).set_params(shared_alpha=groups[targets])
+        return with_labels_of(targets, self)
 
     def _candidates(self, n_bands: int) -> int:
         return 1
@@ -265,6 +264,14 @@ class BandedRidgeCV(RidgeCV):
             self._predict_with(self.solution_, X, [index])
             for index in range(len(self.solution_.bands))
         ]
+
+
+def with_labels_of(targets: NDArray[np.intp], estimator: E) -> E:
+    """An `estimator` that has a `shared_alpha`, for only some `targets`."""
+    if isinstance(groups := _groups(estimator.get_params()["shared_alpha"]), bool):
+        return estimator
+    (some := copy(estimator)).set_params(shared_alpha=groups[targets])
+    return some
 
 
 def _groups(shared: Any) -> bool | NDArray[np.intp]:

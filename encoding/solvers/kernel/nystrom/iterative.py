@@ -8,7 +8,8 @@ On a cluster, a sole block of targets is solved by one worker, and all share its
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
+from itertools import starmap
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -18,15 +19,16 @@ from numpy.typing import NDArray
 from encoding.design.lazy import LazyDesign
 from encoding.solvers.kernel.function import chosen_rows, joined
 from encoding.solvers.kernel.nystrom.tiles import Span, Stretch, Tiles
-from encoding.solvers.ridge.search import Choice
+from encoding.solvers.ridge.search import Choice, Chooser, choose, last_minimum
 from encoding.solvers.ridge.solver import Prepared
-from encoding.solvers.ridge.spectrum import distinct_penalties, generalised_loss, penalty_grid
+from encoding.solvers.ridge.spectrum import generalised_loss
 from streams.compute.algebra import conjugate_gradients, resolved_spectrum, zeroed
 from streams.compute.crew import Crew, crew
 from streams.compute.devices import Array, add_up, rows_of, to_host, with_rows
 from streams.compute.resident import fetch, keep
 from streams.compute.work import Workspace
-from streams.matrices import Flags, Indices, Matrix
+from streams.matrices import Flags, Indices, Matrix, Values
+from streams.sources import spans
 from streams.storage.fingerprints import fingerprint
 
 SAMPLES_A_CENTRE = 4
@@ -165,8 +167,8 @@ class _Sweeps:
 
     def squares(self, name: str) -> Array | None:
         """Each target's squared error with no fit at all."""
-        spans = self.tiles.having(self.sets[name])
-        return add_up(self._squares(self.read(s), s, name) for s in spans) if spans else None
+        own = self.tiles.having(self.sets[name])
+        return add_up(self._squares(self.read(s), s, name) for s in own) if own else None
 
     def errors(self, name: str, dual: Array, which: Array) -> Array | None:
         """The squared error of each row of `dual`, whose target is in `which`."""
@@ -194,6 +196,7 @@ class _Targets:
         """YᵀΦ over the samples of that name."""
         return self.device.put(self._total(_Sweeps.cross, name), self.dtype) @ self.whitening
 
+    @cached_property
     def squares(self) -> NDArray[np.float64]:
         """Each target's held-out squared error with no fit at all."""
         return to_host(self._total(_Sweeps.squares, "test"))
@@ -214,8 +217,8 @@ class _Targets:
                 parts.append(rows_of(self.sweeps.own.read(span).T, own, device))
         return joined(parts, device).T * device.put(self.sketch.weights, self.dtype)
 
-    def first_guess(self, alphas: NDArray[np.float64]) -> tuple[Indices, NDArray[np.float64]]:
-        """From the sketch's samples: each target's best penalty, and the share left unexplained."""
+    def first_guess(self, alphas: NDArray[np.float64]) -> tuple[Values, Values]:
+        """From the sketch's samples: each penalty's loss, and the least share left unexplained."""
         sketch, device, responses = self.sketch, self.device, self._sampled()
         rows = _sketched_rows(self.tiles, sketch.positions, sketch.weights)
         cross = add_up(responses[:, place] @ tile for tile, place in rows)
@@ -226,7 +229,7 @@ class _Targets:
         spent = fitted.sum(axis=0) / np.sum(sketch.weights**2)
         explained = to_host(powers @ device.put(fitted * (2 - fitted)))
         losses = generalised_loss(squares, explained, spent)
-        return losses.argmin(axis=1), losses.min(axis=1) / np.where(squares > 0, squares, np.inf)
+        return losses, losses.min(axis=1) / np.where(squares > 0, squares, np.inf)
 
     def solve(
         self, name: str, right: Array, alpha: NDArray[np.float64], start: Array | None, tol: Any
@@ -261,60 +264,88 @@ class _Targets:
         return conjugate_gradients(apply, precondition, right, start, tol, device)
 
 
-def _search(
-    block: _Targets,
-    alphas: NDArray[np.float64],
-    guess: Indices,
-    tol: NDArray[np.float64],
-) -> tuple[Indices, NDArray[np.float64], Array]:
-    """Each target's penalty, held-out R² and weights. It walks until both neighbours are worse."""
-    device, sketch = block.device, block.sketch
-    xp, right = device.xp, block.cross("train")
-    penalties, losses = np.arange(len(alphas)), np.full((len(guess), len(alphas)), np.inf)
-    # The sketch can miss a faint signal in weak directions, so those are always tried.
-    bulk = np.searchsorted(alphas, sketch.gain * np.quantile(sketch.values, 0.75))
-    planned = np.abs(penalties - guess[:, None]) <= 1
-    planned |= (penalties >= bulk) & (penalties < guess[:, None]) & ((penalties - bulk) % 2 == 0)
-    weights, scored, best = xp.zeros_like(right), np.zeros_like(planned), guess
-    wanted = planned.copy()
-    while wanted.any():
-        wanted &= np.cumsum(wanted, axis=1) <= PENALTIES_AT_ONCE
-        which, penalty = np.nonzero(wanted)
-        rows = device.put(which)
-        start = xp.take(weights, rows, axis=0) if scored.any() else None
-        found = block.solve(
-            "train", xp.take(right, rows, axis=0), alphas[penalty], start, tol[which]
-        )
-        losses[which, penalty] = block.errors(found, rows)
-        scored |= wanted
-        best = losses.argmin(axis=1)
-        won = np.flatnonzero(penalty == best[which])
-        weights = with_rows(weights, which[won], rows_of(found, won, device), device)
-        wanted = ((np.abs(penalties - best[:, None]) <= 1) | planned) & ~scored
-    squares = block.squares()
-    return best, 1 - losses.min(axis=1) / np.where(squares > 0, squares, np.nan), weights
+class _Candidate:
+    """Some `targets` among those of a `block`. It keeps the weights that its search found best."""
+
+    def __init__(self, block: _Targets, targets: Indices) -> None:
+        self.block, self.targets, self.device = block, targets, block.device
+        problem, sketch = block.tiles.problem, block.sketch
+        self.alphas = problem.alphas(sketch.values * sketch.gain, np.ones(1))
+        guesses, unexplained = (each[targets] for each in block.first_guess(self.alphas))
+        self.guesses: Values = guesses
+        # The solver's error must be small beside the noise too, however little of that there is.
+        self.tol = problem.penalties.tol * np.sqrt(np.clip(4 * unexplained, 1e-4, 1))
+        self.has_fold = "test" in block.sweeps.own.sets
+        # A group's best penalty may lie beyond the end of one of its targets' walks.
+        self.validated = self.has_fold and problem.penalties.is_shared
+        self.squares = block.squares[targets] if self.has_fold else np.full(len(targets), np.nan)
+        self.best: Array | None = None
+
+    @cached_property
+    def right(self) -> Array:
+        return rows_of(self.block.cross("train"), self.targets, self.device)
+
+    def _fold(
+        self, penalties: Indices, which: Indices, start: Array | None
+    ) -> tuple[Array, Values]:
+        """Each pair's weights on the training samples, and their held-out error."""
+        block, xp, rows = self.block, self.device.xp, self.device.put(which)
+        right, tol = xp.take(self.right, rows, axis=0), np.minimum(_SEARCH_SLACK * self.tol, 0.1)
+        start = None if start is None else xp.take(start, rows, axis=0)
+        found = block.solve("train", right, self.alphas[penalties], start, tol[which])
+        return found, block.errors(found, self.device.put(self.targets[which]))
+
+    def loss(self, penalties: Indices, targets: Indices) -> Values:
+        lots = starmap(slice, spans(0, len(targets), PENALTIES_AT_ONCE * len(self.targets)))
+        return np.concatenate([self._fold(penalties[at], targets[at], None)[1] for at in lots])
+
+    def estimate(self) -> Values:
+        """It walks until both neighbours are worse. Further losses follow the sketch's."""
+        if not self.has_fold:
+            return self.guesses
+        device, sketch, guess = self.device, self.block.sketch, self.guesses.argmin(axis=1)[:, None]
+        penalties, losses = np.arange(len(self.alphas)), np.full(self.guesses.shape, np.inf)
+        # The sketch can miss a faint signal in weak directions, so those are always tried.
+        bulk = np.searchsorted(self.alphas, sketch.gain * np.quantile(sketch.values, 0.75))
+        planned = np.abs(penalties - guess) <= 1
+        planned |= (penalties >= bulk) & (penalties < guess) & ((penalties - bulk) % 2 == 0)
+        scored, wanted = np.zeros_like(planned), planned.copy()
+        while wanted.any():
+            wanted &= np.cumsum(wanted, axis=1) <= PENALTIES_AT_ONCE
+            which, penalty = np.nonzero(wanted)
+            found, losses[which, penalty] = self._fold(penalty, which, self.best)
+            scored |= wanted
+            best = last_minimum(losses)
+            won = np.flatnonzero(penalty == best[which])
+            weights = device.xp.zeros_like(self.right) if self.best is None else self.best
+            self.best = with_rows(weights, which[won], rows_of(found, won, device), device)
+            wanted = ((np.abs(penalties - best[:, None]) <= 1) | planned) & ~scored
+        rises = (self.guesses + 1e-300) / (self.guesses.min(axis=1, keepdims=True) + 1e-300)
+        worst = np.max(losses, axis=1, keepdims=True, where=scored, initial=0)
+        return np.where(scored, losses, np.nextafter(worst * rises, np.inf))
+
+    def coefficients(self, penalties: Indices, targets: Indices) -> Array:
+        block, device = self.block, self.device
+        right = rows_of(block.cross("all"), self.targets[targets], device)
+        start = None if self.best is None else rows_of(self.best, targets, device)
+        return block.solve("all", right, self.alphas[penalties], start, self.tol[targets])
 
 
 def _solve(
-    tiles: Tiles, sketch: Sketch, sets: dict[str, Flags], columns: slice, targets: Indices
+    tiles: Tiles,
+    sketch: Sketch,
+    sets: dict[str, Flags],
+    columns: slice,
+    targets: Indices,
+    chooser: Chooser = choose,
 ) -> Choice:
     with crew(partial(_Sweeps, tiles, sets, columns, targets), tiles.workers) as sweeps:
-        return _choose(_Targets(sweeps, sketch))
-
-
-def _choose(block: _Targets) -> Choice:
-    tiles, sketch, own, problem = block.tiles, block.sketch, block.sweeps.own, block.tiles.problem
-    alphas, values = problem.penalties.alphas, sketch.values * sketch.gain
-    if alphas is None:
-        alphas = penalty_grid(values, interpolates=False)
-    alphas = alphas[distinct_penalties(alphas, values)]
-    best, unexplained = block.first_guess(alphas)
-    # The solver's error must be small beside the noise too, however little of that there is.
-    tol = problem.penalties.tol * np.sqrt(np.clip(4 * unexplained, 1e-4, 1))
-    cv_r2, start = np.full(len(best), np.nan), None
-    if "test" in own.sets:
-        best, cv_r2, start = _search(block, alphas, best, np.minimum(_SEARCH_SLACK * tol, 0.1))
-    weights = block.solve("all", block.cross("all"), alphas[best], start, tol)
+        block = _Targets(sweeps, sketch)
+        alpha, weighting, loss, weights = chooser(
+            lambda _, some: _Candidate(block, some), 1, len(targets), False, tiles.device
+        )
+        squares = block.squares if "test" in sets else 0 * loss
     dual = to_host(weights @ block.whitening.T)
-    intercept = (own.level - dual @ tiles.mean) * problem.penalties.fit_intercept
-    return Choice(alphas[best], np.zeros(len(best), np.intp), cv_r2, intercept, dual)
+    intercept = (sweeps.own.level - dual @ tiles.mean) * tiles.problem.penalties.fit_intercept
+    cv_r2 = 1 - loss / np.where(squares > 0, squares, np.nan)
+    return Choice(alpha, weighting, cv_r2, intercept, dual)

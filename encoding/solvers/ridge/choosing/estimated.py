@@ -22,7 +22,7 @@ from streams.compute.devices import HOST, Array, rows_of
 from streams.matrices import Flags, Indices, Matrix, Values
 
 FEWEST_SAMPLES = 20_000
-"""With fewer, chance alone would often put the folds' choice ahead by more than `tol`."""
+"""With fewer, chance alone would often put the folds' choice far ahead of the estimate's."""
 _SAMPLES_A_COLUMN, _TARGETS_A_COLUMN = 8, 2
 # A corrected estimate may be too high by these shares of its correction, and of the curve's bend.
 _CORRECTION_DOUBT, _BEND_DOUBT = 0.5, 0.25
