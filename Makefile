@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO ?= demo-output
 BENCHMARKS ?= whole_study interfaces ridge slow_paths motion_energy flatmap flatten report scale \
-	scale_nonlinear budget null_sweep statistics_errors \
+	scale_nonlinear hundred_workers budget null_sweep statistics_errors \
 	statistics_speed kernel_ridge complex_cell v4_cell spike_detection decoding_real live \
 	reconstruction prior_search stories semantic_space hierarchical cka network_features
 

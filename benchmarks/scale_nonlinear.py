@@ -1,10 +1,9 @@
-"""Nyström and Volterra models of simulated recordings: clusters, kills, and adding a day.
+"""Nyström, Volterra and cross-validation, simulated: clusters, kills, and adding a day.
 
 The data are read from compressed Zarr. Those of "days" take 4 GB of space.
 """
 
 import os
-import signal
 import sys
 import tempfile
 import threading
@@ -12,13 +11,14 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import synthetic
 import zarr
 from harness import Report, parser, timed
@@ -38,13 +38,17 @@ class Recordings:
     days: int
     length: int
     units: int
+    features: int = FEATURES
+    validated: bool = False
+    """Whether the job on them is a cross-validation, and not a fit."""
 
     def write(self) -> "Recordings":
         rng = np.random.default_rng(0)
-        filters = rng.standard_normal((LAGS * FEATURES, 6), np.float32) / 4
+        filters = rng.standard_normal((LAGS * self.features, 6), np.float32)
+        filters /= 4
         mixing = rng.standard_normal((12, self.units), np.float32) / 4
         for day in range(self.days):
-            x = synthetic.features(rng, self.length, FEATURES)
+            x = synthetic.features(rng, self.length, self.features)
             drive = synthetic.lagged(x, range(LAGS)) @ filters
             y = rng.standard_normal((self.length, self.units), np.float32)
             y += np.hstack([drive, drive**2]) @ mixing + np.float32(day)
@@ -60,8 +64,17 @@ class Recordings:
         days = range(self.days)
         return [cal.Run(read(f"x{day}"), read(f"y{day}"), labels={"day": day}) for day in days]
 
+    def job(self, encoder: Any, length: int | None = None, **settings: Any) -> Any:
+        """A model, or the scores of a cross-validation."""
+        if not self.validated:
+            return encoder.fit(self.runs(length), **settings)
+        scores = cal.cross_validate(encoder, self.runs(length), **settings)
+        return np.column_stack([scores.r, scores.r2])
+
     def sample(self, model: Any) -> Any:
-        """Some predictions, by which to compare two models."""
+        """Some predictions, or the scores, by which to compare two jobs."""
+        if self.validated:
+            return model
         return np.asarray(model.predict(self.runs()[0].stimulus[:200], device="cpu"))
 
 
@@ -81,15 +94,19 @@ def problem(name: str, folder: Path, share: float) -> tuple[Recordings, Any]:
         ),
         "volterra": (25_000, 32, cal.BoostedVolterra(order=2)),
         "volterra-apart": (2000, 32, cal.BoostedVolterra(order=2, share=False)),
+        "folds": (30_000, 32, cal.KernelRidgeCV(n_centers=300, solver="direct", gamma="scale")),
+        "ridge-folds": (30_000, 200, cal.RidgeCV()),
     }[name]
-    return Recordings(folder, 10, int(share * length), units).write(), encoder_of(regressor)
+    features = (200 if share > 0.25 else 40) if name == "ridge-folds" else FEATURES
+    data = Recordings(folder, 10, int(share * length), units, features, name.endswith("folds"))
+    return data.write(), encoder_of(regressor)
 
 
 def smaller(name: str, folder: Path, share: float) -> tuple[Recordings, Any]:
     """Boosting takes nearly as long on few samples, so it gets smaller networks."""
-    least = {"volterra": 0.02, "volterra-apart": 0.25}
+    least = {"volterra": 0.02, "volterra-apart": 0.25, "ridge-folds": 0.05}
     data, encoder = problem(name, folder, max(share, least.get(name, 0)))
-    if name in least:
+    if name.startswith("volterra"):
         encoder.regressor.set_params(n_units=8, max_rounds=1)
     return data, encoder
 
@@ -111,17 +128,36 @@ def warm_up(data: Recordings, encoder: Any, device: str) -> None:
     regressor = clone(encoder.regressor)
     if isinstance(regressor, cal.BoostedVolterra):
         regressor.set_params(order=1, n_units=2, max_rounds=1)
-    encoder_of(regressor).fit(data.runs(100), device=device)
+    replace(data, days=3).job(encoder_of(regressor), 100, device=device)
+
+
+def own_child(pid: int) -> Any:
+    """A process that this one started. Its `kill` cannot reach another that inherits its number."""
+    process = psutil.Process(pid)
+    if psutil.Process() not in process.parents():
+        raise RuntimeError(f"process {pid} was not started by this benchmark")
+    return process
+
+
+def kill(process: Any) -> bool:
+    """Whether it was still running."""
+    try:
+        process.kill()
+    except psutil.NoSuchProcess:
+        return False
+    return True
 
 
 def workers(name: str, report: Report, folder: Path, options: Namespace) -> None:
-    data, encoder = smaller(name, folder, 0.02) if report.quick else problem(name, folder, 1)
+    data, encoder = (
+        smaller(name, folder, 0.02) if report.quick else problem(name, folder, options.share)
+    )
     settings = {"memory": "2GB", "device": options.device}
 
     def on_cluster(count: int) -> tuple[float, Any]:
         with cluster_of(count):
             warm_up(data, encoder, options.device)
-            seconds, model = timed(lambda: encoder.fit(data.runs(), **settings))
+            seconds, model = timed(lambda: data.job(encoder, **settings))
         return seconds, data.sample(model)
 
     (one, expected), (two, found) = on_cluster(1), on_cluster(2)
@@ -136,14 +172,25 @@ def workers(name: str, report: Report, folder: Path, options: Namespace) -> None
 
 def fit_and_save(data: Recordings, encoder: Any, out: Path, device: str) -> None:
     steps = out.with_suffix(".steps")
-    encoder.fit(data.runs(), device=device, checkpoint=steps).save(out)
+    found = data.job(encoder, device=device, checkpoint=steps)
+    if data.validated:
+        np.save(out.with_suffix(".npy"), found)
+        out.with_suffix(".npy").rename(out)
+    else:
+        found.save(out)
+
+
+def saved(data: Recordings, out: Path) -> Any:
+    return np.load(out) if data.validated else data.sample(cal.load(out))
 
 
 def killed_processes(name: str, report: Report, folder: Path, options: Namespace) -> None:
     """Each fit is killed once, and then run again."""
     data, encoder = smaller(name, folder, 0.02)
     context = get_context("forkserver")
-    context.set_forkserver_preload(["encoding.encoder", type(encoder.regressor).__module__, "zarr"])
+    context.set_forkserver_preload(
+        ["encoding.statistics.validation", type(encoder.regressor).__module__, "zarr", "synthetic"]
+    )
 
     def start(out: Path) -> Any:
         process = context.Process(target=fit_and_save, args=(data, encoder, out, options.device))
@@ -152,42 +199,44 @@ def killed_processes(name: str, report: Report, folder: Path, options: Namespace
 
     start(folder / "warm").join()
     seconds, _ = timed(start(folder / "whole").join)
-    expected, same, resumed = data.sample(cal.load(folder / "whole")), 0, 0
+    expected, same, resumed = saved(data, folder / "whole"), 0, 0
     moments = np.random.default_rng(0).uniform(0, 1, 2 if report.quick else 20) * seconds
     for index, moment in enumerate(moments):
         process = start(out := folder / f"try{index}")
+        child = own_child(process.pid)
         time.sleep(moment)
-        process.kill()
+        kill(child)
         process.join()
         if not out.exists():
             resumed += any(out.with_suffix(".steps").glob("*/[a-z]*"))
             start(out).join()
-        same += np.array_equal(data.sample(cal.load(out)), expected)
-    figure = f"{same} of {len(moments)} end in identical predictions, {resumed} from kept steps"
+        same += np.array_equal(saved(data, out), expected)
+    figure = f"{same} of {len(moments)} end the same to the bit, {resumed} from kept steps"
     met = same == len(moments) and resumed > 0
     report.row(f"{name}: kill -9 at random moments", figure, "all", met)
 
 
 def killed_workers(name: str, report: Report, folder: Path, options: Namespace) -> None:
     """One a third of the way through a fit, and the other two thirds of the way through another."""
-    data, encoder = smaller(name, folder, 0.02 if report.quick else 0.25)
+    data, encoder = smaller(name, folder, 0.02 if report.quick else 0.25 * options.share)
+    kills: list[bool] = []
 
     def fit(victim: int = 0, after: float | None = None) -> tuple[float, Any]:
         """On a cluster of its own, as Dask does not always replace a lost worker."""
         with cluster_of(2) as client:
             warm_up(data, encoder, options.device)
-            pid = sorted(client.run(os.getpid).values())[victim]
-            timer = threading.Timer(after or 0, os.kill, (pid, signal.SIGKILL))
+            child = own_child(sorted(client.run(os.getpid).values())[victim])
+            timer = threading.Timer(after or 0, lambda: kills.append(kill(child)))
             if after is not None:
                 timer.start()
-            seconds, model = timed(lambda: encoder.fit(data.runs(), device=options.device))
+            seconds, model = timed(lambda: data.job(encoder, device=options.device))
             timer.cancel()
         return seconds, data.sample(model)
 
     seconds, expected = fit()
     errors = [difference(fit(each, (1 + each) * seconds / 3)[1], expected) for each in (0, 1)]
-    figure = f"differs by at most {max(errors):.0e} in {len(errors)} fits"
-    report.row(f"{name}: a worker killed", figure, "same result", max(errors) < 1e-4)
+    figure = f"differs by at most {max(errors):.0e} after {sum(kills)} kills"
+    report.row(f"{name}: a worker killed", figure, "same result", any(kills) and max(errors) < 1e-4)
 
 
 def measured(data: Recordings, centres: int, job: str, device: str) -> tuple[float, float, float]:
@@ -221,7 +270,7 @@ def days(report: Report, folder: Path, options: Namespace) -> None:
     report.row("  adding the tenth day to a saved model", figure, "25%", met)
 
 
-MODELS = ("nystrom", "iterative", "volterra", "volterra-apart")
+MODELS = ("nystrom", "iterative", "volterra", "volterra-apart", "folds", "ridge-folds")
 CASES = {
     **{name: partial(workers, name) for name in MODELS},
     **{f"{name}-kills": partial(killed_processes, name) for name in MODELS},
@@ -233,6 +282,7 @@ CASES = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser(__doc__)
     arguments.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    arguments.add_argument("--share", type=float, default=1, help="of the samples, on clusters")
     arguments.add_argument("--samples", type=int, default=5_000_000, help="over the ten days")
     arguments.add_argument("--centres", type=int, default=1000, help="for the ten days")
     options = arguments.parse_args(argv)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import tracemalloc
 from collections import Counter
 
@@ -13,6 +14,14 @@ from strict_device import FarDevice
 
 import calcarine as cal
 from decoding.prior import indexing
+from encoding.design.plan import Shape
+from encoding.design.resources import Resources
+from encoding.holdout import showings, spread
+from encoding.solvers.ridge.planning import make_plan
+from encoding.solvers.ridge.problem import Penalties
+from streams.compute.devices import Device
+from streams.matrices import NpyFile
+from streams.storage.cache import CachedFeatures
 
 ENCODER = cal.Encoder({"a": cal.Raw(), "b": cal.Raw()}, cal.Lags(0, 1), cleaning=cal.Cleaning(None))
 
@@ -167,8 +176,6 @@ def test_workers_extract_a_network_s_features_in_pieces_and_once(cluster, tmp_pa
 
 
 def test_interrupted_features_keep_their_finished_pieces(tmp_path, monkeypatch):
-    from streams.storage.cache import CachedFeatures
-
     runs, compute = watched(tmp_path, [3100]), CachedFeatures.compute
     encoder = cal.Encoder(cal.MotionEnergy(spatial_frequencies=[2]), cal.Lags(0, 0))
     runs[0] = cal.Run(
@@ -190,8 +197,6 @@ def test_interrupted_features_keep_their_finished_pieces(tmp_path, monkeypatch):
 
 
 def test_workers_index_a_prior_and_fill_the_gaps_that_a_kill_left(cluster, tmp_path):
-    import shutil
-
     (clips := tmp_path / "clips").mkdir()
     for number, picture in enumerate(frames(9, 5)):
         Image.fromarray(picture).save(clips / f"{number}.png")
@@ -212,3 +217,38 @@ def test_workers_index_a_prior_and_fill_the_gaps_that_a_kill_left(cluster, tmp_p
     assert first.skipped == expected.skipped and len(first.skipped) == 1
     np.testing.assert_allclose(again.features(everything), expected.features(everything), atol=5e-3)
     np.testing.assert_array_equal(again.signatures, expected.signatures)
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_workers_look_for_repeats_and_keep_the_marks(repeated, cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(spread, "_FEWEST_SAMPLES", 0)
+    rng, runs = np.random.default_rng(0), []
+    stimuli = rng.standard_normal((3, 20_000, 8), np.float32)
+    if repeated:
+        stimuli[2, 5000:] = stimuli[0, :15_000]
+    for x in stimuli:
+        y = x[:, :2] + rng.standard_normal((len(x), 2), np.float32)
+        runs.append(cal.Run(cal.Stream.from_array(x, 100), cal.Stream.from_array(y, 100)))
+    encoder, matched = cal.Encoder(cal.Raw(), cal.Lags(0, 0), cleaning=cal.Cleaning(None)), []
+    expected, match = encoder.fit(runs), showings.match
+    monkeypatch.setattr(showings, "match", lambda *a, **k: matched.append(1) or match(*a, **k))
+    with Client(cluster):
+        model = encoder.fit(runs)
+    assert bool(matched) == repeated
+    assert isinstance(model.runs[0].shown.of("features").sketches, NpyFile)
+    np.testing.assert_allclose(model.cv_r2, expected.cv_r2, atol=1e-9)
+    model.save(tmp_path / "model")
+    x = np.vstack([stimuli[1, :500], rng.standard_normal((700, 8), np.float32)])
+    test = cal.Run(cal.Stream.from_array(x, 100), cal.Stream.from_array(x[:, :2] + 1, 100))
+    for each in (model, cal.load(tmp_path / "model")):
+        assert each.score(test).n_left_out == 500
+
+
+def test_a_worker_needs_no_memory_for_each_of_1000_hours():
+    samples, folds = 360_000_000, np.full(20, 18_000_000)
+    shape = Shape(samples, samples, runs=1000, features=64, columns=1024, targets=100, folds=folds)
+    alone, worker = (
+        make_plan(shape, Penalties(), 1, Resources(Device(), 10**9, client=client)).memory
+        for client in (None, object())
+    )
+    assert alone > 10**10 and worker <= 10**9

@@ -20,6 +20,7 @@ from encoding.design.task import Task
 from encoding.holdout import format_1
 from encoding.holdout.folds import Folds, by_run, lone_folds
 from encoding.holdout.showings import Showings
+from encoding.holdout.spread import never_recurs
 from streams.compute.algebra import zeroed
 from streams.compute.devices import HOST, Array, Device
 from streams.compute.work import Workspace
@@ -87,6 +88,8 @@ class LazyDesign:
             if identities:
                 identities = identities + [format_1.identify(i.features, bands) for i in inputs]
                 origins = format_1.origins(identities, lengths)
+            elif never_recurs([*earlier.shown, *shown], work):
+                origins = np.arange(sum(lengths), dtype=np.min_scalar_type(-sum(lengths)))
             else:
                 origins = Showings([*earlier.shown, *shown], reach_of(bands)).origins()
             divide = partial(by_run, lengths, origins, span)

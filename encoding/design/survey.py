@@ -12,6 +12,7 @@ from encoding.design.observation import in_pieces
 from encoding.design.plan import Plan
 from encoding.design.recording import Inputs, Recording, survey
 from encoding.holdout.shown import LazyShown, Shown
+from encoding.holdout.spread import is_spread
 from streams.cleaning import Cleaned
 from streams.compute.devices import HOST, Device
 from streams.compute.spool import SPOOL
@@ -75,7 +76,10 @@ def survey_runs(
     device: Device = HOST,
     stage: str = "Surveying runs",
 ) -> tuple[list[Recording], list[Shown]]:
-    """The runs' summaries and, to `find_repeats`, what they show."""
+    """The runs' summaries and, to `find_repeats`, what they show.
+
+    The marks of a great many frames stay in a cluster's files.
+    """
 
     def to_mark(each: Inputs) -> LazyShown | None:
         if not (find_repeats and bands[0].identifies):
@@ -85,14 +89,15 @@ def survey_runs(
 
     inputs = [replace(each, shown=to_mark(each)) for each in inputs]
     steps = {f"{run}": (each, bands, device) for run, each in enumerate(inputs)}
-    recordings, shown = [], []
+    recordings, shown, on_disk = [], [], is_spread(sum(len(each.response) for each in inputs), work)
     for each, found in zip(inputs, work.map(stage, survey, steps), strict=True):
         response = Cleaned(each.response, found[1], each.nuisance, each.standardize)
         length = len(each.response)
         recordings.append(
             Recording(each.name, each.group, length, each.valid, each.features, found[0], response)
         )
-        shown.append(each.shown.keep(found[2]) if each.shown and found[2] else Shown(length, {}))
+        marked = each.shown and found[2] and each.shown.keep(found[2], on_disk)
+        shown.append(marked or Shown(length, {}))
     return recordings, shown
 
 

@@ -2,45 +2,70 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from encoding.holdout.distinctive import telling_bits
 from encoding.holdout.marks import EXACT_SUMS, Hashes, hashed
-from streams.matrices import Indices
+from streams.matrices import Indices, Matrix, Values
 from streams.sources import spans
 
 _SHORTEST, _LONGEST = 4, 256
 
 
-def tokens_of(sketches: Sequence[NDArray[np.float32]]) -> tuple[Hashes, float]:
-    """A hash of each frame's cell in a fine grid, and how many bits those cells can tell apart.
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """A fine grid over frames' sums, whose cells can tell `bits` apart."""
 
-    The runs' `sketches` are taken end to end.
-    """
-    *starts, count = np.cumsum([0, *map(len, sketches)]).tolist()
-    runs = [(each[:, :EXACT_SUMS], start) for each, start in zip(sketches, starts, strict=True)]
-    step = max(1, count // 4096)
-    some = np.concatenate([sums[-start % step :: step] for sums, start in runs], dtype=np.float64)
-    centre, spread = some.mean(axis=0), some.std(axis=0)
-    spread = np.where(spread > 0, spread, np.maximum(np.abs(centre), 1))
-    variances, axes = np.linalg.eigh(np.atleast_2d(np.cov((some - centre) / spread, rowvar=False)))
-    widths = np.sqrt(np.maximum(variances, 1e-4))
-    cell = min(2e-3, 0.2 / math.sqrt(count))
-    to_cells = axes / spread[:, None] / (widths * cell)
-    keys = hashed(np.arange(some.shape[1])) | np.uint64(1)
-    tokens = np.empty(count, np.uint64)
-    for sums, start in runs:
-        for first, last in spans(0, len(sums), 2**14):
-            # Off centre, as symmetric values would lie on the cells' borders.
-            cells = np.floor((sums[first:last] - centre) @ to_cells + 0.371).astype(np.int64)
-            tokens[start + first : start + last] = cells.view(np.uint64) @ keys
-    rounding = np.finfo(np.float32).eps * np.abs(centre) / spread
-    levels = np.sqrt(np.maximum(variances, 0)) / np.maximum(
-        widths * cell, np.abs(axes.T) @ rounding
-    )
-    return tokens, float(np.log2(np.maximum(4 * levels, 1)).sum())
+    centre: Values
+    to_cells: Values
+    bits: float
+
+    @classmethod
+    def of(cls, sketches: Sequence[Matrix]) -> "Grid":
+        """From a few of the runs' `sketches`, which are taken end to end."""
+        *starts, count = np.cumsum([0, *map(len, sketches)]).tolist()
+        step = max(1, count // 4096)
+        rows = (np.arange(-at % step, len(e), step) for e, at in zip(sketches, starts, strict=True))
+        picked = [
+            each[own] if isinstance(each, np.ndarray) else each.pick(own)
+            for each, own in zip(sketches, rows, strict=True)
+            if len(own)
+        ]
+        some = np.concatenate(picked, dtype=np.float64)[:, :EXACT_SUMS]
+        centre, spread = some.mean(axis=0), some.std(axis=0)
+        spread = np.where(spread > 0, spread, np.maximum(np.abs(centre), 1))
+        variances, axes = np.linalg.eigh(
+            np.atleast_2d(np.cov((some - centre) / spread, rowvar=False))
+        )
+        widths = np.sqrt(np.maximum(variances, 1e-4))
+        cell = min(2e-3, 0.2 / math.sqrt(count))
+        rounding = np.finfo(np.float32).eps * np.abs(centre) / spread
+        levels = np.sqrt(np.maximum(variances, 0)) / np.maximum(
+            widths * cell, np.abs(axes.T) @ rounding
+        )
+        bits = float(np.log2(np.maximum(4 * levels, 1)).sum())
+        return cls(centre, axes / spread[:, None] / (widths * cell), bits)
+
+    def tokens(self, sketches: Sequence[NDArray[np.float32]]) -> Hashes:
+        """A hash of each frame's cell."""
+        keys = hashed(np.arange(len(self.centre))) | np.uint64(1)
+        tokens, done = np.empty(sum(map(len, sketches)), np.uint64), 0
+        for sums in sketches:
+            for first, last in spans(0, len(sums), 2**14):
+                places = (sums[first:last, :EXACT_SUMS] - self.centre) @ self.to_cells
+                # Off centre, as symmetric values would lie on the cells' borders.
+                cells = np.floor(places + 0.371).astype(np.int64)
+                tokens[done : (done := done + last - first)] = cells.view(np.uint64) @ keys
+        return tokens
+
+
+def tokens_of(sketches: Sequence[NDArray[np.float32]]) -> tuple[Hashes, float]:
+    """The runs' tokens in a grid of their own, and its bits."""
+    grid = Grid.of(sketches)
+    return grid.tokens(sketches), grid.bits
 
 
 def recurrences(hashes: Hashes) -> int:

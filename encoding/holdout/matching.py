@@ -35,13 +35,13 @@ from encoding.holdout.marks import (
 from encoding.holdout.near import COMPRESSION, repeated_clips, repeated_stills, roots
 from encoding.holdout.rescaled import repeated_rescaled
 from streams.compute.stash import require
-from streams.matrices import Indices
+from streams.matrices import Indices, Matrix
 from streams.sources import spans
 
 # What a frame of a stretch is taken to carry. Behaviour and smoothed sound change slowly.
 _USUAL_BITS = {"values": 2.0, "sound": 1.0, "pictures": 4.0, "events": 4.0}
 # Frames that are equal to the last bit carry more, and those of a moving shape hardly any.
-_EXACT_BITS, _SHIFTED_BITS, _MOST_EXACT = 8.0, 0.25, 50_000
+_EXACT_BITS, _SHIFTED_BITS, MOST_EXACT = 8.0, 0.25, 50_000
 _LONG_SEQUENCE = 96  # bits: some 30 events of ten kinds
 _REGRADED_SECONDS = 3
 _STRIPE_BITS = 1.5  # a second
@@ -52,6 +52,8 @@ _FLICKER, _BRIEFEST_STILL, _STRIDE = 0.25, 0.04, 0.2
 # Bits beyond log2(scenes) that make a scene rare: 3 leaves a chance of one in eight that it recurs.
 _RARE_BITS = 3
 _HASHED = 2**16
+INNER = slice(1, 3)
+"""The sums that leave out the first and the last columns."""
 # The bytes that a frame takes while its repeats are found.
 _EACH_FRAME = 260
 
@@ -82,7 +84,7 @@ def match(
         for sums in (slice(0, 3), slice(1, 4), slice(1, 3)):
             found.append(_match([of_some_sums(each, sums) for each in marks], conditions, trials))
     wide = marks[0].kind == "values" and marks[0].width >= 2 * EXACT_SUMS
-    quick = len(marks) > 1 and sum(map(len, marks)) <= _MOST_EXACT
+    quick = len(marks) > 1 and sum(map(len, marks)) <= MOST_EXACT
     if wide and quick and not any(found) and kind_of_values(marks) == "graded":
         # Each run may have a gain of its own.
         found.append(_match([_at_unit_size(each) for each in marks], conditions, trials))
@@ -102,18 +104,26 @@ def _may_hide_repeats(marks: Sequence[Marks]) -> bool:
     examples = np.sort(np.concatenate([np.asarray(each.examples) for each in marks[:8]]), axis=0)
     if np.median(np.count_nonzero(np.diff(examples, axis=0), axis=0)) < MOST_CONDITIONS:
         return False
-    inner = _again(marks, slice(1, 3))
-    return inner > MOST_CONDITIONS and inner > 1.5 * _again(marks, slice(None))
+    sketches = [each.sketches for each in marks]
+    inner = recurrences(exact_hashes(sketches, INNER))
+    if inner <= chance_recurrences(sum(map(len, marks))):
+        return False
+    return inner > 1.5 * recurrences(exact_hashes(sketches, slice(None)))
 
 
-def _again(marks: Sequence[Marks], sums: slice) -> int:
-    """How many frames have exactly the `sums` of an earlier one."""
-    hashes, done = np.empty(sum(map(len, marks)), np.uint64), 0
-    for each in marks:
+def chance_recurrences(count: int) -> float:
+    """How many of so many frames may share their `INNER` sums, which are two float32 numbers."""
+    return MOST_CONDITIONS + count**2 / 2**50
+
+
+def exact_hashes(sketches: Sequence[Matrix], sums: slice) -> Hashes:
+    """Of some `sums` of each frame, to the last bit."""
+    hashes, done = np.empty(sum(map(len, sketches)), np.uint64), 0
+    for each in sketches:
         for first, last in spans(0, len(each), _HASHED):
-            part = np.asarray(each.sketches[first:last]).view(np.uint32).T
+            part = np.asarray(each[first:last]).view(np.uint32).T
             hashes[done : (done := done + last - first)] = hashed(*part[sums])
-    return recurrences(hashes)
+    return hashes
 
 
 def _match(
@@ -227,7 +237,7 @@ class _Frames:
         elif self.stripes:  # a drifting grating is a condition, and minutes of bars are a film
             usual, least = _STRIPE_BITS * min(self.dwell, 1), _LONG_SEQUENCE
         first = self._stretches(self.tokens, usual, least)
-        if self.values == "graded" and not few and len(first) <= _MOST_EXACT:
+        if self.values == "graded" and not few and len(first) <= MOST_EXACT:
             first = np.minimum(first, self._stretches(self._exact(), _EXACT_BITS, 0))
         return first
 

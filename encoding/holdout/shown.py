@@ -38,6 +38,7 @@ class LazyShown:
 
     def __init__(self, length: int, markers: Mapping[str, Callable[[], Marks] | Marks | str]):
         self.length, self.markers = length, dict(markers)
+        self.on_disk = False
 
     @classmethod
     def of(cls, run: Run, names: Iterable[str]) -> "LazyShown":
@@ -74,11 +75,12 @@ class LazyShown:
 
     def read(self) -> Shown:
         marks = {name: each() if callable(each) else each for name, each in self.markers.items()}
-        return self.keep(Shown(self.length, marks))
+        return self.keep(Shown(self.length, marks), self.on_disk)
 
-    def keep(self, shown: Shown) -> Shown:
-        """Take what a worker or a checkpoint has read."""
-        marks = {name: _in_memory(each) for name, each in shown.marks.items()}
+    def keep(self, shown: Shown, on_disk: bool = False) -> Shown:
+        """Take what a worker or a checkpoint has read. If `on_disk`, it stays in their files."""
+        marks = {name: m if on_disk else _in_memory(m) for name, m in shown.marks.items()}
+        self.on_disk = on_disk
         self.markers = dict(marks)
         return Shown(self.length, marks)
 

@@ -13,7 +13,7 @@ from streams.compute.work import Workspace
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class TaskPart:
     """A fit to some of a task's `runs`, or to some of its `bands`."""
 
     regressor: Regressor
@@ -21,7 +21,7 @@ class Part:
     bands: list[int]
 
 
-def _together(regressor: Regressor, task: Task, parts: Sequence[Part]) -> Together | None:
+def _together(regressor: Regressor, task: Task, parts: Sequence[TaskPart]) -> Together | None:
     whole, own = regressor.delegate(task), []
     for part in parts:
         ridge = part.regressor.delegate(replace(task, bands=[task.bands[at] for at in part.bands]))
@@ -31,18 +31,18 @@ def _together(regressor: Regressor, task: Task, parts: Sequence[Part]) -> Togeth
     return Together(whole, task, own) if isinstance(whole, Ridge) and own else None
 
 
-def plan_parts(regressor: Regressor, task: Task, parts: Sequence[Part]) -> Plan | None:
+def plan_parts(regressor: Regressor, task: Task, parts: Sequence[TaskPart]) -> Plan | None:
     """For all the `parts`, or None if they are to be fitted apart."""
     together = _together(regressor, task, parts)
     try:
-        plan = together and together.plan()
-        return plan and plan.within_budget()
+        plan = together.plan() if together else None
+        return plan.within_budget() if plan else None
     except CardTooSmallError:
         return None
 
 
 def fit_parts(
-    regressor: Regressor, task: Task, parts: Sequence[Part], work: Workspace
+    regressor: Regressor, task: Task, parts: Sequence[TaskPart], work: Workspace
 ) -> Sequence[Fit] | None:
     """None if they are to be fitted apart. A fit that lacks runs may lack its intercept too."""
     together, plan = _together(regressor, task, parts), plan_parts(regressor, task, parts)

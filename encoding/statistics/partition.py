@@ -22,7 +22,7 @@ from encoding.results import Maps, Quantities, Result, of_space
 from encoding.scorer import Scorer, refuse_seen_stimuli
 from encoding.scores import Scores, score, scoring_on
 from encoding.solvers.contract import Fit
-from encoding.solvers.parts import Part
+from encoding.solvers.parts import TaskPart
 from encoding.statistics.refitting import Refitting, checked_encoder
 from streams.channels import Channels
 from streams.compute.devices import Device
@@ -119,11 +119,11 @@ def subset_stage(refitting: Refitting) -> Stage:
     return refitting.stage(_STAGE, fits, parts)
 
 
-def _parts(refitting: Refitting, subsets: list[Subset]) -> list[Part]:
+def _parts(refitting: Refitting, subsets: list[Subset]) -> list[TaskPart]:
     encoder, runs = refitting.encoder, list(range(len(refitting.runs)))
     places = [list(map(refitting.design.space_index, each)) for each in subsets]
     pairs = zip(subsets, places, strict=True)
-    return [Part(contracted(_restricted(encoder, each)), runs, own) for each, own in pairs]
+    return [TaskPart(contracted(_restricted(encoder, each)), runs, own) for each, own in pairs]
 
 
 @planned_by(_plan)
@@ -155,7 +155,8 @@ def partition_variance(
     order = subsets[::-1]  # the largest first
     (regressor := contracted(encoder)).check_settings(task.shape.samples)
     with refitting.workspace(regressor.plan_design(task), len(subsets) // 2, seen) as work:
-        fits = refitting.fit_shared(work, _parts(refitting, order)) or [None] * len(order)
+        shared = refitting.fit_shared(work, _parts(refitting, order))
+        fits: Sequence[Fit | None] = shared if shared else [None for _ in order]
         steps = {str(at): each for at, each in enumerate(zip(order, fits, strict=True))}
         found = refitting.map(work, _STAGE, partial(_scored, refitting, seen), steps)
     scores = Scores(channels=design.channels, **found[0])

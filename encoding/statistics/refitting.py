@@ -25,7 +25,7 @@ from encoding.holdout.shown import LazyShown, marked, read_on_workers
 from encoding.model import Model
 from encoding.solvers.contract import Fit
 from encoding.solvers.driver import takes_long, work_name
-from encoding.solvers.parts import Part, fit_parts, plan_parts
+from encoding.solvers.parts import TaskPart, fit_parts, plan_parts
 from streams.clock import Clock
 from streams.compute.crew import alone
 from streams.compute.devices import Device
@@ -205,13 +205,13 @@ class Refitting:
             for a, b in pairs
         )
 
-    def plan_shared(self, parts: Sequence[Part]) -> Plan | None:
+    def plan_shared(self, parts: Sequence[TaskPart]) -> Plan | None:
         """Of fits that share their work, if these can."""
         if self.encoder.nonlinearity:  # each needs its own held-out predictions
             return None
         return plan_parts(contracted(self.encoder), self.task(self.runs), parts)
 
-    def fit_shared(self, work: Workspace, parts: Sequence[Part]) -> Sequence[Fit] | None:
+    def fit_shared(self, work: Workspace, parts: Sequence[TaskPart]) -> Sequence[Fit] | None:
         if self.encoder.nonlinearity:
             return None
         return fit_parts(contracted(self.encoder), self.task(self.runs), parts, work)
@@ -222,7 +222,9 @@ class Refitting:
         features = extraction_stages(self.design, self.runs + self.test, self.device, work)
         return JobPlan([*features, *stages], work.workers)
 
-    def stage(self, name: str, fits: Sequence[Plan], parts: Sequence[Part], disk: int = 0) -> Stage:
+    def stage(
+        self, name: str, fits: Sequence[Plan], parts: Sequence[TaskPart], disk: int = 0
+    ) -> Stage:
         """Of some `fits`, or those `parts` together, which write `disk` bytes besides their own."""
         if shared := self.plan_shared(parts):
             note = f"{len(parts)} fits that share their work ({shared.solver})"
@@ -264,11 +266,12 @@ class Refitting:
         self, work: Workspace, stage: str, function: Callable[..., T], steps: Mapping[str, Any]
     ) -> list[T]:
         """`function(step, checkpoint)` for each, where the last is for its own fit's steps."""
-        assert work.folder is not None
+        root = work.folder
+        assert root is not None
         if work.workers > _MOST_WORKERS_A_FIT * len(steps):
             work = replace(work, client=None)
         given = self.resources.checkpoint
-        own = {name: work.folder / f"fitting-{name}" for name in steps}
+        own = {name: root / f"fitting-{name}" for name in steps}
         checkpoints: dict[str, Checkpoint] = dict.fromkeys(steps, given and None)
         if given is not None and not isinstance(given, bool):
             checkpoints = {name: IfNeeded(folder) for name, folder in own.items()}

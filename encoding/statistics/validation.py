@@ -21,7 +21,7 @@ from encoding.scorer import refuse_seen_stimuli
 from encoding.scores import Paired, ReadAhead, Scores, scoring_on
 from encoding.solvers.contract import Fit
 from encoding.solvers.noise import CountNoise
-from encoding.solvers.parts import Part
+from encoding.solvers.parts import TaskPart
 from encoding.statistics.pooling import ChosenRows, Merged, OneScale, prediction_scale
 from encoding.statistics.refitting import Refitting, checked_encoder
 from streams.compute.devices import Device
@@ -199,7 +199,7 @@ class _OuterFolds:
             self.refitting.runs, splits.by_run(allowed), splits.names[fold]
         )
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[TaskPart]:
         """What each fold trains on, or nothing unless that is whole runs."""
         regressor, bands = contracted(self.refitting.encoder), self.refitting.design.bands
         parts = []
@@ -208,7 +208,7 @@ class _OuterFolds:
             if any(own.any() != own.all() for own in flags):
                 return []
             runs = [run for run, own in enumerate(flags) if own.all()]
-            parts.append(Part(regressor, runs, list(range(len(bands)))))
+            parts.append(TaskPart(regressor, runs, list(range(len(bands)))))
         return parts
 
     def _shared_fits(self, work: Workspace) -> Sequence[Fit] | None:

@@ -1,6 +1,7 @@
 """Folds and subsets that share their work give what separate fits give."""
 
 import os
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from strict_device import FarDevice
 import calcarine as cal
 from encoding.solvers.ridge import planning
 from encoding.solvers.ridge.parts import together
+from encoding.statistics import pooling
 from encoding.statistics.refitting import Refitting
+from streams.compute.devices import Device
 
 # Samples a run, and features a space.
 SHAPES = {"dual": (30, 50), "primal": (30, 50), "moments": (60, 3)}
@@ -135,8 +138,6 @@ def test_folds_that_differ_from_the_whole_are_fitted_apart(sim, shared, why):
 
 
 def test_a_fold_that_learns_other_features_is_fitted_apart(sim, shared):
-    from dataclasses import dataclass
-
     @dataclass(frozen=True)
     class Clipped(cal.FeatureSpace):
         limit: float = np.inf
@@ -183,3 +184,27 @@ def test_folds_on_a_cluster_and_from_a_checkpoint(sim, shared, solver, cluster, 
     assert all(shared) and len(shared) == 3
     assert [done == total for stage, done, total in reports if stage == "Fitting"] == [True]
     np.testing.assert_allclose([found, again.r2], [expected] * 2, atol=1e-6)
+
+
+@pytest.mark.parametrize("cleaning", ["shared", "drift"])
+def test_a_mixture_of_anchors_predicts_as_its_penalty_would(sim, shared, cleaning):
+    runs = study(sim, "dual", channels=60)
+    cal.cross_validate(encoder_of("dual", "a", cleaning, standardize=False), runs)
+    fit, chosen = shared[0][0], shared[0][0].alpha[:-1]
+    found = fit.predict([np.asarray(runs[0].stimulus["a"])], 0, 30, Device())
+    assert len(np.unique(chosen)) > 3
+    for alpha in np.unique(chosen):
+        exact = encoder_of("dual", "a", cleaning, standardize=False, regressor=cal.RidgeCV([alpha]))
+        own = np.flatnonzero(chosen == alpha)
+        expected = np.asarray(exact.fit(runs[1:]).predict(runs[0]))[:, own]
+        error = (found[:, own] - expected).std(axis=0) / expected.std(axis=0)
+        assert np.median(error) < 0.1
+
+
+def test_probes_that_are_joined_are_predicted_as_they_are_apart(sim):
+    runs = study(sim, "dual", "ab", 3)
+    lags = {"a": cal.Lags(-4, 2), "b": cal.Lags(2, 6)}
+    model = cal.Encoder(dict.fromkeys("ab", cal.Raw()), lags).fit(runs)
+    first, *_, last = pooling._probed(model, runs, Device())
+    np.testing.assert_allclose(first, model.predict(runs[0]), atol=1e-9)
+    np.testing.assert_allclose(last, model.predict(runs[2])[-len(last) :], atol=1e-9)

@@ -69,15 +69,15 @@ def choose_solver(shape: Shape, penalties: Penalties, summed: bool, device: Devi
     return PrimalSolver() if narrow or n > LAPACK_LIMIT else DualSolver()
 
 
-def _bookkeeping(shape: Shape, n_bands: int) -> int:
-    """The bytes that are held throughout, whatever the solver."""
+def _bookkeeping(shape: Shape, n_bands: int, samples: int) -> int:
+    """The bytes that are held throughout by a process that knows so many `samples`."""
     # A sample has marks of its stimuli, its first showing and its cell.
     each_sample = min(16 * n_bands, 4 * shape.features) + 12
     # A run has summaries of each target and feature, its mean row, and examples of its stimuli.
     examples = 4 * min(shape.samples // shape.runs, 128) * min(shape.features, 64 * n_bands)
     each_run = 100 * shape.targets + 64 * shape.features + 16 * shape.columns + examples
     each_run += _RUN_OBJECTS * (1 + n_bands)
-    return each_sample * shape.samples + each_run * shape.runs + shape.held + shape.callers
+    return each_sample * samples + each_run * shape.runs + shape.held + shape.callers
 
 
 def make_plan(
@@ -97,7 +97,9 @@ def make_plan(
     eagerness = solver.eagerness if n_weightings == 1 else 1
     screened = penalties.solver != "exact" and exhaustive * eagerness > _SCREEN_ABOVE
     scoring = costs.scoring * 3.5 * min(n_weightings, 2) if screened else exhaustive
-    bookkeeping, device = _bookkeeping(shape, n_bands), resources.device
+    # A worker that sums moments knows the samples of one run, and only the client knows them all.
+    known = -(-n // shape.runs) if resources.client is not None and solver.reads_once else n
+    bookkeeping, device = _bookkeeping(shape, n_bands, known), resources.device
     # Blocks being read. They shrink with the budget, so they are no reason to refuse one.
     reading = min(budget // 8, 4 * BLOCK_BYTES, size * shape.new_samples * (shape.features + v))
 
@@ -106,7 +108,7 @@ def make_plan(
 
     def peak(block: int) -> int:
         solving = working(block) * (1 if device.is_host else _STAGED)
-        return int(bookkeeping + max(solving, _SURVEYING * n) + reading)
+        return int(bookkeeping + max(solving, _SURVEYING * known) + reading)
 
     def on_card(block: int) -> int:
         return 0 if device.is_host else int(shape.held + _ON_CARD * working(block))

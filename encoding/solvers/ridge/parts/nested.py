@@ -52,12 +52,12 @@ class Anchors:
     def of(cls, problem: Problem, factor: SampleFactor) -> "Anchors":
         values, offered = _spectrum(factor), factor.alphas
         top = values.max(initial=0)
-        alphas = [float(offered[min(offered.searchsorted(_FIRST * top), len(offered) - 1)])]
+        alphas = [float(offered[min(int(offered.searchsorted(_FIRST * top)), len(offered) - 1)])]
         while len(weaker := offered[offered < alphas[-1]]):
-            at = min(weaker.searchsorted(alphas[-1] / _DECADE), len(weaker) - 1)
+            at = min(int(weaker.searchsorted(alphas[-1] / _DECADE)), len(weaker) - 1)
             alphas.append(float(weaker[at]))
         enough = min(_OF_FREEDOM * problem.freedom, _OF_RANK * len(values))
-        short = sum(np.sum(values / (values + alpha)) < enough for alpha in alphas[:-1])
+        short = sum(float(np.sum(values / (values + alpha))) < enough for alpha in alphas[:-1])
         shared = problem.penalties.fit_intercept and len(set(problem.groups)) < len(problem.runs)
         return cls([1e20 * max(top, alphas[0])] * shared + alphas, 1 + shared + short, shared)
 

@@ -219,7 +219,9 @@ class Together:
         cells = sum_moments(design.work, plan, problem, labels, [])
         return [replace(cell, label=cell.label % count) for cell in cells]
 
-    def _fit_nested(self, design: LazyDesign, problem: Problem, job: RidgeJob) -> list[Solution]:
+    def _fit_nested(
+        self, design: LazyDesign, problem: Problem, job: RidgeJob
+    ) -> list[Solution] | None:
         work, plan, labels = job.work, job.plan, list(design.cells)
         # With no folds of its own, as none of the whole fit's errors are wanted.
         none = replace(problem.folds, train=problem.folds.train[:0], test=problem.folds.test[:0])
