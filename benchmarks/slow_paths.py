@@ -16,6 +16,7 @@ from harness import Report, parser, timed
 from kernel_ridge import simulate
 
 import calcarine as cal
+from encoding.solvers.ridge.weightings import default_candidates
 
 # The least and the most of: samples, columns, targets and runs.
 WIDE = (2400, 2400, 10_000, 8), (3600, 4800, 24_000, 12)
@@ -139,6 +140,10 @@ def spaces(report: Report, options: Any) -> None:
         banded_r2, plain_r2 = (each.score([test]).r2.mean() for each in (model, plain))
         figure = f"{times[count]:.2f} s, R² {banded_r2:.4f}, plain ridge {plain_r2:.4f}"
         report.row(f"banded, {n} x ({count} spaces of {width}) x {v}", figure)
+        if options.listed:
+            regressor = cal.BandedRidgeCV(n_candidates=default_candidates(count))
+            r2 = encoder(regressor).fit(runs, device=options.device).score([test]).r2.mean()
+            report.row("  with a list of weightings", f"R² {r2:.4f}")
     power = np.log(times[count] / times[5]) / np.log(count / 5)
     report.row("  growth, as a power of the number of spaces", f"{power:.2f}", "1.5", power <= 1.5)
 
@@ -160,6 +165,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments.add_argument(
         "--shapes", type=int, choices=[1, 2, 3], default=3, help="of those drawn"
     )
+    arguments.add_argument("--listed", action="store_true", help="banded ridge's other search too")
     options = arguments.parse_args(argv)
     cal.KernelRidgeCV(gamma=1, n_centers=5, device=options.device).fit(np.eye(20), np.eye(20))
     report = Report("Slow paths of ridge, simulated", options.quick)

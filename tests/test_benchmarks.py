@@ -7,6 +7,7 @@ import interfaces
 import pytest
 import readout
 import scale_nonlinear
+import slow_paths
 import statistics_errors
 from harness import Report
 from typer.main import get_command
@@ -46,6 +47,11 @@ def test_the_table_of_interfaces_has_a_row_a_job(capsys):
     assert interfaces.main(["--quick", "--only", "word_rate"]) == 0
     header, _, row = (line.split("|") for line in capsys.readouterr().out.splitlines())
     assert len(row) == len(header) and float(row[4]) > 0
+
+
+def test_the_hardest_shapes_are_timed_beside_scikit_learn(capsys):
+    assert slow_paths.main(["--quick", "--only", "one-cell", "many-targets", "nystrom"]) == 0
+    assert capsys.readouterr().out.count("scikit-learn") == 3
 
 
 def test_the_table_of_error_rates_has_a_row_a_design(capsys):

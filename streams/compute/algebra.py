@@ -1,7 +1,6 @@
 """Sums, eigendecompositions and conjugate gradients, on any device."""
 
 from collections.abc import Callable
-from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -48,7 +47,10 @@ def crossed(
     xp, count = device.xp, left.shape[0] // step
     if count < 2:
         part = left.T @ right
-        return xp.astype(part, xp.float64, copy=False) if onto is None else iadd(onto, part)
+        if onto is None:
+            return xp.astype(part, xp.float64, copy=False)
+        onto += part
+        return onto
     total, most = onto, max(1, device.tile(0) // (left.shape[1] * right.shape[1]))
     for first in range(0, count, most):
         rows = slice(first * step, min(first + most, count) * step)

@@ -5,7 +5,7 @@ which then compete for the cores. So the blocks on a factor's diagonal are kept 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,13 +38,13 @@ def cholesky(matrix: Array, ridge: NDArray[np.float64], device: Device = HOST) -
 def _inverse_factor(matrix: Array, xp: Any) -> Array:
     """L⁻¹ for LLᵀ = `matrix`, by halves."""
     if (half := matrix.shape[0] // 2) * 2 <= _WHOLE:
-        return xp.linalg.inv(xp.linalg.cholesky(matrix))
+        return cast(Array, xp.linalg.inv(xp.linalg.cholesky(matrix)))
     inverse, first = xp.zeros_like(matrix), _inverse_factor(matrix[:half, :half], xp)
     below = matrix[half:, :half] @ first.T
     last = _inverse_factor(matrix[half:, half:] - below @ below.T, xp)
     inverse[:half, :half], inverse[half:, half:] = first, last
     inverse[half:, :half] = -(last @ below) @ first
-    return inverse
+    return cast(Array, inverse)
 
 
 def solve_cholesky(factor: Array, rows: Array, device: Device = HOST) -> Array:
@@ -55,7 +55,7 @@ def solve_cholesky(factor: Array, rows: Array, device: Device = HOST) -> Array:
     >>> solve_cholesky(cholesky(np.diag([3.0, 15.0]), np.ones(2)), np.array([[8.0, 8.0]]))
     array([[2. , 0.5]])
     """
-    rows = device.xp.astype(rows, factor.dtype)
+    rows = cast(Array, device.xp.astype(rows, factor.dtype))
     panels = [slice(*span) for span in spans(0, factor.shape[0], _PANEL)]
     for own in panels:
         rest = rows[:, own] - rows[:, : own.start] @ factor[: own.start, own]

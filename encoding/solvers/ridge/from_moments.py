@@ -104,7 +104,9 @@ class MomentsSolver(RidgeSolver):
             fitting=2 * n_weightings * scoring,
             scoring=scoring,
             setting_up=streaming + 48 * p**2,
-            solving=(6 if self._estimates(shape, n_weightings) else 3) * size * p**2,
+            solving=(3 + (2 + estimated.AT_ONCE) * self._estimates(shape, n_weightings))
+            * size
+            * p**2,
             each_target=each_target,
             kept=size * p * (sums * (p + v) + 2 * n_weightings * (n_folds + 1) * p + v),
         )

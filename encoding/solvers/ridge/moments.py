@@ -168,7 +168,9 @@ class _ShiftedGram:
                 terms.append(xp.reshape(xp.take(window, rows, axis=0), (len(at), band.size)))
             if sum(len(signs) for _, signs in self.waiting) > 1024:
                 part = operator.matmul(*self._waiting_ends())
-                self.ends = part if self.ends is None else operator.iadd(self.ends, part)
+                if self.ends is not None:
+                    part += self.ends
+                self.ends = part
                 del part
             self.waiting.append((xp.concat(terms, axis=1), change[change != 0]))
         joined = xp.concat(right, axis=1)

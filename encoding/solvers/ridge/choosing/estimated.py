@@ -7,7 +7,7 @@ then seems better by more than `tol`, the target is scored at every penalty that
 """
 
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -19,10 +19,13 @@ from encoding.solvers.ridge.search import Choice, Chooser, choose, last_minimum
 from encoding.solvers.ridge.spectrum import generalised_loss
 from streams.compute.cholesky import cholesky, quadratic_forms, solve_cholesky
 from streams.compute.devices import HOST, Array, rows_of
+from streams.compute.threads import side_by_side
 from streams.matrices import Flags, Indices, Matrix, Values
 
 FEWEST_SAMPLES = 20_000
 """With fewer, chance alone would often put the folds' choice far ahead of the estimate's."""
+AT_ONCE = 2
+"""Cholesky factors, each of which makes poor use of several cores."""
 _SAMPLES_A_COLUMN, _TARGETS_A_COLUMN = 8, 2
 # A corrected estimate may be too high by these shares of its correction, and of the curve's bend.
 _CORRECTION_DOUBT, _BEND_DOUBT = 0.5, 0.25
@@ -78,16 +81,16 @@ class _EstimatedCandidate:
         right, left = (self.block.cross(cells, train, some) for cells in (train, test))
         ridge = self.problem.column_factors(np.ones(len(self.problem.bands))) ** -2
         changes = np.full(len(targets), np.inf)
-        for penalty in np.unique(penalties):
+
+        def score(penalty: int) -> None:
             own = rows[places := penalties == penalty]
             # It fails if the fold lacks a direction, and the penalty is below rounding.
             with suppress(np.linalg.LinAlgError):
-                weights = solve_cholesky(
-                    cholesky(trained, self.alphas[penalty] * ridge), right[own]
-                )
-                changes[places] = quadratic_forms(tested, weights) - 2 * np.vecdot(
-                    weights, left[own]
-                )
+                found = solve_cholesky(cholesky(trained, self.alphas[penalty] * ridge), right[own])
+                changes[places] = quadratic_forms(tested, found) - 2 * np.vecdot(found, left[own])
+
+        distinct, counts = np.unique(penalties, return_counts=True)
+        side_by_side([partial(score, each) for each in distinct[np.argsort(-counts)]], AT_ONCE)
         return changes
 
     def loss(self, penalties: Indices, targets: Indices) -> Values:
@@ -131,11 +134,11 @@ class _EstimatedCandidate:
 
         score(np.arange(len(freedom)) == guesses.argmin(axis=1)[:, None])
         wanted = self._second_look(losses, guesses) & ~scored
-        while (going := wanted.any(axis=1)).any():
+        while wanted.any():
             score(wanted)
             goal = losses.min(axis=1, keepdims=True) * (1 - _SLACK * self.problem.penalties.tol)
             lowest = _lowest(losses, guesses, freedom)
-            doubtful = going[:, None] & ~scored & (lowest < goal)
+            doubtful = wanted.any(axis=1, keepdims=True) & ~scored & (lowest < goal)
             wanted = doubtful & _least_two(np.where(doubtful, lowest, np.inf))
         return losses
 
