@@ -1,8 +1,13 @@
-"""A simulated network of units whose connections are known. It shares no code with the GLM."""
+"""A simulated network of units whose connections are known. It shares no code with the GLM.
 
+As a script: PoissonGLM is fitted to 100 units, and asked for the connections and for spike trains.
+"""
+
+import sys
 from dataclasses import dataclass
 
 import numpy as np
+from harness import Report, parser, timed
 
 import calcarine as cal
 
@@ -63,3 +68,64 @@ def intervals(counts: np.ndarray, longest: int = 200) -> np.ndarray:
         gaps = np.diff(np.repeat(np.arange(len(train)), train)).clip(max=longest)
         shares.append(np.bincount(gaps, minlength=longest + 1).cumsum() / len(gaps))
     return np.transpose(shares)
+
+
+def judge_couplings(report: Report, network: Network, coupling: cal.Coupling) -> None:
+    from sklearn.metrics import roc_auc_score
+
+    true, found, pairs = network.connected, coupling.found, np.isfinite(coupling.p)
+    for name, score in (("statistic", coupling.statistic), ("strength", abs(coupling.strength))):
+        auc = roc_auc_score(true[pairs], score[pairs])
+        report.row(f"AUC of the {name}", f"{auc:.3f}", "0.95", auc >= 0.95)
+    false, count = np.sum(found & ~true), max(found.sum(), 1)
+    report.row("Connections found", f"{np.sum(found & true)} of {true.sum()}")
+    figure = f"{false} of {found.sum()}, {false / count:.1%}"
+    report.row("False discoveries", figure, "5%", false <= 0.05 * count)
+    report.row(
+        "Absent ones whose filter is zero", f"{np.mean(coupling.strength[pairs & ~true] == 0):.0%}"
+    )
+    report.row("Absent ones with p < 0.05", f"{np.mean(coupling.p[pairs & ~true] < 0.05):.1%}")
+
+
+def judge_trains(report: Report, measured: np.ndarray, trains: dict[str, np.ndarray]) -> None:
+    """The first of the `trains` is the model's, and the second the true network's."""
+    errors = {
+        name: (
+            np.mean(np.abs(each.mean(axis=0) / measured.mean(axis=0) - 1)),
+            np.mean(np.abs(intervals(each) - intervals(measured)).max(axis=0)),
+        )
+        for name, each in trains.items()
+    }
+    ours, least, *_ = map(np.array, errors.values())
+    for at, (name, (rate, distance)) in enumerate(errors.items()):
+        figure = f"rates off by {rate:.1%}, intervals' KS distance {distance:.3f}"
+        report.row(name, figure, "1.25 times the network's" * (not at), all(ours <= 1.25 * least))
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = parser(__doc__)
+    arguments.add_argument("--seed", type=int, default=0)
+    options = arguments.parse_args(argv)
+    units, seconds = (10, 20) if options.quick else (100, 150)
+    network = Network.drawn(units, seed=options.seed)
+    *train, test = (network.run(seconds, 10 * options.seed + run) for run in range(5))
+    report = Report(f"A simulated network: {units} units, {4 * seconds} s", options.quick)
+    taken, model = timed(lambda: encoder(coupling=0.05).fit(train, device=options.device))
+    report.row("Fitting", f"{taken:.1f} s")
+    judge_couplings(report, network, cal.spike_filters(model).coupling)
+    drawn = model.simulate(test, seed=0)
+    trains = {
+        "Simulated from the model": drawn,
+        "The true network again": network.run(seconds, 10 * options.seed + 5).response,
+        "Simulated without history or coupling": encoder().fit(train).simulate(test, seed=0),
+    }
+    judge_trains(report, np.asarray(test.response), {k: np.asarray(v) for k, v in trains.items()})
+    report.row("Units that ran away", str(len(drawn.runaway)))
+    for history in (True, False):
+        found = cal.time_rescaling(model, test, history=history)
+        report.row(f"Fail time rescaling, history={history}", str(np.sum(found.q <= 0.05)))
+    return report.status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -13,6 +13,7 @@ from encoding.solvers.contract import Fit, Regressor
 from encoding.solvers.predictor import Predictor, PredictorFit
 from encoding.solvers.settings import RegressorSettings
 from streams.compute.devices import Array, Device, to_host
+from streams.errors import InputError
 from streams.matrices import Matrix
 from streams.storage.records import storable
 
@@ -99,6 +100,13 @@ class Adapter(Regressor):
             cells = np.concatenate([each[each >= 0] for each in design.cells])
             options["groups"] = (~design.folds.train).argmax(axis=0)[cells]
         fitted = clone(self.estimator)
+        if get_tags(fitted).target_tags.positive_only:
+            Y[(Y < 0) & (-1e-5 * np.abs(Y).max() < Y)] = 0  # rounding, from the baseline
+            if Y.min() < 0:
+                raise InputError(
+                    f"{type(fitted).__name__} takes no negative response, and this has some once "
+                    "each day's or run's baseline is removed; cal.PoissonGLM() fits those baselines"
+                )
         if not get_tags(fitted).target_tags.multi_output:
             fitted = MultiOutputRegressor(fitted)
         single = Y.shape[1] == 1 and get_tags(fitted).target_tags.single_output

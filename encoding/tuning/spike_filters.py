@@ -163,7 +163,8 @@ def spike_filters(model: Model, *, fdr: float = 0.05) -> SpikeFilters:
     Parameters
     ----------
     fdr : float
-        The false discovery rate among the connections that are `found` (Benjamini-Hochberg).
+        The false discovery rate among the connections that are `found`. The tests share their
+        spikes, so it is Benjamini and Yekutieli's, which holds under any dependence.
     """
     from scipy.stats import chi2, false_discovery_control
 
@@ -189,6 +190,6 @@ def spike_filters(model: Model, *, fdr: float = 0.05) -> SpikeFilters:
         statistic = by_channel(np.asarray(feedback.statistic).T, 2)
         p = chi2.sf(statistic, np.shape(feedback.coupling_basis)[1])
         q, tested = np.full(p.shape, np.nan), np.isfinite(p)
-        q[tested] = false_discovery_control(p[tested])
+        q[tested] = false_discovery_control(p[tested], method="by")
         coupling = Coupling(by_channel(filters, 2), lags(filters), statistic, p, q, fdr)
     return SpikeFilters(history, lags(history), coupling, model.channels)

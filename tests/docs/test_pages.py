@@ -12,6 +12,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+import spiking_network
 from docs.pages import PAGES, Reader, blocks
 from scipy.spatial.distance import pdist, squareform
 
@@ -102,6 +103,13 @@ def ridge(page, _):
     arrays(page)
     wide = RNG(1).normal(size=(120, 2660))
     page.give_at("BandedRidgeCV", X=wide, X_new=wide[:5])
+
+
+@set_up
+def glm(page, _):
+    network = spiking_network.Network.drawn(3, inputs=1)
+    *train, test = (network.run(10, seed) for seed in range(3))
+    page.give(train=train, test=test, X=np.asarray(test.stimulus), counts=np.asarray(test.response))
 
 
 @set_up

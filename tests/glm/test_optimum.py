@@ -10,7 +10,7 @@ from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
 import calcarine as cal
-from encoding.solvers.glm import engine, estimator, metric
+from encoding.solvers.glm import engine, estimator, metric, population
 
 
 def simulated(samples=1500, width=6, units=4, seed=0):
@@ -190,3 +190,13 @@ def test_bad_settings_are_refused(settings, says):
 
 def test_the_docstring_s_example():
     assert doctest.testmod(estimator) == (0, 4)
+
+
+def test_three_spikes_in_one_place_do_not_choose_a_penalty_that_explodes(monkeypatch):
+    rng = np.random.default_rng(0)
+    X, y = rng.standard_normal((2000, 10)), np.zeros(2000)
+    y[[100, 900, 1700]], X[[100, 900, 1700], 0] = 1, 4
+    new = 1.5 * rng.standard_normal((5000, 10))
+    highest = cal.PoissonGLM().fit(X, y).predict(new).max()
+    monkeypatch.setattr(population, "_CAUTION", 0)
+    assert cal.PoissonGLM().fit(X, y).predict(new).max() > 20 * highest

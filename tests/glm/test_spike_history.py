@@ -175,3 +175,18 @@ def test_filters_of_no_lag_or_longer_than_a_run_are_refused(runs, settings):
 def test_cleaning_that_would_change_the_counts_is_refused(runs):
     with pytest.raises(cal.InputError, match="needs them as they were recorded"):
         cal.Encoder(cal.Raw(), cal.Lags(0, 0), cal.PoissonGLM(), cleaning=cal.Cleaning()).fit(runs)
+
+
+def test_scikit_learn_s_regressor_fits_one_day_and_points_here_for_two(days):
+    recipe = cal.Encoder(cal.Raw(), cal.Lags(0, 0), PoissonRegressor(alpha=0))
+    ours = cal.Encoder(cal.Raw(), cal.Lags(0, 0), cal.PoissonGLM([0])).fit(days[2])
+    np.testing.assert_allclose(recipe.fit(days[2]).predict(days[4]), ours.predict(days[4]), 2e-3)
+    with pytest.raises(cal.InputError, match="PoissonGLM"):
+        recipe.fit(days[2:])
+
+
+def test_a_population_that_never_fires_has_no_scores(runs):
+    model = encoder(history=0.05).fit(with_counts(runs[0], np.zeros((8000, 8))))
+    assert set(model.unfitted.values()) == {"constant"}
+    assert np.isnan(model.score(runs[1]).bits_per_spike).all()
+    assert np.isnan(model.simulate(runs[1])).all()

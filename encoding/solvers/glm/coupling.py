@@ -8,7 +8,7 @@ the group penalty plus a quadratic with the unit's own Hessian, by ADMM (proxima
 import numpy as np
 
 from encoding.solvers.glm.descent import MOST_PASSES, rounding_of, shares_of, shorter
-from encoding.solvers.glm.metric import Hessians
+from encoding.solvers.glm.metric import StepMetric
 from streams.matrices import Flags, Indices, Values
 
 THRESHOLDS = np.array([-1.5, -1, -0.5, 0, 0.4, 0.8, 1.2, 1.6, 2.1, 2.8, 4, 6, 10])
@@ -21,7 +21,7 @@ _MOST_ROUNDS, _RELAXATION = 60, 1.6
 class GroupLasso:
     """For the units of a `metric` that has each one's own Hessian. `penalties` are ridge's."""
 
-    def __init__(self, metric: Hessians, penalties: Values) -> None:
+    def __init__(self, metric: StepMetric, penalties: Values) -> None:
         self.metric, self.penalties, samples = metric, penalties, metric.passes.samples
         self.place, self.sources = metric.passes.layout.coupling, len(samples.channels)
         self.itself = np.arange(samples.units.start, samples.units.stop)

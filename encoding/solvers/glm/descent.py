@@ -6,41 +6,44 @@ Every unit and fold has its own steps, and a unit leaves the passes when its fol
 
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from encoding.solvers.glm.metric import Hessians
+from encoding.solvers.glm.metric import StepMetric
 from streams.matrices import Flags, Indices, Values
 
 MOST_PASSES, MEMORY = 500, 10
 _SHORTEST_STEP = 1e-12
 
+Known = tuple[Values, Values]
+"""The loss and its gradient, without the penalty."""
+
 
 def minimise(
-    metric: Hessians,
+    metric: StepMetric,
     weights: Values,
     units: Indices,
     folds: Flags,
     penalties: Values,
     tolerance: Values,
-    known: tuple[Values, Values] | None = None,
-) -> tuple[Values, Flags]:
-    """The optimum, from `weights` of shape (units, folds, weights), and which units reached it.
+    known: Known | None = None,
+) -> tuple[Values, Flags, Known]:
+    """The optimum, which units reached it, and what is known there.
 
     Parameters
     ----------
+    weights : Where to start, (units, folds, weights).
     units, folds : As `Passes` takes them.
     penalties : (units, weights).
     tolerance : For each unit, how far above its least value the loss may be expected to stay.
-    known : The loss and its gradient at `weights`, without the penalty.
+    known : At `weights`. It saves a pass.
     """
     passes, weights = metric.passes, weights.copy()
     share = float(shares_of(metric, folds).mean())
 
-    def penalised(
-        at: Values, which: Indices, found: tuple[Values, Values]
-    ) -> tuple[Values, Values]:
-        pull = penalties[which, None] * at
+    def penalised(at: Values, which: Any, found: Known, sign: int = 1) -> tuple[Values, Values]:
+        pull = sign * penalties[which, None] * at
         return found[0] + np.vecdot(pull, at) / 2, found[1] + pull
 
     going = np.arange(len(units))
@@ -89,7 +92,7 @@ def minimise(
         pairs.append((moved, turned, inverse))
         weights[going] += step * taken[..., None]
         loss[going], gradient[going] = np.where(taken, new_loss, loss[going]), new_gradient
-    return weights, converged
+    return weights, converged, penalised(weights, slice(None), (loss, gradient), -1)
 
 
 def _direction(
@@ -116,13 +119,13 @@ def shorter(slope: Values, rise: Values) -> Values:
         return np.nan_to_num(-slope / (2 * (rise - slope))).clip(0.15, 0.5)
 
 
-def rounding_of(metric: Hessians, units: Indices, loss: Values) -> Values:
+def rounding_of(metric: StepMetric, units: Indices, loss: Values) -> Values:
     samples = metric.passes.samples
     spikes = samples.spikes.sum(axis=(0, 2))[units, None]
     return 8 * np.finfo(samples.dtype).eps * (np.abs(loss) + spikes)
 
 
-def shares_of(metric: Hessians, folds: Flags) -> Values:
+def shares_of(metric: StepMetric, folds: Flags) -> Values:
     """The share of the samples that each fold takes."""
     number = metric.passes.samples.number.sum(axis=(1, 2))
     return np.maximum(number @ folds / number.sum(), 1e-3)

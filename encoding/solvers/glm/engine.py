@@ -126,6 +126,12 @@ def plan(task: Task, settings: GLMSettings) -> Plan:
 
 
 def fit(design: LazyDesign, settings: GLMSettings) -> PredictorFit:
+    if design.faults.all():
+        none, weights = np.zeros(0), np.zeros((0, design.shape[1]))
+        plain = PredictorFit.of(
+            design, Rates(settings.family, weights, none, none[:, None], none, none, none)
+        )
+        return CountFit(**vars(plain), family=settings.family, days=[])
     if settings.holds_out and not len(design.folds):
         raise InputError(
             "no samples can be held out to choose a penalty; give more data, or one penalty in "

@@ -85,7 +85,7 @@ class PoissonGLM(Estimator):
     ([0.5, -0.2], -1.0)
     """
 
-    allows_absent = True
+    allows_absent = fits_no_target = True
 
     alphas: Any = None
     history: float | None = None

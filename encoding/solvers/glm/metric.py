@@ -60,7 +60,7 @@ class _Own:
     """L⁻¹, where L Lᵀ is the Hessian with the share and the penalties of `key`."""
 
 
-class Hessians:
+class StepMetric:
     """For the units of a batch. `start` has their baselines, and no other weight.
 
     Attributes

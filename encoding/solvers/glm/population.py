@@ -10,16 +10,21 @@ from encoding.design.lazy import LazyDesign
 from encoding.design.plan import TooCoarseError
 from encoding.solvers.glm import search
 from encoding.solvers.glm.coupling import THRESHOLDS, USUAL_THRESHOLD, GroupLasso
-from encoding.solvers.glm.descent import minimise
-from encoding.solvers.glm.metric import Hessians, Spectrum
+from encoding.solvers.glm.descent import Known, minimise
+from encoding.solvers.glm.metric import Spectrum, StepMetric
 from encoding.solvers.glm.passes import Passes
 from encoding.solvers.glm.samples import CountSamples
 from encoding.solvers.glm.settings import GLMSettings, WeightLayout
-from streams.matrices import Indices, Values
+from streams.matrices import Flags, Indices, Values
 
 # Weak penalties on the filters of past spikes, whatever the stimulus needs. They keep a refractory
 # period finite, at a factor of about e⁻⁶, and expect a spike to do less to other units.
 _HISTORY_PENALTY, _COUPLING_PENALTY, _EXCLUDED = 0.1, 1.0, 1e12
+# In a search, a unit with few spikes or no use for its history can take a stronger one.
+_HISTORY_PENALTIES = _HISTORY_PENALTY * np.logspace(0, 4, 5)
+# A few spikes can favour a penalty so weak that the rate explodes at a new stimulus. So one that
+# lets the drive vary by more than 1 must gain this many nats for each factor e in that.
+_CAUTION = 4.0
 # How far above its least value the loss may stay, in nats a spike.
 _TOLERANCE = {"float32": 1e-9, "float64": 1e-13}
 _DISPERSIONS, _DISPERSION_ROUNDS = np.logspace(-4, 3, 15), 3
@@ -65,7 +70,10 @@ class _Batch:
         # Half decades, about the mean variance of a column.
         usual = (spectrum[0].mean() or 1.0) * np.logspace(-4, 9, 27)
         self.alphas = usual if settings.alphas is None else settings.alphas
-        self.places = np.zeros(samples.n_units, np.intp)
+        self.costs = np.zeros(len(self.alphas))
+        if settings.alphas is None:
+            self.costs = _CAUTION * np.log(np.maximum(spectrum[0].sum() / usual, 1)) / 2
+        self.places, self.history_places = np.zeros((2, samples.n_units), np.intp)
         self.diverged, self.cv_r2 = (
             np.zeros(samples.n_units, bool),
             np.full(samples.n_units, np.nan),
@@ -79,7 +87,7 @@ class _Batch:
         self.weights = np.zeros((samples.n_units, 1, layout.size))
         self.baselines = settings.family.drive_for(spikes / number.clip(1))
         self.weights[:, 0, layout.baselines] = self.baselines
-        self.metric = Hessians(self.passes, spectrum, self.weights)
+        self.metric = StepMetric(self.passes, spectrum, self.weights)
 
     def from_stimulus(self) -> Values:
         known = self.passes.gradient(self.weights, self.units, self.everything)
@@ -116,7 +124,7 @@ class _Batch:
         start = np.full(len(self.units), USUAL_THRESHOLD)
         refit(start, 500 * loose)
         places, self.weights, _ = search.walk(
-            self.passes, solve, self.weights, start, len(THRESHOLDS)
+            self.passes, solve, self.weights, start, 0 * THRESHOLDS
         )
         refit(places, loose / 10)
         if self.passes.family.noise == "negative_binomial":
@@ -135,32 +143,35 @@ class _Batch:
             replace(self.passes, layout=layout),
             self.metric,
         )
-        self.metric = Hessians(self.passes, self.spectrum, weights)
+        self.metric = StepMetric(self.passes, self.spectrum, weights)
         self.metric.mass, self.metric.centres = earlier.mass, earlier.centres
         del earlier
         if self.metric.allows_own:
             self.metric.measure(weights, self.units)
 
-    def _penalties(self, units: Indices, places: Indices) -> Values:
+    def _penalties(self, units: Indices, places: Indices, of_history: bool = False) -> Values:
+        """With the stimulus's or the history's at `places`, and the other as it stands."""
+        past = places if of_history else self.history_places[units]
+        places = self.places[units] if of_history else places
         layout = self.passes.layout
         penalties = np.zeros((len(units), layout.size))
         penalties[:, layout.stimulus] = self.alphas[places, None]
-        penalties[:, layout.history] = _HISTORY_PENALTY
+        penalties[:, layout.history] = _HISTORY_PENALTIES[past, None]
         if layout.n_coupling:  # a unit's own spikes are in its history
             sources = np.arange(layout.n_coupling) % len(self.samples.channels)
             itself = sources == self.samples.units.start + units[:, None]
             penalties[:, layout.coupling] = np.where(itself, _EXCLUDED, _COUPLING_PENALTY)
         return penalties
 
-    def _fit(self, tolerance: Values, known: tuple[Values, Values] | None = None) -> np.ndarray:
+    def _fit(self, tolerance: Values, known: Known | None = None) -> Flags:
         """To all the samples. Returns which units converged."""
         penalties = self._penalties(self.units, self.places)
-        self.weights, converged = minimise(
+        self.weights, converged, _ = minimise(
             self.metric, self.weights, self.units, self.everything, penalties, tolerance, known
         )
         return converged
 
-    def _fit_and_search(self, known: tuple[Values, Values] | None = None) -> Values:
+    def _fit_and_search(self, known: Known | None = None) -> Values:
         """Returns the held-out R²."""
         cv_r2, loose = np.full(len(self.units), np.nan), np.full(len(self.units), search.TOLERANCE)
         dispersed = self.passes.family.noise == "negative_binomial"
@@ -169,14 +180,15 @@ class _Batch:
             self._fit_dispersion()
             known = None
 
-        def solve(weights: Values, units: Indices, places: Indices) -> Values:
-            folds, penalties = self.samples.roles.train, self._penalties(units, places)
-            return minimise(self.metric, weights, units, folds, penalties, loose[units])[0]
-
         if self.samples.settings.searches:
             self._fit(loose / 10, known)
+            if self.passes.layout.n_history:
+                solve, free = self._solver(loose, of_history=True), 0 * _HISTORY_PENALTIES
+                self.history_places, self.weights, _ = search.walk(
+                    self.passes, solve, self.weights, self.history_places, free
+                )
             self.places, self.weights, cv_r2 = search.walk(
-                self.passes, solve, self.weights, self.places, len(self.alphas)
+                self.passes, self._solver(loose), self.weights, self.places, self.costs
             )
             known = None
         for _ in range(_DISPERSION_ROUNDS - 1 if dispersed else 0):
@@ -185,6 +197,27 @@ class _Batch:
         self.diverged |= ~self._fit(self.tolerance, known)
         self._find_endless()
         return cv_r2
+
+    def _solver(self, tolerance: Values, of_history: bool = False) -> search.Solve:
+        """A walk goes on from a penalty that it has tried, where the gradients are known."""
+        tried: dict[tuple[int, int], Known] = {}
+
+        def solve(weights: Values, units: Indices, places: Indices) -> Values:
+            folds, penalties = self.samples.roles.train, self._penalties(units, places, of_history)
+            keys, known = list(zip(units.tolist(), places.tolist(), strict=True)), None
+            if tried:
+                near = [tried.get((unit, at - 1)) or tried[unit, at + 1] for unit, at in keys]
+                known = np.array([each[0] for each in near]), np.array([each[1] for each in near])
+            found, _, (losses, gradients) = minimise(
+                self.metric, weights, units, folds, penalties, tolerance[units], known
+            )
+            for (unit, at), loss, gradient in zip(keys, losses, gradients, strict=True):
+                tried[unit, at] = loss, gradient.copy()
+                for side in (-2, 2):  # a walk turns only at its first step
+                    tried.pop((unit, at + side), None)
+            return found
+
+        return solve
 
     def _fit_dispersion(self) -> None:
         """By maximum likelihood: on a wide grid, and then by parabolas through finer ones."""

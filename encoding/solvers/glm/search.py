@@ -20,11 +20,12 @@ Solve = Callable[[Values, Indices, Indices], Values]
 
 
 def walk(
-    passes: Passes, solve: Solve, weights: Values, start: Indices, size: int
+    passes: Passes, solve: Solve, weights: Values, start: Indices, costs: Values
 ) -> tuple[Indices, Values, Values]:
-    """Each unit's best of `size` penalties, its folds' mean weights there, and its held-out R².
+    """Each unit's best penalty, its folds' mean weights there, and its held-out R².
 
     `weights` are fitted to all the samples, at the places in the grid at which units `start`.
+    `costs` are added to the held-out loss at each place.
     """
     samples, layout, roles = passes.samples, passes.layout, passes.samples.roles
     units, fitted = np.arange(samples.n_units), weights[..., layout.baselines]
@@ -40,13 +41,14 @@ def walk(
         )
         found = solve(initial, which, places)
         np.copyto(found[..., layout.baselines], fitted[which], where=silent[which])
-        return found, *_held_out(passes, found, which, unknown[which])
+        loss, errors = _held_out(passes, found, which, unknown[which])
+        return found, loss + costs[places], errors
 
     best = start.copy()
     by_fold, loss, errors = tried(np.repeat(weights, silent.shape[1], axis=1), units, best)
     way, may_turn = np.ones_like(best), np.ones(len(units), bool)
     while True:
-        blocked = (best + way < 0) | (best + way >= size)
+        blocked = (best + way < 0) | (best + way >= len(costs))
         way[blocked] = np.where(may_turn & (best > 0), -1, 0)[blocked]
         may_turn &= ~blocked
         if not len(going := np.flatnonzero(way)):
