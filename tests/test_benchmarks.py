@@ -2,6 +2,7 @@
 
 import doctest
 
+import glm_speed
 import gpu
 import interfaces
 import pytest
@@ -69,3 +70,9 @@ def test_a_tenth_day_is_added_to_a_nystrom_model(capsys):
     assert scale_nonlinear.main(["--quick", "--only", "days"]) == 0
     fresh, added = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[1:])
     assert added == pytest.approx(fresh, abs=0.03) and fresh > 0.1
+
+
+def test_the_glm_reaches_scikit_learn_s_optimum_in_its_benchmark(capsys):
+    assert glm_speed.main(["--quick", "--only", "peers", "--peer-units", "2"]) == 0
+    gaps = [line.split()[-3] for line in capsys.readouterr().out.splitlines() if "share" in line]
+    assert len(gaps) == 2 and min(map(float, gaps)) > -1e-6

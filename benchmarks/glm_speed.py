@@ -1,6 +1,6 @@
 """PoissonGLM's optimum and speed beside scikit-learn, glum and nemos, on simulated counts.
 
-    python benchmarks/glm.py [--peers PYTHON] [--peer-units 6] [--only peers units bins both]
+    python benchmarks/glm_speed.py [--peers PYTHON] [--peer-units 6] [--only peers units bins both]
 
 All times are the processor's, summed over threads, so they are those of one core. glum and nemos
 need `--peers`: a Python that has them. scikit-learn and glum fit one unit at a time, so with
