@@ -99,7 +99,7 @@ class Cell:
         return (frames.reshape(len(frames), -1) - np.float32(128)) @ self.filters.reshape(9, -1).T
 
     @staticmethod
-    def _in_time(filtered: np.ndarray) -> np.ndarray:
+    def in_time(filtered: np.ndarray) -> np.ndarray:
         courses = [TIME_COURSE] * 5 + [np.roll(TIME_COURSE, 1)] * 4
         pairs = zip(filtered.T, courses, strict=True)
         return np.stack([np.convolve(each, course)[: len(each)] for each, course in pairs], axis=1)
@@ -113,14 +113,14 @@ class Cell:
     def _calibration(self) -> tuple[np.ndarray, float]:
         """The filters' spreads and the gain, from a movie of their own."""
         shots = movie([99], 20_000 * 32 // self.size, self.size)
-        units = self._in_time(np.concatenate([self.filtered(shot) for shot in shots]))
+        units = self.in_time(np.concatenate([self.filtered(shot) for shot in shots]))
         spreads = units.std(axis=0)
         return spreads, (MEAN_RATE - SPONTANEOUS) / self._drive(units / spreads).mean()
 
     def rate(self, filtered: np.ndarray) -> np.ndarray:
         """Spikes a second, from a whole run's `filtered` frames."""
         spreads, gain = self._calibration
-        return SPONTANEOUS + gain * self._drive(self._in_time(filtered) / spreads)
+        return SPONTANEOUS + gain * self._drive(self.in_time(filtered) / spreads)
 
 
 def day_gains(generator: np.random.Generator, days: int) -> np.ndarray:
