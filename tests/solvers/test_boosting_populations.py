@@ -94,6 +94,16 @@ def test_cells_with_nothing_in_common_get_networks_of_their_own():
     assert np.var(fit.predict(X[1000:]) - X[1000:], axis=0).max() < 0.01
 
 
+def test_weak_cells_beside_strong_ones_are_not_dropped():
+    """Descent goes on for the strong ones, until the weak ones' outputs have fitted much noise."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((500, 100))
+    signal = X @ np.linalg.qr(rng.standard_normal((100, 16)))[0]
+    weak = 0.3 * signal[:, :8] + rng.standard_normal((500, 8))
+    predicted = cal.BoostedVolterra(1, max_rounds=1).fit(X, np.hstack([signal, weak])).predict(X)
+    assert np.sum(np.ptp(predicted[:, 16:], axis=0) > 0) >= 7
+
+
 def test_cores_and_memory_do_not_change_a_shared_fit(brief):
     from threadpoolctl import threadpool_limits
 

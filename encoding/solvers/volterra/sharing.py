@@ -39,7 +39,8 @@ from streams.sources import spans
 
 T = TypeVar("T")
 
-_EVIDENCE = 2.0  # standard errors by which a shared network must match a target
+# Standard errors by which a shared network must match a target, for its whole step or for a part.
+_EVIDENCE, _WEAK_EVIDENCE = 2.0, 1.5
 _WORTH_FINDING = 0.15
 """What a scout must gain, as a share of what is explained or, if that is less, of what is left."""
 
@@ -60,7 +61,13 @@ class _Together(Booster):
         every = np.arange(len(self.targets))
         fitted, values, search = yield from self.attempt(every, order, number)
         taken = self.borne_out(search, every, _EVIDENCE) & self.open
-        self._add(every, fitted, values, np.where(taken, search.steps, 0))
+        steps = search.steps * taken
+        # Descent ends when it suits the population. By then a weak target has fitted much noise,
+        # and its whole step would do harm where a part of it helps.
+        if (weak := ~taken & self.open & (search.evidence > _WEAK_EVIDENCE)).any():
+            shares = self.loss.share_of(self._column(search.steps) * values, self.fit)
+            steps = np.where(weak, shares * search.steps, steps)
+        self._add(every, fitted, values, steps)
         return taken[active]
 
     def _grown(self, active: Indices, fresh: Parameters, order: int, anew: bool) -> Networks:
