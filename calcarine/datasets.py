@@ -13,11 +13,13 @@ CREDITS = {
     "haxby2001": "Haxby et al. (2001), subject 1: one slice from PyMVPA (CC BY-SA 3.0), with "
     "events from OpenNeuro ds000105 (CC0).",
     "prf_szinte2024": "Szinte (2024), from the braincoder repository (MIT).",
+    "v1_rust2005": "Rust et al. (2005), from the Pillow lab's repository subunit_mele "
+    "(terms not stated).",
 }
 
 
 def fetch_dataset(name: str, folder: PathLike | None = None) -> Path:
-    """The folder of "haxby2001" or "prf_szinte2024", which is downloaded once into the cache.
+    """The folder of "haxby2001", "prf_szinte2024" or "v1_rust2005", which is downloaded once.
 
     If CALCARINE_DATA names a folder, the data are taken from there and nothing is downloaded.
     With `folder`, they are copied into `folder/name`.

@@ -13,7 +13,7 @@ commands = typer.Typer()
 
 @commands.command()
 def fetch(
-    name: Annotated[str, typer.Argument(help="haxby2001 or prf_szinte2024.")],
+    name: Annotated[str, typer.Argument(help="haxby2001, prf_szinte2024 or v1_rust2005.")],
     out: Annotated[Path, typer.Option(help="The folder to put it in.")] = Path(),
 ) -> None:
     """Download a public data set that the examples use."""

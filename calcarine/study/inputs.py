@@ -44,7 +44,10 @@ class Input:
         if self.reader is not None:
             return choose(READERS, self.reader, f"{self.table}.reader")
         name = self.paths[0].name.lower()
-        if self.options.keys() & TIME_FILES or (self.paths[0] / "spike_times.npy").exists():
+        if (
+            self.options.keys() & {*TIME_FILES, "during", "sorting", "units"}
+            or (self.paths[0] / "spike_times.npy").exists()
+        ):
             return "spikes"
         if "factors" in self.options:
             return "factors"

@@ -1,16 +1,19 @@
 import re
 import runpy
 import shutil
+import wave
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.io import savemat
 
 import calcarine as cal
 from docs import material as made
 
 ROOT = Path(__file__).parents[2]
+FERRETS = "a1_ferret_harper2016"
 
 
 def main_of(name):
@@ -41,6 +44,44 @@ def test_prf(data):
     assert figures["command line"] == pytest.approx(figures["Python"], abs=1e-3)
     assert max(map(abs, figures["shuffled mean"])) < 0.44
     assert min(figures["Python"]) >= 0.88
+
+
+def test_place_cells(data, tmp_path):
+    bits = main_of("place_cells.py")([str(data), "--out", str(tmp_path / "out")])
+    np.testing.assert_allclose(bits["study file"].mean(), bits["Python"].mean(), atol=0.05)
+    assert bits["Python"].mean() > 0.6
+    assert bits["shifted"].mean() < 0.1
+
+
+def test_auditory_on_simulated_units(tmp_path):
+    rng, rows = np.random.default_rng(0), []
+    for sound in (0, 1, 2, 7, 12, 17):
+        loud = rng.random(500) < 0.3
+        with wave.open(str(made.place(tmp_path / f"{FERRETS}/sound{sound:02}.wav")), "wb") as file:
+            file.setparams((1, 2, 40_000, 0, "NONE", ""))
+            file.writeframes(np.int16(rng.normal(0, 30 + 3000 * loud.repeat(400))).tobytes())
+        for unit, repeat in np.ndindex(2, 4):
+            times = 10 * (np.arange(500).repeat(rng.poisson(2 * loud)) + 1 + unit)
+            rows += [(unit, sound, repeat, time + 10 * rng.random()) for time in times]
+    columns = dict(zip(("unit", "sound", "repeat", "time_ms"), np.transpose(rows), strict=True))
+    np.savez(tmp_path / f"{FERRETS}/spikes.npz", **columns)
+    figures = main_of("auditory.py")([str(tmp_path), "--out", str(tmp_path / "out")])
+    assert figures["study file"] == pytest.approx(figures["Python"], abs=1e-4)
+    assert figures["Python"] > 0.7
+    assert abs(figures["other sounds"]) < 0.1
+
+
+def test_complex_cell_on_a_simulated_one(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    bars = rng.choice([-1.0, 1.0], (18 * 300, 3))
+    spikes = rng.poisson(np.roll(bars[:, 0] - bars[:, 1], 4) ** 2)
+    path = made.place(tmp_path / "v1_rust2005/544l029.p21_stc.mat")
+    savemat(path, {"stim": bars, "spikes_per_frm": spikes[None] + 0.0})
+    monkeypatch.setenv("CALCARINE_DATA", str(tmp_path))
+    figures = main_of("complex_cell.py")(["--out", str(tmp_path / "out")])
+    assert figures["study file"] == pytest.approx(figures["order 2"], abs=1e-3)
+    assert figures["order 2"] > 0.7
+    assert max(abs(figures["order 1"]), abs(figures["other bars"])) < 0.1
 
 
 def test_align_v4_on_simulated_days(tmp_path, monkeypatch, capsys):

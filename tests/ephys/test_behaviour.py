@@ -212,11 +212,16 @@ def test_a_lone_unit_that_is_lost_gets_default_lags(rng):
 
 
 @pytest.mark.parametrize(
-    "regressor", [cal.KernelRidgeCV(kernel="rbf", n_centers=100), cal.BoostedVolterra(1)]
+    "options",
+    [
+        {"regressor": cal.KernelRidgeCV(kernel="rbf", n_centers=100)},
+        {"regressor": cal.BoostedVolterra(1)},
+        {"nonlinearity": True},
+    ],
 )
-def test_other_regressors_fit_a_lost_unit(rng, regressor):
+def test_other_regressors_fit_a_lost_unit(rng, options):
     x, y = counted(rng)
-    model = cal.Encoder(cal.Raw(), cal.Lags(0.02, 0.02), regressor).fit(run_of(x, lose(y)))
+    model = cal.Encoder(cal.Raw(), cal.Lags(0.02, 0.02), **options).fit(run_of(x, lose(y)))
     assert (model.score(run_of(*counted(rng))).r > 0.3).all()
 
 

@@ -21,7 +21,7 @@ def write_day(folder, day, movies):
         times = 100 * number + np.arange(LENGTH) / RATE
         np.save(folder / f"movie{day}-{number}.npy", movie)
         np.save(folder / f"frames{day}-{number}.npy", times)
-        for unit, column in FOLLOWS[day].items():
+        for unit, column in FOLLOWS[min(day, 2)].items():
             counts = rng.poisson((3 + movie[:, column]).clip(0))
             rows += [(unit, time + 0.01) for time in times.repeat(counts)]
     pd.DataFrame(rows, columns=["unit", "time"]).to_csv(folder / f"day{day}.csv", index=False)
@@ -139,6 +139,17 @@ def test_a_study_fits_all_its_sessions(days, tmp_path, more, names):
     table = pd.read_csv(tmp_path / "study-results/scores.tsv", sep="\t")
     assert table.name.tolist() == names
     assert (table.r > 0.4).all()
+
+
+def test_a_study_takes_a_later_session_of_matched_cells(days, tmp_path):
+    (tmp_path / "study.toml").write_text(STUDY + 'matches = "matches.csv"')
+    (tmp_path / "matches.csv").write_text(MATCHES + "b,3,9\n")
+    cal.fit_study(tmp_path / "study.toml")
+    write_day(tmp_path, 3, [3])
+    cal.update_study(tmp_path / "study.toml")
+    model = cal.load(tmp_path / "study-results/model.zarr")
+    assert len(model.runs) == 3
+    np.testing.assert_allclose(model.weights().values[0], np.eye(3), atol=0.17)
 
 
 def test_a_study_cannot_score_a_session_whose_cells_are_all_new(days, tmp_path):

@@ -99,6 +99,29 @@ def spiking():
     return cal.Encoder(cal.Raw(), LAGS, cal.PoissonGLM([1], coupling=2)).fit(train), test
 
 
+def trials():
+    times = np.random.default_rng(0).uniform(0, 60, (2, 2000))
+    table = {"onset": np.arange(60), "side": np.arange(60) % 2}
+    return cal.Spikes.from_times(list(times)).trials(table, "side")
+
+
+def over_time():
+    train, test = (each.run("side", 0, 0.4, width=0.2) for each in (trials()[:40], trials()[40:]))
+    return cal.scores_over_time(cal.Encoder(cal.Events(), cal.Lags(0, 0)).fit(train).score(test))
+
+
+def sound_fields():
+    run = cal.Run(
+        cal.Stream.from_array(noise(4000), 2000), cal.Stream.from_array(noise(200, 2), 100)
+    )
+    return cal.strf(cal.Encoder(cal.Cochleagram(3), cal.Lags(0, 0.02)).fit(run))
+
+
+def curves():
+    run = cal.Run(stream(noise(99, 1)), stream(noise(99, 1) ** 2))
+    return cal.tuning_curves(cal.Encoder(cal.Basis(), cal.Lags(0, 0)).fit(run), run)
+
+
 def study_result():
     scores = study().model.score(study().test)
     return cal.StudyResult(
@@ -139,6 +162,10 @@ MAKERS = {
     "Distortion": lambda s: flat_hemisphere().distortion,
     "SpikeFilters": lambda s: cal.spike_filters(spiking()[0]),
     "TimeRescaling": lambda s: cal.time_rescaling(*spiking()),
+    "Rasters": lambda s: cal.rasters(trials(), 0, 0.4),
+    "ScoresOverTime": lambda s: over_time(),
+    "STRF": lambda s: sound_fields(),
+    "TuningCurves": lambda s: curves(),
     "StudyResult": lambda s: study_result(),
 }
 OF_NETWORKS = {"Similarity", "Consistency", "Robustness", "Evaluation", "Sweep"}
