@@ -189,7 +189,12 @@ def killed_processes(name: str, report: Report, folder: Path, options: Namespace
     data, encoder = smaller(name, folder, 0.02)
     context = get_context("forkserver")
     context.set_forkserver_preload(
-        ["encoding.statistics.validation", type(encoder.regressor).__module__, "zarr", "synthetic"]
+        [
+            "encoding.statistics.validation",
+            type(encoder.regressor).__module__,
+            "zarr",
+            "scipy.signal",
+        ]
     )
 
     def start(out: Path) -> Any:
