@@ -231,7 +231,9 @@ CALLS: dict[str, Callable[[Data], Job]] = {
     "Model.weights": lambda d: partial(d.model.weights, "s0"),
     "RidgeCV": lambda d: _estimator(cal.RidgeCV, *d.whole),
     "BandedRidgeCV": _banded,
-    "KernelRidgeCV": lambda d: _estimator(partial(cal.KernelRidgeCV, n_centers=100), *d.whole),
+    "KernelRidgeCV": lambda d: _estimator(
+        partial(cal.KernelRidgeCV, gamma="scale", n_centers=100), *d.whole
+    ),
     "BoostedVolterra": lambda d: _estimator(
         partial(cal.BoostedVolterra, n_units=4, max_rounds=1), d.whole[0], d.whole[1][:, :2]
     ),
