@@ -22,6 +22,7 @@ import numpy as np
 
 from streams.chunked.graphs import DaskSource, spool_on_cluster
 from streams.compute.cluster import current_client
+from streams.compute.heap import after_release
 from streams.compute.packets import Outbox, Packet, not_shared
 from streams.compute.progress import Progress
 from streams.compute.scratch import Scratch, seen_by_workers
@@ -88,7 +89,7 @@ class Workspace:
         report = self.progress if self.progress is not None and total else lambda *_: None
         report(stage, done, total)
         if self.client is None:
-            jobs = [partial(function, *arguments) for arguments in steps]
+            jobs = [partial(after_release, function, *arguments) for arguments in steps]
             return side_by_side(jobs, at_once, lambda count: report(stage, done + count, total))
         if not steps:
             return []

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from streams.chunked.labelled import without_labels
 from streams.compute.algebra import zeroed
 from streams.compute.devices import HOST, Array, Device, is_device_array, rows_of, to_host
+from streams.compute.heap import release_freed
 from streams.compute.memory import format_size, on_budget, with_room
 from streams.compute.resident import Resident, fetch, resident_matrix
 from streams.errors import InputError
@@ -129,6 +130,7 @@ class Patterns:
 
     def read(self, start: int, stop: int, dtype: Any) -> Array:
         """Samples [start, stop), prepared."""
+        release_freed()
         device = self.device
         values = device.empty((stop - start, self.width), dtype)
         for first, piece in self.pieces(start, stop, stop - start):

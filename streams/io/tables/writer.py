@@ -3,6 +3,7 @@
 import csv
 import gzip
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,9 @@ from streams.io.tables.cells import (
 )
 from streams.io.text import format_of
 
+# As text, a number takes about 200 bytes.
+_ROWS_AT_ONCE = 2048
+
 
 def write_table(path: Path, names: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
     """Write a .csv, or else a tab-separated file."""
@@ -23,7 +27,12 @@ def write_table(path: Path, names: Sequence[str], rows: Iterable[Iterable[Any]])
 
 def write_columns(path: Path, names: Sequence[str], columns: Iterable[NDArray[Any]]) -> None:
     """`write_table` for arrays, and quicker."""
-    _write(path, names, zip(*map(_cells, columns), strict=True))
+    whole = list(columns)
+    blocks = (
+        zip(*(_cells(column[first : first + _ROWS_AT_ONCE]) for column in whole), strict=True)
+        for first in range(0, max(map(len, whole), default=0), _ROWS_AT_ONCE)
+    )
+    _write(path, names, chain.from_iterable(blocks))
 
 
 def write_frame(path: Path, frame: Any) -> None:
