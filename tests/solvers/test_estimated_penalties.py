@@ -45,7 +45,7 @@ def test_it_does_as_well_whatever_the_noise(smoothness, diagonalised):
     same, lost = np.isclose(found.alpha_, exact.alpha_, rtol=1e-2), exact.cv_r2_ - found.cv_r2_
     assert same.mean() > 0.5  # with so few samples, many are near ties
     assert np.abs(lost[same]).max() < 1e-5
-    assert lost.mean() < 5e-4
+    assert lost.mean() < found.tol
     np.testing.assert_allclose(found.predict(X)[:, same], exact.predict(X)[:, same], atol=2e-3)
 
 

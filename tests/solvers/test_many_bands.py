@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from distributed import Client
+from sklearn.base import clone
 from sklearn.linear_model import Ridge
 
 import calcarine as cal
@@ -94,3 +96,12 @@ def test_resampled_cells_are_refitted_at_each_targets_penalties():
     fit = encoder.fit(runs).solution
     again = fit.from_cells(fit.history.cells, np.arange(40), HOST)
     np.testing.assert_allclose(again.blocks[0], fit.blocks[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_on_a_cluster(shared, cluster):
+    X, Y, _ = simulate(3)
+    here = fitted(X, Y, shared_alpha=shared, n_candidates=3 if shared else None)
+    with Client(cluster):
+        there = clone(here).fit(X[:N], Y[:N], groups=RUNS)
+    np.testing.assert_allclose(there.predict(X), here.predict(X), atol=1e-6)
