@@ -58,6 +58,7 @@ class CurvedFit(Fit):
     noise_with_history = _inner("noise_with_history")
     units = _inner("units")
     band_weights = _inner("band_weights")
+    fields = _inner("fields")
     offered_alphas = _inner("offered_alphas")
     has_slopes = _inner("has_slopes")
     degree = _inner("degree")

@@ -158,6 +158,31 @@ def test_each_unit_weighs_the_spaces_and_may_lack_a_run():
     assert both.weights("speed").values[0, 0, 1] == pytest.approx(30, abs=1.5)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"cleaning": cal.Cleaning(60, "run", True)},
+        {"cleaning": PLAIN, "standardize": False},
+        {"cleaning": PLAIN, "nonlinearity": True},
+    ],
+    ids=["drift", "unscaled", "nonlinearity"],
+)
+def test_fields_are_found_under_other_settings_and_on_part_of_the_samples(settings, monkeypatch):
+    monkeypatch.setattr("encoding.solvers.readout.search.MOST_SAMPLES", 192)
+    runs = [cal.Run(run.stimulus, stream(run.response.read()[:, 0:1])) for run in [*TRAIN, TEST]]
+    other = cal.Encoder(Maps(), LAGS, **settings).fit(runs[:3])
+    fields = cal.receptive_fields(other)
+    assert_allclose([fields.x[0], fields.y[0]], PLACES[0], atol=0.02)
+    assert other.score(runs[3]).r2[0] > 0.7
+
+
+def test_blank_maps_predict_the_mean_and_a_few_samples_can_be_fitted():
+    blank = [cal.Run(stream(np.ones((120, 392))), run.response) for run in TRAIN]
+    mean = np.mean([run.response.read()[:, :3] for run in TRAIN], axis=(0, 1))
+    assert_allclose(encoder().fit(blank).predict(TEST).read()[5, :3], mean, rtol=1e-4)
+    assert np.isfinite(encoder().fit(simulated(0, 12)).predict(TEST).read()[:, :3]).all()
+
+
 def test_statistics_decoders_and_the_report_take_it(model, tmp_path):
     assert cal.permutation_test(model, TEST, block=5).p[:3].max() < 0.01
     found = cal.Decoder(model).fit(TRAIN).identify(TEST)

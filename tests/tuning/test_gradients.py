@@ -27,20 +27,23 @@ def test_a_networks_gradient_is_the_slope_of_its_features(planes, settings):
     assert np.corrcoef(expected, (features[1:] - features[0]) @ weights)[0, 1] > 0.98
 
 
-def fitted(network):
+def fitted(network, **settings):
     frames = pictures(300)
     drive = cal.Network(convnet(), "last")(stream(frames)).read().reshape(300, 8, 4, 4)
     y = np.roll(drive[:, :, 1, 2] @ np.random.default_rng(0).normal(size=(8, 1)), 1, axis=0)
     bands = cal.Network(network, ["relu", "last"], grid=4).bands()
-    return cal.Encoder(bands, cal.Lags(0, 1), cal.RidgeCV()).fit(cal.Run(stream(frames), stream(y)))
+    return cal.Encoder(bands, cal.Lags(0, 1), cal.RidgeCV(), **settings).fit(
+        cal.Run(stream(frames), stream(y))
+    )
 
 
 def found(model):
     return cal.probe(model, 0, experiments="best_stimulus").best_stimulus
 
 
-def test_it_needs_no_differences_and_does_at_least_as_well(monkeypatch):
-    model = fitted(convnet())
+@pytest.mark.parametrize("nonlinearity", [False, True])
+def test_it_needs_no_differences_and_does_about_as_well(monkeypatch, nonlinearity):
+    model = fitted(convnet(), nonlinearity=nonlinearity)
     with monkeypatch.context() as patch:
         patch.setattr(best, "backpropagated", lambda rig: lambda picture: None)
         slow = found(model)

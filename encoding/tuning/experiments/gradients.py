@@ -13,7 +13,7 @@ Gradient = Callable[[Picture], Picture | None]
 
 def backpropagated(rig: Rig) -> Gradient:
     """Up to a factor. It gives None unless only networks see the picture, through weights."""
-    model, parts = rig.model, []
+    model, parts = rig.model.without_nonlinearity(), []  # a rising curve keeps the direction
     if not model.solution.is_linear:
         return lambda picture: None
     for name in pictured_spaces(model):
