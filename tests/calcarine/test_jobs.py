@@ -304,6 +304,24 @@ def test_a_boosted_study_reports_prediction_by_order(lab):
     assert "orders.png" in result.summary["files"] and "r2_1" in result.summary["scores"]
 
 
+def test_a_study_learns_an_output_nonlinearity(lab):
+    for run in (1, 2):
+        shown = np.random.default_rng(run).standard_normal((600, 2))
+        np.save(lab.folder / f"shown{run}.npy", shown)
+        np.save(lab.folder / f"cell{run}.npy", np.maximum(shown - 0.5, 0))
+    text = """
+    held_out = 2
+    lags = [0, 0]
+    nonlinearity = true
+    stimulus = { path = "shown{run}.npy", rate = 60 }
+    response = { path = "cell{run}.npy", rate = 60 }
+    features.raw = {}
+    """
+    result = cal.fit_study(lab.study(text=text))
+    assert result.scores.r.min() > 0.98 and cal.load(lab.out).nonlinearity.bent.all()
+    assert "report.html" in result.summary["files"]
+
+
 def test_surfaces_give_two_maps_and_a_flatmap(lab):
     random, kept = np.random.default_rng(0), np.arange(10242) < 20
     vertices = cal.Vertices({"left": kept, "right": kept})

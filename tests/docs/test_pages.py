@@ -191,8 +191,9 @@ def kernel_ridge(page, _):
 
 @set_up
 def volterra(page, _):
-    runs = [made.image_run(seed, 200, rate=10, side=4) for seed in range(3)]
-    page.give(runs=[cal.Run(run.stimulus, one_unit(run.response)) for run in runs])
+    runs = [made.image_run(seed, 200, rate=10, side=4) for seed in range(4)]
+    runs = [cal.Run(run.stimulus, one_unit(run.response)) for run in runs]
+    page.give(runs=runs[:3], todays_runs=runs[3:])
     X = RNG(0).normal(size=(900, 14 * 24)) * (np.arange(14 * 24) < 4)
     y = X[:, 0] + X[:, 0] ** 2 + X[:, 0] ** 3
     page.give(X=X[:800], y=y[:800], X_test=X[800:], y_test=y[800:])

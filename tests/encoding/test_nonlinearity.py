@@ -9,6 +9,8 @@ from sklearn.linear_model import Ridge
 
 import calcarine as cal
 from encoding.nonlinearity import curves, learning
+from encoding.nonlinearity.fit import CurvedFit
+from encoding.solvers.contract import Fit
 
 WEIGHTS = np.array([0.8, -0.6, 0, 0])
 LAGS = cal.Lags(0, 0.1)
@@ -165,6 +167,11 @@ def test_decoders_use_the_curve_or_refuse(model):
     decoder = cal.Decoder(model).fit([run(seed) for seed in range(3)])
     with pytest.raises(cal.InputError, match="needs a linear model"):
         cal.LinearGaussian(decoder).fit([run(0)])
+
+
+def test_all_that_a_fit_can_be_asked_reaches_the_regressors_fit():
+    own = {"is_linear", "splits_by_band", "with_penalties", "fresh_regressor"}
+    assert {name for name in vars(Fit).keys() - vars(CurvedFit).keys() if name[0] != "_"} == own
 
 
 def test_bad_input_is_named(model):
