@@ -7,7 +7,7 @@ DEMO ?= demo-output
 BENCHMARKS ?= whole_study interfaces ridge slow_paths motion_energy flatmap flatten report scale \
 	scale_nonlinear hundred_workers budget null_sweep statistics_errors \
 	statistics_speed glm_speed spiking_network \
-	kernel_ridge complex_cell volterra_neurons v4_cell v4_pool spike_detection decoding_real live \
+	kernel_ridge kernel_real complex_cell volterra_neurons v4_cell v4_pool spike_detection decoding_real live \
 	reconstruction prior_search stories semantic_space hierarchical cka network_features
 
 .PHONY: demo test test-browser test-gpu test-install docs lint benchmark

@@ -100,6 +100,7 @@ from encoding.statistics.rescaling import TimeRescaling, time_rescaling
 from encoding.statistics.validation import CrossValidation, cross_validate
 from encoding.tuning.course import ScoresOverTime, scores_over_time
 from encoding.tuning.curves import TuningCurves, tuning_curves
+from encoding.tuning.directions import Directions, kernel_directions
 from encoding.tuning.experiments.battery import Tuning, probe
 from encoding.tuning.fields import ReceptiveFields, receptive_fields
 from encoding.tuning.rasters import Rasters, rasters

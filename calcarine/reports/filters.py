@@ -14,6 +14,7 @@ Filters = list[NDArray[Any]]
 """For each feature space, (channels, lags, features)."""
 
 _MOST_DECOMPOSED, _DECOMPOSING_OPERATIONS = 200, 2e10
+_A_DIRECTION = 1e6  # operations for each column
 
 
 def linear_filters(
@@ -54,6 +55,17 @@ def quadratic_filters(
             values.append(found.values[0])
     filters = _by_space(model, np.reshape(vectors, (len(vectors), size)))
     return np.array(channels, np.intp), filters, np.array(values)
+
+
+def leading_directions(model: Model, ranked: NDArray[np.intp]) -> tuple[NDArray[np.intp], Filters]:
+    """For as many of the `ranked` channels as is quick, that of a learned kernel's gradients."""
+    size, fit = sum(band.n_lags * band.width for band in model.design.bands), model.solution
+    count = min(_MOST_DECOMPOSED, int(_DECOMPOSING_OPERATIONS / (_A_DIRECTION * (size + 200))))
+    chosen = ranked[:count] if fit.has_gradients and fit.degree < 2 else ranked[:0]
+    found = {int(each): cal.kernel_directions(model, int(each), 1) for each in chosen}
+    vectors = {channel: each.vectors[0] for channel, each in found.items() if len(each)}
+    rows = np.reshape(list(vectors.values()), (len(vectors), size))
+    return np.array(list(vectors), np.intp), _by_space(model, rows)
 
 
 def _by_space(model: Model, rows: NDArray[Any]) -> Filters:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calcarine.reports.filters import linear_filters, quadratic_filters
+from calcarine.reports.filters import leading_directions, linear_filters, quadratic_filters
 from calcarine.reports.packing import Packed, pack, pack_floats, pack_rows
 from calcarine.reports.panels import Panel, Reducer
 from encoding.model import Model
@@ -20,7 +20,7 @@ _VALUES, _BYTES_AT_A_TIME = 4_000_000, 2**27
 def tuning_of(
     model: Model, channels: NDArray[np.intp], score: NDArray[Any], resources: Mapping[str, Any]
 ) -> list[Packed]:
-    """A group of panels for each feature space, and another for its second order if it has one."""
+    """A group of panels for each feature space, and others for what a slope does not show."""
     if not len(channels) or not model.solution.has_slopes:
         return []
     spaces = model.design.spaces
@@ -45,6 +45,10 @@ def tuning_of(
         note = "The kernel's leading eigenvector. With either sign, this pattern"
         group = _group(f"{name}, second order", note, curved, [reduce(each)])
         groups.append({**group, "effects": ["excites" if v > 0 else "suppresses" for v in values]})
+    leading, filters = leading_directions(model, ranked)
+    for name, reduce, each in zip(spaces, reducers, filters, strict=True) if len(leading) else ():
+        note = "The pattern along which the prediction changes most, whether up or down."
+        groups.append(_group(f"{name}, leading direction", note, leading, [reduce(each)]))
     return groups
 
 

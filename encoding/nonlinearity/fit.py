@@ -14,7 +14,7 @@ from encoding.solvers.polynomial import PolynomialNetwork
 from encoding.solvers.settings import RegressorSettings
 from streams.compute.devices import Device
 from streams.errors import InputError
-from streams.matrices import Indices, Matrix
+from streams.matrices import Indices, Matrix, Values
 from streams.sources import spans
 from streams.storage.records import storable
 
@@ -61,6 +61,7 @@ class CurvedFit(Fit):
     fields = _inner("fields")
     offered_alphas = _inner("offered_alphas")
     has_slopes = _inner("has_slopes")
+    has_gradients = _inner("has_gradients")
     degree = _inner("degree")
     keeps_orders = _inner("keeps_orders")
     takes_runs = _inner("takes_runs")
@@ -107,6 +108,9 @@ class CurvedFit(Fit):
 
     def about_zero(self) -> "CurvedFit":
         return replace(self, centred=self.noise is None)
+
+    def gradients(self, target: int) -> tuple[Values, Values]:
+        return self.inner.gradients(target)
 
     def slopes(self, targets: Indices, device: Device) -> list[NDArray[Any]]:
         reach = max(max(band.last, -band.first, 0) for band in self.bands)

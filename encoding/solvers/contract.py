@@ -16,6 +16,7 @@ from encoding.design.bands import Band
 from encoding.design.lazy import LazyDesign
 from encoding.design.plan import Plan, Step
 from encoding.design.recording import Recording
+from encoding.design.survey import FAULTS
 from encoding.design.task import Earlier, Task
 from encoding.solvers.feedback import Feedback, Measured
 from encoding.solvers.noise import CountNoise
@@ -196,6 +197,29 @@ class Fit(ABC):
     def slopes(self, targets: Indices, device: Device) -> list[NDArray[Any]]:
         """For each band, the gradient at the mean features, laid out as `weights` are."""
         return [self.weights(index, targets, device) for index in range(len(self.bands))]
+
+    def checked_target(self, target: int | None) -> int:
+        """The position of one that was fitted. None stands for the only one."""
+        count = len(self.faults)
+        if target is None and count > 1:
+            raise InputError(f"the fit has {count} targets; say which one")
+        if not 0 <= (target := target or 0) < count:
+            raise InputError(f"the fit has {count} targets, so there is no target {target}")
+        if self.faults[target]:
+            raise InputError(f"target {target} was not fitted: it is {FAULTS[self.faults[target]]}")
+        return target
+
+    @property
+    def has_gradients(self) -> bool:
+        return False
+
+    def gradients(self, target: int) -> tuple[Values, Values]:
+        """A target's gradients at some training samples, (samples, columns), and a usual step in
+        each column, both in the lagged features' own units. An unused column has a step of 0."""
+        raise InputError(
+            f"this fit ({self.solver}) has learnt no directions; a KernelRidgeCV without `gamma` "
+            "does"
+        )
 
     @property
     def degree(self) -> int:

@@ -122,6 +122,18 @@ class PolynomialNetwork:
         return monomials, values
 
 
+def weighted_sum(networks: list[PolynomialNetwork], gains: list[float]) -> PolynomialNetwork:
+    """Of networks with dense weights. One with no gain adds no units."""
+    parts = [(each, gain) for each, gain in zip(networks, gains, strict=True) if gain]
+    return PolynomialNetwork(
+        np.vstack([each.weights for each, _ in parts]),
+        np.concatenate([each.biases for each, _ in parts]),
+        np.concatenate([each.powers for each, _ in parts]),
+        np.concatenate([gain * each.outputs for each, gain in parts]),
+        float(sum(gain * each.intercept for each, gain in parts)),
+    )
+
+
 def _outer_power(rows: NDArray[np.float64], power: int) -> NDArray[np.float64]:
     """Each row's outer product with itself `power` times, flattened."""
     product = np.ones((len(rows), 1))

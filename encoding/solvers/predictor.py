@@ -13,7 +13,6 @@ from encoding.design.bands import Band, band_slices, design_rows
 from encoding.design.lazy import LazyDesign
 from encoding.design.recording import Recording, not_finite
 from encoding.design.scaling import feature_statistics, with_reach
-from encoding.design.survey import FAULTS
 from encoding.design.task import Earlier
 from encoding.solvers.contract import Fit
 from encoding.solvers.noise import CountNoise
@@ -299,14 +298,7 @@ class PredictorFit(Fit):
         return np.concatenate([band.steady(centre) for band, centre in pairs])
 
     def polynomial(self, target: int | None = None) -> PolynomialNetwork:
-        count = len(self.faults)
-        if target is None and count > 1:
-            raise InputError(f"the fit has {count} targets; say which one")
-        if not 0 <= (target := target or 0) < count:
-            raise InputError(f"the fit has {count} targets, so there is no target {target}")
-        if self.faults[target]:
-            raise InputError(f"target {target} was not fitted: it is {FAULTS[self.faults[target]]}")
-        network = self._predictor.polynomial(int(self._places([target])[0]))
+        network = self._predictor.polynomial(int(self._places([self.checked_target(target)])[0]))
         return network.of_unscaled(self.mean_row, self.factors)
 
     @property

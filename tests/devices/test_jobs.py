@@ -37,6 +37,7 @@ LIMITS = {
     "iterative": Asked(2800, 110, 2.7, 0.093),
     "kernel": Asked(240, 20, 1.9, 2.9),
     "nystrom": Asked(700, 42, 1.6, 0.094),
+    "learned": Asked(9800, 290, 5.9, 5.4),
     "volterra": Asked(67000, 91, 2.9, 0.48),
     "motion": Asked(80, 4, 1.4, 2.4),
     "gabors": Asked(110, 4, 1.5, 1.4),
@@ -69,6 +70,14 @@ class ArrayFit:
 
     def values(self, device, fitted, X, Y):
         return fitted.predict(X[:240])
+
+
+class SquaredFit(ArrayFit):
+    """With a square that all the targets share, so that there are directions to learn."""
+
+    def inputs(self):
+        X, Y = super().inputs()
+        return X, Y + (X[:, 3:4] + X[:, 4:5]) ** 2
 
 
 class EncoderFit(ArrayFit):
@@ -110,6 +119,7 @@ JOBS = {
     "iterative": ArrayFit(partial(cal.RidgeCV, solver="iterative"), 600, 200, 8),
     "kernel": ArrayFit(partial(cal.KernelRidgeCV, gamma=0.05), 300, 50, 800),
     "nystrom": ArrayFit(partial(cal.KernelRidgeCV, gamma=0.05, n_centers=100), 6000, 20, 50),
+    "learned": SquaredFit(partial(cal.KernelRidgeCV, n_centers=100), 6000, 20, 50),
     "volterra": ArrayFit(partial(cal.BoostedVolterra, order=2, max_rounds=2), 3000, 8, 4),
     "motion": Features(cal.MotionEnergy(), (600, 32, 32, 3), 15),
     "gabors": Features(cal.Gabors(), (300, 48, 48, 3), 1),
@@ -171,6 +181,7 @@ def test_input_on_a_card_stays_there(name, meter):
     # A fit with fewer samples than features keeps X, on the host like the rest of it. An Encoder
     # checks X and excerpts of Y there, and at this size the excerpts are most of Y.
     kept = {"wide": inputs[0].nbytes, "banded": inputs[0].nbytes, "lagged": 2 * size(inputs)}
+    kept["learned"] = 3 * inputs[-1].nbytes  # a kernel is learnt from Y on the host
     assert meter.counts["downloaded"] < from_host["downloaded"] + kept.get(name, 0) + 0.1 * size(
         inputs
     )
@@ -237,7 +248,9 @@ def test_an_estimator_answers_cupy_with_cupy_and_pickles_without_it(name):
     assert score == pytest.approx(copy.score(X, Y), abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["wide", "long", "iterative", "kernel", "nystrom", "volterra"])
+@pytest.mark.parametrize(
+    "name", ["wide", "long", "iterative", "kernel", "nystrom", "learned", "volterra"]
+)
 def test_a_model_that_was_fitted_on_a_card_is_saved_loaded_and_updated(name, meter, tmp_path):
     job = EncoderFit(JOBS[name].regressor, *((240, 40, 9) if name == "wide" else (1200, 2, 9)))
     X, Y = job.inputs()

@@ -187,6 +187,8 @@ def behaviour(page, _):
 def kernel_ridge(page, _):
     arrays(page)
     page.give(runs=[made.array_run(seed, rate=20) for seed in range(3)])
+    page.give(todays_runs=[made.array_run(3, rate=20)])
+    page.swap("n_centers=2000", "n_centers=40")
 
 
 @set_up

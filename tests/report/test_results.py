@@ -139,6 +139,7 @@ MAKERS = {
     "NoiseCeiling": lambda s: cal.noise_ceiling(repeats()),
     "OrderScores": lambda s: cal.score_orders(*orders(), noise(200)),
     "Components": lambda s: cal.volterra(orders()[0]).components(2, 2),
+    "Directions": lambda s: cal.kernel_directions(cal.KernelRidgeCV().fit(noise(60, 3), noise(60))),
     "ReceptiveFields": lambda s: cal.receptive_fields(pictures().model),
     "Tuning": lambda s: cal.probe(pictures().model, 0, experiments=["gratings"]),
     "SiteQuality": lambda s: cal.site_quality(repeats()),

@@ -102,6 +102,16 @@ def test_a_cell_with_no_linear_field_shows_its_second_order_one(written, regress
     assert second["effects"] == ["excites"]
 
 
+def test_a_learned_kernel_shows_its_leading_direction(written):
+    field, runs = np.zeros((2, 10, 1)), []
+    field[1, 3], field[0, 6] = 1, 1
+    for run in following(field, noise=0.1, runs=3, length=150):
+        runs.append(cal.Run(run.stimulus, stream(np.abs(run.response))))
+    _, leading = written(fit(runs, 1, regressor=cal.KernelRidgeCV()))["tuning"]
+    image = leading["panels"]["Receptive field"]["values"][0, 0]
+    np.testing.assert_allclose(np.abs(image), field[..., 0] / 2**0.5, atol=0.15)
+
+
 def test_any_other_regressor_has_scores_and_responses(written):
     runs = following(np.ones((1, 2, 2)))
     found = written(fit(runs[:2], 0, regressor=KNeighborsRegressor()), runs[2])

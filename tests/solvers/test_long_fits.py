@@ -15,6 +15,7 @@ REGRESSORS = {
     "exact": cal.KernelRidgeCV(gamma="scale"),
     "direct": cal.KernelRidgeCV(n_centers=300, solver="direct", gamma="scale"),
     "iterative": cal.KernelRidgeCV(n_centers=300, solver="iterative", tol=1e-6, gamma="scale"),
+    "learned": cal.KernelRidgeCV(n_centers=40),
     "boosting": cal.BoostedVolterra(n_units=8, max_rounds=1, n_components=4),
 }
 each_regressor = pytest.mark.parametrize("name", REGRESSORS)
@@ -53,9 +54,11 @@ def test_the_plan_names_the_steps_that_are_run(name, runs):
     stages, encoder = {}, encoder_of(name)
     encoder.fit(runs, progress=lambda stage, *counts: stages.update({stage: counts}))
     plan, minor = encoder.plan(runs), (*FIRST_PASS, "Merging moments", "Pooling moments")
-    assert [step.name for step in plan.steps] == [each for each in stages if each not in minor]
+    order = sorted if name == "learned" else list  # its several fits take their steps in turn
+    assert order(step.name for step in plan.steps) == order(s for s in stages if s not in minor)
     assert all(done == total for done, total in stages.values())
-    assert plan.solver == name and 0 < plan.memory < plan.budget and plan.seconds > 0
+    assert plan.solver == name.replace("learned", "direct")
+    assert 0 < plan.memory < plan.budget and plan.seconds > 0
     assert encoder.plan(runs[:2]).operations < plan.operations
 
 

@@ -24,6 +24,7 @@ REGRESSORS = {
     "direct": cal.KernelRidgeCV(n_centers=15, solver="direct", gamma="scale"),
     "direct from samples": cal.KernelRidgeCV("linear", n_centers=100, solver="direct"),
     "iterative": cal.KernelRidgeCV(n_centers=100, solver="iterative", tol=1e-5, gamma="scale"),
+    "learned": cal.KernelRidgeCV(n_centers=30),
     "boosting": cal.BoostedVolterra(order=1, n_units=4, max_rounds=1),
 }
 

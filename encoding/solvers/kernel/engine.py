@@ -121,11 +121,8 @@ class Search:
             return "direct"
         if self.penalties.solver != "auto":
             return "iterative" if self.penalties.solver == "iterative" else "direct"
-        count, width, targets = shape.samples, shape.columns, shape.targets
-        size = width if self.on_axes(shape) else self.centres(shape)
-        direct = count * size * (2.2 * size + 2 * (width + targets))
-        direct += (25 + 4 * len(shape.folds)) * size**3
-        iterates = size > EXACT_LIMIT or direct > max(
+        size = shape.columns if self.on_axes(shape) else self.centres(shape)
+        iterates = size > EXACT_LIMIT or direct_operations(shape, size) > max(
             _sweeps(shape, size) + _SKETCH * size**3, _DIRECT_BELOW
         )
         return "iterative" if iterates else "direct"
@@ -184,6 +181,12 @@ def _keeping_samples(task: Task, plan: RidgePlan) -> RidgePlan:
         spills=spills,
         keeps=("features", "responses"),
     )
+
+
+def direct_operations(shape: Shape, size: Any) -> Any:
+    """Of the direct solver with so many centres."""
+    summing = shape.samples * size * (2.2 * size + 2 * (shape.columns + shape.targets))
+    return summing + (25 + 4 * len(shape.folds)) * size**3
 
 
 def _sweeps(shape: Shape, size: int) -> float:

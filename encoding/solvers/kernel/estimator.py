@@ -14,12 +14,14 @@ from encoding.design.lazy import LazyDesign
 from encoding.design.plan import Plan
 from encoding.design.scaling import feature_statistics
 from encoding.design.task import Earlier, Task
+from encoding.solvers.contract import Fit
 from encoding.solvers.estimator import Estimator
 from encoding.solvers.kernel import engine as kernel_engine
 from encoding.solvers.kernel.function import Kernel
+from encoding.solvers.kernel.learned import engine as learned_engine
+from encoding.solvers.kernel.learned.fit import KernelBlend
 from encoding.solvers.kernel.nystrom.direct import Sums
-from encoding.solvers.predictor import PredictorFit
-from encoding.solvers.ridge.estimators import RidgeCV, SharedAlpha, with_labels_of
+from encoding.solvers.ridge.estimators import BandedRidgeCV, RidgeCV, SharedAlpha, with_labels_of
 from encoding.solvers.ridge.planning import LAPACK_LIMIT
 from streams.compute.devices import Device
 from streams.errors import InputError
@@ -30,12 +32,16 @@ _OTHER_NAMES = {"poly": "polynomial", "sigmoid": "tanh"}
 
 @dataclass(eq=False, repr=False)
 class KernelRidgeCV(Estimator):
-    """Kernel ridge regression with a cross-validated penalty for each target.
+    """Kernel ridge regression that learns its kernel, with a penalty for each target.
 
     For each column y of Y it fits f(x) = Σ_j a_j k(x, x_j) + b by minimising ‖y − f‖² + α aᵀKa.
-    The x_j are all the samples if there are at most 10,000, and otherwise 4,000 random ones (the
-    Nyström approximation). Inputs and folds are as for RidgeCV. A Nyström model of an Encoder
-    takes more runs with `Model.update`, and keeps its x_j.
+    The x_j are all the samples if there are at most 10,000, and otherwise up to 4,000 random ones
+    (the Nyström approximation). Inputs and folds are as for RidgeCV. A Nyström model of an Encoder
+    takes more runs with `Model.update`, and keeps its kernel and its x_j.
+
+    Without `gamma`, the kernel is learnt within the training folds: its width, the directions that
+    matter, a linear part, and a weight for each feature space. The fit is then blended with ridge,
+    by the chance that it is the better on held-out samples. See `kernel_directions`.
 
     Parameters
     ----------
@@ -44,16 +50,20 @@ class KernelRidgeCV(Estimator):
         have negative eigenvalues (tanh, or a negative coef0) the penalty is α‖a‖² instead.
     degree : int
     gamma : float or "scale", optional
-        By default, or as "scale", one over the mean squared length of the x that the kernel sees.
+        Fixes the kernel, so that nothing but the penalties is learnt. "scale" is one over the mean
+        squared length of the x that the kernel sees.
     coef0 : float
     n_centers : int, optional
         How many samples serve as x_j. As many as there are samples gives the exact fit.
+    bands : sequence of int, optional
+        The widths of the feature spaces in the columns of X, for a learned kernel. An Encoder
+        knows its own.
     alphas : sequence of float, optional
         By default half-decade steps across the kernel's spectrum.
     center : bool, optional
         Whether a polynomial or tanh kernel sees X less its training mean. By default it does
         unless `gamma` is a number, so that a kernel spelled out is the one that scikit-learn
-        computes.
+        computes. With False, such a kernel is not learnt.
     fit_intercept : bool
     shared_alpha : bool, or a label for each target
         As for RidgeCV. It needs a `gamma`, so that the targets have one kernel.
@@ -62,7 +72,7 @@ class KernelRidgeCV(Estimator):
     tol : float
         The iterative solver's relative residual.
     random_state : int or None
-        Draws the centres.
+        Draws the centres, and the samples that a kernel is learnt from.
     device : str
         "auto", "cpu", "cuda", or a card such as "cuda:1".
     memory : str, optional
@@ -73,6 +83,9 @@ class KernelRidgeCV(Estimator):
     alpha_, cv_r2_ : (targets,)
         `cv_r2_` is the held-out R² at the chosen penalty, and so a little optimistic.
     gamma_ : float
+        Of a learned kernel, the first one's, on directions whose total variance is 1.
+    kernel_share_ : (targets,)
+        The kernel's part in each prediction. The rest is ridge's.
     solver_ : {"exact", "direct", "iterative"}
     unfitted_ : dict
         Why each constant or non-finite target was not fitted. Such targets predict NaN.
@@ -92,6 +105,7 @@ class KernelRidgeCV(Estimator):
     gamma: float | str | None = None
     coef0: float = 1.0
     n_centers: int | None = None
+    bands: Sequence[int] | None = None
     alphas: Sequence[float] | NDArray[Any] | None = None
     center: bool | None = None
     fit_intercept: bool = True
@@ -103,6 +117,22 @@ class KernelRidgeCV(Estimator):
     memory: str | float | None = None
 
     allows_absent = True
+
+    @property
+    def _name(self) -> str:
+        return _OTHER_NAMES.get(self.kernel, self.kernel)
+
+    @property
+    def _learns(self) -> bool:
+        centred = self._name == "rbf" or self.center is None or bool(self.center)
+        return self.gamma is None and self._name != "linear" and centred
+
+    @property
+    def scales_features(self) -> bool:  # type: ignore[override]
+        return self._learns
+
+    def _widths(self, n_features: int) -> Sequence[int]:
+        return BandedRidgeCV(self.bands)._widths(n_features)
 
     def check_settings(self, n_samples: int) -> None:
         def whole(value: Any) -> bool:
@@ -124,6 +154,7 @@ class KernelRidgeCV(Estimator):
                 self.solver in ("auto", "direct", "iterative"),
                 '"auto", "direct" or "iterative"',
             ),
+            "bands": (self.bands is None or self._learns, "left out unless the kernel is learnt"),
         }
         for name, (obeyed, rule) in rules.items():
             if not obeyed:
@@ -135,7 +166,7 @@ class KernelRidgeCV(Estimator):
         return with_labels_of(targets, self)
 
     def _kernel_for(self, design: LazyDesign) -> Kernel:
-        name, bands = _OTHER_NAMES.get(self.kernel, self.kernel), design.bands
+        name, bands = self._name, design.bands
         centres, scales, spreads = feature_statistics(bands, design.recordings, fit_intercept=True)
         origin = np.concatenate(
             [b.steady(c / s) for b, c, s in zip(bands, centres, scales, strict=True)]
@@ -171,23 +202,39 @@ class KernelRidgeCV(Estimator):
         summed = isinstance(earlier.state, Sums)
         return kernel_engine.Search(name == "linear", definite, ridge.penalties(1), centres, summed)
 
-    def plan_design(self, task: Task) -> Plan:
-        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        name = _OTHER_NAMES.get(self.kernel, self.kernel)
-        return self._search(name, self.coef0, task.earlier).plan(task, seed)
+    def _is_learnt(self, earlier: Earlier) -> bool:
+        """More runs leave a kernel as it is, whether it was learnt or fixed."""
+        return isinstance(earlier.state, KernelBlend) if earlier.predictor else self._learns
 
-    def fit_design(self, design: LazyDesign) -> PredictorFit:
+    def plan_design(self, task: Task) -> Plan:
+        if self.bands is not None and list(self.bands) != [band.width for band in task.bands]:
+            raise InputError(
+                f"an Encoder makes each feature space a band; leave out bands={self.bands}"
+            )
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        search = self._search(self._name, self.coef0, task.earlier)
+        if self._is_learnt(task.earlier):
+            return learned_engine.plan(task, search, seed)
+        return search.plan(task, seed)
+
+    def fit_design(self, design: LazyDesign) -> Fit:
         earlier = design.task.earlier
         kernel = earlier.predictor.kernel if earlier.predictor else self._kernel_for(design)
-        return kernel_engine.fit(design, kernel, self._search(kernel.name, kernel.coef0, earlier))
+        search = self._search(kernel.name, kernel.coef0, earlier)
+        if self._is_learnt(earlier) and kernel.name != "linear":
+            return learned_engine.fit(design, kernel, search)
+        return kernel_engine.fit(design, kernel, search)
 
     def fit(self, X: Any, y: Any, *, groups: Any = None) -> Self:
         """Fit, holding out one of `groups` (a label a sample, such as its run) at a time."""
-        found = super().fit(X, y, groups=groups).solution_.regressor
+        fit = super().fit(X, y, groups=groups).solution_
+        learnt = isinstance(fit, KernelBlend)
+        found = (fit.kernels[0] if learnt else fit).regressor
         self.gamma_: float = found.kernel.gamma if found else np.nan
         self.solver_: str | None = found.solver if found else None
+        self.kernel_share_ = self._shaped(fit.share if learnt else np.ones(len(fit.faults)))
         if found is None:
-            self.alpha_ = self.cv_r2_ = self._shaped(np.full(len(self.solution_.faults), np.nan))
+            self.alpha_ = self.cv_r2_ = self._shaped(np.full(len(fit.faults), np.nan))
         return self
 
     def volterra_kernel(

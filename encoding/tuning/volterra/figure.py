@@ -16,15 +16,20 @@ _ACROSS = 4
 def draw_components(
     vectors: Floats, values: Floats, k: int, lags: Floats | None, most_lags: int
 ) -> "Figure":
-    """`vectors` are (components, features), (components, lags, features), or have frames."""
-    from encoding.figures import StandaloneFigure
-
     if not len(values):
         raise InputError(f"there is no component of order {k} to draw: the fit found none")
     kinds = np.where(values > 0, "excitatory", "suppressive") if k % 2 == 0 else [""] * len(values)
     titles = [f"{kind} {value:+.2g}".strip() for kind, value in zip(kinds, values, strict=True)]
+    return draw_vectors(vectors, titles, f"Components of the order-{k} kernel", lags, most_lags)
+
+
+def draw_vectors(
+    vectors: Floats, titles: list[str], heading: str, lags: Floats | None, most_lags: int
+) -> "Figure":
+    """`vectors` are (components, features), (components, lags, features), or have frames."""
+    from encoding.figures import StandaloneFigure
+
     figure = StandaloneFigure(layout="constrained")
-    heading = f"Components of the order-{k} kernel"
     if vectors.ndim > 3 and vectors[0, 0].size > 1:
         heading += _draw_frames(figure, vectors, titles, lags, most_lags)
     else:

@@ -1,6 +1,7 @@
 """Reading a polynomial fit: its kernels, its coefficients, and the few filters behind them."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -27,14 +28,48 @@ Shapes = dict[str, tuple[int, ...]]
 """The shape of each feature space's part of the input: its lags, then its frame."""
 
 
-def _input_shape(shapes: Shapes) -> tuple[int, ...]:
+def input_shape(shapes: Shapes) -> tuple[int, ...]:
     return (
         next(iter(shapes.values())) if len(shapes) == 1 else (sum(map(math.prod, shapes.values())),)
     )
 
 
+class LaggedVectors(Result, ABC):
+    """A few `vectors` in the space of the lagged features, each with one of `values`."""
+
+    values: Floats
+    vectors: Floats
+    shapes: Shapes
+    lags: dict[str, Floats]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def by_space(self) -> dict[str, Floats]:
+        """Each feature space's part of the vectors, (components, lags, *frame)."""
+        edges = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
+        parts = np.split(self.vectors.reshape(len(self), edges[-1]), edges[:-1], axis=1)
+        pairs = zip(self.shapes.items(), parts, strict=True)
+        return {name: part.reshape(len(self), *shape) for (name, shape), part in pairs}
+
+    def plot(self, space: str | None = None, *, most_lags: int = 24) -> "Figure":
+        """A picture of each vector: for frames, one for each lag. By default the first space's.
+
+        Of more frames than `most_lags`, the strongest stretch is drawn, and the title says so.
+        """
+        check_count("most_lags", most_lags, 1)
+        name = next(iter(self.shapes)) if space is None else space
+        if name not in self.shapes:
+            raise InputError(f"name one of the feature spaces, {list(self.shapes)}, not {name!r}")
+        return self._draw(self.by_space[name], self.lags.get(name), most_lags)
+
+    @abstractmethod
+    def _draw(self, vectors: Floats, lags: Floats | None, most_lags: int) -> "Figure": ...
+
+
 @dataclass(frozen=True, eq=False)
-class Components(Result):
+class Components(LaggedVectors):
     """H_k ≈ Σ_i values_i · vectors_i ⊗ ... ⊗ vectors_i, the largest first.
 
     Attributes
@@ -54,9 +89,6 @@ class Components(Result):
     """In seconds, for each feature space of a Model."""
 
     quantities: ClassVar[Quantities] = titled(values="gain of the component")
-
-    def __len__(self) -> int:
-        return len(self.values)
 
     def __repr__(self) -> str:
         return (
@@ -81,24 +113,7 @@ class Components(Result):
     def suppressive(self) -> "Components":
         return self._signed(-1)
 
-    @property
-    def by_space(self) -> dict[str, Floats]:
-        """Each feature space's part of the vectors, (components, lags, *frame)."""
-        edges = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
-        parts = np.split(self.vectors.reshape(len(self), edges[-1]), edges[:-1], axis=1)
-        pairs = zip(self.shapes.items(), parts, strict=True)
-        return {name: part.reshape(len(self), *shape) for (name, shape), part in pairs}
-
-    def plot(self, space: str | None = None, *, most_lags: int = 24) -> "Figure":
-        """A picture of each vector: for frames, one for each lag. By default the first space's.
-
-        Of more frames than `most_lags`, the strongest stretch is drawn, and the title says so.
-        """
-        check_count("most_lags", most_lags, 1)
-        name = next(iter(self.shapes)) if space is None else space
-        if name not in self.shapes:
-            raise InputError(f"name one of the feature spaces, {list(self.shapes)}, not {name!r}")
-        vectors, lags = self.by_space[name], self.lags.get(name)
+    def _draw(self, vectors: Floats, lags: Floats | None, most_lags: int) -> "Figure":
         return draw_components(vectors, self.values, self.k, lags, most_lags)
 
 
@@ -125,7 +140,7 @@ class Volterra:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return _input_shape(self.shapes)
+        return input_shape(self.shapes)
 
     @property
     def n_coefficients(self) -> int:
@@ -170,6 +185,24 @@ def volterra(
         For an estimator fitted on arrays, what a row of X is: (lags, *frame).
     """
     solution = fit_of(fit)
+    target, shapes, lags = layout_of(fit, channel, shape)
+    network = solution.polynomial(target)
+    network = replace(network, weights=_by_lag(network.weights, solution.bands))
+    whole = input_shape(shapes)
+    if about is None:
+        pairs = zip(solution.bands, solution.centres, strict=True)
+        about = np.concatenate([np.tile(mean, band.n_lags) for band, mean in pairs]).reshape(whole)
+    try:
+        point = np.broadcast_to(np.asarray(to_host(about), np.float64), whole)
+    except ValueError:
+        raise InputError(f"`about` must be a number or fit the input's shape, {whole}") from None
+    return Volterra(network, point, shapes, lags)
+
+
+def layout_of(
+    fit: Any, channel: int | str | None, shape: tuple[int, ...] | None
+) -> tuple[int | None, Shapes, dict[str, Floats]]:
+    """A channel's position, and each feature space's shape and lags, in a Model or an estimator."""
     if isinstance(fit, Model):
         if shape is not None:
             raise InputError("a Model knows its own shape; leave out `shape`")
@@ -184,17 +217,7 @@ def volterra(
             raise InputError(f"shape={shape} does not hold X's {fit.n_features_in_} columns")
     if not isinstance(channel, Integral | None):
         raise InputError(f"the channel must be a position, not {channel!r}")
-    network = solution.polynomial(None if channel is None else int(channel))
-    network = replace(network, weights=_by_lag(network.weights, solution.bands))
-    whole = _input_shape(shapes)
-    if about is None:
-        pairs = zip(solution.bands, solution.centres, strict=True)
-        about = np.concatenate([np.tile(mean, band.n_lags) for band, mean in pairs]).reshape(whole)
-    try:
-        point = np.broadcast_to(np.asarray(to_host(about), np.float64), whole)
-    except ValueError:
-        raise InputError(f"`about` must be a number or fit the input's shape, {whole}") from None
-    return Volterra(network, point, shapes, lags)
+    return None if channel is None else int(channel), shapes, lags
 
 
 def fit_of(fitted: Any) -> Fit:

@@ -1,0 +1,1 @@
+"""Learning a kernel from the training folds: its metric, widths and weights."""
