@@ -105,14 +105,19 @@ def bar(data: Path, develop: bool) -> Splits:
         )
 
 
-def figures(data: Path, develop: bool) -> Splits:
-    """Pixels from voxels, with one figure held out at a time."""
+def figures(data: Path, develop: bool, mixed: bool = False) -> Splits:
+    """Pixels from voxels, with one figure held out at a time.
+
+    Each figure is a run, and so a fold. If they are `mixed` in one run, the folds share figures.
+    """
     file = io.loadmat(data / "miyawaki2008" / "V1_mean_figure.mat")
     pixels, voxels = file["I2"].T, file["R2"].T
     which = np.unique(pixels, axis=0, return_inverse=True)[1]
-    for held in () if develop else (which == each for each in range(10)):
-        runs = (run_of(voxels[part], pixels[part]) for part in (~held, held))
-        yield {"features": cal.Raw(), "lags": NOW, "cleaning": SHARED}, *runs
+    runs = [run_of(voxels[which == each], pixels[which == each]) for each in range(10)]
+    for figure, held in enumerate(() if develop else runs):
+        others = [run for run in runs if run is not held]
+        others = [run_of(voxels[which != figure], pixels[which != figure])] if mixed else others
+        yield {"features": cal.Raw(), "lags": NOW, "cleaning": SHARED}, others, held
 
 
 def film(data: Path, develop: bool) -> Splits:
@@ -168,6 +173,7 @@ SETS = {
     "stories": story,
     "bar": bar,
     "miyawaki": figures,
+    "miyawaki_mixed": partial(figures, mixed=True),
     "sherlock": film,
     "place_cells": place,
     "localizer": localizer,
@@ -175,7 +181,7 @@ SETS = {
 
 
 def mean_r(name: str, model: Any, scored: Any) -> float:
-    if name != "miyawaki":
+    if not name.startswith("miyawaki"):
         return float(np.nanmean(model.score(scored, allow_fitted=True).r))
     # A figure's pixels are the same in all its trials, so r is taken across the pixels.
     made, shown = np.asarray(model.predict(scored)), np.asarray(scored.response)

@@ -1,6 +1,6 @@
 """A fit with learned kernels, from start to finish: learn, fit kernels and ridge, and blend."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -85,7 +85,7 @@ def plan(task: Task, search: engine.Search, seed: int) -> Plan:
         roomier = replace(task, resources=replace(task.resources, budget=needed))
         return replace(plan(roomier, search, seed), budget=budget)  # to be refused as a whole
     usual = _with_centres(search, task, _TYPICAL_CENTRES).plan(own, seed)
-    steps = Counter({_LEARNING: operations} if operations else {})
+    steps = defaultdict(float, {_LEARNING: operations} if operations else {})
     for step in (*usual.steps, *ridge.steps):
         steps[step.name] += step.operations
     # What each fit keeps is still held while the next is made.
@@ -182,8 +182,8 @@ def _fit_ridge(
     bands = all_scaled(design.task.bands) if learning.scales_ridge else design.task.bands
     task, ridge = replace(design.task, bands=bands), _ridge(design.task, search)
     centres, scales, _ = feature_statistics(bands, design.recordings, fit_intercept=True)
-    own = {"bands": bands, "centres": centres, "scales": scales, "task": task, "folds": folds}
-    return ridge.fit_design(replace(design, plan=ridge.plan_design(task), **own))
+    design = replace(design, bands=bands, centres=centres, scales=scales, task=task, folds=folds)
+    return ridge.fit_design(replace(design, plan=ridge.plan_design(task)))
 
 
 def kernel_shares(leads: Values, noise: float, doubt: float) -> Values:

@@ -91,7 +91,9 @@ def learn(
     spaces, family = band_slices(design.bands), replace(family, gamma=FIRST_GAMMA)
     scaled, total = _units(design)
     fold = together(held_out_folds(design.folds))
-    train, test = (positions_in(design, each.any(axis=0)) for each in (fold.train, fold.test))
+    train, test = (
+        positions_in(design, np.asarray(each.any(axis=0))) for each in (fold.train, fold.test)
+    )
     seen = np.zeros(fold.train.shape[1], bool)
     if min(len(train), len(test)) < _FEWEST_TESTED:
         kernel = LearnedKernel.of([Term.of(family, 0, scaled / np.sqrt(total))])
@@ -125,7 +127,7 @@ def _units(design: LazyDesign) -> tuple[Values, float]:
     shares = np.where(sizes > 0, 1 / np.where(sizes > 0, sizes, 1), 0)
     factors = design.factors
     scaled = column_factors(bands, scales, shares) / np.where(factors > 0, factors, np.inf)
-    return scaled, float(max(1, np.count_nonzero(sizes)))
+    return scaled, float(np.count_nonzero(sizes) or 1)
 
 
 def _in_best_units(search: KernelSearch, given: Values | None) -> tuple[Trial, KernelSearch]:

@@ -39,7 +39,7 @@ def together(folds: Folds) -> Folds:
     """One fold that holds out what any of them does."""
     if not len(folds):
         return folds
-    return Folds(folds.train.all(axis=0, keepdims=True), folds.test.any(axis=0, keepdims=True))
+    return Folds(np.atleast_2d(folds.train.all(axis=0)), np.atleast_2d(folds.test.any(axis=0)))
 
 
 def positions_in(design: LazyDesign, cells: Flags) -> Indices:

@@ -142,7 +142,9 @@ class KernelSearch:
         values = kernel.against(trial.centres, device, np.float64)(self._points) @ trial.duals
         return values - device.xp.mean(values, axis=0)
 
-    def _gradients(self, term: Term, trial: Trial, duals: Array, axes: Array) -> Iterator[Array]:
+    def _gradients(
+        self, term: Term, trial: Trial, duals: Array, axes: Array | None
+    ) -> Iterator[Array]:
         device = self.sample.device
         points, centres = term.view(self._points, device), term.view(trial.centres, device)
         return term.gradients(points, centres, duals, device, axes)

@@ -53,7 +53,12 @@ class Term:
         return whole
 
     def gradients(
-        self, points: Array, centres: Array, duals: Array, device: Device = HOST, axes: Array = None
+        self,
+        points: Array,
+        centres: Array,
+        duals: Array,
+        device: Device = HOST,
+        axes: Array | None = None,
     ) -> Iterator[Array]:
         """∇_z Σ_j a_j · weight · k(z, c_j), (points, directions), for each column a of `duals`.
 
@@ -152,7 +157,10 @@ class LearnedKernelFit(KernelFit):
 
     def _by_term(self) -> Iterator[tuple[Term, KernelFit]]:
         for term in self.kernel.terms:
-            own = {"kernel": term.kernel, "centres": term.view(np.asarray(self.centres))}
+            own: dict[str, Any] = {
+                "kernel": term.kernel,
+                "centres": term.view(np.asarray(self.centres)),
+            }
             yield term, KernelFit(**vars(self) | own)
 
     def slopes(self, targets: Indices) -> Values:

@@ -47,7 +47,7 @@ class Trial:
 
     def beats(self, other: "Trial", standard_errors: float = 0.0) -> bool:
         """Whether its mean R² is higher, by so many `standard_errors` of the difference."""
-        doubt = standard_errors * standard_error((other.errors - self.errors).mean(axis=1))
+        doubt = standard_errors * float(standard_error((other.errors - self.errors).mean(axis=1)))
         return bool(self.r2 - other.r2 > max(doubt, _LEAST_GAIN, _LEAST_SHARE * other.stake))
 
 
