@@ -156,11 +156,15 @@ def by_run(
     if format_1:
         most = np.maximum.accumulate(own_samples)
         whole_runs = bool(np.any(most <= _MOST_IN_A_RUN * np.cumsum(own_samples)))
+    # Once the folds are all taken, repeats take no turn. Or 20 showings of each stimulus in a row
+    # would put every first showing in one fold.
+    places, firsts = np.arange(len(lengths)), (2 * own_samples > lengths) | format_1
+    places[MOST_FOLDS:] = (np.cumsum(firsts) - firsts)[MOST_FOLDS:] % MOST_FOLDS
     cells = np.empty(starts[-1], np.int16)
     for run, (again, first) in enumerate(repeats):
         own = cells[starts[run] : starts[run + 1]]
-        own[:] = run % MOST_FOLDS * _PARTS
-        if run % MOST_FOLDS in blocked or (not whole_runs and (format_1 or run == longest)):
+        own[:] = places[run] * _PARTS
+        if places[run] in blocked or (not whole_runs and (format_1 or run == longest)):
             new = np.ones(len(own), bool)
             new[again] = False
             own[new] = own[0] + _parts(int(new.sum()), span)
@@ -184,7 +188,7 @@ def by_run(
         test = run_of == np.arange(MOST_FOLDS)[:, None]
         folds = Folds(~test, test)
     else:
-        others = (run_of != longest % MOST_FOLDS) & (not format_1)
+        others = (run_of != places[longest]) & (not format_1)
         folds = Folds((distance > 1) | others, (distance == 0) & ~others)
     folds = Folds(*(np.pad(each, ((0, 0), (0, 1))) for each in (folds.train, folds.test)))
     return np.split(cells, starts[1:-1]), folds

@@ -80,7 +80,8 @@ class HeldOutPairs:
             own = predictor.unscaled
         noise, history = own.noise or CountNoise(), history and own.with_history is not None
         if metric in COUNT_METRICS and history and own.with_history is not None:
-            own, noise = replace(own, predictions=own.with_history[:1]), own.with_history[1]
+            series, noise = own.with_history
+            own = replace(own, predictions=[series])
         if isinstance(like, Model | CrossValidation):
             other = _predicted(like, runs or own.runs, device, None, work)
         if other and [len(each) for each in other.seen] == [len(each) for each in own.seen]:

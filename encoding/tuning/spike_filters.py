@@ -41,7 +41,7 @@ class Coupling:
     @property
     def strength(self) -> Values:
         """Each filter's value where it is largest in size. It is negative for inhibition."""
-        return np.take_along_axis(self.filters, self._peak[None], axis=0)[0]
+        return np.asarray(np.take_along_axis(self.filters, self._peak[None], axis=0)[0])
 
     @property
     def _peak(self) -> Any:
@@ -49,7 +49,7 @@ class Coupling:
 
     @property
     def found(self) -> Flags:
-        return (self.q <= self.fdr) & (self.strength != 0)
+        return np.asarray((self.q <= self.fdr) & (self.strength != 0))
 
     @property
     def table(self) -> "pd.DataFrame":
@@ -178,7 +178,8 @@ def spike_filters(model: Model, *, fdr: float = 0.05) -> SpikeFilters:
 
     def by_channel(values: Values, axes: int) -> Values:
         whole = np.full((*values.shape[:-axes], *[count] * axes), np.nan)
-        whole[(..., *np.ix_(*[own] * axes))] = values
+        places: Any = (..., *np.ix_(*[own] * axes))
+        whole[places] = values
         whole[..., unfitted] = np.nan
         return whole
 
@@ -188,7 +189,7 @@ def spike_filters(model: Model, *, fdr: float = 0.05) -> SpikeFilters:
     history, coupling = by_channel(feedback.history_filters(), 1), None
     if (filters := feedback.coupling_filters()) is not None:
         statistic = by_channel(np.asarray(feedback.statistic).T, 2)
-        p = chi2.sf(statistic, np.shape(feedback.coupling_basis)[1])
+        p = chi2.sf(statistic, np.asarray(feedback.coupling_basis).shape[1])
         q, tested = np.full(p.shape, np.nan), np.isfinite(p)
         q[tested] = false_discovery_control(p[tested], method="by")
         coupling = Coupling(by_channel(filters, 2), lags(filters), statistic, p, q, fdr)

@@ -118,3 +118,14 @@ def test_study_files_fit_report_and_compare_it(runs, tmp_path):
     np.testing.assert_allclose(found.maps["b"], a.maps["bits_per_spike"])
     assert found.maps["difference"].mean() < 0
     assert "a given the stimulus alone, b the stimulus and" in str(found.summary["findings"])
+
+
+def test_twenty_trials_of_each_stimulus_in_a_row_leave_stimuli_to_hold_out():
+    rng = np.random.default_rng(0)
+    trials = [
+        cal.Run(*(cal.Stream.from_array(each, 200) for each in (x, rng.poisson(np.exp(x[:, :1])))))
+        for x in rng.standard_normal((3, 100, 2))
+        for _ in range(20)
+    ]
+    for regressor in (cal.PoissonGLM(), cal.RidgeCV()):
+        assert cal.Encoder(cal.Raw(), cal.Lags(0, 0), regressor).fit(trials).cv_r2[0] > 0.2

@@ -89,7 +89,7 @@ class CountFit(PredictorFit):
 
     @property
     def noise_with_history(self) -> CountNoise | None:
-        return self.whole and self._noise(self.whole)
+        return None if self.whole is None else self._noise(self.whole)
 
     def _noise(self, rates: Rates) -> CountNoise:
         if self.family.noise != "negative_binomial":

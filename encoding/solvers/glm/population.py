@@ -255,7 +255,10 @@ class _Batch:
         for weights in (start, self.weights[free]):
             self.metric.measure(weights, free, exact=True)
             factors.append(
-                [self.metric.factor(u, p, 1.0) for u, p in zip(free, penalties, strict=True)]
+                [
+                    self.metric.factor(u, p, 1.0)
+                    for u, p in zip(free.tolist(), penalties, strict=True)
+                ]
             )
         for unit, before, after in zip(free, *factors, strict=True):
             self.diverged[unit] = np.sum(np.linalg.solve(before.T, after.T) ** 2) > _FLATTENED
