@@ -71,7 +71,7 @@ def main(argv: list[str] | None = None) -> int:
         *planted, probed = (filtered(cell, run) for run in (*runs, test))
         rates = [cell.rate(each)[:, None] / RATE for each in planted]
         units = np.concatenate([cell.in_time(each) for each in planted])[::3]
-        for label, some in {"subunits": units[:, :SUBUNITS], "all filters": units}.items():
+        for label, some in {"subunits": units[:, :SUBUNITS], "filters": units}.items():
             terms = PolynomialFeatures(2).fit_transform(some / some.std(axis=0))
             share = explained(terms, np.concatenate(rates)[::3])
             report.row(f"The best quadratic of the planted {label}", f"{share:.1%} of the rate")

@@ -170,7 +170,7 @@ def test_decoders_use_the_curve_or_refuse(model):
 
 
 def test_all_that_a_fit_can_be_asked_reaches_the_regressors_fit():
-    own = {"is_linear", "splits_by_band", "with_penalties", "fresh_regressor"}
+    own = {"is_linear", "splits_by_band", "with_penalties", "fresh_regressor", "checked_target"}
     assert {name for name in vars(Fit).keys() - vars(CurvedFit).keys() if name[0] != "_"} == own
 
 

@@ -17,7 +17,7 @@ from encoding.solvers.volterra.poisson import AT_REST
 from encoding.solvers.volterra.resuming import Start, joined
 from encoding.solvers.volterra.rounds import Booster, Settings
 from encoding.solvers.volterra.samples import Samples, roles
-from encoding.solvers.volterra.sharing import JointFits, Readout
+from encoding.solvers.volterra.sharing import JointFits, SharedPart
 from encoding.solvers.volterra.tally import Tally
 from encoding.solvers.volterra.whitening import Whitening, learn_whitenings, whitened_frames
 from encoding.solvers.volterra.workbench import Workbench, ensemble_of
@@ -110,7 +110,7 @@ def _boost_group(
     which: Indices,
     bench: Workbench,
     start: Start | None,
-    readout: Readout | None,
+    readout: SharedPart | None,
     report: Callable[[int, int], None] | None,
 ) -> list[tuple[Ensemble, Values]]:
     """Each target's own ensemble, and how far to trust it against the shared `readout`."""

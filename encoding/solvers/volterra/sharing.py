@@ -87,19 +87,19 @@ class _Together(Booster):
             target.own.append(float(step))
 
 
-class Readout(NamedTuple):
+class SharedPart(NamedTuple):
     """Shared networks on the whitened frames, and `steps` of (targets, orders, networks)."""
 
     layers: list[Parameters]
     steps: Values
 
-    def of_targets(self, places: Indices) -> "Readout":
+    def of_targets(self, places: Indices) -> "SharedPart":
         def cut(outputs: Array) -> Array:
             by_target = np.asarray(outputs).reshape(outputs.shape[1], len(self.steps), -1)
             return by_target[:, places].reshape(1, len(by_target), -1)
 
         layers = [each | {"outputs": cut(each["outputs"])} for each in self.layers]
-        return Readout(layers, np.asarray(self.steps)[places])
+        return SharedPart(layers, np.asarray(self.steps)[places])
 
     @staticmethod
     def learner(like: Learner, settings: Settings) -> Learner:
@@ -172,10 +172,10 @@ class JointFits:
             [[own[each], *rest] for own, each, rest in zip(tried, chosen, more, strict=True)]
         )
 
-    def readout(self, which: Indices) -> Readout:
+    def readout(self, which: Indices) -> SharedPart:
         """The first fit of some targets of one group."""
         first = next(each for each, *_ in self.groups if which[0] <= each.networks.targets[-1])
-        return Readout(first.layers, first.steps).of_targets(which - first.networks.targets[0])
+        return SharedPart(first.layers, first.steps).of_targets(which - first.networks.targets[0])
 
     def screen(self, work: Workspace, bench: Workbench, needs: Needs) -> list[Indices]:
         """In each group, the targets that hold more than the shared networks found."""
@@ -230,7 +230,7 @@ def _finished(pausing: Generator[None, None, T]) -> T:
 def _fit_together(
     which: Indices, bench: Workbench, turn: int, role: list[NDArray[np.int8]] | None, tempered: bool
 ) -> _JointFit:
-    settings, usual = bench.settings, Readout.learner(bench.learner(), bench.settings)
+    settings, usual = bench.settings, SharedPart.learner(bench.learner(), bench.settings)
     gains = [each.tempering() for each in bench.whitenings] if tempered else None
     samples, units = usual.samples.variant(role, gains), shared_units(settings)
     network = SharedNetwork(samples, units, settings.order) if tempered else usual.network
@@ -261,7 +261,7 @@ def _fit_together(
 
 
 @steady_rounding()
-def _screen_group(which: Indices, bench: Workbench, readout: Readout) -> Flags:
+def _screen_group(which: Indices, bench: Workbench, readout: SharedPart) -> Flags:
     usual, settings = bench.learner(), replace(bench.settings, units=SCOUT_UNITS, subsample=1)
     network = VolterraNetwork(usual.samples, SCOUT_UNITS, settings.order)
     learner = Learner(network, usual.samples, usual.nuisance)
