@@ -145,7 +145,7 @@ class LearnedKernel(Kernel):
             else:
                 total += matrix
             del matrix
-        return total  # type: ignore[no-any-return]
+        return total
 
 
 @storable("learned kernel fit")
