@@ -4,7 +4,8 @@
 
 A rat runs on a linear track for 15 minutes, of which the last 3 are held out. The model is fitted
 once through Python, and once from place_cells.toml on the tables that this writes into the output
-folder. As a control, the positions are moved in time by 5 minutes.
+folder. As a control, the positions are moved in time by 5 minutes. The scores are not blind: the
+penalty at which the GLM's search starts was given a floor after they had been seen.
 
 DATA/place_cells_nelpy/linear_track.npz holds `spike_time` and `spike_unit`, and `position_time` and
 `position_xy` in camera pixels. They are from the linear track of nelpy's example data (MIT).

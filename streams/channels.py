@@ -1,6 +1,8 @@
 """What the columns of a stream are."""
 
+import json
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -64,8 +66,19 @@ class Columns(Channels):
         return self.properties
 
 
-MATCHED = "matched"
-"""The sorting of units whose names say which cell they are."""
+_MATCHED = "matched "
+
+
+def matched_sorting(sortings: Mapping[str, str | None]) -> str:
+    """The sorting of units whose names say which cell they are, from each session's own."""
+    return _MATCHED + json.dumps(dict(sortings), sort_keys=True)
+
+
+def matched_sessions(sorting: str | None) -> dict[str, str | None]:
+    """What `matched_sorting` was given. Empty for any other sorting."""
+    if sorting is None or not sorting.startswith(_MATCHED + '{"'):
+        return {}
+    return dict(json.loads(sorting.removeprefix(_MATCHED)))
 
 
 @storable("units")
@@ -76,10 +89,25 @@ class Units(Columns):
     sorting: str
 
     def difference(self, other: Channels) -> str | None:
-        if isinstance(other, Units) and other.sorting != self.sorting:
+        sorted_apart = isinstance(other, Units) and self.conflict(other.sorting)
+        return sorted_apart or super().difference(other)
+
+    def conflict(self, sorting: str) -> str | None:
+        """In words, why equal names in another `sorting` are not these cells."""
+        mine, theirs = matched_sessions(self.sorting), matched_sessions(sorting)
+        if mine and theirs:
+            other = [k for k in mine if mine[k] and theirs.get(k) not in (None, mine[k])]
+            if not other:
+                return None
             return (
-                "they come from two sortings, in which equal cluster numbers are not one cell. "
-                "Join the sessions with `match_units`, or if they were sorted together, give "
-                "`read_spikes` the same `sorting` for each"
+                f"session {other[0]} stands for two sortings, in which equal cluster numbers are "
+                "not one cell. Give each a name of its own, or fit again if it was sorted anew. If "
+                "they are one, give `read_spikes` the same `sorting` for each"
             )
-        return super().difference(other)
+        if sorting == self.sorting:
+            return None
+        return (
+            "they come from two sortings, in which equal cluster numbers are not one cell. "
+            "Join the sessions with `match_units`, or if they were sorted together, give "
+            "`read_spikes` the same `sorting` for each"
+        )

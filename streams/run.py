@@ -13,6 +13,7 @@ from streams.errors import InputError
 from streams.events import EventTable
 from streams.signals.alignment import beside, frames_of, is_on_recording_clock, refuse_two_clocks
 from streams.signals.gaps import bridged, in_gaps
+from streams.signals.retimed import is_stamped
 from streams.sources import SlicedSource
 from streams.stream import Stream, streams_of
 
@@ -102,7 +103,15 @@ class Run:
         self.valid = None if valid.all() else valid
 
     def _is_stamped(self, stimulus: Stream) -> bool:
-        return stimulus.clock != self.response.clock and is_on_recording_clock(stimulus)
+        if not is_on_recording_clock(stimulus):
+            return False
+        if stimulus.clock != self.response.clock:
+            return True
+        # Counts by frame have this clock by chance, unless there are no frames but the signal's.
+        others = self.stimulus.values() if isinstance(self.stimulus, Mapping) else ()
+        return frames_of(self.response) is not None and any(
+            isinstance(each, Stream) and not is_stamped(each.source) for each in others
+        )
 
     def _check_length(self, values: NDArray[Any], what: str) -> None:
         if values.ndim == 0 or len(values) != len(self.response):

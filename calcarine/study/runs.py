@@ -15,11 +15,13 @@ from calcarine.study.schema import ConfoundsTable
 from calcarine.study.sessions import match_sessions
 from calcarine.study.spikes import Counted, SpikeFiles, read_counts
 from streams.channels import Channels
+from streams.events import EventTable
 from streams.geometry import Voxels
 from streams.io.bids import runs as bids
 from streams.io.bids.files import Label
 from streams.io.brain.repetition import applicable_sidecars
 from streams.run import Run, Stimulus
+from streams.signals.bins import ROUNDING
 from streams.storage.files import is_litter
 from streams.stream import Stream
 
@@ -148,10 +150,11 @@ def _part_of(whole: Run, files: RunFiles) -> Run:
     if (length := len(whole.response)) < 2 * files.part[1]:
         raise SettingError("parts", f"is too many for the {length} samples of {whole}")
     rows = files.rows(length)
-    response, stimuli = whole.response[rows], {}
+    response, stimuli = whole.response[rows], dict[str, Stimulus]()
     for name, shown in whole.stimulus.items():
         if not isinstance(shown, Stream):
-            raise SettingError("parts", f"cuts frames, images and arrays, but not {shown.name}")
+            stimuli[name] = _events_during(shown, response)
+            continue
         first, last = (
             (t - shown.start) * shown.rate for t in (response.start, response.clock.stop)
         )
@@ -161,6 +164,15 @@ def _part_of(whole: Run, files: RunFiles) -> Run:
     )
     identity = whole.identity[rows] if isinstance(whole.identity, np.ndarray) else whole.identity
     return Run(stimuli, response, files.labels, valid=valid, confounds=confounds, identity=identity)
+
+
+def _events_during(events: EventTable, response: Stream) -> EventTable:
+    start, stop = float(response.start), float(response.clock.stop)
+    begun = (events.onset >= start - ROUNDING) | (events.onset + events.duration > start + ROUNDING)
+    own = begun & (events.onset < stop - ROUNDING)
+    columns = (events.onset, events.duration, events.type, events.amplitude)
+    name = f"{events.name} from {start:g} to {stop:g} s"
+    return EventTable(*(each[own] for each in columns), name=name)
 
 
 def open_runs(

@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from calcarine.study.inputs import Input
 from calcarine.study.kinds import SettingError
 from calcarine.study.spikes import SpikeFiles
-from streams.channels import MATCHED, Channels, Units
+from streams.channels import Channels, Units, matched_sessions
 from streams.ephys.sessions import cells_of, with_units
 from streams.ephys.spikes import Spikes
+from streams.errors import InputError
 from streams.storage.files import path_from
 
 _SAY_WHICH = (
@@ -43,7 +45,7 @@ def match_sessions(
     if like is None:
         apart = bool(tables) or len({files.read(run.response).sorting for run in runs} - {None}) > 1
     else:
-        apart = isinstance(like, Units) and like.sorting == MATCHED
+        apart = isinstance(like, Units) and bool(matched_sessions(like.sorting))
     if not runs or not apart:
         return
     key = f"{runs[0].response.table}.matches"
@@ -54,6 +56,11 @@ def match_sessions(
     for run, session in zip(runs, sessions, strict=True):
         first.setdefault(session, files.read(run.response))
     named = cells_of(first, matches, complete=like is None)
+    sorting = str(named[sessions[0]].sorting)
+    if isinstance(like, Units):
+        if conflict := like.conflict(sorting):
+            raise InputError(f"the spikes are not the model's: {conflict}")
+        sorting = like.sorting
     cells = [
         named[session]
         if (own := files.read(run.response)) is first[session]
@@ -81,7 +88,7 @@ def match_sessions(
             _LOG.warning(
                 "%d units of %s are not in the model, and are left out.", left_out, each.name
             )
-        files.matched[files.key(run.response)] = with_units(each, names)
+        files.matched[files.key(run.response)] = replace(with_units(each, names), sorting=sorting)
 
 
 def _sessions(runs: Sequence[SessionRun], files: SpikeFiles, folder: Path) -> list[str]:

@@ -93,7 +93,7 @@ def trials_for(spikes: Spikes, stimuli: NamedStimuli, trial_table: Path) -> Tria
     """Grouped by image or, if the `stimuli` are all factors, by each combination of those."""
     trials = trials_of(spikes, trial_table, bool(_streams(stimuli)))
     tables = [each for each in stimuli.values() if isinstance(each, EventTable)]
-    if len(tables) < len(stimuli) or any(len(each) % len(trials) for each in tables):
+    if len(tables) < len(stimuli):
         return trials
     terms = dict.fromkeys(t.partition("=")[0] for each in tables for t in each.types)
     names = [n for term in terms for n in ([term] if term in trials.factors else term.split(":"))]

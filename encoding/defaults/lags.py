@@ -17,6 +17,7 @@ from encoding.holdout.marks import of_rows
 from encoding.holdout.matching import match
 from encoding.lags import Lags, lags_in_samples
 from streams.cleaning import kind_of
+from streams.ephys.trials import trial_seconds
 from streams.errors import InputError
 from streams.matrices import Flags, Indices, Values
 from streams.run import Run
@@ -42,7 +43,8 @@ _FAINT = 0.02
 
 def lags_of_kind(runs: Sequence[Run]) -> Lags | None:
     """The lags that the responses' kind leaves no doubt of, so that nothing is measured."""
-    return Lags(0, 0) if kind_of(runs) == "trials" else None
+    trials = kind_of(runs) == "trials" or all(trial_seconds(run.response) for run in runs)
+    return Lags(0, 0) if trials else None
 
 
 def usual_window(runs: Sequence[Run]) -> Window | None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from encoding.holdout.folds import BLOCKS, deal, gap_beside_blocks
 from encoding.holdout.showings import Showings
-from streams.channels import MATCHED, Units
+from streams.channels import Units, matched_sessions
 from streams.errors import InputError
 from streams.matrices import Flags
 from streams.run import Run
@@ -119,7 +119,7 @@ def make_splits(
 def _strands_units(runs: Sequence[Run], splits: Splits) -> bool:
     """Whether some cell of matched sessions has nearly all its samples in one fold."""
     channels = runs[0].response.channels
-    if not isinstance(channels, Units) or channels.sorting != MATCHED:
+    if not isinstance(channels, Units) or not matched_sessions(channels.sorting):
         return False
     counts = np.zeros((len(splits.names), len(channels)))
     for run, own in zip(runs, splits.by_run(splits.fold), strict=True):

@@ -110,4 +110,4 @@ def _unshared(value: Any) -> Any:
 def _as_data(value: Any) -> Any:
     if hasattr(value, "get_params") and not isinstance(value, type):
         return RegressorSettings.of(type(value), value.get_params(deep=False))
-    return value
+    return np.array(value) if hasattr(value, "to_numpy") else value  # as a table's column is

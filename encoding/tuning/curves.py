@@ -15,6 +15,7 @@ from encoding.tuning.panels import chosen, merit_of, panels
 from streams.channels import Channels, Columns
 from streams.cleaning import kind_of
 from streams.compute.devices import HOST
+from streams.ephys.trials import trial_seconds
 from streams.errors import InputError, listed
 from streams.matrices import Values
 from streams.run import Run
@@ -151,14 +152,26 @@ def tuning_curves(
         values[(share < _SELDOM) & (len(axes.grid) > 1)] = np.nan
     else:
         counts = kind_of(listed_runs := as_runs(runs)) == "counts"
-        sums, seconds = _binned(model, name, axes, listed_runs)
-        unit, gain = ("spikes/s", model.rate) if counts and _keeps_units(model) else ("", 1.0)
+        step = _seconds_a_sample(model, listed_runs)
+        sums, samples = _binned(model, name, axes, listed_runs)
+        seconds = step * samples
+        unit, gain = ("spikes/s", 1 / step) if counts and _keeps_units(model) else ("", 1.0)
         values = np.where((seconds == 0)[:, None] & (len(axes.grid) > 1), np.nan, gain * values)
         occupancy = seconds.reshape(shape[:-1])
         measured = gain * sums.reshape(shape) if _keeps_units(model) else None
     merit = merit_of(model, np.fmax.reduce(values) - np.fmin.reduce(values))
     found = values.reshape(shape), axes.grid, axes.names, unit, measured, occupancy
     return TuningCurves(*found, model.channels, merit)
+
+
+def _seconds_a_sample(model: Model, runs: list[Run]) -> float:
+    steps = {trial_seconds(run.response) or 1 / model.rate for run in runs}
+    if len(steps) > 1:
+        raise InputError(
+            f"these runs count spikes for {min(steps):g} s and for {max(steps):g} s; give runs "
+            "with the window that the model was fitted on"
+        )
+    return steps.pop()
 
 
 def _keeps_units(model: Model) -> bool:
@@ -236,7 +249,7 @@ def _steady_responses(model: Model, space: str, axes: _Axes) -> Values:
 
 
 def _binned(model: Model, space: str, axes: _Axes, runs: list[Run]) -> tuple[Values, Values]:
-    """The mean response at each point, (points, channels), and the seconds spent there."""
+    """The mean response at each point, (points, channels), and the samples spent there."""
     from scipy.sparse import csr_array
 
     size = int(np.prod(list(map(len, axes.grid))))
@@ -262,4 +275,4 @@ def _binned(model: Model, space: str, axes: _Axes, runs: list[Run]) -> tuple[Val
             sums += share @ np.where(np.isfinite(values), values, 0)
             counts += share @ np.isfinite(values).astype(float)
             samples += share.sum(axis=1)
-    return sums / np.where(counts > 0, counts, np.nan), samples / model.rate
+    return sums / np.where(counts > 0, counts, np.nan), samples

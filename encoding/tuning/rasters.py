@@ -11,7 +11,7 @@ from encoding.results import Maps, Quantities, Quantity, Result
 from encoding.tuning.course import is_by_time
 from encoding.tuning.panels import chosen, names_of, panels
 from streams.channels import Channels
-from streams.ephys.trials import PSTH, Trials, mean_of_repeats, stack_repeats
+from streams.ephys.trials import PSTH, Trials, mean_of_repeats, stack_repeats, trial_seconds
 from streams.errors import InputError, listed
 from streams.matrices import Values
 from streams.run import Run, Stimuli
@@ -161,7 +161,7 @@ def _by_trial(model: Model, trials: Trials, run: Any, psth: PSTH, width: float) 
 
 
 def _in_a_run(model: Model, trials: Trials, run: Run, edges: Values) -> Values:
-    if isinstance(getattr(run.response.source, "bins", None), Bins) and not frames_of(run.response):
+    if trial_seconds(run.response):
         raise InputError("this run has one count a trial; make it with trials.run(..., width=)")
     predicted, recorded = (
         model.predict(run),

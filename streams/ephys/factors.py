@@ -1,7 +1,8 @@
 """Tables with a row for each trial, and a column for each factor of an experiment."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,16 @@ def read_factors(path: PathLike, factors: str | Sequence[str]) -> EventTable:
     for each combination of two factors.
     """
     found = onsets_and_factors(path)[1]
-    try:
+    with naming(path):
         return as_events(found, factors, str(path))
+
+
+@contextmanager
+def naming(table: Any) -> Iterator[None]:
+    """Errors name the `table`, if it is a file."""
+    try:
+        yield
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        if not isinstance(table, str | os.PathLike):
+            raise
+        raise InputError(f"{table}: {error}") from None

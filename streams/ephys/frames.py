@@ -18,7 +18,7 @@ SETTLE = 0.3
 """Seconds for which a response is taken to remember a frame that went wrong."""
 
 # In frame periods. 24 frames/s on a 60 Hz screen alternates between 0.8 and 1.2, and is on time.
-_SHORTEST, _LONGEST = 0.6, 1.4
+SHORTEST, LONGEST = 0.6, 1.4
 _RATE_TOLERANCE = 0.02
 _LARGEST_DRIFT = 0.01
 
@@ -81,9 +81,9 @@ class FrameTimes:
         beyond = frames - np.clip(frames, shown[0], shown[-1])
         edges = np.interp(frames, shown, given[shown]) + period * beyond
         lengths = np.diff(edges) / period
-        held = lengths > _LONGEST
+        held = lengths > LONGEST
         stops = np.where(held, edges[:-1] + period, edges[1:])
-        irregular = held | (lengths < _SHORTEST) | np.isnan(given[:count])
+        irregular = held | (lengths < SHORTEST) | np.isnan(given[:count])
         return cls(FrameBins(edges[:-1], stops), irregular, period)
 
     def events(self, events: EventTable, clock: Clock) -> EventTable:
@@ -109,7 +109,7 @@ class FrameTimes:
 
 
 def _measured_period(steps: NDArray[np.float64], nominal: float, name: str) -> float:
-    on_time = steps[(steps > _SHORTEST * nominal) & (steps < _LONGEST * nominal)]
+    on_time = steps[(steps > SHORTEST * nominal) & (steps < LONGEST * nominal)]
     period = float(on_time.mean() if 2 * len(on_time) >= len(steps) else np.median(steps))
     # A few frames cannot show their rate more finely than they jitter.
     if abs(period / nominal - 1) > max(_RATE_TOLERANCE, 0.5 / len(steps)):

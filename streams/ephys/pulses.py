@@ -5,8 +5,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from streams.ephys.frames import transfer_times
-from streams.errors import InputError, listed
+from streams.ephys.frames import LONGEST, SHORTEST, transfer_times
+from streams.errors import InputError, first_true, listed
 from streams.sources import spans
 from streams.stream import Stream, streams_of
 
@@ -69,7 +69,8 @@ def find_frames(
     """The time of each frame of a `stimulus`, from a photodiode's or a TTL line's `trace`.
 
     The result is what `spikes.run` takes. If edges are lacking, and the pauses account for exactly
-    that many, those frames were skipped and their times are NaN. Any other mismatch is an error.
+    that many, those frames were skipped and their times are NaN. One more edge may mark the end.
+    Any other mismatch is an error.
 
     Parameters
     ----------
@@ -100,6 +101,8 @@ def find_frames(
             '`edges` ("both" if the patch alternates), `every` and `debounce`, and slice the trace '
             "to one showing"
         )
+    if len(times) > count:
+        _check_last_is_extra(times, period, trace.name)
     if every == 1:
         return times[:count]
     shown = np.isfinite(times[:count])
@@ -107,6 +110,18 @@ def find_frames(
         return transfer_times(stimulus.times, marked[shown], times[:count][shown])
     except InputError as error:
         raise InputError(f"{trace.name}: {error}") from None
+
+
+def _check_last_is_extra(times: NDArray[np.float64], period: float, name: str) -> None:
+    """One edge too many may mark the end. Anywhere else it would shift frames by one."""
+    steps = np.diff(times)[:-1] / period
+    odd = (steps < SHORTEST) | ((steps > LONGEST) & (np.arange(len(steps)) == 0))
+    if (at := first_true(odd)) is not None:
+        raise InputError(
+            f"{name} has one edge too many, and those at {times[at]:.4f} and {times[at + 1]:.4f} s "
+            f"are not {period:.4g} s apart, so one of them may be no frame's. Slice the trace to "
+            "the frames' own edges, or take them from edge_times"
+        )
 
 
 def _line(trace: Stream, channel: int | str | None, bit: int | None) -> Stream:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from streams.channels import MATCHED
+from streams.channels import matched_sorting
 from streams.ephys.spikes import Spikes
 from streams.ephys.trains import unit_name
 from streams.ephys.trials import as_labels
@@ -86,12 +86,12 @@ def cells_of(
         _LOG.warning(
             "The matches of %s are not used: no such session.", listed(sorted(set(unknown)))
         )
-    found = {}
+    found, sorting = {}, matched_sorting({k: each.sorting for k, each in by_name.items()})
     for key, (session, spikes) in zip(sessions, by_name.items(), strict=True):
         if spikes.observed:  # what `absent="nan"` added is no unit of this sorting
             spikes = spikes.select(np.array([o is None or len(o) > 0 for o in spikes.observed]))
         names = tuple(cells.get((session, unit), f"{session}:{unit}") for unit in spikes.names)
-        found[key] = replace(spikes, names=names, sorting=MATCHED)
+        found[key] = replace(spikes, names=names, sorting=sorting)
     return found
 
 

@@ -20,7 +20,7 @@ from streams.errors import InputError, listed
 from streams.events import EventTable
 from streams.io.frame_times import read_frame_times
 from streams.run import Run
-from streams.signals.alignment import beside
+from streams.signals.alignment import beside, is_on_recording_clock
 from streams.signals.bins import ROUNDING, EvenBins
 from streams.storage.files import PathLike
 from streams.stream import Stream
@@ -159,8 +159,8 @@ class Spikes(UnitTimes):
         Parameters
         ----------
         stimulus : Stream, or a mapping of them
-            The frame times are those of the first. The others are on its clock, unless they
-            have time stamps of their own, from `Stream.from_samples`.
+            The frame times are those of the first that has no time stamps of its own, from
+            `Stream.from_samples`. Any others without stamps are on its clock.
         frame_times : array, float or path
             When each frame appeared, in seconds on the recording's clock, or NaN if it was
             skipped. One number is the first frame's time, and corrects no drift. A path is a file
@@ -172,7 +172,10 @@ class Spikes(UnitTimes):
             More stimuli by name, such as running speed or licks, on the recording's clock. A
             Stream is averaged over each frame's bin. `stimulus` must then be a mapping too.
         """
-        shown = next(iter(stimulus.values())) if isinstance(stimulus, Mapping) else stimulus
+        given = list(stimulus.values()) if isinstance(stimulus, Mapping) else [stimulus]
+        shown = min(
+            given, key=lambda each: isinstance(each, Stream) and is_on_recording_clock(each)
+        )
         frames = FrameTimes.of(shown, frame_times)
         counts = self._by_frame(shown, frames)
         assert isinstance(counts.source, CountSource)

@@ -11,13 +11,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from streams.channels import Columns
 from streams.clock import Clock, exact
-from streams.ephys.counts import UnitTimes, count
+from streams.ephys.counts import CountSource, UnitTimes, count
 from streams.ephys.factors import (
     Factors,
     as_events,
     combined,
     factor,
     is_trial_table,
+    naming,
     onsets_and_factors,
 )
 from streams.errors import InputError, first_true
@@ -25,7 +26,7 @@ from streams.events import EventTable
 from streams.frames import Listeners
 from streams.run import Run
 from streams.signals.bins import Bins
-from streams.sources import DerivedSource, Origins, Source, spans
+from streams.sources import ArraySource, DerivedSource, Origins, Source, spans
 from streams.stream import Stream
 
 # A window that reaches further from its onset than this, in seconds, was typed in milliseconds.
@@ -147,9 +148,8 @@ class Trials:
                 values = mean_of_repeats(stack_repeats(values, self.shown))
                 rows = np.unique(self.shown, return_index=True)[1]
             valid = np.isfinite(values).any(axis=1)
-            counts = Stream.from_array(
-                values, rate, channels=counts.channels, kind="counts", name=counts.name
-            )
+            seconds = float(last - first if width is None else width)
+            counts = replace(counts, source=_Counted(values, counts.name, seconds))
         made = {id(each): self._stimulus(each, rows, rate) for each in named.values()}
         stimuli = {name: made[id(each)] for name, each in named.items()}
         return Run(
@@ -220,6 +220,16 @@ class Trials:
         return count(self.spikes, bins, Clock(Fraction(1), Fraction(0), len(bins)), "the trials")
 
 
+def trial_seconds(response: Stream) -> float | None:
+    """How long each count took, if the rows are trials. Their rate then says nothing of time."""
+    source = response.source
+    while isinstance(source, DerivedSource):
+        source = source.parent
+    if isinstance(source, CountSource) and type(source.bins) is Bins:
+        return round(source.bins.width, 9)
+    return round(source.seconds, 9) if isinstance(source, _Counted) else None
+
+
 def make_trials(spikes: UnitTimes, onsets: Any, stimuli: ArrayLike | None) -> Trials:
     factors: Factors = {}
     if isinstance(onsets, EventTable):
@@ -227,12 +237,13 @@ def make_trials(spikes: UnitTimes, onsets: Any, stimuli: ArrayLike | None) -> Tr
             raise InputError(f"{onsets.name} names its own stimuli; leave out `stimuli`")
         stimuli, onsets = onsets.type, onsets.onset
     elif is_trial_table(onsets):
-        onsets, factors = onsets_and_factors(onsets)
+        table, (onsets, factors) = onsets, onsets_and_factors(onsets)
         names = [] if stimuli is None else np.atleast_1d(stimuli).tolist()
-        if stimuli is None and "image" in map(str.casefold, factors):
-            stimuli = factor(factors, "image")
-        elif stimuli is not None and (len(names) != len(onsets) or names[0] in factors):
-            stimuli = combined(factors, list(map(str, names)))
+        with naming(table):
+            if stimuli is None and "image" in map(str.casefold, factors):
+                stimuli = factor(factors, "image")
+            elif names and (len(names) != len(onsets) or names[0] in factors):
+                stimuli = combined(factors, list(map(str, names)))
     times = np.array(onsets, np.float64).ravel()
     if not len(times):
         raise InputError("there are no trials: `onsets` is empty")
@@ -279,6 +290,14 @@ def as_labels(labels: NDArray[Any]) -> NDArray[Any]:
         plain = all(_WHOLE.fullmatch(text) for text in np.unique(labels))
         return labels.astype(float).astype(int) if plain else labels
     return labels.astype(int) if labels.dtype.kind == "f" and not (labels % 1).any() else labels
+
+
+class _Counted(ArraySource):
+    """Trials' counts, or their means, in a window of so many `seconds`."""
+
+    def __init__(self, values: NDArray[Any], name: str, seconds: float) -> None:
+        super().__init__(values, name)
+        self.seconds = seconds
 
 
 class _Picked(DerivedSource):

@@ -67,6 +67,7 @@ def test_behaviour_is_aligned_with_the_frames(running):
     stamped = {"movie": movie, "speed": cal.Stream.from_samples(speed, times)}
     runs = [
         spikes.run(stamped, shown),
+        spikes.run(dict(reversed(stamped.items())), shown),
         spikes.run({"movie": movie}, shown, signals={"speed": S(speed[:, None], 100)}),
         cal.Run(stamped, spikes.bin_frames(movie, shown), trim=True),
     ]
@@ -76,6 +77,14 @@ def test_behaviour_is_aligned_with_the_frames(running):
         np.testing.assert_allclose(np.asarray(run.stimulus["speed"])[:, 0], expected, atol=0.04)
     encoder = cal.Encoder({"movie": cal.Raw(), "speed": cal.Raw()}, cal.Lags(0, 0))
     assert encoder.fit(runs[0]).cv_r2[0] > 0.37
+
+
+def test_stamps_that_happen_to_be_the_movies_own_times_still_follow_the_frames(running):
+    spikes, movie = running[:2]
+    count = cal.Stream.from_samples(np.arange(6000.0), movie.times)
+    assert count.clock == movie.clock
+    run = spikes.run({"movie": movie, "count": count}, 2 + movie.times)
+    np.testing.assert_allclose(run.stimulus["count"].read(0, 3).ravel(), [60, 61, 62])
 
 
 def test_a_signal_that_could_be_on_either_clock_is_refused(running):

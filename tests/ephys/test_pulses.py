@@ -94,3 +94,15 @@ def test_a_study_reads_a_photodiode_and_running_speed(tmp_path):
     scores = pd.read_csv(tmp_path / "study-results/scores.tsv", sep="\t", index_col="name")
     assert min(scores.r2_raw["sees"], scores.r2_speed["runs"]) > 0.4
     assert (tmp_path / "study-results/tuning_speed.png").exists()
+
+
+def test_an_extra_edge_may_end_the_frames_but_never_shifts_them():
+    def found(extra):
+        return cal.find_frames(
+            cal.Stream.from_array(pulses(np.sort(np.r_[SHOWN, extra])) + 0, RATE), MOVIE
+        )
+
+    np.testing.assert_allclose(found(SHOWN[-1] + 0.5), SHOWN, atol=1e-3)
+    for extra in (0.2, SHOWN[100] + 0.015):
+        with pytest.raises(cal.InputError, match="one edge too many"):
+            found(extra)

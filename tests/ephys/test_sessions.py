@@ -156,3 +156,22 @@ def test_a_study_cannot_score_a_session_whose_cells_are_all_new(days, tmp_path):
     (tmp_path / "study.toml").write_text(STUDY.replace("run = 1", "day = 2"))
     with pytest.raises(cal.InputError, match="has no cell that is fitted"):
         cal.fit_study(tmp_path / "study.toml")
+
+
+def test_a_session_that_is_sorted_anew_is_not_the_one_that_was_matched(days, tmp_path):
+    (tmp_path / "study.toml").write_text(STUDY)
+    cal.fit_study(tmp_path / "study.toml")
+    model = cal.load(tmp_path / "study-results/model.zarr")
+    cal.match_units(days)[1].save(tmp_path / "cells.h5")
+    assert (
+        model.score(run_of(tmp_path, cal.read_spikes(tmp_path / "cells.h5"), 1, 1)).r[:2] > 0.4
+    ).all()
+
+    fired = pd.read_csv(tmp_path / "day1.csv")
+    fired.assign(unit=10 - fired.unit).to_csv(tmp_path / "day1.csv", index=False)
+    cells = cal.match_units({**days, 1: cal.read_spikes(tmp_path / "day1.csv")})
+    with pytest.raises(cal.InputError, match="session 1 stands for two sortings"):
+        model.score(run_of(tmp_path, cells[1], 1, 1))
+    write_day(tmp_path, 2, [2, 12, 22])
+    with pytest.raises(cal.InputError, match="stands for two sortings"):
+        cal.update_study(tmp_path / "study.toml")

@@ -113,3 +113,32 @@ def test_a_study_of_factors_draws_its_course_and_rasters(spikes, table, tmp_path
     scores = pd.read_csv(out / "scores.tsv", sep="\t")
     assert scores.name[scores.r2 > 0.3].tolist() == ["a at 0.05 s", "b at 0.25 s"]
     assert {"rasters.png", "time_course.png"} <= {path.name for path in out.iterdir()}
+
+
+def test_a_study_cuts_one_table_of_factors_into_parts(spikes, table, fitted, tmp_path):
+    spikes.save(tmp_path / "spikes.h5")
+    table.to_csv(tmp_path / "trials.csv", index=False)
+    (tmp_path / "study.toml").write_text("""
+    parts = 4
+    held_out = { part = 4 }
+    response = { path = "spikes.h5", trial_table = "trials.csv", window = [-0.1, 0.3], width = 0.1 }
+    features.events.stimulus = { path = "trials.csv", factors = ["object", "side"] }
+    """)
+    cal.fit_study(tmp_path / "study.toml")
+    scores = pd.read_csv(tmp_path / "study-results/scores.tsv", sep="\t")
+    assert scores.name[scores.r2 > 0.3].tolist() == ["a at 0.05 s", "b at 0.25 s"]
+    np.testing.assert_allclose(scores.r2, fitted[0].score(fitted[1]).r2, atol=0.04)
+    assert (tmp_path / "study-results/rasters.png").exists()
+
+
+def test_no_default_lag_reaches_back_to_other_trials(spikes, table):
+    """At 20 images a second, the usual lags of counts would span five trials."""
+    images = cal.Stream.from_array(np.eye(2), 20)
+    run = spikes.trials(table.onset, (table.object == "car") + 0).run(images, 0, 0.1)
+    assert list(cal.Encoder(cal.Raw()).fit(run).design.bands[0].lags) == [0]
+
+
+def test_a_missing_factor_names_its_file(spikes, table, tmp_path):
+    table.to_csv(tmp_path / "trials.csv", index=False)
+    with pytest.raises(cal.InputError, match=r"trials.csv: the trials have no factor 'size'"):
+        spikes.trials(tmp_path / "trials.csv", "size")

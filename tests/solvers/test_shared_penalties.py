@@ -1,6 +1,7 @@
 """One penalty for a group of targets is the one whose held-out error, summed over it, is least."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import reference
 from sklearn.linear_model import Ridge
@@ -156,3 +157,12 @@ def test_a_decoder_refits_some_channels_with_their_own_labels():
 def test_bad_labels(shared, message):
     with pytest.raises(cal.InputError, match=message):
         cal.RidgeCV(shared_alpha=shared).fit(*problem(60, 5)[:2])
+
+
+@pytest.mark.parametrize("dtype", ["string", "category"])
+def test_labels_from_a_table_are_saved(dtype, tmp_path):
+    X, Y, _ = problem(*SHAPES["moments"])
+    run = cal.Run(cal.Stream.from_array(X, 1), cal.Stream.from_array(Y, 1))
+    ridge = cal.RidgeCV(ALPHAS, shared_alpha=pd.Series(LABELS, dtype=dtype))
+    cal.Encoder(cal.Raw(), cal.Lags(0, 0), ridge).fit(run).save(tmp_path / "model")
+    assert list(cal.load(tmp_path / "model").fresh_regressor().shared_alpha) == list(LABELS)

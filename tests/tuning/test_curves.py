@@ -71,3 +71,17 @@ def test_bursts_do_not_leave_a_glm_of_place_unpenalised():
     bits = model.score(cal.Run(signal, counts[3000:])).bits_per_spike
     assert bits.min() > -5
     assert np.median(bits) > 0
+
+
+@pytest.mark.parametrize("options", [{}, {"average": True}, {"width": 0.125}])
+def test_a_curve_over_trials_is_in_spikes_a_second_of_their_window(options):
+    rng, directions = np.random.default_rng(0), np.arange(24) * 15.0
+    onsets, shown = 1 + np.arange(1200.0), rng.permutation(1200) % 24
+    fired = onsets.repeat(rng.poisson(heading_rate(directions[shown]) * 0.25))
+    spikes = cal.Spikes.from_times([fired + rng.uniform(0, 0.25, len(fired))], span=(0, 1202))
+    stimulus = cal.Stream.from_array(directions, 1)
+    run = spikes.trials(onsets, shown).run(stimulus, 0, 0.25, **options)
+    curves = cal.tuning_curves(cal.Encoder(cal.Basis("circular", 8, (0, 360))).fit(run), run)
+    assert curves.unit == "spikes/s"
+    np.testing.assert_allclose(curves.values[:, 0], heading_rate(curves.grid[0]), atol=5)
+    assert np.nanmax(curves.measured) == pytest.approx(45, abs=6)
