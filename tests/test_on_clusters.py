@@ -117,6 +117,18 @@ def test_it_carries_on_from_a_checkpoint_but_not_from_other_data(name, tmp_path)
     assert changed[stage] == whole[stage]
 
 
+def test_a_checkpoint_is_not_reused_at_another_rate(tmp_path):
+    """The rate decides how many bins a history has."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((600, 2))
+    counts = rng.poisson(np.exp(x[:, :1] + np.sin(np.arange(600) / 15)[:, None]))
+    encoder = cal.Encoder(cal.Raw(), cal.Lags(0, 0), cal.PoissonGLM(history=0.1))
+    for rate in (100, 200):
+        run = cal.Run(cal.Stream.from_array(x, rate), cal.Stream.from_array(counts, rate))
+        found = encoder.fit(run, checkpoint=tmp_path).predict(run, history=True)
+    np.testing.assert_allclose(found, encoder.fit(run).predict(run, history=True), rtol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["folds", "partition", "permutations"])
 def test_the_client_holds_no_response_or_prediction(name, cluster, tmp_path):
     length, channels = 5000, 100

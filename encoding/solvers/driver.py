@@ -138,7 +138,8 @@ def takes_long(operations: float, device: Device) -> bool:
 def _workspace(regressor: Regressor, task: Task, plan: Plan) -> AbstractContextManager[Workspace]:
     folds = task.folds and [task.folds[0], task.folds[1].train, task.folds[1].test]
     how = [plan.solver, np.dtype(plan.dtype).name, plan.seed, task.earlier.token, task.updatable]
-    name = partial(work_name, regressor, task.inputs, task.resources, [task.bands, folds, how])
+    settings = [task.bands, task.rate, folds, how]
+    name = partial(work_name, regressor, task.inputs, task.resources, settings)
     long = takes_long(plan.operations, plan.device)
     return task.resources.workspace(name, long, plan.spills, (TooCoarseError,))
 
@@ -161,4 +162,4 @@ def content_of(matrix: Matrix) -> list[Any]:
 def _fingerprint(inputs: Inputs) -> str:
     matrices = [content_of(matrix) for matrix in (*inputs.features, inputs.response)]
     cleaning = inputs.group, inputs.valid, inputs.nuisance, inputs.standardize
-    return fingerprint(matrices, *cleaning, inputs.shown and inputs.shown.declared)
+    return fingerprint(matrices, inputs.kind, *cleaning, inputs.shown and inputs.shown.declared)
