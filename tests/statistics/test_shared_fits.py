@@ -97,10 +97,13 @@ def test_default_folds_in_single_precision(sim, shared, monkeypatch, solver, spa
 
 
 @pytest.mark.parametrize(
-    ("solver", "cleaning"), [("dual", "shared"), ("dual", "drift"), ("primal", "days")]
+    ("solver", "cleaning", "spaces"),
+    [("dual", "shared", "ab"), ("dual", "drift", "a"), ("primal", "days", "a")],
 )
-def test_a_fold_s_fit_knows_nothing_of_its_held_out_responses(sim, shared, solver, cleaning):
-    runs, encoder = study(sim, solver), encoder_of(solver, "a", cleaning)
+def test_a_fold_s_fit_knows_nothing_of_its_held_out_responses(
+    sim, shared, solver, cleaning, spaces
+):
+    runs, encoder = study(sim, solver, spaces), encoder_of(solver, spaces, cleaning)
     cal.cross_validate(encoder, runs)
     runs[0].response.source.array[:, :-1] = 20 + 5 * sim.series(len(runs[0].response), 11)
     cal.cross_validate(encoder, runs)
@@ -108,6 +111,29 @@ def test_a_fold_s_fit_knows_nothing_of_its_held_out_responses(sim, shared, solve
     np.testing.assert_array_equal(before[0].alpha, after[0].alpha)
     np.testing.assert_allclose(before[0].blocks[0], after[0].blocks[0], atol=1e-7)
     assert not np.allclose(before[1].blocks[0], after[1].blocks[0], atol=1e-4)
+
+
+@pytest.mark.parametrize(("solver", "width"), [("primal", 160), ("dual", 400)])
+def test_a_signal_in_weak_directions_is_found(sim, shared, solver, width):
+    """The loss rises while the 90 strong directions are fitted, and falls only after them."""
+    sizes = np.repeat([1, 0.03, 0.001], [90, 40, width - 130])
+    turn, weights = np.linalg.qr(sim.series(width, width))[0], sim.series(40, 4) / np.sqrt(40)
+    runs = [
+        sim.run({"a": (x * sizes) @ turn}, x[:, 90:130] @ weights + 0.3 * sim.series(50, 4))
+        for x in np.split(sim.series(300, width), 6)
+    ]
+    encoder = encoder_of("primal")
+    found, expected = cal.cross_validate(encoder, runs), apart(cal.cross_validate, encoder, runs)
+    assert shared[0][0].solver == solver and found.r2.min() > 0.6
+    np.testing.assert_allclose(found.r2, expected.r2, atol=0.02)
+
+
+def test_folds_shortlist_the_weightings_as_a_fit_does(sim, shared):
+    """Three inner folds would choose badly among all 16."""
+    runs, encoder = study(sim, "dual", "abcd", 4, 40), encoder_of("dual", "abcd", "days")
+    found, expected = cal.cross_validate(encoder, runs), apart(cal.cross_validate, encoder, runs)
+    assert np.mean(shared[0][0].prior == encoder.fit(runs[1:]).solution.prior) > 0.6
+    assert np.nanmean(found.r2) == pytest.approx(np.nanmean(expected.r2), abs=0.01)
 
 
 def test_more_runs_than_inner_folds_share_their_moments(sim, shared):

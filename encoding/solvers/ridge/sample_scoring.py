@@ -28,6 +28,30 @@ MOST_FIT = 1e4
 _KEPT = 1.5
 
 
+def estimated_losses(
+    factor: SampleFactor, responses: Array, coordinates: Array, freedom: int, device: Device
+) -> Values:
+    """Generalised cross-validation, with each target's noise taken to be autoregressive.
+
+    Smooth noise has more power along smooth directions, so fitting those overfits sooner.
+    """
+    dtype, xp = factor.vectors.dtype, device.xp
+    values = np.where(np.isfinite(factor.values), factor.values, 0)
+    squares = to_host(xp.vecdot(responses, responses)).astype(np.float64)
+    # Rounded to two places, so that targets share a few noise spectra.
+    correlations = np.clip(lag_products(responses, device) / squares, -0.9, 0.9).round(2)
+    rho, kind = np.unique(correlations, return_inverse=True)
+    noise = 1 / (1 + rho[:, None] * (rho[:, None] - 2 * factor.smoothness))
+    outside = max(freedom - int(np.count_nonzero(values)), 0)
+    total = noise @ (values > 0) + outside / (1 + rho**2)
+    fitted = (values / (values + factor.alphas[:, None])).T
+    gains = device.put(fitted * (2 - fitted), dtype)
+    step = max(256, device.tile(0) // len(values))
+    pieces = (coordinates[slice(*span), :] for span in spans(0, len(squares), step))
+    explained = to_host(xp.concat([(piece * piece) @ gains for piece in pieces]))
+    return generalised_loss(squares, explained, (noise @ fitted / total[:, None])[kind])
+
+
 class SampleCandidate:
     """A SampleFactor applied to responses (targets, samples) that are about their baselines.
 
@@ -61,25 +85,9 @@ class SampleCandidate:
         """
 
     def estimate(self) -> Values:
-        """Generalised cross-validation, with each target's noise taken to be autoregressive.
-
-        Smooth noise has more power along smooth directions, so fitting those overfits sooner.
-        """
-        device, dtype, xp = self.device, self.dtype, self.device.xp
-        values = np.where(np.isfinite(self.factor.values), self.factor.values, 0)
-        squares = to_host(xp.vecdot(self.responses, self.responses)).astype(np.float64)
-        # Rounded to two places, so that targets share a few noise spectra.
-        correlations = np.clip(lag_products(self.responses, device) / squares, -0.9, 0.9).round(2)
-        rho, kind = np.unique(correlations, return_inverse=True)
-        noise = 1 / (1 + rho[:, None] * (rho[:, None] - 2 * self.factor.smoothness))
-        outside = max(self.freedom - int(np.count_nonzero(values)), 0)
-        total = noise @ (values > 0) + outside / (1 + rho**2)
-        fitted = (values / (values + self.alphas[:, None])).T
-        gains = device.put(fitted * (2 - fitted), dtype)
-        step = max(256, device.tile(0) // len(values))
-        pieces = (self.coordinates[slice(*span), :] for span in spans(0, len(squares), step))
-        explained = to_host(xp.concat([(piece * piece) @ gains for piece in pieces]))
-        return generalised_loss(squares, explained, (noise @ fitted / total[:, None])[kind])
+        return estimated_losses(
+            self.factor, self.responses, self.coordinates, self.freedom, self.device
+        )
 
     def loss(self, penalties: Indices, targets: Indices) -> Values:
         device, losses = self.device, np.full(len(targets), np.inf)

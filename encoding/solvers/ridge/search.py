@@ -17,7 +17,7 @@ from streams.storage.records import storable
 Bound = Callable[[int, Indices], Values | None]
 """The least that another penalty's loss can plausibly be for some rows, or None if unknown."""
 
-_SHORTLIST = 2
+SHORTLIST = 2
 _SHALLOW, _MISLED = 0.02, 1.2
 
 
@@ -86,12 +86,12 @@ def choose(
     """
     everyone = np.arange(n_targets)
     tried = np.ones((n_weightings, n_targets), bool)
-    if screened and n_weightings > _SHORTLIST:
+    if screened and n_weightings > SHORTLIST:
         estimates = [
             candidate(weighting, everyone).estimate().min(axis=1)
             for weighting in range(n_weightings)
         ]
-        tried = np.argsort(estimates, axis=0, kind="stable").argsort(axis=0) < _SHORTLIST
+        tried = shortlisted(estimates)
     alpha, chosen = np.zeros(n_targets), np.zeros(n_targets, np.intp)
     best = np.full(n_targets, np.nan)
     coefficients = None
@@ -115,6 +115,11 @@ def choose(
         alpha[winners], best[winners] = each.alphas[penalty[better]], losses[better].min(axis=1)
     assert coefficients is not None
     return alpha, chosen, np.where(np.isfinite(best), best, np.nan), coefficients
+
+
+def shortlisted(estimates: Any) -> Flags:
+    """The weightings, along the first axis, that are worth scoring exactly."""
+    return np.argsort(estimates, axis=0, kind="stable").argsort(axis=0) < SHORTLIST
 
 
 def last_minimum(losses: Values) -> Indices:

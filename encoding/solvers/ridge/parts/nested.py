@@ -5,7 +5,8 @@ fit is linear in its filter λ / (λ + α), and the filter of any other penalty 
 of a mixture of the anchors'. So the same mixture of their fits stands for that penalty, and its
 held-out loss follows exactly from the inner products of their errors.
 
-A search goes down from the strongest anchor until its loss rises. It sees nothing of the outer
+A search goes down from the strongest anchor until its loss rises and an estimate promises no second
+dip. As in a separate fit, that estimate also shortlists the weightings. Neither sees the outer
 fold's responses. The features' scales, the weightings and the penalties are those of all the runs.
 """
 
@@ -17,12 +18,17 @@ from typing import Any
 
 import numpy as np
 
-from encoding.solvers.ridge.from_samples import Factored, run_edges, stacked_responses
+from encoding.solvers.ridge.from_samples import (
+    Factored,
+    baseline_rows,
+    run_edges,
+    stacked_responses,
+)
 from encoding.solvers.ridge.leave_out import SampleFactor
 from encoding.solvers.ridge.parts.pairs import Elimination, OuterFold, eliminate, filter_of, taken
 from encoding.solvers.ridge.problem import Problem
-from encoding.solvers.ridge.sample_scoring import MOST_FIT
-from encoding.solvers.ridge.search import Choice
+from encoding.solvers.ridge.sample_scoring import MOST_FIT, estimated_losses
+from encoding.solvers.ridge.search import SHORTLIST, Choice, shortlisted
 from streams.compute.devices import Array, add_up, rows_of, to_host, with_rows
 from streams.compute.resident import fetch
 from streams.compute.threads import core_count, side_by_side
@@ -35,6 +41,8 @@ _FIRST = 0.99
 # Every search goes on until a fit spends this share of the degrees of freedom, or of the rank.
 _OF_FREEDOM, _OF_RANK = 0.2, 0.7
 _FEWEST_A_CORE = 200
+# An estimate below this share of the best so far is a reason to go on.
+_PROMISING = 0.99
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,10 +128,18 @@ class Nested:
             alpha, cv_r2 = np.full((2, count), np.nan)
             fitted = np.empty((count, self.width(fold)), problem.dtype)
             choices.append(Choice(alpha, np.zeros(count, np.intp), cv_r2, np.zeros(count), fitted))
-        for index in range(len(whole.factors)):
-            search = _AnchorSearch(self, index, responses, work)
+        indices, folds = range(len(whole.factors)), range(len(self.outer))
+        tried = np.ones((len(indices), *least.shape), bool)
+        if len(indices) > SHORTLIST:
+            searches = (_AnchorSearch(self, index, responses, work) for index in indices)
+            tried = shortlisted([[s.estimate(at).min(axis=1) for at in folds] for s in searches])
+        for index in np.flatnonzero(tried.any(axis=(1, 2))).tolist():
+            own = np.flatnonzero(tried[index].any(axis=0))
+            search = _AnchorSearch(self, index, rows_of(responses, own, problem.device), work)
             for number, (fold, choice) in enumerate(zip(self.outer, choices, strict=True)):
-                for some, alpha, loss, found in search.walk(number, least[number]):
+                wanted = np.flatnonzero(tried[index, number, own])
+                for rows, alpha, loss, found in search.walk(number, wanted, least[number, own]):
+                    some = own[rows]
                     least[number, some], choice.alpha[some] = loss, alpha
                     choice.weighting[some] = index
                     found = to_host(whole.without_drift(found))
@@ -154,6 +170,21 @@ class _AnchorSearch:
         self.vectors = fetch(self.factor.vectors, self.device)
         self.coordinates = responses @ self.vectors.T
         self.known: list[dict[str, Any]] = []
+
+    def estimate(self, number: int) -> Values:
+        """(targets, penalties), with an outer fold's responses put at the others' baselines."""
+        device, problem, dtype = self.device, self.nested.whole.problem, self.dtype
+        samples, baselines = self.nested.outer[number].samples, baseline_rows(problem)
+        kept = np.ones(baselines.shape[1])
+        kept[samples] = 0
+        sizes = np.maximum(baselines**2 @ kept, 1e-30)
+        levels = self.responses @ device.put((baselines * kept).T / sizes, dtype)
+        centred = self.responses - levels @ device.put(baselines, dtype)
+        lost = taken(centred, samples, device) @ taken(self.vectors, samples, device).T
+        centred *= device.put(kept, dtype)
+        return estimated_losses(
+            self.factor, centred, self.coordinates - lost, problem.freedom, device
+        )
 
     def _anchor(self, at: int, targets: Indices) -> dict[str, Any]:
         """Its eliminations and mixtures, and U diag(t) Uᵀ y for at least these targets."""
@@ -201,10 +232,14 @@ class _AnchorSearch:
             parts.append(excess if shift else excess - taken(responses, tested, device))
         return [device.xp.concat(parts, axis=1), residuals, missed]
 
-    def walk(self, number: int, least: Values) -> Iterator[tuple[Indices, Values, Values, Array]]:
-        """The targets whose loss beats `least`, with their penalties, losses and coefficients."""
+    def walk(
+        self, number: int, targets: Indices, least: Values
+    ) -> Iterator[tuple[Indices, Values, Values, Array]]:
+        """The `targets` whose loss beats `least`, with their penalties, losses and coefficients."""
+        if not len(targets):
+            return
         device, xp, anchors = self.device, self.device.xp, self.anchors
-        responses, targets = self.responses, np.arange(self.responses.shape[0])
+        responses, estimate = rows_of(self.responses, targets, device), self.estimate(number)
         scored = [fold.samples[fold.scored] for fold in self.nested.outer[number].rest.folds]
         tested = xp.concat([taken(responses, each, device) for each in scored], axis=1)
         # Inner products of y and each anchor's errors less y.
@@ -225,7 +260,11 @@ class _AnchorSearch:
             rows, size = np.hstack([np.ones((len(shares), 1)), shares]), 1 + len(found)
             losses = np.einsum("pi,tij,pj->tp", rows, products[:, :size, :size], rows)
             best, loss = losses.argmin(axis=1), losses.min(axis=1)  # ties go to the stronger
-            going = (best == len(offered) - 1) & bool(new) & (at + 1 < len(anchors.alphas))
+            # A signal in weak directions pays only once the strong ones have been overfitted.
+            ahead, behind = np.split(estimate[targets], [estimate.shape[1] - len(offered)], axis=1)
+            going = ahead.min(axis=1, initial=np.inf) < _PROMISING * behind.min(axis=1)
+            going |= losses[:, -1] < losses[:, -2] if len(offered) > 1 else True
+            going &= bool(new) & (at + 1 < len(anchors.alphas))
             if len(done := np.flatnonzero(~going & (loss < least[targets]))):
                 fitted = self._mixed(number, found, done, targets[done], shares[best[done]])
                 yield targets[done], offered[best[done]], loss[done], fitted
