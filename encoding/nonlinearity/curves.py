@@ -103,7 +103,11 @@ def fit_curves(knots: Values, folds: Values, totals: Values, floor_share: float 
     mean = totals[:, -2] / counts
     level = mean - np.sum(slopes * totals[:, :-2], axis=1) / counts
     values = level[:, None] + np.pad(np.cumsum(slopes * np.diff(knots), axis=1), ((0, 0), (1, 0)))
-    floor = np.full(len(mean), -np.inf) if floor_share is None else floor_share * mean
+    floor = np.full(len(mean), -np.inf)
+    if floor_share is not None:
+        # A unit whose spikes all lie in one fold is predicted only where it has none.
+        fired = mean > 1e-9 * np.abs(knots[:, KNOTS // 2])
+        floor, bent = floor_share * mean * fired, bent & fired
     return Curves(knots, np.where(bent[:, None], values, knots), floor, mean, bent)
 
 

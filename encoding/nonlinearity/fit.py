@@ -19,6 +19,7 @@ from streams.sources import spans
 from streams.storage.records import storable
 
 _CURVED_AT_ONCE = 2**17
+_MOST_PROBABLE = 0.99  # that a curve makes a spike, as it would go on straight past 1
 _KEPT = "The output nonlinearity was learnt before runs were added, and was kept."
 
 
@@ -91,6 +92,8 @@ class CurvedFit(Fit):
             0, len(values), max(16, _CURVED_AT_ONCE // max(values.shape[1], 1))
         ):
             curved[first:last] = curves(values[first:last])
+        if self.noise is not None and self.noise.name == "bernoulli":
+            np.minimum(curved, np.maximum(values, _MOST_PROBABLE), out=curved)
         if self.centred:
             curved -= curves.means.astype(curved.dtype)
         return curved

@@ -225,6 +225,9 @@ def _sums(
 ) -> Values:
     blocks = [slice(*span) for span in spans(0, len(piece.held), _rows(columns))]
     basis, sums = response.nuisance, np.zeros((len(knots), KNOTS + 1, KNOTS + 1))
+    # A unit that is silent throughout a run was observed too, and tells where the curve is low.
+    silent = (response.summary.variance == 0) & ~response.summary.absent
+    observed = (response.scale(columns) > 0) | (silent[columns] & (not response.standardize))
     loadings: Any = 0.0
     if basis is not None:
         loadings = sum(basis[at].T @ (piece.read(at, columns) - origin) for at in blocks)
@@ -235,6 +238,6 @@ def _sums(
             measured += basis[at] @ loadings
         held, predicted = piece.held[at], piece.read(at, columns)
         measured, predicted = measured[held], predicted[held]
-        used = np.isfinite(predicted) & np.isfinite(measured) & (response.scale(columns) > 0)
+        used = np.isfinite(predicted) & np.isfinite(measured) & observed
         sums += products(knots, predicted, measured, used)
     return sums

@@ -26,8 +26,8 @@ class Coupling:
     ----------
     filters : (lags, source, target): what one spike adds to a target's drive. Most are zero.
     lags : In seconds.
-    statistic, p, q : Wald's χ² for a source's filter beside all else, its p-value, and its false
-        discovery rate among all the pairs.
+    statistic, p, q : Wald's χ² for a source's filter beside all else, allowing for bursts, its
+        p-value, and its false discovery rate among all the pairs.
     found : The connections that the group penalty kept and whose `q` is at most `fdr`.
     """
 

@@ -192,3 +192,36 @@ def test_the_slopes_are_scipys_bounded_least_squares():
     expected = lsq_linear(ramps - ramps.mean(axis=0), (y - y.mean())[:, 0], (0, np.inf)).x
     assert (expected < 1e-6).any()
     assert curves._slopes(sums, np.zeros(1))[0] == pytest.approx(expected, abs=1e-3)
+
+
+def count_encoder(**settings):
+    glm = cal.PoissonGLM([1], **settings)
+    return cal.Encoder(cal.Raw(), cal.Lags(0, 0), glm, nonlinearity=True)
+
+
+def test_trials_without_a_spike_count_towards_the_curve():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((60, 20, 1))
+    y = rng.poisson(0.1 * np.maximum(x, 0))
+    model = count_encoder().fit([run_of(*each, "counts") for each in zip(x, y, strict=True)])
+    assert np.mean(y.sum(axis=1) == 0) > 0.3
+    assert model.solution.curves.means[0] == pytest.approx(y.mean())
+
+
+def test_a_unit_with_one_spike_keeps_its_prediction_and_the_others_their_scores():
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((2000, 1)), np.zeros((2000, 20), int)
+    y[np.arange(20) * 97, np.arange(20)] = 1
+    model, test = count_encoder().fit(run_of(x, y, "counts")), run_of(x[::-1] / 2, y, "counts")
+    plain = model.without_nonlinearity()
+    np.testing.assert_array_equal(model.predict(test), plain.predict(test))
+    assert np.isfinite(model.score(test).bits_per_spike).all()
+
+
+def test_a_curve_leaves_a_probability_below_one():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (6000, 1))
+    y = rng.random(x.shape) < 0.2 + 0.7 * np.maximum(x, 0) ** 4
+    model = count_encoder(noise="bernoulli").fit(run_of(x, 1 * y, "counts"))
+    strong = np.asarray(model.predict(cal.Stream.from_array(2 * x, rate=10)))
+    assert model.nonlinearity.bent[0] and strong.max() == pytest.approx(0.99)

@@ -104,6 +104,20 @@ def test_no_connection_is_found_between_independent_units():
     assert not coupling.found.any() and 0.35 < np.nanmean(coupling.p) < 0.7
 
 
+def test_independent_bursts_make_no_connection_and_ruin_no_score():
+    rng, made = np.random.default_rng(0), []
+    for x in rng.standard_normal((4, 10_000, 1)):
+        onsets = rng.random((10_000, 12)) < 0.3 / RATE
+        counts = rng.poisson(0.7 * lagged(onsets, range(8)).sum(axis=1))
+        made.append(cal.Run(*(cal.Stream.from_array(each, RATE) for each in (x, counts))))
+    model = encoder(alphas=[100], coupling=0.05).fit(made[:3])
+    coupling = cal.spike_filters(model).coupling
+    assert not coupling.found.any() and np.sum(coupling.p < 0.01) <= 2
+    assert model.score(made[3]).bits_per_spike.min() > 1
+    endless = model.predict(with_counts(made[3], np.full((10_000, 12), 3)), history=True)
+    assert np.max(np.asarray(endless) / model.solution.filters.most) == pytest.approx(1, 1e-5)
+
+
 def test_simulated_trains_have_the_data_s_rates_intervals_and_correlations(network, coupled):
     run = network.run(100, 9)
     drawn, measured = coupled.simulate(run.stimulus, seed=1), np.array(run.response, float)
@@ -136,6 +150,20 @@ def test_runaway_excitation_is_capped_and_named(coupled, runs, caplog):
         wild.simulate(runs[3].stimulus[:2000], seed=0, runaway="error")
     with pytest.raises(cal.InputError, match="cannot draw spikes"):
         cal.Encoder(cal.Raw()).fit(runs[0]).simulate(runs[1])
+
+
+def test_a_runaway_is_named_though_a_refractory_period_breaks_it_up():
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((3000, 1)), rng.poisson(0.02, (3000, 1)).clip(max=1)
+    run = cal.Run(*(cal.Stream.from_array(each, 1000) for each in (x, y)))
+    model = encoder(alphas=[1], history=0.05).fit(run)
+    assert not model.simulate(run, seed=0).runaway
+    own = np.repeat([-30, 1.5], [5, 45])[:, None]
+    filters = replace(
+        model.solution.filters, history_basis=own, history=np.ones((1, 1)), means=np.zeros(1)
+    )
+    drawn = replace(model, solution=replace(model.solution, filters=filters)).simulate(run, seed=0)
+    assert np.mean(drawn) > 0.15 and drawn.runaway[0] < 0.5
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ the group penalty plus a quadratic with the unit's own Hessian, by ADMM (proxima
 """
 
 import numpy as np
+from scipy.special import chdtri
 
 from encoding.solvers.glm.descent import MOST_PASSES, rounding_of, shares_of, shorter
 from encoding.solvers.glm.metric import StepMetric
@@ -16,6 +17,7 @@ THRESHOLDS = np.array([-1.5, -1, -0.5, 0, 0.4, 0.8, 1.2, 1.6, 2.1, 2.8, 4, 6, 10
 that source to be kept, in standard deviations of one weight's gradient."""
 USUAL_THRESHOLD = 5
 _MOST_ROUNDS, _RELAXATION = 60, 1.6
+_WORTH_MEASURING = 0.05  # a p-value above this is no discovery, however the evidence scatters
 
 
 class GroupLasso:
@@ -36,7 +38,10 @@ class GroupLasso:
         return weights[..., self.place].reshape(*weights.shape[:-1], -1, self.sources)
 
     def statistics(self, weights: Values) -> Values:
-        """Wald's χ² for each unit and source, from the optimum without the group penalty."""
+        """Wald's χ² for each unit and source, from the optimum without the group penalty.
+
+        Bursts scatter more than the noise says, so it is divided by any excess that is measured.
+        """
         found = np.empty(self.curvature.shape)
         for unit, own in enumerate(self._by_source(weights[:, 0])):
             factor = self.metric.factor(unit, self.penalties[unit], 1.0).astype(np.float64)
@@ -44,7 +49,11 @@ class GroupLasso:
             solved = np.linalg.solve(columns @ columns.mT, own.T[..., None])
             found[unit] = np.vecdot(own.T, solved[..., 0])
         found[np.arange(len(found)), self.itself] = np.nan
-        return found
+        passes = self.metric.passes
+        basis = passes.samples.settings.coupling
+        assert basis is not None
+        tested = found > chdtri(basis.shape[1], _WORTH_MEASURING)
+        return found / np.maximum(passes.scatter(weights, tested, len(basis)), 1)
 
     def minimise(
         self, weights: Values, units: Indices, folds: Flags, thresholds: Values, tolerance: Values

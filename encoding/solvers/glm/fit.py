@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from encoding.solvers.family import Family
 from encoding.solvers.feedback import Feedback, Measured
-from encoding.solvers.glm.simulation import run_forward
+from encoding.solvers.glm.simulation import ceilings, run_forward
 from encoding.solvers.noise import CountNoise
 from encoding.solvers.predictor import Predictor, PredictorFit
 from streams.compute.devices import Array, Device, dtype_of, to_host
@@ -128,9 +128,13 @@ class CountFit(PredictorFit):
             return super().predict(features, start, stop, device, columns, only, name)
         values = self._drive.predict(features, start, stop, device, only=only, name=name)
         channels, filters = self.filters.channels, self.filters
+        ceiling = np.inf if self.family.noise == "bernoulli" else ceilings(self.family, filters)
         for first, last in spans(start, stop, max(64, block_bytes() // filters.bytes_a_sample)):
             drive = filters.drive(self.measured, first, last, device, self.dtype)
-            values[first - start : last - start, channels] += to_host(drive)
+            rows = slice(first - start, last - start)
+            own = values[rows, channels]
+            # A burst longer than any in training would multiply the rate without bound.
+            values[rows, channels] = np.minimum(own + to_host(drive), np.maximum(own, ceiling))
         return self.family.expected(values[:, columns])
 
     def simulate(

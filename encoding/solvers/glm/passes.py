@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoding.solvers.family import Family
-from encoding.solvers.glm.samples import CountPart, CountSamples
+from encoding.solvers.glm.samples import CountPart, CountSamples, by_unit
 from encoding.solvers.glm.settings import WeightLayout
 from encoding.solvers.noise import CountNoise
 from streams.compute.devices import Array, rows_of, to_host
@@ -120,6 +120,38 @@ class Passes:
             hessian[rest, rest] = to_host(product)
             hessian[rest, layout.baselines] = hessian[layout.baselines, rest].T
         return hessians
+
+    def scatter(self, weights: Values, tested: Flags, block: int) -> Values:
+        """How many times more the evidence for a connection varies than the noise says it would.
+
+        The evidence is the loss's slope along a source's filter, in the fit without that filter.
+        It is summed in sliding windows of `block` samples, so two bursts that meet are one event.
+        `tested` and the result are (units, sources), and the result is 0 for the other pairs.
+        """
+        samples, layout, device = self.samples, self.layout, self.samples.device
+        xp, found = device.xp, np.zeros((2, *tested.shape))
+        filters = weights[:, 0, layout.coupling].reshape(len(tested), -1, tested.shape[1])
+        pairs = [
+            (unit, own, device.put(filters[unit][:, own].T[:, None], samples.dtype))
+            for unit, flags in enumerate(tested)
+            if len(own := np.flatnonzero(flags))
+        ]
+        units = np.arange(samples.n_units)
+        for part, drive, dispersion in self._drives(weights, units, samples.roles.everything):
+            slope = _observed(self.family.loss(drive, part.counts, dispersion, xp)[1], part, xp)
+            curvature = _observed(self.family.curvature(drive, dispersion, xp), part, xp)
+            length = part.rows.shape[0]
+            past = xp.reshape(part.rows[:, layout.n_stimulus :], (length, *filters.shape[1:]))
+            past = by_unit(past, device)
+            for unit, own, kernels in pairs:
+                added = (kernels @ xp.take(past, device.put(own), axis=0))[:, 0, :]
+                expected = added * added * curvature[unit, ...]
+                evidence = to_host(expected - added * slope[unit, ...])
+                totals = np.pad(evidence, ((0, 0), (block, block))).cumsum(axis=1, dtype=float)
+                sums = totals[:, block:] - totals[:, :-block]
+                found[0, unit, own] += np.vecdot(sums, sums) / block
+                found[1, unit, own] += to_host(xp.sum(expected, axis=1))
+        return np.asarray(found[0] / np.maximum(found[1], 1e-30))
 
     def by_dispersion(self, weights: Values, candidates: Values) -> Values:
         """The negative binomial's log-likelihood at `candidates`, which are (units, candidates).

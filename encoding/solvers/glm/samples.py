@@ -138,7 +138,7 @@ class CountSamples:
                 rows_of(shared, rows, device),
                 device.put(np.ascontiguousarray(rows_of(counts, rows).T, self.dtype)[:, None]),
                 None if flags.all() else device.put(np.ascontiguousarray(flags.T)[:, None]),
-                None if history is None else _by_unit(rows_of(history, rows, device), device),
+                None if history is None else by_unit(rows_of(history, rows, device), device),
             )
 
     def _filtered(self, run: int, start: int, stop: int, basis: Values, which: slice) -> Array:
@@ -150,7 +150,7 @@ class CountSamples:
         return filtered(window, basis, self.device)
 
 
-def _by_unit(values: Array, device: Device) -> Array:
+def by_unit(values: Array, device: Device) -> Array:
     """(samples, bases, units) as (units, bases, samples), laid out so in memory."""
     xp = device.xp
     return xp.reshape(xp.reshape(xp.permute_dims(values, (2, 1, 0)), (-1,)), values.shape[::-1])

@@ -8,9 +8,16 @@ from numpy.typing import NDArray
 from encoding.solvers.family import Family
 from encoding.solvers.feedback import Feedback
 from encoding.solvers.noise import CountNoise
+from streams.matrices import Values
 from streams.sources import spans
 
 _ROWS, _FEWEST_BINS = 4096, 5
+
+
+def ceilings(family: Family, feedback: Feedback) -> Values:
+    """The drive at which each unit is expected to fire the most that it did in a training bin."""
+    most = np.maximum(feedback.most, 1.0)
+    return family.drive_for(0.99 * np.ones_like(most) if family.noise == "bernoulli" else most)
 
 
 def run_forward(
@@ -23,9 +30,9 @@ def run_forward(
     """Overwrite the stimulus's drives, (samples, channels), with counts.
 
     Excitation can feed on itself without bound, so a bin's expected count is held at the most that
-    the unit ever fired in a training bin. Returns, for each channel that stayed at that ceiling for
-    as long as the filters reach, the sample at which it first got there. A channel whose drive is
-    NaN stays so, and acts on the others as if it fired at its mean rate.
+    the unit ever fired in a training bin. Returns, for each channel that kept coming back to that
+    ceiling, in as many bins as the filters reach, the sample at which that began. A channel whose
+    drive is NaN stays so, and acts on the others as if it fired at its mean rate.
     """
     alive = np.isfinite(values[0, feedback.channels])
     channels, means = feedback.channels[alive], feedback.means[alive]
@@ -41,9 +48,9 @@ def run_forward(
         resting[: coupling.shape[1]] += np.tensordot(means, coupling, 1)
     # Filters act on counts less their means, and see nothing from before the first sample.
     resting = np.cumsum(np.pad(resting, ((1, 0), (0, 0))), axis=0)
-    most = 0.99 if family.noise == "bernoulli" else np.maximum(feedback.most[alive], 1)
-    ceiling, enough = family.drive_for(most + 0 * means), max(reach, _FEWEST_BINS)
-    ahead, held, runaway = np.zeros(own.shape), np.zeros(len(channels), int), dict[int, int]()
+    ceiling, enough = ceilings(family, feedback)[alive], max(reach, _FEWEST_BINS)
+    ahead, runaway = np.zeros(own.shape), dict[int, int]()
+    held, began, latest = np.zeros((3, len(channels)), int)
     for start, stop in spans(0, len(values), _ROWS):
         times = np.arange(start, stop)
         drives, counts = (
@@ -61,10 +68,13 @@ def run_forward(
                     added = drawn[fired] @ coupling[fired].reshape(len(fired), -1)
                     later[: coupling.shape[1]] += added.reshape(coupling.shape[1:])
         values[start:stop, channels], ahead = counts, drives[len(times) :]
-        # A refractory period may break the ceiling's hold for a bin, so only a majority counts.
-        for time, high in zip(times.tolist(), drives[: len(times)] >= ceiling, strict=True):
-            if high.any() or held.any():
-                held = np.maximum(held + np.where(high, 2, -1), 0)
-                for unit in np.flatnonzero(held >= 2 * enough):
-                    runaway.setdefault(int(channels[unit]), time + 1 - enough)
+        # Refractory periods break the ceiling's hold, so a spell ends only when filters forget it.
+        high = drives[: len(times)] >= ceiling
+        for row in np.flatnonzero(high.any(axis=1)):
+            time, units = start + row, np.flatnonzero(high[row])
+            anew = units[(held[units] == 0) | (time - latest[units] > reach)]
+            held[anew], began[anew], latest[units] = 0, time, time
+            held[units] += 1
+            for unit in units[held[units] == enough]:
+                runaway.setdefault(int(channels[unit]), int(began[unit]))
     return runaway
