@@ -70,7 +70,7 @@ def run_forward(
         values[start:stop, channels], ahead = counts, drives[len(times) :]
         # Refractory periods break the ceiling's hold, so a spell ends only when filters forget it.
         high = drives[: len(times)] >= ceiling
-        for row in np.flatnonzero(high.any(axis=1)):
+        for row in np.flatnonzero(high.any(axis=1)).tolist():
             time, units = start + row, np.flatnonzero(high[row])
             anew = units[(held[units] == 0) | (time - latest[units] > reach)]
             held[anew], began[anew], latest[units] = 0, time, time
