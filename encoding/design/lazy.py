@@ -68,9 +68,18 @@ class LazyDesign:
 
     @classmethod
     def survey(
-        cls, task: Task, plan: Plan, work: Workspace, name: str, scaled: bool
+        cls,
+        task: Task,
+        plan: Plan,
+        work: Workspace,
+        name: str,
+        scaled: bool,
+        tests_all: bool = False,
     ) -> "LazyDesign":
-        """Read the runs for their means, faults and folds."""
+        """Read the runs for their means, faults and folds.
+
+        For counts, or if it `tests_all` targets, a run that alone has some is cut into blocks.
+        """
         bands, earlier, origins = task.bands, task.earlier, None
         inputs = with_copies(work, task.inputs, plan)
         surveyed = all_scaled(bands) if scaled else bands
@@ -94,8 +103,8 @@ class LazyDesign:
                 origins = Showings([*earlier.shown, *shown], reach_of(bands)).origins()
             divide = partial(by_run, lengths, origins, span)
             labels, folds = divide(format_1=bool(identities))  # type: ignore[assignment]
-            counts = inputs[0].kind == "counts" and not identities
-            if counts and (lone := _lone(recordings, labels)):
+            cuts = (tests_all or inputs[0].kind == "counts") and not identities
+            if cuts and (lone := _lone(recordings, labels)):
                 labels, folds = divide(blocked=lone)  # type: ignore[assignment]
             if any(each.piece for each in recordings):
                 labels, origins = spread(labels, recordings), spread_origins(origins, recordings)

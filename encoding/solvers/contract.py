@@ -42,10 +42,11 @@ class Regressor(ABC):
     fits_no_target : Whether `fit_design` is called even if every target has a fault.
     allows_absent : Whether it fits each target only on the runs in which it is `design.present`.
         Otherwise, a target that some run lacks is left unfitted.
+    tests_every_target : Whether a run that alone has some target must be cut into several folds.
     reads_maps : Whether it wants a network's maps unprojected, and described in `Band.maps`.
     """
 
-    scales_features = fits_no_target = allows_absent = reads_maps = False
+    scales_features = fits_no_target = allows_absent = tests_every_target = reads_maps = False
 
     @property
     def is_linear(self) -> bool:

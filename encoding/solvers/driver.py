@@ -124,7 +124,8 @@ def _survey_and_fit(
     regressor: Regressor, task: Task, plan: Plan, work: Workspace, name: str
 ) -> Any:
     compute_on_workers((each for run in task.inputs for each in run.features), work.progress)
-    design = LazyDesign.survey(task, plan, work, name, regressor.scales_features)
+    needs = (regressor.scales_features, regressor.tests_every_target)
+    design = LazyDesign.survey(task, plan, work, name, *needs)
     design = design if regressor.allows_absent else design.without_absent()
     fits = regressor.fits_no_target or np.any(design.faults == 0)
     return regressor.fit_design(design) if fits else PredictorFit.of(design, None)

@@ -86,6 +86,34 @@ def test_directions_that_are_learnt_from_noise_flatter_no_score():
     assert abs(held_out(model, X, Y)) < 0.01 and model.cv_r2_.max() < 0.02
 
 
+@pytest.mark.parametrize("copies", [1, 5])
+def test_a_few_samples_of_noise_are_given_no_directions(copies):
+    for seed in range(20):
+        noise = np.tile(normal(50, 1, seed=100 + seed), copies)
+        model = cal.KernelRidgeCV().fit(normal(50, 5, seed=seed), noise)
+        assert not model.solution_.learning.kernels[0].has_directions and model.cv_r2_.max() < 0.2
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("runs_a_day", [1, 2])
+def test_each_day_may_have_its_own_channels(runs_a_day, solver):
+    X = normal(720 + NEW, 4)
+    Y = noisy(np.tile(X[:, :1] * X[:, 1:2], 3))
+    own = np.where(np.arange(720)[:, None] // 240 == np.arange(3), Y[:720], np.nan)
+    model = encoder_of(cal.KernelRidgeCV(**SOLVERS[solver])).fit(
+        runs_of(X[:720], own, 3 * runs_a_day)
+    )
+    assert model.score(runs_of(X[720:], Y[720:], 1)).r2.min() > 0.8 and model.cv_r2.min() > 0.6
+
+
+@pytest.mark.parametrize("at", [3, 50])
+def test_one_spike_and_a_feature_that_is_on_once(at):
+    X, once = normal(100, 3), np.eye(100)[:, [at]]
+    model = cal.KernelRidgeCV().fit(X, np.c_[noisy(X[:, 0] * X[:, 1], 0.1), once])
+    assert model.cv_r2_[0] > 0.9 and abs(model.cv_r2_[1]) < 0.05
+    assert abs(model.fit(once, X[:, 0]).cv_r2_) < 0.05
+
+
 def test_the_held_out_responses_reach_no_direction(monkeypatch):
     X, y, _ = energy_model()
     groups, starts, moments = np.arange(len(X)) * 5 // len(X), [], learning.moments.directions

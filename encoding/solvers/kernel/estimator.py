@@ -131,6 +131,10 @@ class KernelRidgeCV(Estimator):
     def scales_features(self) -> bool:  # type: ignore[override]
         return self._learns
 
+    @property
+    def tests_every_target(self) -> bool:  # type: ignore[override]
+        return self._learns
+
     def _widths(self, n_features: int) -> Sequence[int]:
         return BandedRidgeCV(self.bands)._widths(n_features)
 

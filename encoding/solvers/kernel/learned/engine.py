@@ -126,7 +126,7 @@ def fit(design: LazyDesign, family: Kernel, search: engine.Search) -> KernelBlen
     iterates = any(own.plan.solver == "iterative" for own, _ in jobs)
     folds = design.folds
     if iterates or any(each.has_directions for each in learning.kernels):
-        folds = held_out_folds(folds, learning.seen)
+        folds = held_out_folds(design, learning.seen)
     kernels = [
         _fit_kernel(own, together(folds) if iterates else folds, kernel, settings)
         for (own, settings), kernel in zip(jobs, learning.kernels, strict=True)

@@ -34,9 +34,6 @@ _FAR_AHEAD = 20  # times the R² of a kernel that no width would then save
 _TYPICAL_TRIALS = 24
 # Columns whose spreads differ by less than this factor are as good as scaled.
 _ALIKE = 1.5
-# With directions, only the held-out samples can choose penalties. That costs about this much of the
-# unexplained variance, over their number.
-_CHOOSING = 2
 
 
 @storable("kernel learning")
@@ -90,7 +87,7 @@ def learn(
     """The kernels for a design, with the name, `degree` and `coef0` of `family`."""
     spaces, family = band_slices(design.bands), replace(family, gamma=FIRST_GAMMA)
     scaled, total = _units(design)
-    fold = together(held_out_folds(design.folds))
+    fold = together(held_out_folds(design))
     train, test = (
         positions_in(design, np.asarray(each.any(axis=0))) for each in (fold.train, fold.test)
     )
@@ -167,5 +164,4 @@ def _shared_kernel(search: KernelSearch, plain: Trial, from_moments: Trial | Non
         plain = apart if apart.beats(plain) else plain
         for each in (search.with_directions(apart), search.by_space(turned)):
             turned = each if each.beats(turned) else turned
-    cost = _CHOOSING * (1 - turned.r2) / len(search.sample.test)
-    return turned if turned.beats(plain, 1) and turned.r2 - plain.r2 > cost else plain
+    return turned if turned.beats(plain, 1) and search.earns_directions(turned, plain) else plain

@@ -19,20 +19,51 @@ MOST_TARGETS = 128
 CENTRES = 400
 """Of a trial fit."""
 
+ROUNDING = 1e-9
+"""Values whose spread is below this share of their size are constant."""
+
 _A_CENTRE, _FEWEST_ROWS = 45, 2400
 _STRETCHES = 10
 _MOST_VALUES = 2**24
 _BLOCK_VALUES = 2**19
 
 
-def held_out_folds(folds: Folds, seen: Flags | None = None) -> Folds:
-    """A fifth of the folds, evenly spread among those that test no cell which has been `seen`."""
+def held_out_folds(design: LazyDesign, seen: Flags | None = None) -> Folds:
+    """A fifth of the folds, evenly spread among those that test no cell which has been `seen`.
+
+    More are taken for targets that are absent or silent in those, as they could not be judged.
+    """
+    folds = design.folds
     free = np.arange(len(folds))
     if seen is not None and not (tested := (folds.test & seen).any(axis=1)).all():
         free = free[~tested]
     count = min(len(free), max(1, round(len(folds) / BLOCKS)))
     chosen = free[(2 * np.arange(count) + 1) * len(free) // max(2 * count, 1)]
+    chosen = _testing_every_target(design, chosen, free)
     return Folds(folds.train[chosen], folds.test[chosen])
+
+
+def _testing_every_target(design: LazyDesign, chosen: Indices, free: Indices) -> Indices:
+    """`chosen`, and the `free` folds that test the most others, up to half of all the folds."""
+    folds, fitted = design.folds, design.faults == 0
+    varies = np.array([each.response.summary.variance[fitted] > 0 for each in design.recordings])
+    if varies.all() or not len(chosen):
+        return chosen
+    holds = np.zeros((folds.test.shape[1], len(varies)), bool)
+    for run, cells in enumerate(design.cells):
+        holds[cells[cells >= 0], run] = True
+    tests = folds.test @ holds @ varies
+
+    def trained(held: Indices) -> Flags:
+        return np.asarray(folds.train[held].all(axis=0) @ holds @ varies)
+
+    while 2 * len(chosen) < len(folds):
+        untested, kept = ~tests[chosen].any(axis=0), trained(chosen)
+        harmless = [trained(np.r_[chosen, each])[kept].all() for each in free]
+        if not (gains := tests[free][:, untested].sum(axis=1) * harmless).any():
+            break
+        chosen = np.sort(np.r_[chosen, free[gains.argmax()]])
+    return chosen
 
 
 def together(folds: Folds) -> Folds:
@@ -91,6 +122,13 @@ class Portion:
     def __len__(self) -> int:
         return len(self.groups)
 
+    @property
+    def independent_targets(self) -> float:
+        """How many uncorrelated targets would have as steady a mean R²."""
+        lengths = np.linalg.norm(self.targets, axis=0)
+        alike = self.targets[:, lengths > 0] / lengths[lengths > 0]
+        return float(alike.shape[1] ** 2 / np.sum((alike.T @ alike) ** 2)) if alike.size else 1.0
+
     @cached_property
     def targets_there(self) -> Array:
         return self.device.put(self.targets)
@@ -144,6 +182,11 @@ class Sample:
             for each, count in ((train, min(len(train), size - tested)), (test, tested))
         ]
         centred = [each.about_baselines(each.targets) for each in parts]
+        # Taking a baseline from a silent target leaves rounding, which is not to be magnified.
+        centred = [
+            y * (y.std(axis=0) > ROUNDING * np.abs(p.targets).max(axis=0))
+            for p, y in zip(parts, centred, strict=True)
+        ]
         spreads = np.where(centred[0].any(axis=0), centred[0].std(axis=0), np.inf)
         fitted, held = (
             replace(p, targets=y / spreads) for p, y in zip(parts, centred, strict=True)

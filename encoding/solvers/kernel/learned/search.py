@@ -8,7 +8,7 @@ import numpy as np
 
 from encoding.solvers.kernel.function import Kernel
 from encoding.solvers.kernel.learned import descent, moments
-from encoding.solvers.kernel.learned.sample import Sample
+from encoding.solvers.kernel.learned.sample import ROUNDING, Sample
 from encoding.solvers.kernel.learned.terms import LearnedKernel, Term
 from encoding.solvers.kernel.learned.trial import Trial, try_kernel
 from streams.compute.algebra import eigh
@@ -28,6 +28,9 @@ _POINTS, _MIXTURES = 1000, 16
 _FAINT = 1e-6  # of the largest eigenvalue: a direction that is dropped
 _OFF = 1e-3  # of the prediction's variance: a term that is dropped
 _WORTH_A_KERNEL = 0.03  # the gain for which targets are split, as a share of what is at stake
+# Directions must gain this much of the unexplained variance, over the number of held-out samples:
+# the cost of choosing penalties on those alone, and what the search can gain on one noise target.
+_CHOOSING, _LUCK = 2, 14
 # If twice the centres gain less than this share in a trial, the whole fit takes so many.
 _ENOUGH_CENTRES = {0.015: 500, 0.04: 1000, 0.08: 2000}
 
@@ -59,7 +62,9 @@ class KernelSearch:
         device = self.sample.device
         seen = Term.of(kernel, start, metric).view(self._points, device)
         total = float(device.xp.sum(device.xp.var(seen, axis=0)))
-        return Term.of(kernel, start, metric / np.sqrt(total or 1.0), weight)
+        if total <= ROUNDING**2 * (size := float(device.xp.sum(seen * seen)) / seen.shape[0]):
+            total = max(size, 1.0)  # sparse features can be constant at all these points
+        return Term.of(kernel, start, metric / np.sqrt(total), weight)
 
     def trial(self, terms: list[Term], more: bool = False) -> Trial:
         """A linear part needs `more` centres, as it uses some up."""
@@ -73,6 +78,12 @@ class KernelSearch:
                 break
             best = moved
         return best
+
+    def earns_directions(self, turned: Trial, plain: Trial) -> bool:
+        """Whether its lead is more than many trials on the same held-out samples give by chance."""
+        test = self.sample.test
+        cost = (_CHOOSING + _LUCK / test.independent_targets) / len(test)
+        return bool(turned.r2 - plain.r2 > (1 - turned.r2) * np.expm1(cost))
 
     def with_width(self, start: Trial) -> Trial:
         """Wider for as long as that helps, or else narrower."""
@@ -284,6 +295,10 @@ class KernelSearch:
         after = replace(shared, errors=np.hstack([each.errors for each in found]))
         if not after.beats(before, 2) or after.r2 - before.r2 < _WORTH_A_KERNEL * before.stake:
             return [self.with_fine_part(shared)]
+        if not shared.kernel.has_directions and any(each.kernel.has_directions for each in found):
+            used = replace(self, sample=self.sample.of_targets(np.concatenate(halves)))
+            if not used.earns_directions(after, before):
+                return [self.with_fine_part(shared)]
         pairs = zip(searches, found, strict=True)
         return [each for search, own in pairs for each in search.by_group(own, room // 2)]
 
