@@ -101,6 +101,12 @@ def test_it_finds_nothing_in_noise():
     assert abs(noise.score(test).r.mean()) < 0.05 and noise.cv_r2.mean() < 0.01
 
 
+def test_a_lone_channel_of_noise_is_seldom_given_a_field():
+    maps, noises = simulated(0, 40).stimulus, np.random.default_rng(0).normal(size=(8, 40, 1))
+    fits = [encoder().fit(cal.Run(maps, stream(noise))) for noise in noises]
+    assert np.isfinite([cal.receptive_fields(fit).size for fit in fits]).sum() <= 1
+
+
 def test_a_small_budget_and_small_steps_change_nothing(model, monkeypatch):
     monkeypatch.setattr(engine, "_WEIGHTS_A_STEP", 2 * 784)
     runs = [cal.Run(r.stimulus, stream(np.tile(r.response.read(), 3))) for r in TRAIN]

@@ -198,7 +198,9 @@ def _likelihood(kernel: Array, targets: Array, device: Device) -> tuple[Values, 
 
 def _assigned(scores: Values) -> Indices:
     """Each target's field, from (fields, targets), with no more fields than are worth a fit."""
-    usual = int(scores.sum(axis=1).argmax())
+    totals = scores.sum(axis=1)
+    # Noise has a likeliest field too, so the whole map, which is the first, must be clearly beaten.
+    usual = int(totals.argmax()) if totals.max() - totals[0] > _OWN_FIELD + _ANOTHER_FIT else 0
     chosen, best = np.full(scores.shape[1], usual), scores[usual] + _OWN_FIELD
     for _ in range(MOST_FIELDS - 1):
         gains = np.maximum(scores - best, 0).sum(axis=1)
