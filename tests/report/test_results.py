@@ -22,7 +22,8 @@ LAGS = cal.Lags(0, 1)
 NO_RESULTS = """BackwardModel Bivariate CategoryDecoder Choices Classifier Cleaning Columns Estimate
 EventTable Grayordinates HRF ImageSet Lags LiveDecoder Model PGD PSTH Plan Probe Quantity RGB Spikes
 Stream Taxonomy Trials Vertices Volterra Voxels Weights LazyDesign PredictorFit Step Task
-JobPlan Stage LagBasis Coupling PoissonGLM SpikeTrains BoostedVolterra KernelRidgeCV"""
+JobPlan Stage LagBasis Coupling PoissonGLM SpikeTrains BoostedVolterra KernelRidgeCV
+GaussianReadout"""
 
 
 def noise(*shape):
@@ -99,6 +100,11 @@ def spiking():
     return cal.Encoder(cal.Raw(), LAGS, cal.PoissonGLM([1], coupling=2)).fit(train), test
 
 
+def output_curves():
+    runs = [cal.Run(stream(x), stream(np.exp(x @ np.ones((1, 3))))) for x in noise(3, 200, 1)]
+    return cal.Encoder(cal.Raw(), LAGS, nonlinearity=True).fit(runs).nonlinearity
+
+
 def trials():
     times = np.random.default_rng(0).uniform(0, 60, (2, 2000))
     table = {"onset": np.arange(60), "side": np.arange(60) % 2}
@@ -163,6 +169,7 @@ MAKERS = {
     "Distortion": lambda s: flat_hemisphere().distortion,
     "SpikeFilters": lambda s: cal.spike_filters(spiking()[0]),
     "TimeRescaling": lambda s: cal.time_rescaling(*spiking()),
+    "Nonlinearity": lambda s: output_curves(),
     "Rasters": lambda s: cal.rasters(trials(), 0, 0.4),
     "ScoresOverTime": lambda s: over_time(),
     "STRF": lambda s: sound_fields(),
