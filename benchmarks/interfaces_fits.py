@@ -218,7 +218,7 @@ def language_model(scale: Scale) -> Case:
     return _features(scale, "language_model", space, stories, peer, settings)
 
 
-def spectrogram(scale: Scale) -> Case:
+def _of_sounds(kind: str, make: Callable[[], Any], scale: Scale) -> Case:
     from scipy import signal
 
     sounds, size = studies.sounds(scale), studies.SOUND_RATE // 40
@@ -227,7 +227,14 @@ def spectrogram(scale: Scale) -> Case:
         for each in sounds.in_memory:
             signal.spectrogram(np.asarray(each), nperseg=size, noverlap=size * 3 // 5, nfft=1152)
 
-    return _features(scale, "spectrogram", cal.Spectrogram(), sounds, ("SciPy", transform))
+    return _features(scale, kind, make(), sounds, ("SciPy's spectrogram", transform))
+
+
+def basis(scale: Scale) -> Case:
+    places = studies.columns(scale.folder("places"), scale(200, 20_000), 2)
+    space, values = cal.Basis(n=(8, 8)), np.concatenate(places.in_memory)
+    peer = "a histogram", partial(np.histogram2d, *values.T, 8)
+    return _features(scale, "basis", space, places, peer, "n = [8, 8]")
 
 
 def network(scale: Scale, kind: str = "network") -> Case:
@@ -259,7 +266,14 @@ _OF_MOVIES = {
     "motion_energy": cal.MotionEnergy,
     "nishimoto": cal.MotionEnergy.nishimoto,
 }
-_OTHERS = events, categories, word_rate, word_embedding, cooccurrence, language_model, spectrogram
-FEATURES = {kind: partial(_of_movies, kind, make) for kind, make in _OF_MOVIES.items()} | {
-    each.__name__: each for each in (network, gaussian_readout, *_OTHERS)
+_OF_SOUNDS = {
+    "spectrogram": cal.Spectrogram,
+    "cochleagram": cal.Cochleagram,
+    "envelope": cal.Envelope,
+}
+_OTHERS = events, categories, word_rate, word_embedding, cooccurrence, language_model, basis
+FEATURES = {
+    **{kind: partial(_of_movies, kind, make) for kind, make in _OF_MOVIES.items()},
+    **{each.__name__: each for each in (network, gaussian_readout, *_OTHERS)},
+    **{kind: partial(_of_sounds, kind, make) for kind, make in _OF_SOUNDS.items()},
 }

@@ -2,6 +2,7 @@
 
 import sys
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -76,7 +77,7 @@ def test_auto_does_without_a_card_that_torch_finds_and_cannot_use(
         cal.RidgeCV(device="cuda").fit(X, X[:, 0])
 
 
-@pytest.mark.parametrize("regressor", [cal.RidgeCV, cal.KernelRidgeCV])
+@pytest.mark.parametrize("regressor", [cal.RidgeCV, partial(cal.KernelRidgeCV, gamma="scale")])
 def test_only_auto_leaves_a_fit_that_its_card_cannot_hold_to_the_processor(
     regressor, install, caplog
 ):

@@ -97,8 +97,12 @@ def test_chunks_go_through_a_named_checkpoint_folder_and_leave_it_as_it_was(
     run, folder, files = run_of(stimulus(log, 0), 0), tmp_path / "steps", set()
     (own := folder / "work" / "old").mkdir(parents=True)
     os.utime(own, (0, 0))
+
+    def look(*_):  # not among the steps, whose drafts come and go meanwhile
+        files.update(folder.glob(".calcarine-chunks/**/0-*-1"))
+
     with Client(cluster):
-        ENCODER.fit(run, checkpoint=folder, progress=lambda *_: files.update(folder.rglob("0-*-1")))
+        ENCODER.fit(run, checkpoint=folder, progress=look)
     assert files and own.exists() and not list(folder.glob(".*")) and not list(cache.iterdir())
 
 
