@@ -60,6 +60,14 @@ def keep_equations(app, what, name, described, options, lines):
             lines[at] = re.sub(r"`[^`]*`|([|*]|_\b)", lambda m: f"\\{m[1]}" if m[1] else m[0], line)
 
 
+def keep_shapes(app, what, name, described, options, lines):
+    """Sphinx would link each word of "(lags, channels)" to some attribute of that name."""
+    for at, line in enumerate(lines):
+        field, text = (re.findall(r"^(:(?:var)?type \S+: )(.+)", line) or [("", "")])[0]
+        if re.search(r"[( ]", text) and "`" not in text:
+            lines[at] = f"{field}:emphasis:`{text}`"
+
+
 def skip_routing(app, what, name, member, skip, options):
     """scikit-learn adds these to every estimator."""
     return True if re.fullmatch(r"set_\w+_request|get_metadata_routing", name) else None
@@ -68,4 +76,5 @@ def skip_routing(app, what, name, member, skip, options):
 def setup(app):
     write_reference(Path(__file__).with_name("reference"))
     app.connect("autodoc-process-docstring", keep_equations, priority=100)
+    app.connect("autodoc-process-docstring", keep_shapes, priority=600)  # after napoleon
     app.connect("autodoc-skip-member", skip_routing)

@@ -23,7 +23,8 @@ class STRF(Result):
 
     Attributes
     ----------
-    lags, frequencies : In seconds and in Hz.
+    lags : In seconds.
+    frequencies : In Hz.
     best_frequency, latency : Where each channel's field is most excitatory. NaN if it is nowhere.
     merit : What `plot` picks the best channels by.
     """
