@@ -27,9 +27,12 @@ _LIKELY_MARGIN = 256
 _READ_AROUND = 2**21
 
 
-def block_bytes() -> int:
-    """The size of a block. A job has several in hand, so a small budget makes them smaller."""
-    budget = job_budget()
+def block_bytes(budget: int | None = None) -> int:
+    """The size of a block under a `budget`, by default the running job's.
+
+    A job has several in hand, so a small budget makes them smaller.
+    """
+    budget = budget or job_budget()
     return BLOCK_BYTES if budget is None else max(2**20, min(BLOCK_BYTES, budget // 32))
 
 

@@ -23,7 +23,7 @@ from streams.compute.devices import Device
 from streams.compute.memory import OutOfMemoryError, format_size, with_room
 from streams.errors import InputError
 from streams.matrices import Indices, Values
-from streams.sources import BLOCK_BYTES
+from streams.sources import block_bytes
 
 Models = Model | Iterable[Model] | Mapping[str, Model]
 
@@ -31,8 +31,6 @@ MOST_FEATURES = 16_384
 _FEWEST_CHANNELS = 8
 _REFITTED_CHANNELS = 4096
 _NUISANCES, _CHANNELS_A_NUISANCE = 10, 20
-# A block of the design is mixed into several arrays, some of them wider.
-_BLOCKS_A_BUDGET = 32
 _HELD_BYTES = 2**29
 _ROWS_AT_ONCE = 1024
 
@@ -100,7 +98,7 @@ class SubjectGroup:
             else TrainingData.of(each, given, resources.device)
             for each, given in zip(subjects, _for_each(subjects, runs, "runs"), strict=True)
         ]
-        block = min(BLOCK_BYTES, resources.budget // _BLOCKS_A_BUDGET)
+        block = block_bytes(resources.budget)
         trainings = [each and replace(each, block_bytes=block) for each in trainings]
         return cls(subjects, features, chosen, tunings, trainings, resources)
 
